@@ -1,0 +1,143 @@
+//! `rsock bench`: one plain sockets program, run over each transport in turn.
+//!
+//! The two `bench` processes only coordinate, over TCP. For each run both start a worker with that
+//! transport's preload, and the workers do the measuring.
+
+mod control;
+mod report;
+pub mod worker;
+
+use std::env;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use rsock::config::{STRICT_VARIABLE, TRANSPORT_VARIABLE, Transport};
+
+use report::Report;
+use worker::Figures;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The host that runs `rsock bench --server`; with --server, the address to listen on
+    #[arg(required_unless_present = "server")]
+    host: Option<String>,
+    /// Serve clients, one at a time, until stopped
+    #[arg(long, short, conflicts_with_all = ["local", "transport", "seconds", "runs", "json"])]
+    server: bool,
+    /// Run the server too. HOST is then this machine's address on an RDMA interface
+    #[arg(long)]
+    local: bool,
+    /// The server's TCP port
+    #[arg(long, short, default_value_t = 18520)]
+    port: u16,
+    /// The transports to compare
+    #[arg(long, short, value_delimiter = ',', default_value = "tcp,rsocket", value_name = "T,...")]
+    transport: Vec<Contender>,
+    /// Length of each of the four tests
+    #[arg(long, default_value_t = 1.0, value_parser = parse_seconds)]
+    seconds: f64,
+    /// Take the median of this many runs, with the transports taking turns
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
+    runs: u32,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+const MAX_SECONDS: f64 = 600.0;
+
+fn parse_seconds(text: &str) -> Result<f64, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.01..=MAX_SECONDS).contains(seconds));
+    seconds.ok_or(format!("expected a number from 0.01 to {MAX_SECONDS}"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Contender {
+    /// Kernel TCP
+    Tcp,
+    /// rsock's native connections
+    Rsocket,
+    /// rdma-core's own librspreload.so
+    Stock,
+}
+
+impl Contender {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => Transport::Tcp.name(),
+            Self::Rsocket => Transport::Rsocket.name(),
+            Self::Stock => "stock",
+        }
+    }
+
+    /// A worker with this transport's preload and no other.
+    fn worker(self, address: SocketAddr) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["bench-worker", self.name(), &address.to_string()]).stdin(Stdio::null());
+        match self {
+            Self::Tcp => command.env_remove("LD_PRELOAD"),
+            Self::Stock => command.env("LD_PRELOAD", find_stock()?),
+            Self::Rsocket => (command.env("LD_PRELOAD", crate::run::find_preload()?))
+                .envs([(TRANSPORT_VARIABLE, self.name()), (STRICT_VARIABLE, "1")]),
+        };
+        Ok(command)
+    }
+}
+
+fn find_stock() -> Result<PathBuf> {
+    let folders =
+        [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into(), "/usr/lib".into()];
+    let mut places = folders.iter().map(|folder| PathBuf::from(folder).join("rsocket/librspreload.so"));
+    places.find(|path| path.exists()).context("rdma-core's librspreload.so is not installed")
+}
+
+fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
+    let found = (host, port).to_socket_addrs().with_context(|| format!("cannot resolve {host:?}"))?.next();
+    found.with_context(|| format!("{host:?} has no address"))
+}
+
+fn measure(server: SocketAddr, contender: Contender, seconds: f64) -> Result<Figures> {
+    let (_session, address) = control::request(server, contender)?;
+    let output = contender.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
+    ensure!(output.status.success(), "{}", worker::complaint(&output));
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let listen = |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
+    let everywhere = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), arguments.port);
+    let mut server = arguments.host.as_ref().map_or(Ok(everywhere), |host| resolve(host, arguments.port))?;
+    if arguments.server {
+        let without_ipv6 =
+            |error| if server == everywhere { listen(([0; 4], server.port()).into()) } else { Err(error) };
+        let listener = listen(server).or_else(without_ipv6)?;
+        eprintln!("rsock: serving on {}", listener.local_addr()?);
+        control::serve(&listener, usize::MAX);
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut local_server = None;
+    if arguments.local {
+        server.set_port(0);
+        let (listener, sessions) = (listen(server)?, arguments.runs as usize * arguments.transport.len());
+        server = listener.local_addr()?;
+        local_server = Some(std::thread::spawn(move || control::serve(&listener, sessions)));
+    }
+    let mut samples: Vec<_> = arguments.transport.iter().map(|_| Vec::new()).collect();
+    for _ in 0..arguments.runs {
+        for (contender, samples) in arguments.transport.iter().zip(&mut samples) {
+            samples.push(measure(server, *contender, arguments.seconds));
+        }
+    }
+    local_server.into_iter().for_each(|thread| _ = thread.join());
+    let names = arguments.transport.iter().map(|contender| contender.name());
+    let report = Report::new(server.ip(), arguments.seconds, arguments.runs, names.zip(samples));
+    if arguments.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        print!("{report}");
+    }
+    Ok(if report.is_complete() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

@@ -1,0 +1,166 @@
+//! Making, naming, configuring and ending connections.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::net::SocketAddr;
+
+use libc::{sockaddr, socklen_t};
+
+use super::{checked, finish, on, sized_buffer, slice};
+use crate::runtime::{Outcome, Stop};
+use crate::socket::{self, Policy, connect as connection, descriptor, listen as listener, options, table};
+use crate::sys::Errno;
+use crate::sys::sockaddr::RawAddress;
+
+pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
+    finish(socket::create(domain, kind, protocol, socket::preload_policy()?))
+}
+
+pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
+    finish(socket::create(domain, kind, protocol, Policy::Api))
+}
+
+unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
+    if len as usize > size_of::<libc::sockaddr_storage>() {
+        return Err(Stop::Pass);
+    }
+    // SAFETY: the caller's contract.
+    unsafe { slice(address.cast(), len as usize) }
+}
+
+/// Cuts the address to fit, and reports its full length.
+unsafe fn address_out(address: SocketAddr, into: *mut sockaddr, len: *mut socklen_t) -> Outcome<c_int> {
+    // SAFETY: the caller's contract.
+    let (into, len) = unsafe { sized_buffer(into.cast(), len) }?;
+    let raw = RawAddress::from(address);
+    let count = into.len().min(raw.bytes().len());
+    into[..count].copy_from_slice(&raw.bytes()[..count]);
+    *len = raw.bytes().len() as socklen_t;
+    Ok(0)
+}
+
+pub unsafe fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> Option<c_int> {
+    // SAFETY: the caller's contract.
+    on(fd, || connection::bind(fd, unsafe { address_in(address, len) }?).map(|()| 0))
+}
+
+pub unsafe fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> Option<c_int> {
+    // SAFETY: the caller's contract.
+    on(fd, || connection::connect(fd, unsafe { address_in(address, len) }?).map(|()| 0))
+}
+
+pub fn listen(fd: c_int, backlog: c_int) -> Option<c_int> {
+    on(fd, || listener::listen(fd, backlog).map(|()| 0))
+}
+
+pub unsafe fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> Option<c_int> {
+    on(fd, || {
+        // SAFETY: the caller's contract. The buffer is checked first, so that no connection is lost.
+        unsafe {
+            let wants_address = !address.is_null();
+            if wants_address {
+                sized_buffer(address.cast(), len)?;
+            }
+            let (new, peer) = listener::accept(fd, flags)?;
+            if wants_address {
+                address_out(peer, address, len)?;
+            }
+            Ok(new)
+        }
+    })
+}
+
+pub fn shutdown(fd: c_int, how: c_int) -> Option<c_int> {
+    on(fd, || connection::shutdown(fd, how).map(|()| 0))
+}
+
+pub unsafe fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> Option<c_int> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { address_out(connection::local_name(fd)?, address, len) })
+}
+
+pub unsafe fn getpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> Option<c_int> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { address_out(connection::peer_name(fd)?, address, len) })
+}
+
+pub unsafe fn setsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    len: socklen_t,
+) -> Option<c_int> {
+    on(fd, || {
+        let len = usize::try_from(len as c_int).map_err(|_| Errno::INVAL)?;
+        let bad_pointer = if level == options::SOL_RDMA { Errno::FAULT.into() } else { Stop::Pass };
+        // SAFETY: the caller's contract.
+        options::set(fd, level, name, unsafe { slice(value.cast(), len) }.map_err(|_| bad_pointer)?)
+            .map(|()| 0)
+    })
+}
+
+pub unsafe fn getsockopt(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *mut c_void,
+    len: *mut socklen_t,
+) -> Option<c_int> {
+    if level != options::SOL_RDMA && !table::is_tracked(fd) {
+        return None;
+    }
+    // SAFETY: the caller's contract.
+    let (value, len) = unsafe { sized_buffer(value, len) }.ok()?;
+    finish(options::get(fd, level, name, value).map(|written| {
+        *len = written as socklen_t;
+        0
+    }))
+}
+
+/// `real` makes the call itself.
+pub fn fcntl(fd: c_int, command: c_int, real: impl FnOnce() -> c_int) -> Option<c_int> {
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => dup(fd, None, real),
+        libc::F_SETFL => on(fd, || options::change_flags(fd, || checked(real()))),
+        _ => None,
+    }
+}
+
+pub unsafe fn ioctl(
+    fd: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+    real: impl FnOnce() -> c_int,
+) -> Option<c_int> {
+    const SIOCOUTQNSD: u32 = 0x894B;
+    // The kernel looks at the low half only, and programs pass it as an int.
+    let is = |known: libc::Ioctl| request as u32 == known as u32;
+    on(fd, || {
+        if is(libc::FIONBIO) {
+            return options::change_flags(fd, || checked(real()));
+        }
+        if !is(libc::FIONREAD) && !is(libc::TIOCOUTQ) && request as u32 != SIOCOUTQNSD {
+            return Err(Stop::Pass);
+        }
+        let count = options::queued(fd, is(libc::FIONREAD))?;
+        // SAFETY: these requests take a pointer to an int.
+        *unsafe { argument.cast::<c_int>().as_mut() }.ok_or(Errno::FAULT)? = count as c_int;
+        Ok(0)
+    })
+}
+
+/// Any of the `dup` family; `target` is the number asked for, and `real` makes the call itself.
+#[inline]
+pub fn dup(fd: c_int, target: Option<c_int>, real: impl FnOnce() -> c_int) -> Option<c_int> {
+    let matters = descriptor::may_matter(fd) || target.is_some_and(descriptor::may_matter);
+    if matters { finish(descriptor::duplicate(fd, target, || checked(real()))) } else { None }
+}
+
+#[inline]
+pub fn close(fd: c_int) -> Option<c_int> {
+    if descriptor::may_matter(fd) { finish(descriptor::close(fd).map(|()| 0)) } else { None }
+}
+
+pub fn close_range(first: u32, last: u32, flags: u32) -> Option<c_int> {
+    finish(descriptor::close_range(first, last, flags).map(|()| 0))
+}

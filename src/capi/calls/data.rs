@@ -1,0 +1,223 @@
+//! The read, write, send and receive families.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::time::{Duration, Instant};
+
+use libc::{iovec, mmsghdr, msghdr, off64_t, size_t, sockaddr, socklen_t, ssize_t, timespec};
+use smallvec::SmallVec;
+
+use super::{on, slice, slice_mut, to_duration};
+use crate::runtime::{Outcome, Stop};
+use crate::socket::io;
+use crate::sys::Errno;
+
+const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
+
+/// The kernel's own socket is not connected, so for a connection of ours it must not be the one to
+/// complain of a bad buffer.
+#[cold]
+fn bad_buffer(fd: c_int, errno: Errno) -> Stop {
+    if crate::socket::is_connected(fd) { errno.into() } else { Stop::Pass }
+}
+
+unsafe fn vectors<'a>(fd: c_int, start: *const iovec, count: usize, too_many: Errno) -> Outcome<&'a [iovec]> {
+    if count > MAX_VECTORS {
+        return Err(bad_buffer(fd, too_many));
+    }
+    // SAFETY: the caller's contract.
+    let vectors = unsafe { slice(start, count) }.map_err(|_| bad_buffer(fd, Errno::FAULT))?;
+    if vectors.iter().any(|vector| vector.iov_len > isize::MAX as usize) {
+        return Err(bad_buffer(fd, Errno::INVAL));
+    }
+    Ok(vectors)
+}
+
+#[inline]
+unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
+    // SAFETY: the caller's contract covers each vector.
+    let parts = vectors.iter().map(|vector| unsafe { slice(vector.iov_base.cast::<u8>(), vector.iov_len) });
+    let parts: SmallVec<[&[u8]; 8]> =
+        parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
+    io::send(fd, &parts, flags).map(|sent| sent as ssize_t)
+}
+
+#[inline]
+unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
+    // With MSG_TRUNC nothing is copied, and programs pass no buffer.
+    let start = |vector: &iovec| match vector.iov_base.cast::<u8>() {
+        start if start.is_null() && flags & libc::MSG_TRUNC != 0 => std::ptr::dangling_mut(),
+        start => start,
+    };
+    // SAFETY: the caller's contract covers each vector; with MSG_TRUNC only the lengths are used.
+    let parts = vectors.iter().map(|vector| unsafe { slice_mut(start(vector), vector.iov_len) });
+    let mut parts: SmallVec<[&mut [u8]; 8]> =
+        parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
+    io::receive(fd, &mut parts, flags).map(|got| got as ssize_t)
+}
+
+fn one(buffer: *const c_void, len: size_t) -> [iovec; 1] {
+    [iovec { iov_base: buffer.cast_mut(), iov_len: len }]
+}
+
+#[inline]
+pub unsafe fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { gather(fd, &one(buffer, len), flags) })
+}
+
+#[inline]
+pub unsafe fn writev(fd: c_int, start: *const iovec, count: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || match unsafe { vectors(fd, start, count as usize, Errno::INVAL) }? {
+        vectors if vectors.iter().all(|vector| vector.iov_len == 0) => Err(Stop::Pass),
+        // SAFETY: the caller's contract.
+        vectors => unsafe { gather(fd, vectors, 0) },
+    })
+}
+
+/// A connected TCP socket ignores the address, and control data other than time stamps.
+unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Outcome<ssize_t> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let message = message.as_ref().ok_or(Stop::Pass)?;
+        gather(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags)
+    }
+}
+
+pub unsafe fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { send_message(fd, message, flags) })
+}
+
+pub unsafe fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> Option<c_int> {
+    on(fd, || {
+        // SAFETY: the caller's contract covers each message and its vectors.
+        unsafe {
+            each(slice_mut(messages, count as usize)?, |message| {
+                let sent = send_message(fd, message, flags)?;
+                let total: usize =
+                    slice(message.msg_iov, message.msg_iovlen)?.iter().map(|v| v.iov_len).sum();
+                Ok((sent, sent as usize == total))
+            })
+        }
+    })
+}
+
+/// Runs `call` on each message until it fails or says to stop. Only the first one's failure is reported.
+fn each(
+    messages: &mut [mmsghdr],
+    mut call: impl FnMut(&mut msghdr) -> Outcome<(ssize_t, bool)>,
+) -> Outcome<c_int> {
+    let mut done = 0;
+    for message in messages.iter_mut().take(MAX_VECTORS) {
+        let (len, goes_on) = match call(&mut message.msg_hdr) {
+            Err(_) if done > 0 => break,
+            result => result?,
+        };
+        message.msg_len = len as c_uint;
+        done += 1;
+        if !goes_on {
+            break;
+        }
+    }
+    Ok(done)
+}
+
+pub unsafe fn sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> Option<ssize_t> {
+    on(fd, || {
+        // SAFETY: the caller's contract.
+        let offset = unsafe { offset.as_mut() };
+        let start =
+            offset.as_deref().map(|start| u64::try_from(*start).map_err(|_| Stop::Pass)).transpose()?;
+        let sent = io::send_file(fd, file, start, count)?;
+        offset.into_iter().for_each(|offset| *offset += sent as off64_t);
+        Ok(sent as ssize_t)
+    })
+}
+
+#[inline]
+pub unsafe fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { scatter(fd, &one(buffer, len), flags) })
+}
+
+/// Unlike `recv`, it returns at once when asked for nothing.
+#[inline]
+pub unsafe fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    if len == 0 { None } else { unsafe { recv(fd, buffer, len, 0) } }
+}
+
+#[inline]
+pub unsafe fn readv(fd: c_int, start: *const iovec, count: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || match unsafe { vectors(fd, start, count as usize, Errno::INVAL) }? {
+        vectors if vectors.iter().all(|vector| vector.iov_len == 0) => Err(Stop::Pass),
+        // SAFETY: the caller's contract.
+        vectors => unsafe { scatter(fd, vectors, 0) },
+    })
+}
+
+/// TCP reports no sender.
+pub unsafe fn recvfrom(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: size_t,
+    flags: c_int,
+    address: *mut sockaddr,
+    address_len: *mut socklen_t,
+) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let got = recv(fd, buffer, len, flags)?;
+        if got >= 0 && !address.is_null() && !address_len.is_null() {
+            *address_len = 0;
+        }
+        Some(got)
+    }
+}
+
+unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outcome<ssize_t> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let message = message.as_mut().ok_or(Stop::Pass)?;
+        let got = scatter(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags)?;
+        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+        if !message.msg_name.is_null() {
+            message.msg_namelen = 0;
+        }
+        Ok(got)
+    }
+}
+
+pub unsafe fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { receive_message(fd, message, flags) })
+}
+
+/// As in Linux, the timeout is looked at only after each message.
+pub unsafe fn recvmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    mut flags: c_int,
+    timeout: *mut timespec,
+) -> Option<c_int> {
+    on(fd, || {
+        // SAFETY: the caller's contract covers the timeout, each message and its vectors.
+        unsafe {
+            let (start, limit) = (Instant::now(), to_duration(timeout)?);
+            each(slice_mut(messages, count as usize)?, |message| {
+                let got = receive_message(fd, message, flags & !libc::MSG_WAITFORONE)?;
+                if flags & libc::MSG_WAITFORONE != 0 {
+                    flags |= libc::MSG_DONTWAIT;
+                }
+                let left = limit.map(|limit| limit.saturating_sub(start.elapsed()));
+                if let Some(left) = left {
+                    *timeout = timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos().into() };
+                }
+                Ok((got, left != Some(Duration::ZERO)))
+            })
+        }
+    })
+}

@@ -1,0 +1,54 @@
+//! Calls about the process: signal handlers, credentials, exec and exit.
+
+use std::ffi::c_int;
+
+use libc::sighandler_t;
+
+use super::finish;
+use crate::runtime::{progress, signals};
+use crate::socket::{self, lifecycle};
+use crate::sys;
+
+/// Whether the preload takes any interest in this process. The first call reads the settings.
+pub fn is_active() -> bool {
+    socket::preload_policy().is_some()
+}
+
+pub unsafe fn sigaction(
+    signal: c_int,
+    new: *const libc::sigaction,
+    old: *mut libc::sigaction,
+) -> Option<c_int> {
+    socket::preload_policy()?;
+    // SAFETY: the caller's contract.
+    unsafe {
+        finish(signals::install(signal, new.as_ref().copied()).map(|before| {
+            old.as_mut().into_iter().for_each(|old| *old = before);
+            0
+        }))
+    }
+}
+
+/// Completes `signal` or one of its kin, which has returned `old`.
+pub fn after_signal(signal: c_int, old: sighandler_t) -> sighandler_t {
+    if is_active() { signals::adopt(signal, old) } else { old }
+}
+
+/// Makes a call that changes the process's credentials.
+pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
+    if sys::process::is_borrowed() {
+        return real();
+    }
+    let before = sys::errno();
+    let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
+    sys::set_errno(if result < 0 { errno } else { before });
+    result
+}
+
+pub fn before_exec() {
+    lifecycle::settle(false);
+}
+
+pub fn before_exit() {
+    lifecycle::settle(true);
+}

@@ -1,0 +1,14 @@
+//! The C boundary. `calls` translates between C and the socket layer for both libraries, and `rsocket`
+//! exports it under the names of <rdma/rsocket.h>.
+
+pub mod calls;
+mod rsocket;
+
+/// Runs after the program's exit handlers and destructors, which may still write.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = on_exit;
+
+extern "C" fn on_exit() {
+    calls::before_exit();
+}

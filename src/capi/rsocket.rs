@@ -1,0 +1,137 @@
+//! The functions of <rdma/rsocket.h>. A descriptor that is not ours goes to the C library's namesake.
+//!
+//! The whole family is defined, so that no call can reach librdmacm with one of our descriptors.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null;
+use std::sync::OnceLock;
+
+use libc::{
+    epoll_event, fd_set, iovec, msghdr, nfds_t, off_t, pollfd, size_t, sockaddr, socklen_t, ssize_t, timeval,
+};
+
+use super::calls::{self, refuse};
+
+/// The preload's definition of `name`, if the preload is loaded and is not this very library.
+///
+/// With both libraries in a process, it must be the preload's engine that gets every call.
+fn in_preload(name: &str) -> usize {
+    let library_of = |address: *const c_void| {
+        // SAFETY: all-zero is a valid `Dl_info`, and dladdr only looks the address up.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(address, &mut info) != 0).then_some(info)
+        }
+    };
+    let errno = crate::sys::errno();
+    // SAFETY: the names are C strings, and RTLD_NOLOAD loads nothing.
+    let found = unsafe {
+        let marker = libc::dlsym(libc::RTLD_DEFAULT, c"rsock_preload_marker".as_ptr());
+        let own = library_of(in_preload as *const c_void).map(|info| info.dli_fbase);
+        library_of(marker).filter(|preload| Some(preload.dli_fbase) != own).and_then(|preload| {
+            let handle = libc::dlopen(preload.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            let name = CStr::from_bytes_with_nul(name.as_bytes()).ok().filter(|_| !handle.is_null())?;
+            Some(libc::dlsym(handle, name.as_ptr()).expose_provenance())
+        })
+    };
+    crate::sys::set_errno(errno);
+    found.unwrap_or(0)
+}
+
+/// `fn name(arguments) -> result = ours, else the C library's;`
+macro_rules! api {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $ours:expr, else $otherwise:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
+            static PRELOAD: OnceLock<usize> = OnceLock::new();
+            let forward = *PRELOAD.get_or_init(|| in_preload(concat!(stringify!($name), "\0")));
+            // SAFETY: the caller keeps the C function's contract, and the preload's has the same type.
+            unsafe {
+                match std::mem::transmute::<usize, Option<unsafe extern "C-unwind" fn($($type),*) -> $result>>(forward) {
+                    Some(function) => function($($arg),*),
+                    None => match $ours {
+                        Some(result) => result,
+                        None => $otherwise,
+                    },
+                }
+            }
+        }
+    )*};
+}
+
+api! {
+    fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int =
+        calls::api_socket(domain, kind, protocol), else refuse(libc::ENOTSUP);
+    fn rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
+        calls::bind(fd, address, len), else libc::bind(fd, address, len);
+    fn rlisten(fd: c_int, backlog: c_int) -> c_int = calls::listen(fd, backlog), else libc::listen(fd, backlog);
+    fn raccept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
+        calls::accept4(fd, address, len, 0), else libc::accept(fd, address, len);
+    fn rconnect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
+        calls::connect(fd, address, len), else libc::connect(fd, address, len);
+    fn rshutdown(fd: c_int, how: c_int) -> c_int = calls::shutdown(fd, how), else libc::shutdown(fd, how);
+    fn rclose(fd: c_int) -> c_int = calls::close(fd), else libc::close(fd);
+
+    fn rrecv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t =
+        calls::recv(fd, buffer, len, flags), else libc::recv(fd, buffer, len, flags);
+    fn rrecvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
+        -> ssize_t = calls::recvfrom(fd, buffer, len, flags, from, from_len),
+        else libc::recvfrom(fd, buffer, len, flags, from, from_len);
+    fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t =
+        calls::recvmsg(fd, message, flags), else libc::recvmsg(fd, message, flags);
+    fn rread(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t =
+        calls::read(fd, buffer, len), else libc::read(fd, buffer, len);
+    fn rreadv(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
+        calls::readv(fd, vectors, count), else libc::readv(fd, vectors, count);
+
+    fn rsend(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t =
+        calls::send(fd, buffer, len, flags), else libc::send(fd, buffer, len, flags);
+    fn rsendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
+        -> ssize_t = calls::send(fd, buffer, len, flags), else libc::sendto(fd, buffer, len, flags, to, to_len);
+    fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t =
+        calls::sendmsg(fd, message, flags), else libc::sendmsg(fd, message, flags);
+    fn rwrite(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t =
+        calls::send(fd, buffer, len, 0), else libc::write(fd, buffer, len);
+    fn rwritev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
+        calls::writev(fd, vectors, count), else libc::writev(fd, vectors, count);
+
+    fn rpoll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int =
+        calls::poll(fds, count, timeout), else libc::poll(fds, count, timeout);
+    fn rselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int =
+        calls::select(count, read, write, except, timeout), else libc::select(count, read, write, except, timeout);
+    fn repoll_create(flags: c_int) -> c_int = calls::api_epoll_create(flags), else libc::epoll_create1(flags);
+    fn repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
+        calls::epoll_ctl(set, operation, fd, event), else libc::epoll_ctl(set, operation, fd, event);
+    fn repoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int =
+        calls::epoll_pwait(set, events, count, calls::from_millis(timeout), null()),
+        else libc::epoll_wait(set, events, count, timeout);
+
+    fn rgetpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
+        calls::getpeername(fd, address, len), else libc::getpeername(fd, address, len);
+    fn rgetsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
+        calls::getsockname(fd, address, len), else libc::getsockname(fd, address, len);
+    fn rsetsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int =
+        calls::setsockopt(fd, level, name, value, len), else libc::setsockopt(fd, level, name, value, len);
+    fn rgetsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int =
+        calls::getsockopt(fd, level, name, value, len), else libc::getsockopt(fd, level, name, value, len);
+    // Variadic in C. Linux passes such an argument like any other on x86-64 and AArch64.
+    fn rfcntl(fd: c_int, command: c_int, argument: usize) -> c_int =
+        calls::fcntl(fd, command, || libc::fcntl(fd, command, argument)), else libc::fcntl(fd, command, argument);
+}
+
+// Direct data placement is not supported.
+
+#[unsafe(no_mangle)]
+extern "C" fn riomap(_: c_int, _: *mut c_void, _: size_t, _: c_int, _: c_int, _: off_t) -> off_t {
+    refuse(libc::ENOTSUP)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn riounmap(_: c_int, _: *mut c_void, _: size_t) -> c_int {
+    refuse(libc::ENOTSUP)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn riowrite(_: c_int, _: *const c_void, _: size_t, _: off_t, _: c_int) -> size_t {
+    refuse::<ssize_t>(libc::ENOTSUP) as size_t
+}

@@ -1,0 +1,7 @@
+//! State machines and wire formats. Nothing here does I/O, reads a clock or uses `unsafe`.
+
+#![forbid(unsafe_code)]
+
+pub mod pacer;
+pub mod route;
+pub mod rsocket;

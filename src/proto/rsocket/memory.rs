@@ -1,0 +1,41 @@
+//! The stream's view of registered memory.
+
+use super::Region;
+
+/// Who writes a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Only this process; the device reads it.
+    Local,
+    /// The peer too, at any time. Whatever is read from it is copied out once and then checked.
+    Remote,
+}
+
+/// A buffer that the device can reach.
+pub trait Block {
+    /// The whole block, with the key that local work requests use.
+    fn local(&self) -> Region;
+    /// The key that the peer uses.
+    fn remote_key(&self) -> u32;
+    fn read(&self, offset: usize, into: &mut [u8]);
+    fn write(&mut self, offset: usize, from: &[u8]);
+
+    fn size(&self) -> usize {
+        self.local().len as usize
+    }
+
+    /// The whole block, as the peer is told of it.
+    fn remote(&self) -> Region {
+        Region { key: self.remote_key(), ..self.local() }
+    }
+}
+
+/// A source of blocks. Dropping a block gives it back.
+pub trait Memory {
+    type Block: Block;
+
+    /// A zeroed block without which the connection cannot exist.
+    fn allocate(&mut self, size: usize, access: Access) -> Option<Self::Block>;
+    /// A zeroed block that only makes the connection faster, and may be refused sooner.
+    fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Self::Block>;
+}

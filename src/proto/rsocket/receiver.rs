@@ -1,0 +1,174 @@
+//! The receiving half: buffers that the peer fills, and the credits that we grant.
+
+use std::collections::VecDeque;
+
+use super::{Access, Block, Memory, Region, Violation};
+
+const FIRST_BUFFER: usize = 8 << 10;
+const MAX_BUFFER: usize = 256 << 10;
+/// Buffers that the peer holds at once. Stock's table has room for no more.
+const MAX_OPEN: usize = 2;
+/// A buffer filled by this few messages was too small; by more than `MANY_MESSAGES`, too large.
+const FEW_MESSAGES: u32 = 16;
+const MANY_MESSAGES: u32 = 1024;
+
+struct Buffer<B> {
+    block: B,
+    filled: usize,
+    messages: u32,
+}
+
+pub struct Receiver<B> {
+    /// Advertised buffers that are not wholly read, oldest first. The last `open` are not full.
+    buffers: VecDeque<Buffer<B>>,
+    open: usize,
+    /// Bytes already read from the front buffer.
+    cursor: usize,
+    /// Together with `buffers`, always at least two blocks: progress never depends on an allocation.
+    spare: Vec<B>,
+    next_size: usize,
+    /// Most bytes that are unread or promised to the peer, beyond the first two buffers.
+    capacity: usize,
+    unread: usize,
+    window: usize,
+    /// Credits in a full grant, and how many of them the peer has used since.
+    credits: u16,
+    used: u16,
+    /// Data messages received. It wraps.
+    count: u16,
+}
+
+impl<B: Block> Receiver<B> {
+    /// Also returns the first buffer, which travels in the hello.
+    pub fn new(memory: &mut impl Memory<Block = B>, credits: u16, capacity: usize) -> Option<(Self, Region)> {
+        let first = memory.allocate(FIRST_BUFFER, Access::Remote)?;
+        let mut receiver = Self {
+            buffers: VecDeque::with_capacity(4),
+            open: 0,
+            cursor: 0,
+            spare: vec![memory.allocate(FIRST_BUFFER, Access::Remote)?],
+            next_size: FIRST_BUFFER,
+            capacity,
+            unread: 0,
+            window: 0,
+            credits,
+            used: 0,
+            count: 0,
+        };
+        let region = receiver.open_buffer(first);
+        Some((receiver, region))
+    }
+
+    /// A message that cost the peer a credit, and put `len` bytes in its current buffer.
+    pub fn handle_data(&mut self, len: usize) -> Result<(), Violation> {
+        if self.used == self.credits {
+            return Err(Violation::CreditOverrun);
+        }
+        self.used += 1;
+        self.count = self.count.wrapping_add(1);
+        if len == 0 {
+            return Ok(());
+        }
+        let current = self.buffers.len() - self.open;
+        let buffer = self.buffers.get_mut(current).ok_or(Violation::BufferOverrun)?;
+        let size = buffer.block.size();
+        if len > size - buffer.filled {
+            return Err(Violation::BufferOverrun);
+        }
+        buffer.filled += len;
+        buffer.messages += 1;
+        self.unread += len;
+        self.window -= len;
+        if buffer.filled == size {
+            self.open -= 1;
+            let messages = buffer.messages;
+            self.resize(size, messages);
+        }
+        Ok(())
+    }
+
+    /// Chooses the size of later buffers from how one of `size` bytes was filled.
+    fn resize(&mut self, size: usize, messages: u32) {
+        let largest = 1 << (self.capacity / MAX_OPEN).clamp(FIRST_BUFFER, MAX_BUFFER).ilog2();
+        if messages <= FEW_MESSAGES || self.unread >= size {
+            self.next_size = self.next_size.max(size * 4).min(largest);
+        } else if messages > MANY_MESSAGES {
+            self.next_size = (size / 2).max(FIRST_BUFFER);
+        }
+    }
+
+    /// Copies unread bytes from `skip` onwards, consuming nothing.
+    pub fn peek(&self, skip: usize, mut into: &mut [u8]) -> usize {
+        let (mut at, wanted) = (self.cursor + skip, into.len());
+        for buffer in &self.buffers {
+            let len = buffer.filled.saturating_sub(at).min(into.len());
+            if len > 0 {
+                let (part, rest) = into.split_at_mut(len);
+                buffer.block.read(at, part);
+                into = rest;
+            }
+            if into.is_empty() {
+                break;
+            }
+            at = at.saturating_sub(buffer.filled);
+        }
+        wanted - into.len()
+    }
+
+    pub fn consume(&mut self, len: usize) -> usize {
+        let len = len.min(self.unread);
+        self.unread -= len;
+        self.cursor += len;
+        while self.buffers.front().is_some_and(|front| self.cursor >= front.block.size()) {
+            if let Some(Buffer { block, filled, .. }) = self.buffers.pop_front() {
+                self.cursor -= filled;
+                self.spare.push(block);
+            }
+        }
+        len
+    }
+
+    /// The next buffer to advertise, if the peer needs one and we can afford it.
+    pub fn poll_buffer(&mut self, memory: &mut impl Memory<Block = B>) -> Option<Region> {
+        // A quiet connection gets its second buffer late, so a short one never needs the message.
+        let is_quiet = self.next_size == FIRST_BUFFER && self.window > FIRST_BUFFER / 2;
+        let is_full = self.unread + self.window + self.next_size > self.capacity;
+        if self.open == MAX_OPEN || is_quiet || (is_full && self.buffers.len() >= MAX_OPEN) {
+            return None;
+        }
+        let block = match self.spare.iter().position(|block| block.size() == self.next_size) {
+            Some(index) => self.spare.swap_remove(index),
+            None => memory.allocate_extra(self.next_size, Access::Remote).or_else(|| self.spare.pop())?,
+        };
+        let (size, region) = (block.size(), self.open_buffer(block));
+        while self.buffers.len() + self.spare.len() > MAX_OPEN
+            && let Some(misfit) = self.spare.iter().position(|block| block.size() != size)
+        {
+            self.spare.swap_remove(misfit);
+        }
+        Some(region)
+    }
+
+    fn open_buffer(&mut self, block: B) -> Region {
+        let region = block.remote();
+        self.open += 1;
+        self.window += block.size();
+        self.buffers.push_back(Buffer { block, filled: 0, messages: 0 });
+        region
+    }
+
+    /// Whether credits are worth a message. The bar is lower when it can share a doorbell with data.
+    pub fn owes_credit(&self, with_data: bool) -> bool {
+        self.used > 0 && self.used >= self.credits / if with_data { 3 } else { 2 }
+    }
+
+    /// Renews the full grant, and returns the limit that says so.
+    pub fn grant(&mut self) -> u16 {
+        self.used = 0;
+        self.count.wrapping_add(self.credits)
+    }
+
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+}

@@ -1,0 +1,192 @@
+//! The sending half: the ring, the peer's buffers and the peer's credits.
+//!
+//! A write is accepted only when the peer has already granted it both room and a credit. Whatever is
+//! queued here therefore waits for the local device alone, never for the peer's CPU.
+
+use std::collections::VecDeque;
+
+use super::{Access, Block, Hello, Memory, Region, Violation};
+
+/// Entries in the table where the peer advertises its buffers.
+pub const TABLE_ENTRIES: usize = 8;
+/// The largest data message. A long write is posted in pieces, so the device starts during the copy.
+pub const MAX_SEGMENT: usize = 64 << 10;
+const FIRST_RING: usize = 8 << 10;
+/// Stock posts no more receives than it grants credits, so our control messages need some left over.
+const MAX_CREDIT_RESERVE: u16 = 8;
+/// "Writable" promises room for this much, unless the peer's buffers are too small for it.
+const WRITABLE_ROOM: u64 = 16 << 10;
+
+/// Bytes that are contiguous both in the ring and at the peer: one data message.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment {
+    pub source: Region,
+    pub target: Region,
+}
+
+pub struct Sender<B> {
+    ring: B,
+    /// Stream offset of the first byte that went into `ring`.
+    ring_start: u64,
+    /// Outgrown rings, each with the stream offset at which the device is done with it.
+    old_rings: Vec<(u64, B)>,
+    max_ring: usize,
+    written: u64,
+    posted: u64,
+    completed: u64,
+    queue: VecDeque<Segment>,
+    /// The peer's buffers. The front one shrinks as it is used.
+    targets: VecDeque<Region>,
+    /// Whether the last queued segment ends where the front target now starts.
+    tail_is_open: bool,
+    window: u64,
+    writable_room: u64,
+    /// Data messages queued so far, and the peer's limit on that count. Both wrap.
+    count: u16,
+    limit: u16,
+    credit_reserve: u16,
+}
+
+impl<B: Block> Sender<B> {
+    pub fn new(memory: &mut impl Memory<Block = B>, max_ring: usize) -> Option<Self> {
+        Some(Self {
+            ring: memory.allocate(FIRST_RING, Access::Local)?,
+            ring_start: 0,
+            old_rings: Vec::new(),
+            max_ring,
+            written: 0,
+            posted: 0,
+            completed: 0,
+            queue: VecDeque::with_capacity(4),
+            targets: VecDeque::with_capacity(2),
+            tail_is_open: false,
+            window: 0,
+            writable_room: 1,
+            count: 0,
+            limit: 0,
+            credit_reserve: 0,
+        })
+    }
+
+    pub fn handle_hello(&mut self, hello: &Hello) -> Result<(), Violation> {
+        self.limit = hello.credits;
+        // Under half, or the peer's own rule for returning credits would never trigger.
+        self.credit_reserve = (hello.credits / 4).min(MAX_CREDIT_RESERVE);
+        if hello.first.len > 0 { self.handle_buffer(hello.first) } else { Ok(()) }
+    }
+
+    pub fn handle_buffer(&mut self, buffer: Region) -> Result<(), Violation> {
+        if buffer.wraps() || self.targets.len() == TABLE_ENTRIES {
+            return Err(Violation::BadAdvertisement);
+        }
+        self.targets.push_back(buffer);
+        self.window += u64::from(buffer.len);
+        // A receiver may hold back its next buffer until half of this one is used.
+        self.writable_room = u64::from(buffer.len / 2).clamp(1, WRITABLE_ROOM);
+        Ok(())
+    }
+
+    /// A limit that would take credits back is ignored: they may already be spent.
+    pub fn handle_limit(&mut self, limit: u16) {
+        if limit.wrapping_sub(self.count) > self.limit.wrapping_sub(self.count) {
+            self.limit = limit;
+        }
+    }
+
+    /// The device is done with every byte before `offset`.
+    pub fn handle_completed(&mut self, offset: u64) {
+        self.completed = offset;
+        self.old_rings.retain(|(end, _)| *end > offset);
+    }
+
+    /// Takes as much of `data` as fits one segment; 0 when there is no room or no credit.
+    pub fn write(&mut self, memory: &mut impl Memory<Block = B>, data: &[u8]) -> usize {
+        let Some(&target) = self.targets.front() else { return 0 };
+        let wanted = data.len().min(target.len as usize).min(MAX_SEGMENT);
+        if wanted > self.ring_free() {
+            self.grow(memory, wanted);
+        }
+        // Ring sizes are powers of two.
+        let at = (self.written - self.ring_start) as usize & (self.ring.size() - 1);
+        let mut len = wanted.min(self.ring_free()).min(self.ring.size() - at);
+        let has_credit = self.has_credit();
+        match self.queue.back_mut() {
+            _ if len == 0 => return 0,
+            Some(tail) if self.tail_is_open && at > 0 && (tail.source.len as usize) < MAX_SEGMENT => {
+                len = len.min(MAX_SEGMENT - tail.source.len as usize);
+                tail.source.len += len as u32;
+                tail.target.len += len as u32;
+            }
+            _ if has_credit => {
+                self.count = self.count.wrapping_add(1);
+                let source = self.ring.local().slice(at, len);
+                self.queue.push_back(Segment { source, target: target.slice(0, len) });
+            }
+            _ => return 0,
+        }
+        self.ring.write(at, &data[..len]);
+        self.written += len as u64;
+        self.window -= len as u64;
+        self.targets[0] = target.slice(len, target.len as usize - len);
+        self.tail_is_open = self.targets[0].len > 0;
+        if !self.tail_is_open {
+            self.targets.pop_front();
+        }
+        len
+    }
+
+    fn grow(&mut self, memory: &mut impl Memory<Block = B>, wanted: usize) {
+        let size = (wanted * 4).next_power_of_two().max(self.ring.size() * 2).min(self.max_ring);
+        if size > self.ring.size()
+            && let Some(ring) = memory.allocate_extra(size, Access::Local)
+        {
+            let old = std::mem::replace(&mut self.ring, ring);
+            if self.completed < self.written {
+                self.old_rings.push((self.written, old));
+            }
+            self.ring_start = self.written;
+        }
+    }
+
+    pub fn poll_segment(&mut self) -> Option<Segment> {
+        let segment = self.queue.pop_front()?;
+        self.posted += u64::from(segment.source.len);
+        Some(segment)
+    }
+
+    /// Forgets what is queued, for a peer that will never read it.
+    pub fn discard(&mut self) {
+        self.queue.clear();
+        self.written = self.posted;
+        self.targets.clear();
+        self.window = 0;
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.window >= self.writable_room && self.has_credit() && self.ring_free() >= self.ring.size() / 4
+    }
+
+    pub fn window(&self) -> u64 {
+        self.window
+    }
+
+    pub fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    pub fn unposted(&self) -> usize {
+        (self.written - self.posted) as usize
+    }
+
+    pub fn ring_size(&self) -> usize {
+        self.ring.size()
+    }
+
+    fn has_credit(&self) -> bool {
+        self.limit.wrapping_sub(self.count) > self.credit_reserve
+    }
+
+    fn ring_free(&self) -> usize {
+        self.ring.size() - self.written.saturating_sub(self.completed.max(self.ring_start)) as usize
+    }
+}

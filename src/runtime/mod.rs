@@ -1,0 +1,26 @@
+//! Living inside another program: entering the library, waiting, signals and the progress thread.
+
+pub mod guard;
+pub mod notify;
+pub mod progress;
+#[allow(unsafe_code)]
+pub mod signals;
+pub mod wait;
+
+use crate::sys::Errno;
+
+/// Why an operation gave no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The call is the kernel's: the descriptor is not ours, is on TCP, or the library itself is calling.
+    Pass,
+    Fail(Errno),
+}
+
+impl From<Errno> for Stop {
+    fn from(errno: Errno) -> Self {
+        Self::Fail(errno)
+    }
+}
+
+pub type Outcome<T> = Result<T, Stop>;

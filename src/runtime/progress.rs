@@ -1,0 +1,268 @@
+//! Who looks after the transports, and the thread that does when nobody else will.
+//!
+//! The program's threads reap completions in their own calls. Of those asleep in a wait, one, the
+//! *leader*, also sleeps on the devices' doorbells, so a message wakes the program directly. The progress
+//! thread runs connection management, and takes the doorbells only when the program has stopped calling.
+
+use std::os::fd::AsRawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use libc::{POLLIN, pollfd};
+use smallvec::SmallVec;
+
+use super::guard;
+use super::notify::Waker;
+use crate::sys::kernel::{self, Bell};
+use crate::sys::process::PerProcess;
+use crate::sys::{Errno, Lock, Result, real, signal};
+
+/// How often the progress thread checks that a busy program is still calling in.
+const TICK: Duration = Duration::from_millis(4);
+/// The shortest interval at which it sends writes that a program left waiting for company.
+const FASTEST_FLUSH: Duration = Duration::from_micros(100);
+/// It keeps that pace until this many flushes in a row have had nothing to do.
+const IDLE_FLUSHES: u32 = 4;
+
+pub type PollSet = SmallVec<[pollfd; 8]>;
+
+/// A transport's side of the bargain. All of it is called inside the guard, with no lock held.
+pub trait Backend: Sync {
+    /// Reaps what has completed, unless another thread is doing so.
+    fn drive(&self);
+    /// Sends the writes that are being held.
+    fn flush(&self);
+    /// Makes the next completion ring a doorbell, reaps the earlier ones, and lists the doorbells.
+    fn arm(&self, doorbells: &mut PollSet);
+    /// Silences the doorbells that `polled` shows to have rung.
+    fn acknowledge(&self, polled: &[pollfd]);
+    fn has_connections(&self) -> bool;
+    /// The progress thread's own work. Lists what to watch, and returns when to come back at the latest.
+    fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant>;
+    /// Replaces what the kernel no longer lets this process use.
+    fn credentials_changed(&self);
+}
+
+#[derive(Default)]
+struct Sleepers {
+    leader: Option<Arc<Waker>>,
+    followers: Vec<Arc<Waker>>,
+    /// The progress thread is not ticking, so it must be told when the leader leaves.
+    dozing: bool,
+}
+
+#[derive(Default)]
+struct Progress {
+    backend: OnceLock<&'static dyn Backend>,
+    bell: OnceLock<Bell>,
+    thread: Lock<Option<JoinHandle<()>>>,
+    stopping: AtomicBool,
+    sleepers: Lock<Sleepers>,
+    /// The program has reaped completions since the last tick.
+    attended: AtomicBool,
+    /// The flush interval in nanoseconds that a held write asked for since the last flush, or 0.
+    flush_wanted: AtomicU64,
+    hurrying: AtomicBool,
+}
+
+static PROGRESS: PerProcess<Progress> = PerProcess::new();
+
+fn running() -> Option<(&'static Progress, &'static dyn Backend)> {
+    PROGRESS.existing().and_then(|progress| Some((progress, *progress.backend.get()?)))
+}
+
+/// Starts the progress thread, unless it runs already.
+pub fn start(backend: &'static dyn Backend) -> Result<()> {
+    let progress = PROGRESS.get();
+    let mut thread = progress.thread.lock();
+    if thread.is_some() {
+        return Ok(());
+    }
+    if progress.bell.get().is_none() {
+        let _ = progress.bell.set(Bell::new()?);
+    }
+    let backend = *progress.backend.get_or_init(|| backend);
+    // The thread inherits the mask, and so never takes a signal meant for the program.
+    let mask = signal::block(!0);
+    let builder = std::thread::Builder::new().name("rsock".into()).stack_size(256 << 10);
+    let spawned = builder.spawn(move || Worker::new(progress, backend).run());
+    signal::set_mask(mask);
+    *thread = Some(spawned.map_err(|_| Errno::NOMEM)?);
+    Ok(())
+}
+
+/// Runs `change`, which alters credentials, without the progress thread. The kernel ties RDMA descriptors
+/// to one set of credentials, and the C library would give each thread a set of its own.
+pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
+    let Some((progress, backend)) = running() else { return change() };
+    let Ok(Some(thread)) = guard::run(|| Ok(progress.thread.lock().take())) else { return change() };
+    progress.stopping.store(true, SeqCst);
+    kick();
+    let _ = thread.join();
+    progress.stopping.store(false, SeqCst);
+    let result = change();
+    guard::visit(|| {
+        backend.credentials_changed();
+        if let Err(errno) = start(backend) {
+            crate::status::warn(format_args!("cannot restart the progress thread: {errno}"));
+        }
+    });
+    result
+}
+
+/// Makes the progress thread look again.
+pub fn kick() {
+    if let Some(bell) = PROGRESS.existing().and_then(|progress| progress.bell.get()) {
+        bell.ring();
+    }
+}
+
+/// Reaps completions on the program's thread.
+#[inline]
+pub fn drive() {
+    if let Some((progress, backend)) = running() {
+        if !progress.attended.load(Relaxed) {
+            progress.attended.store(true, Relaxed);
+        }
+        backend.drive();
+    }
+}
+
+pub fn flush() {
+    if let Some((_, backend)) = running() {
+        backend.flush();
+    }
+}
+
+/// A write is being held: makes sure that it leaves within about `delay`, whatever the program does.
+pub fn flush_within(delay: Duration) {
+    let progress = PROGRESS.get();
+    progress.flush_wanted.store(delay.max(FASTEST_FLUSH).as_nanos() as u64, SeqCst);
+    if !progress.hurrying.load(SeqCst) && !progress.hurrying.swap(true, SeqCst) {
+        kick();
+    }
+}
+
+/// The set of doorbells has changed, so whoever sleeps on them must list them again.
+pub fn doorbells_changed() {
+    if let Some(leader) = &PROGRESS.get().sleepers.lock().leader {
+        leader.wake();
+    }
+    kick();
+}
+
+/// A thread is about to sleep until a completion. If it is the first, it gets the doorbells to watch.
+pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
+    let Some((progress, backend)) = running() else { return };
+    {
+        let mut sleepers = progress.sleepers.lock();
+        if sleepers.leader.is_some() {
+            return sleepers.followers.push(waker.clone());
+        }
+        sleepers.leader = Some(waker.clone());
+    }
+    backend.arm(doorbells);
+}
+
+/// Undoes [`enlist`].
+pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
+    let Some((progress, backend)) = running() else { return };
+    let mut sleepers = progress.sleepers.lock();
+    if !sleepers.leader.as_ref().is_some_and(|leader| Arc::ptr_eq(leader, waker)) {
+        sleepers.followers.retain(|follower| !Arc::ptr_eq(follower, waker));
+        if sleepers.leader.is_some() {
+            return;
+        }
+    } else {
+        // Still the leader, so that nobody goes to sleep on a queue that is about to be disarmed.
+        drop(sleepers);
+        backend.acknowledge(polled);
+        sleepers = progress.sleepers.lock();
+        sleepers.leader = None;
+    }
+    progress.attended.store(true, Relaxed);
+    if let Some(heir) = sleepers.followers.last() {
+        heir.wake();
+    }
+    if std::mem::take(&mut sleepers.dozing) {
+        kick();
+    }
+}
+
+struct Worker {
+    progress: &'static Progress,
+    backend: &'static dyn Backend,
+    fds: PollSet,
+    flush_interval: Duration,
+    idle_flushes: u32,
+}
+
+impl Worker {
+    fn new(progress: &'static Progress, backend: &'static dyn Backend) -> Self {
+        Self { progress, backend, fds: PollSet::new(), flush_interval: TICK, idle_flushes: 0 }
+    }
+
+    fn run(mut self) {
+        while !self.progress.stopping.load(SeqCst) {
+            let timeout = guard::run(|| Ok(self.turn())).unwrap_or(Some(TICK));
+            if !self.progress.stopping.load(SeqCst) && real::ppoll(&mut self.fds, timeout, None).is_err() {
+                std::thread::sleep(TICK);
+            }
+        }
+    }
+
+    /// Does what is due, and returns how long to sleep on `self.fds`.
+    fn turn(&mut self) -> Option<Duration> {
+        let polled = std::mem::take(&mut self.fds);
+        let bell = self.progress.bell.get()?;
+        if polled.first().is_some_and(|fd| fd.revents != 0) {
+            bell.silence();
+        }
+        self.fds.push(kernel::interest(bell.0.as_raw_fd(), POLLIN));
+        self.backend.acknowledge(&polled);
+        let deadline = self.backend.service(&polled, &mut self.fds);
+        let waits = [self.flush_held(), self.mind_completions()];
+        waits
+            .into_iter()
+            .flatten()
+            .chain(deadline.map(|at| at.saturating_duration_since(Instant::now())))
+            .min()
+    }
+
+    fn flush_held(&mut self) -> Option<Duration> {
+        if !self.progress.hurrying.load(SeqCst) {
+            return None;
+        }
+        match self.progress.flush_wanted.swap(0, SeqCst) {
+            0 => self.idle_flushes += 1,
+            nanos => (self.flush_interval, self.idle_flushes) = (Duration::from_nanos(nanos), 0),
+        }
+        let goes_on = self.idle_flushes < IDLE_FLUSHES;
+        if !goes_on {
+            self.progress.hurrying.store(false, SeqCst);
+        }
+        self.backend.flush();
+        goes_on.then_some(self.flush_interval)
+    }
+
+    fn mind_completions(&mut self) -> Option<Duration> {
+        if !self.backend.has_connections() {
+            return None;
+        }
+        let (is_attended, has_leader) = {
+            let mut sleepers = self.progress.sleepers.lock();
+            sleepers.dozing = !self.progress.attended.swap(false, Relaxed);
+            (!sleepers.dozing, sleepers.leader.is_some())
+        };
+        if has_leader {
+            // This thread may have silenced a ring that the leader was waiting for.
+            self.backend.arm(&mut PollSet::new());
+        } else if !is_attended {
+            self.backend.arm(&mut self.fds);
+        }
+        is_attended.then_some(TICK)
+    }
+}

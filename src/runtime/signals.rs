@@ -1,0 +1,138 @@
+//! A wrapper around the program's signal handlers.
+//!
+//! It holds a handler back while its thread is inside the library, so that the handler may use sockets
+//! or jump away. And it notes that the handler ran, since a spinning wait would not notice.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t};
+
+use super::guard::THREAD;
+use super::{Outcome, Stop, wait};
+use crate::sys::signal::{self, Set, bit};
+use crate::sys::{self, process};
+
+/// Faults cannot wait, so their handlers are left alone.
+const FAULTS: Set = bit(libc::SIGSEGV)
+    | bit(libc::SIGBUS)
+    | bit(libc::SIGFPE)
+    | bit(libc::SIGILL)
+    | bit(libc::SIGTRAP)
+    | bit(libc::SIGSYS)
+    | bit(libc::SIGABRT);
+
+struct Wrapped {
+    handler: AtomicUsize,
+    wants_info: AtomicBool,
+}
+
+static WRAPPED: [Wrapped; 64] =
+    [const { Wrapped { handler: AtomicUsize::new(SIG_DFL), wants_info: AtomicBool::new(false) } }; 64];
+
+type Handler = unsafe extern "C-unwind" fn(i32, *mut siginfo_t, *mut c_void);
+
+fn wrapper_address() -> sighandler_t {
+    wrapper as Handler as sighandler_t
+}
+
+fn slot(signal: i32) -> Option<&'static Wrapped> {
+    WRAPPED.get(usize::try_from(signal).ok()?.checked_sub(1)?).filter(|_| FAULTS & bit(signal) == 0)
+}
+
+fn current(signal: i32) -> sys::Result<sigaction> {
+    // SAFETY: no handler is installed.
+    unsafe { signal::action(signal, None) }
+}
+
+/// # Safety
+/// Only the kernel calls this, or a program that chains to it with the kernel's arguments.
+unsafe extern "C-unwind" fn wrapper(signal: i32, info: *mut siginfo_t, context: *mut c_void) {
+    let Some(wrapped) = slot(signal) else { return };
+    let (is_inside, was_sleeping) = THREAD.with(|thread| (thread.is_inside(), thread.sleeping.load(Relaxed)));
+    if is_inside {
+        // SAFETY: the kernel passes both, since the wrapper is installed with SA_SIGINFO.
+        return unsafe { defer(signal, &*info, &mut *context.cast()) };
+    }
+    if was_sleeping {
+        wait::step_aside();
+    }
+    // SAFETY: the program installed this handler. One that takes a single argument ignores the others.
+    unsafe { std::mem::transmute::<usize, Handler>(wrapped.handler.load(SeqCst))(signal, info, context) };
+    THREAD.with(|thread| thread.handled.fetch_or(bit(signal), Relaxed));
+    if was_sleeping {
+        wait::cut_sleep_short();
+    }
+}
+
+fn defer(signal: i32, info: &siginfo_t, context: &mut libc::ucontext_t) {
+    let errno = sys::errno();
+    signal::block(bit(signal));
+    // SAFETY: the set is the mask that the kernel restores when the wrapper returns.
+    unsafe { libc::sigaddset(&mut context.uc_sigmask, signal) };
+    if let Ok(mut action) = current(signal)
+        && action.sa_flags & SA_RESETHAND != 0
+        && action.sa_sigaction == SIG_DFL
+    {
+        // This delivery used up a one-shot handler that has not run yet.
+        action.sa_sigaction = wrapper_address();
+        // SAFETY: it was installed until a moment ago.
+        let _ = unsafe { signal::action(signal, Some(&action)) };
+    }
+    signal::requeue(signal, info);
+    THREAD.with(|thread| thread.deferred.fetch_or(bit(signal), Relaxed));
+    sys::set_errno(errno);
+}
+
+/// `sigaction`, with the wrapper put in and kept out of sight. Returns the action from before.
+///
+/// # Safety
+/// As for `sigaction`.
+pub unsafe fn install(signal: i32, new: Option<sigaction>) -> Outcome<sigaction> {
+    let wrapped = slot(signal).ok_or(Stop::Pass)?;
+    let before = (wrapped.handler.load(SeqCst), wrapped.wants_info.load(Relaxed));
+    let new = new.map(|mut action| {
+        if ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction) && !process::is_borrowed() {
+            wrapped.handler.store(std::mem::replace(&mut action.sa_sigaction, wrapper_address()), SeqCst);
+            wrapped.wants_info.store(action.sa_flags & SA_SIGINFO != 0, Relaxed);
+            action.sa_flags |= SA_SIGINFO;
+        }
+        action
+    });
+    // SAFETY: the handler is the caller's, or the wrapper that calls it.
+    let mut old = unsafe { signal::action(signal, new.as_ref()) }?;
+    if old.sa_sigaction == wrapper_address() {
+        old.sa_sigaction = before.0;
+        old.sa_flags &= if before.1 { !0 } else { !SA_SIGINFO };
+    }
+    Ok(old)
+}
+
+/// Wraps the handler that `signal` or one of its kin has just installed. Returns what that function's
+/// result, `old`, would have been without us.
+pub fn adopt(signal: i32, old: sighandler_t) -> sighandler_t {
+    let Some(wrapped) = slot(signal).filter(|_| old != libc::SIG_ERR) else { return old };
+    let old = if old == wrapper_address() { wrapped.handler.load(SeqCst) } else { old };
+    if let Ok(action) = current(signal)
+        && ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
+    {
+        // SAFETY: the handler is already installed.
+        let _ = unsafe { install(signal, Some(action)) };
+    }
+    old
+}
+
+/// The handlers that could have interrupted a wait without the wrapper seeing them.
+pub(super) fn unwrapped() -> Set {
+    let is_unwrapped =
+        |action: sigaction| ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction);
+    let handled = (1..=64).filter(|signal| current(*signal).is_ok_and(is_unwrapped));
+    handled.fold(0, |set, signal| set | bit(signal)) & !FAULTS & !signal::block(0)
+}
+
+/// Whether the handlers of all these signals ask for interrupted calls to be restarted.
+pub(super) fn all_restart(set: Set) -> bool {
+    let restarts = |signal| current(signal).is_ok_and(|action| action.sa_flags & SA_RESTART != 0);
+    (1..=64).filter(|signal| set & bit(*signal) != 0).all(restarts)
+}

@@ -1,0 +1,281 @@
+//! The one way to block: try, spin briefly, then sleep in the kernel.
+//!
+//! Each try runs inside the guard and the sleep outside it, with nothing held. A thread can therefore be
+//! cancelled there, or leave through a signal handler's `longjmp`.
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use libc::{POLLIN, sigset_t};
+
+use super::guard::{self, THREAD};
+use super::notify::{Source, Waker};
+use super::progress::{self, PollSet};
+use super::{Outcome, signals};
+use crate::config::settings;
+use crate::sys::process::{self, ThreadExitHook};
+use crate::sys::{self, Errno, kernel, real};
+
+/// How long a thread sleeps at a time when it could get no descriptor to be woken by.
+const NAP: Duration = Duration::from_millis(2);
+/// While spinning, the kernel's descriptors are looked at once in this many tries.
+const KERNEL_EVERY: u32 = 16;
+/// After a spin that found nothing, up to this many waits go straight to sleep.
+const MAX_SPIN_PENALTY: u32 = 64;
+
+/// The result of one try.
+pub enum Step<T> {
+    Done(T),
+    /// Not yet. The timeout counts from the first try; `restarts` says whether SA_RESTART applies.
+    Wait {
+        timeout: Option<Duration>,
+        restarts: bool,
+    },
+}
+
+/// One try's chance to say what it waits for. It must do so before it looks.
+pub struct Turn<'a> {
+    /// False in most tries of a spin, which should then make no system call.
+    pub checks_kernel: bool,
+    needs_completions: bool,
+    before_sleep: Option<(&'a Arc<Waker>, &'a mut Vec<Arc<Source>>, &'a mut PollSet)>,
+}
+
+impl Turn<'_> {
+    fn new(checks_kernel: bool) -> Self {
+        Self { checks_kernel, needs_completions: false, before_sleep: None }
+    }
+
+    #[inline]
+    pub fn watch(&mut self, source: &Arc<Source>) {
+        if let Some((waker, sources, _)) = &mut self.before_sleep {
+            source.subscribe(Arc::clone(waker) as _);
+            sources.push(source.clone());
+        }
+    }
+
+    pub fn watch_fd(&mut self, fd: RawFd, events: i16) {
+        if let Some((_, _, fds)) = &mut self.before_sleep {
+            fds.push(kernel::interest(fd, events));
+        }
+    }
+
+    /// The wait may end through a completion, so somebody has to reap them.
+    pub fn needs_completions(&mut self) {
+        self.needs_completions = true;
+    }
+}
+
+/// What a thread leaves behind while it sleeps. It is borrowed only inside the guard.
+struct Sleeper {
+    waker: Option<Arc<Waker>>,
+    sources: Vec<Arc<Source>>,
+    is_enlisted: bool,
+    spin_penalty: u32,
+    spins_to_skip: u32,
+}
+
+thread_local! {
+    static SLEEPER: RefCell<ManuallyDrop<Sleeper>> = const { RefCell::new(ManuallyDrop::new(Sleeper::NEW)) };
+}
+
+fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
+    SLEEPER.with_borrow_mut(|sleeper| work(sleeper))
+}
+
+impl Sleeper {
+    const NEW: Self =
+        Self { waker: None, sources: Vec::new(), is_enlisted: false, spin_penalty: 0, spins_to_skip: 0 };
+
+    fn waker(&mut self) -> Arc<Waker> {
+        extern "C" fn on_thread_exit(_: *mut c_void) {
+            guard::visit(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
+        }
+        static EXIT_HOOK: LazyLock<Option<ThreadExitHook>> =
+            LazyLock::new(|| ThreadExitHook::new(on_thread_exit));
+        match &self.waker {
+            Some(waker) if waker.bell.as_ref().is_some_and(|bell| bell.0.is_here()) => waker.clone(),
+            _ => {
+                EXIT_HOOK.iter().for_each(ThreadExitHook::enable_for_this_thread);
+                self.waker.insert(Waker::new()).clone()
+            }
+        }
+    }
+
+    /// Withdraws from everything. `polled` is what the sleep saw, with the thread's own bell first.
+    fn get_up(&mut self, polled: &[libc::pollfd]) {
+        THREAD.with(|thread| thread.sleeping.store(false, Relaxed));
+        let Some(waker) = &self.waker else { return };
+        waker.reset();
+        if let (Some(bell), Some(1..)) = (&waker.bell, polled.first().map(|fd| fd.revents)) {
+            bell.silence();
+        }
+        self.sources.drain(..).for_each(|source| source.unsubscribe(waker));
+        if std::mem::take(&mut self.is_enlisted) {
+            progress::resign(waker, polled);
+        }
+    }
+
+    /// Spinning helps only while the peer answers quickly, from another CPU.
+    fn may_spin(&mut self) -> bool {
+        static HAS_OTHER_CPU: LazyLock<bool> = LazyLock::new(|| process::online_cpus() > 1);
+        let skips = self.spins_to_skip > 0;
+        self.spins_to_skip -= u32::from(skips);
+        !skips && *HAS_OTHER_CPU && !settings().spin.is_zero()
+    }
+
+    fn record_spin(&mut self, succeeded: bool) {
+        self.spin_penalty = if succeeded { 0 } else { (self.spin_penalty * 2 + 1).min(MAX_SPIN_PENALTY) };
+        self.spins_to_skip = self.spin_penalty / 2;
+    }
+}
+
+/// A signal handler is about to run on a sleeping thread, and may not come back.
+pub(super) fn step_aside() {
+    guard::visit(|| with_sleeper(|sleeper| sleeper.get_up(&[])));
+}
+
+/// The handler came back. If it ran just before the sleep began, the sleep must not last.
+pub(super) fn cut_sleep_short() {
+    guard::visit(|| {
+        with_sleeper(|sleeper| sleeper.waker.iter().flat_map(|waker| &waker.bell).for_each(|b| b.ring()))
+    });
+}
+
+enum Next<T> {
+    Return(Option<T>),
+    Retry,
+    Sleep(Option<Duration>),
+}
+
+struct Waiting {
+    /// `None` until the first try has failed.
+    deadline: Option<Option<Instant>>,
+    fds: PollSet,
+    has_spun: bool,
+    /// The kernel ended the sleep for a signal handler.
+    was_interrupted: bool,
+}
+
+/// Tries `attempt` until it is done; `None` if its time ran out. `mask` applies during the sleep.
+#[inline]
+pub fn block<T>(
+    mask: Option<&sigset_t>,
+    mut attempt: impl FnMut(&mut Turn) -> Outcome<Step<T>>,
+) -> Outcome<Option<T>> {
+    process::test_cancel();
+    THREAD.with(|thread| thread.handled.store(0, Relaxed));
+    let mut waiting =
+        Waiting { deadline: None, fds: PollSet::new(), has_spun: false, was_interrupted: false };
+    loop {
+        match guard::run(|| waiting.advance(&mut attempt))? {
+            Next::Return(value) => return Ok(value),
+            Next::Retry => {}
+            Next::Sleep(timeout) => {
+                let errno = sys::errno();
+                let slept = real::ppoll(&mut waiting.fds, timeout, mask);
+                sys::set_errno(errno);
+                match slept {
+                    Ok(_) | Err(Errno::INTR) => waiting.was_interrupted = slept.is_err(),
+                    Err(errno) => {
+                        step_aside();
+                        return Err(errno.into());
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Waiting {
+    fn advance<T>(&mut self, attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Next<T>> {
+        if !self.fds.is_empty() {
+            with_sleeper(|sleeper| sleeper.get_up(&self.fds));
+            self.fds.clear();
+        }
+        let mut turn = Turn::new(true);
+        let (timeout, restarts) = match attempt(&mut turn)? {
+            Step::Done(value) => return Ok(Next::Return(Some(value))),
+            Step::Wait { timeout, restarts } => (timeout, restarts),
+        };
+        progress::flush();
+        if timeout == Some(Duration::ZERO) {
+            return Ok(Next::Return(None));
+        }
+        self.check_signals(restarts)?;
+        let deadline =
+            *self.deadline.get_or_insert_with(|| timeout.and_then(|time| Instant::now().checked_add(time)));
+        let time_left = || deadline.map(|at| at.saturating_duration_since(Instant::now()));
+        if time_left() == Some(Duration::ZERO) {
+            return Ok(Next::Return(None));
+        }
+        with_sleeper(|sleeper| {
+            if turn.needs_completions && !std::mem::replace(&mut self.has_spun, true) && sleeper.may_spin() {
+                let value = spin(settings().spin.min(time_left().unwrap_or(Duration::MAX)), attempt)?;
+                sleeper.record_spin(value.is_some());
+                if value.is_some() {
+                    return Ok(Next::Return(value));
+                }
+            }
+            let next = self.prepare_sleep(sleeper, attempt, time_left);
+            if !matches!(next, Ok(Next::Sleep(_))) {
+                sleeper.get_up(&[]);
+                self.fds.clear();
+            }
+            next
+        })
+    }
+
+    fn check_signals(&mut self, restarts: bool) -> Outcome<()> {
+        let handled = match THREAD.with(|thread| thread.handled.swap(0, Relaxed)) {
+            0 if self.was_interrupted => signals::unwrapped(),
+            0 => return Ok(()),
+            handled => handled,
+        };
+        self.was_interrupted = false;
+        if restarts && signals::all_restart(handled) { Ok(()) } else { Err(Errno::INTR.into()) }
+    }
+
+    fn prepare_sleep<T>(
+        &mut self,
+        sleeper: &mut Sleeper,
+        attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>,
+        time_left: impl Fn() -> Option<Duration>,
+    ) -> Outcome<Next<T>> {
+        // A handler that we could not wrap may have jumped out of an earlier sleep.
+        sleeper.get_up(&[]);
+        let waker = sleeper.waker();
+        self.fds.push(kernel::interest(waker.bell.as_ref().map_or(-1, |bell| bell.0.as_raw_fd()), POLLIN));
+        let mut turn =
+            Turn { before_sleep: Some((&waker, &mut sleeper.sources, &mut self.fds)), ..Turn::new(false) };
+        if let Step::Done(value) = attempt(&mut turn)? {
+            return Ok(Next::Return(Some(value)));
+        }
+        if turn.needs_completions {
+            sleeper.is_enlisted = true;
+            progress::enlist(&waker, &mut self.fds);
+        }
+        progress::flush();
+        if !waker.fall_asleep() {
+            return Ok(Next::Retry);
+        }
+        THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
+        Ok(Next::Sleep(time_left().into_iter().chain(waker.bell.is_none().then_some(NAP)).min()))
+    }
+}
+
+fn spin<T>(limit: Duration, attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Option<T>> {
+    let (start, mut tries) = (Instant::now(), 0);
+    while start.elapsed() < limit && THREAD.with(|thread| thread.deferred.load(Relaxed)) == 0 {
+        tries += 1;
+        if let Step::Done(value) = attempt(&mut Turn::new(tries % KERNEL_EVERY == 0))? {
+            return Ok(Some(value));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,186 @@
+//! Sending and receiving, with TCP's rules for flags, short counts, errors and signals.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use libc::{
+    MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
+};
+use rustix::fs::{SeekFrom, seek};
+
+use super::options::Options;
+use super::stream::Stream;
+use super::table::Handle;
+use super::{Mode, Policy, Socket, lifecycle};
+use crate::runtime::wait::{self, Step, Turn};
+use crate::runtime::{Outcome, Stop, progress};
+use crate::sys::{Errno, Result, kernel, signal};
+use crate::transport::{Peer, Status, Take};
+
+/// The most that Linux moves in one call.
+const MAX_COUNT: usize = 0x7FFF_F000;
+/// The most that a write to a closed peer appears to send, as if into the kernel's send buffer.
+const BOUNCE_LIMIT: usize = 64 << 10;
+const FILE_CHUNK: usize = 64 << 10;
+
+enum Ready<'a> {
+    Stream(&'a Stream),
+    Connecting,
+    /// A connect failed, and its error has been reported.
+    Dead,
+}
+
+impl Socket {
+    #[inline]
+    fn for_io(&self, turn: &mut Turn) -> Outcome<Ready<'_>> {
+        turn.watch(&self.file.source);
+        match (self.mode(), self.stream.get()) {
+            (_, Some(stream)) => {
+                turn.needs_completions();
+                Ok(Ready::Stream(stream.here()?))
+            }
+            (Mode::Connecting, _) => Ok(Ready::Connecting),
+            (Mode::Failed, _) => self.take_connect_error().map_or(Ok(Ready::Dead), |errno| Err(errno.into())),
+            _ => Err(Stop::Pass),
+        }
+    }
+
+    fn wait<T>(&self, flags: i32, done: usize, timeout: fn(&Options) -> Option<Duration>) -> Step<T> {
+        let is_nonblocking = flags & MSG_DONTWAIT != 0 || self.is_nonblocking.load(Relaxed);
+        let timeout = if is_nonblocking { Some(Duration::ZERO) } else { timeout(&self.options.lock()) };
+        Step::Wait { timeout, restarts: timeout.is_none() && done == 0 }
+    }
+}
+
+/// A call that has moved bytes reports them, whatever stopped it.
+#[inline]
+fn conclude(outcome: Outcome<Option<()>>, done: usize) -> Outcome<usize> {
+    match outcome {
+        Ok(Some(())) => Ok(done),
+        _ if done > 0 => Ok(done),
+        Ok(None) => Err(Errno::AGAIN.into()),
+        Err(stop) => Err(stop),
+    }
+}
+
+/// What one try at sending achieved.
+struct Fed {
+    len: usize,
+    /// What is still to come; 0 ends the call.
+    left: usize,
+    status: Status,
+}
+
+/// Calls `feed` with the count sent so far, until it has no more.
+#[inline]
+fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Result<Fed>) -> Outcome<usize> {
+    let (mut handle, mut sent) = (Handle::new(fd), 0);
+    let outcome = wait::block(None, |turn| {
+        let socket = handle.socket()?;
+        let stream = match socket.for_io(turn) {
+            Ok(Ready::Stream(stream)) => stream,
+            Ok(Ready::Connecting) => return Ok(socket.wait(flags, sent, |options| options.send_timeout)),
+            Ok(Ready::Dead) => return Err(Errno::PIPE.into()),
+            // The kernel would connect over TCP. This errno tells the program to call `connect`.
+            Err(Stop::Pass) if flags & MSG_FASTOPEN != 0 && socket.policy != Policy::Fallback => {
+                return Err(Errno::OPNOTSUPP.into());
+            }
+            Err(stop) => return Err(stop),
+        };
+        if flags & MSG_OOB != 0 {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        let mut has_reaped = false;
+        loop {
+            let Fed { len, left, status } = feed(stream, sent)?;
+            sent += len;
+            if len == 0 && stream.has_write_ended(&status) {
+                let error = if sent == 0 { stream.take_error(&status) } else { None };
+                return Err(error.unwrap_or(Errno::PIPE).into());
+            }
+            if left > 0 && status.peer == Peer::Closed {
+                sent += left.min(BOUNCE_LIMIT);
+                stream.bounce();
+            }
+            if left == 0 || status.peer == Peer::Closed {
+                return Ok(Step::Done(()));
+            }
+            if len == 0 && has_reaped {
+                return Ok(socket.wait(flags, sent, |options| options.send_timeout));
+            }
+            has_reaped = len == 0;
+            if has_reaped {
+                progress::drive();
+            }
+        }
+    });
+    let result = conclude(outcome, sent);
+    if result == Err(Errno::PIPE.into()) && lifecycle::outlasts_exit() && flags & MSG_NOSIGNAL == 0 {
+        signal::raise(libc::SIGPIPE);
+    }
+    result
+}
+
+pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
+    let total: usize = data.iter().map(|part| part.len()).sum();
+    send_with(fd, flags, |stream, sent| {
+        let (len, status) = stream.transport.send(data, sent);
+        Ok(Fed { len, left: total - sent - len, status })
+    })
+}
+
+/// Sends from `offset` in a file, or else from its position, which then moves.
+pub fn send_file(fd: RawFd, file: RawFd, offset: Option<u64>, count: usize) -> Outcome<usize> {
+    let (file, count, mut start) = (kernel::borrow(file), count.min(MAX_COUNT), offset);
+    let unsuitable = |errno| if matches!(errno, Errno::SPIPE | Errno::ISDIR) { Errno::INVAL } else { errno };
+    send_with(fd, 0, |stream, sent| {
+        let start = *start.insert(start.map_or_else(|| rustix::fs::tell(file).map_err(unsuitable), Ok)?);
+        // Reading even without room is what finds the end of the file, or a bad descriptor.
+        let room = stream.transport.status().room;
+        let mut chunk = Vec::with_capacity((count - sent).min(room.clamp(1, FILE_CHUNK)));
+        let spare = rustix::buffer::spare_capacity(&mut chunk);
+        let read = rustix::io::pread(file, spare, start + sent as u64).map_err(unsuitable)?.min(count - sent);
+        let (len, status) = stream.transport.send(&[&chunk[..read]], 0);
+        if offset.is_none() {
+            seek(file, SeekFrom::Start(start + (sent + len) as u64))?;
+        }
+        // How much of the file is left is unknown, so a write to a closed peer counts for one chunk.
+        let left = if read == 0 || status.peer == Peer::Closed { read - len } else { count - sent - len };
+        Ok(Fed { len, left, status })
+    })
+}
+
+pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
+    if flags & MSG_ERRQUEUE != 0 {
+        return Err(Stop::Pass);
+    }
+    let total: usize = into.iter().map(|part| part.len()).sum();
+    let take = Take { copy: flags & MSG_TRUNC == 0, consume: flags & MSG_PEEK == 0 };
+    let (mut handle, mut got) = (Handle::new(fd), 0);
+    let outcome = wait::block(None, |turn| {
+        let socket = handle.socket()?;
+        let stream = match socket.for_io(turn)? {
+            Ready::Stream(stream) => stream,
+            Ready::Connecting => return Ok(socket.wait(flags, got, |options| options.receive_timeout)),
+            Ready::Dead => return Ok(Step::Done(())),
+        };
+        if flags & MSG_OOB != 0 {
+            return Err(Errno::INVAL.into());
+        }
+        progress::drive();
+        let skip = if take.consume { got } else { 0 };
+        let (len, status) = stream.transport.receive(into, skip, take);
+        got = skip + len;
+        let enough = if flags & MSG_WAITALL != 0 { total } else { socket.low_water.load(Relaxed).min(total) };
+        if got >= enough.max(1) || (total == 0 && status.unread > 0) {
+            return Ok(Step::Done(()));
+        }
+        if stream.has_read_ended(&status) {
+            let error = if got == 0 { stream.take_read_error(&status) } else { None };
+            return error.map_or(Ok(Step::Done(())), |errno| Err(errno.into()));
+        }
+        Ok(socket.wait(flags, got, |options| options.receive_timeout))
+    });
+    conclude(outcome, got)
+}

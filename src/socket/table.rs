@@ -1,0 +1,197 @@
+//! Which descriptor numbers are ours, and what stands behind each.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+
+use super::epoll::{Epoll, Item};
+use super::{Mode, Socket, lifecycle};
+use crate::runtime::notify::{ANY, Events, Source};
+use crate::runtime::{Outcome, Stop};
+use crate::sys::{Errno, Lock, Result, kernel};
+
+const PAGE: usize = 1024;
+const PAGES: usize = 4096;
+
+#[derive(Default)]
+struct Slot {
+    is_used: AtomicBool,
+    entry: Lock<Option<Entry>>,
+}
+
+static TABLE: [OnceLock<Box<[Slot]>>; PAGES] = [const { OnceLock::new() }; PAGES];
+
+/// Who knows whether a descriptor is ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Backing {
+    Kernel,
+    Library,
+    Both,
+}
+
+/// What sockets and epoll sets have in common. Like a kernel file, it is shared by duplicates.
+pub(super) struct File {
+    /// Tells this file from a later one with the same descriptor number.
+    pub serial: u64,
+    pub source: Arc<Source>,
+    /// Its descriptors. Each stays open for as long as this lock is held.
+    pub fds: Lock<SmallVec<[RawFd; 2]>>,
+    /// Its places in epoll sets.
+    pub items: Lock<Vec<Arc<Item>>>,
+}
+
+impl File {
+    pub fn new(source: Arc<Source>) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { serial: NEXT.fetch_add(1, Relaxed), source, fds: Lock::default(), items: Lock::default() }
+    }
+
+    pub fn backing_changed(&self) {
+        let items = self.items.lock().clone();
+        items.iter().for_each(Item::follow_backing);
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Entry {
+    Socket(Arc<Socket>),
+    Epoll(Arc<Epoll>),
+}
+
+impl Entry {
+    pub fn file(&self) -> &File {
+        match self {
+            Self::Socket(socket) => &socket.file,
+            Self::Epoll(set) => &set.file,
+        }
+    }
+
+    pub fn backing(&self) -> Backing {
+        match self {
+            Self::Socket(socket) => socket.backing(),
+            Self::Epoll(_) => Backing::Both,
+        }
+    }
+
+    /// Readiness, without the kernel's part.
+    pub fn events(&self) -> Events {
+        match self {
+            Self::Socket(socket) => socket.events(),
+            Self::Epoll(set) => set.events(),
+        }
+    }
+
+    /// Whether its readiness may depend on completions.
+    pub fn needs_completions(&self) -> bool {
+        match self {
+            Self::Socket(socket) => socket.mode() == Mode::Connected,
+            Self::Epoll(_) => true,
+        }
+    }
+}
+
+#[inline]
+fn slot(fd: RawFd) -> Option<&'static Slot> {
+    let index = usize::try_from(fd).ok()?;
+    TABLE.get(index / PAGE)?.get()?.get(index % PAGE)
+}
+
+/// The whole cost of a hook for a descriptor that is not ours. It needs no guard.
+#[inline]
+pub fn is_tracked(fd: RawFd) -> bool {
+    slot(fd).is_some_and(|slot| slot.is_used.load(Acquire))
+}
+
+#[inline]
+pub(super) fn get(fd: RawFd) -> Option<Entry> {
+    slot(fd).filter(|slot| slot.is_used.load(Acquire))?.entry.lock().clone()
+}
+
+#[inline]
+pub(super) fn socket(fd: RawFd) -> Outcome<Arc<Socket>> {
+    match get(fd) {
+        Some(Entry::Socket(socket)) => Ok(socket),
+        _ => Err(Stop::Pass),
+    }
+}
+
+/// Makes `fd` one of the entry's descriptors.
+pub(super) fn insert(fd: RawFd, entry: Entry) -> Result<()> {
+    let page = TABLE.get(fd as usize / PAGE).ok_or(Errno::MFILE)?;
+    let slot = &page.get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[fd as usize % PAGE];
+    lifecycle::install();
+    // The number may have been closed in a way that no hook sees.
+    remove(fd);
+    entry.file().fds.lock().push(fd);
+    *slot.entry.lock() = Some(entry);
+    slot.is_used.store(true, Release);
+    Ok(())
+}
+
+/// Enters a new descriptor, and hands it to the program.
+pub(super) fn adopt(fd: OwnedFd, entry: Entry) -> Result<RawFd> {
+    insert(fd.as_raw_fd(), entry).map(|()| kernel::release(fd))
+}
+
+/// Forgets a descriptor that is about to be closed, and closes its file if it was the last.
+pub(super) fn remove(fd: RawFd) {
+    let Some(slot) = slot(fd) else { return };
+    let Some(entry) = slot.entry.lock().take() else { return };
+    slot.is_used.store(false, Release);
+    let file = entry.file();
+    let mut fds = file.fds.lock();
+    fds.retain(|other| *other != fd);
+    let is_last = fds.is_empty();
+    drop(fds);
+    if is_last {
+        let items = std::mem::take(&mut *file.items.lock());
+        items.iter().for_each(Item::forget);
+        match &entry {
+            Entry::Socket(socket) => socket.close(),
+            Entry::Epoll(set) => set.close(),
+        }
+        file.source.notify(ANY);
+    }
+}
+
+/// The descriptors from `first` to `last` that are ours.
+pub(super) fn within(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
+    let pages = TABLE.iter().enumerate().filter(|(_, page)| page.get().is_some());
+    let fds = pages.flat_map(|(number, _)| (number * PAGE) as RawFd..((number + 1) * PAGE) as RawFd);
+    fds.filter(move |fd| (first..=last).contains(fd) && is_tracked(*fd))
+}
+
+/// A blocking call's hold on a descriptor. It owns nothing, so nothing leaks if the call never returns.
+pub(super) struct Handle {
+    pub fd: RawFd,
+    serial: Option<u64>,
+}
+
+impl Handle {
+    pub fn new(fd: RawFd) -> Self {
+        Self { fd, serial: None }
+    }
+
+    /// EBADF if another thread has closed the descriptor since the first look.
+    #[inline]
+    pub fn entry(&mut self) -> Outcome<Entry> {
+        match (get(self.fd), self.serial) {
+            (None, None) => Err(Stop::Pass),
+            (Some(entry), _) if *self.serial.get_or_insert(entry.file().serial) == entry.file().serial => {
+                Ok(entry)
+            }
+            _ => Err(Errno::BADF.into()),
+        }
+    }
+
+    #[inline]
+    pub fn socket(&mut self) -> Outcome<Arc<Socket>> {
+        match self.entry()? {
+            Entry::Socket(socket) => Ok(socket),
+            Entry::Epoll(_) => Err(Stop::Pass),
+        }
+    }
+}

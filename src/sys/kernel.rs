@@ -1,0 +1,120 @@
+//! System calls on descriptors that the program owns, which we know only by number.
+//!
+//! Call these inside [`crate::runtime::guard`], where our own hooks pass every call through.
+
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+
+use libc::{epoll_event, pollfd};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+
+use super::own_fd::{AtFork, OwnFd};
+use super::{Errno, Result, check};
+
+/// Lends a descriptor to a system call. A number that is not open fails there with EBADF.
+pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: the value is never -1. Whether it stays open is the program's affair, as without us.
+    unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
+}
+
+pub fn close(fd: RawFd) {
+    // SAFETY: callers close only descriptors that are theirs to close.
+    unsafe { rustix::io::close(fd) }
+}
+
+/// Hands a new descriptor to the program.
+pub fn release(fd: OwnedFd) -> RawFd {
+    fd.into_raw_fd()
+}
+
+pub fn is_nonblocking(fd: RawFd) -> Result<bool> {
+    Ok(fcntl_getfl(borrow(fd))?.contains(OFlags::NONBLOCK))
+}
+
+pub fn set_nonblocking(fd: RawFd, on: bool) -> Result<()> {
+    let mut flags = fcntl_getfl(borrow(fd))?;
+    flags.set(OFlags::NONBLOCK, on);
+    fcntl_setfl(borrow(fd), flags)
+}
+
+/// Returns the length that the kernel wrote.
+pub fn get_option(fd: RawFd, level: i32, name: i32, value: &mut [u8]) -> Result<usize> {
+    let mut len = value.len() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes to `value`.
+    check(unsafe { libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) })?;
+    Ok(len as usize)
+}
+
+pub fn get_int(fd: RawFd, level: i32, name: i32) -> Result<i32> {
+    let mut value = [0; 4];
+    get_option(fd, level, name, &mut value).map(|_| i32::from_ne_bytes(value))
+}
+
+pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Result<()> {
+    // SAFETY: the kernel reads at most the given length from `value`.
+    check(unsafe { libc::setsockopt(fd, level, name, value.as_ptr().cast(), value.len() as libc::socklen_t) })
+        .map(drop)
+}
+
+pub const fn interest(fd: RawFd, events: i16) -> pollfd {
+    pollfd { fd, events, revents: 0 }
+}
+
+/// Fills in `revents` without waiting.
+pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
+    loop {
+        // SAFETY: the pointer and the count describe `fds`.
+        match check(unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, 0) }) {
+            Err(Errno::INTR) => {}
+            result => return result.map(|ready| ready as usize),
+        }
+    }
+}
+
+/// Those of `events` that hold for one descriptor now, with errors and hang-ups.
+pub fn events_now(fd: RawFd, events: i16) -> i16 {
+    let mut fds = [interest(fd, events)];
+    poll_now(&mut fds).map_or(0, |_| fds[0].revents)
+}
+
+pub fn epoll_ctl(set: RawFd, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<()> {
+    // SAFETY: the event lives for the call.
+    check(unsafe { libc::epoll_ctl(set, operation, fd, &mut epoll_event { events, u64: data }) }).map(drop)
+}
+
+/// Collects events without waiting.
+pub fn epoll_now(set: RawFd, events: &mut [epoll_event]) -> Result<usize> {
+    // SAFETY: the pointer and the count describe `events`.
+    check(unsafe { libc::epoll_wait(set, events.as_mut_ptr(), events.len() as i32, 0) }).map(|n| n as usize)
+}
+
+pub fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
+    // SAFETY: the program asked for these descriptors to be closed.
+    check(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) } as i32).map(drop)
+}
+
+/// Writes to the program's standard error, past stdio and past our hooks.
+pub fn write_stderr(bytes: &[u8]) {
+    let _ = rustix::io::write(borrow(2), bytes);
+}
+
+/// A descriptor that one thread makes readable to wake another.
+#[derive(Debug)]
+pub struct Bell(pub OwnFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        Ok(Self(OwnFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, AtFork::Close)))
+    }
+
+    /// Safe in a signal handler.
+    pub fn ring(&self) {
+        if self.0.is_here() {
+            let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        }
+    }
+
+    pub fn silence(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}

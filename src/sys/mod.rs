@@ -1,0 +1,70 @@
+//! Safe wrappers over the kernel, the C library and rdma-core.
+
+#![allow(unsafe_code)]
+
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod bindings;
+pub mod kernel;
+mod library;
+pub mod own_fd;
+pub mod packet;
+pub mod process;
+pub mod rdmacm;
+pub mod real;
+pub mod signal;
+pub mod sockaddr;
+pub mod verbs;
+
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+pub use rustix::io::{Errno, Result};
+
+/// A mutex that stays usable after a panic, which must not spread to the program's other calls.
+///
+/// Every `Lock` is taken only inside [`crate::runtime::guard`]. That keeps signal handlers out, and lets
+/// `fork` wait for a moment when none is held.
+#[derive(Debug, Default)]
+pub struct Lock<T>(Mutex<T>);
+
+impl<T> Lock<T> {
+    pub const fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+}
+
+pub fn errno() -> i32 {
+    // SAFETY: the C library returns a valid pointer to this thread's errno.
+    unsafe { *libc::__errno_location() }
+}
+
+pub fn set_errno(value: i32) {
+    // SAFETY: as in `errno`.
+    unsafe { *libc::__errno_location() = value }
+}
+
+/// An error number from outside, where zero or nonsense becomes EIO.
+pub fn to_errno(code: i32) -> Errno {
+    if (1..4096).contains(&code) { Errno::from_raw_os_error(code) } else { Errno::IO }
+}
+
+/// The C convention of -1 and errno.
+fn check(result: i32) -> Result<i32> {
+    if result < 0 { Err(to_errno(errno())) } else { Ok(result) }
+}
+
+/// The C convention of NULL and errno.
+fn check_pointer<T>(pointer: *mut T) -> Result<std::ptr::NonNull<T>> {
+    std::ptr::NonNull::new(pointer).ok_or_else(|| to_errno(errno()))
+}

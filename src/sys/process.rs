@@ -1,0 +1,143 @@
+//! Which process this is. A forked child must neither use nor destroy its parent's RDMA objects.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
+
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+static PID: AtomicI32 = AtomicI32::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    extern "C" fn in_child() {
+        GENERATION.fetch_add(1, Relaxed);
+        PID.store(pid(), Relaxed);
+    }
+    PID.store(pid(), Relaxed);
+    // SAFETY: the handler only stores to atomics.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+}
+
+pub fn pid() -> i32 {
+    rustix::process::getpid().as_raw_pid()
+}
+
+/// True in a child made without fork handlers, such as by vfork, whose memory may be its parent's.
+/// Such a child must change nothing of ours.
+pub fn is_borrowed() -> bool {
+    let owner = PID.load(Relaxed);
+    owner != 0 && owner != pid()
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Birth(u32);
+
+impl Birth {
+    pub fn now() -> Self {
+        Self(GENERATION.load(Relaxed))
+    }
+
+    pub fn is_here(self) -> bool {
+        self == Self::now()
+    }
+}
+
+/// A value that each process makes for itself. A child leaks its copy of the parent's.
+pub struct PerProcess<T>(AtomicPtr<(Birth, T)>, PhantomData<T>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()), PhantomData)
+    }
+
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: the pointer is null or comes from a box that is never freed.
+        let (birth, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        birth.is_here().then_some(value)
+    }
+
+    pub fn get(&self) -> &'static T {
+        loop {
+            let old = self.0.load(Acquire);
+            if let Some(value) = self.existing() {
+                return value;
+            }
+            let new = Box::into_raw(Box::new((Birth::now(), T::default())));
+            if self.0.compare_exchange(old, new, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread won, so nobody else has seen this box.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
+    }
+}
+
+/// Registers fork handlers. Those registered later prepare earlier, and finish later.
+pub fn at_fork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
+    // SAFETY: the handlers are safe functions that live as long as this library.
+    unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) };
+}
+
+/// Runs a function when a thread ends, by cancellation too. Unlike a thread-local's destructor it
+/// does not run at the start of `exit`, after which exit handlers still use sockets.
+pub struct ThreadExitHook(libc::pthread_key_t);
+
+impl ThreadExitHook {
+    pub fn new(hook: extern "C" fn(*mut c_void)) -> Option<Self> {
+        let mut key = 0;
+        // SAFETY: `key` is writable, and the hook is a safe function.
+        (unsafe { libc::pthread_key_create(&mut key, Some(hook)) } == 0).then_some(Self(key))
+    }
+
+    pub fn enable_for_this_thread(&self) {
+        // SAFETY: the key exists. The value is only ever compared with null.
+        unsafe { libc::pthread_setspecific(self.0, std::ptr::dangling()) };
+    }
+}
+
+unsafe extern "C-unwind" {
+    fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+    fn pthread_testcancel();
+}
+
+/// Turns pthread_cancel off for this thread, and returns the state to give to [`restore_cancel`].
+pub fn disable_cancel() -> i32 {
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    let mut old = 0;
+    // SAFETY: `old` is writable.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut old) };
+    old
+}
+
+pub fn restore_cancel(state: i32) {
+    // SAFETY: glibc and musl accept a null pointer for the old state.
+    unsafe { pthread_setcancelstate(state, std::ptr::null_mut()) };
+}
+
+/// A cancellation point. Never call it inside `catch_unwind`.
+pub fn test_cancel() {
+    // SAFETY: it takes no arguments, and is declared as able to unwind.
+    unsafe { pthread_testcancel() }
+}
+
+/// CPUs that are online, whatever this thread is pinned to.
+pub fn online_cpus() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+}
+
+/// Bytes that this process may pin; `None` if there is no limit.
+pub fn pin_limit() -> Option<usize> {
+    use rustix::process::{Resource, geteuid, getrlimit};
+    if geteuid().is_root() { None } else { getrlimit(Resource::Memlock).current.map(|bytes| bytes as usize) }
+}
+
+/// Sleeps without being a cancellation point. A signal may cut it short.
+pub fn nap(time: std::time::Duration) {
+    let time = rustix::event::Timespec::try_from(time).unwrap_or_default();
+    let _ = rustix::event::poll(&mut [], Some(&time));
+}

@@ -1,0 +1,108 @@
+//! IP socket addresses, to and from the bytes of a C `sockaddr`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+use zerocopy::network_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{Errno, Result};
+
+const V4_LEN: usize = size_of::<libc::sockaddr_in>();
+/// A `sockaddr_in6` without its scope, which Linux still accepts.
+const V6_SHORT_LEN: usize = 24;
+
+/// A `sockaddr_in6`, or a `sockaddr_in` whose address lies where the flow label would.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RawAddress {
+    family: u16,
+    port: U16,
+    v4_or_flow: U32,
+    v6: [u8; 16],
+    scope: u32,
+}
+
+impl RawAddress {
+    pub fn bytes(&self) -> &[u8] {
+        &self.as_bytes()[..if i32::from(self.family) == libc::AF_INET { V4_LEN } else { size_of::<Self>() }]
+    }
+
+    pub fn parse(&self) -> Result<SocketAddr> {
+        parse(self.as_bytes())
+    }
+}
+
+impl From<SocketAddr> for RawAddress {
+    fn from(address: SocketAddr) -> Self {
+        let (family, v4_or_flow, v6, scope) = match address {
+            SocketAddr::V4(v4) => (libc::AF_INET, v4.ip().to_bits(), [0; 16], 0),
+            SocketAddr::V6(v6) => (libc::AF_INET6, v6.flowinfo(), v6.ip().octets(), v6.scope_id()),
+        };
+        Self { family: family as u16, port: address.port().into(), v4_or_flow: v4_or_flow.into(), v6, scope }
+    }
+}
+
+pub fn family(bytes: &[u8]) -> Option<i32> {
+    bytes.first_chunk().map(|family| u16::from_ne_bytes(*family).into())
+}
+
+pub fn parse(bytes: &[u8]) -> Result<SocketAddr> {
+    let mut raw = RawAddress::new_zeroed();
+    let len = if bytes.len() >= size_of::<RawAddress>() {
+        size_of::<RawAddress>()
+    } else {
+        bytes.len().min(V6_SHORT_LEN)
+    };
+    raw.as_mut_bytes()[..len].copy_from_slice(&bytes[..len]);
+    match family(bytes) {
+        Some(libc::AF_INET) if len >= V4_LEN => {
+            Ok((Ipv4Addr::from(raw.v4_or_flow.get()), raw.port.get()).into())
+        }
+        Some(libc::AF_INET6) if len >= V6_SHORT_LEN => {
+            Ok(SocketAddrV6::new(raw.v6.into(), raw.port.get(), raw.v4_or_flow.get(), raw.scope).into())
+        }
+        Some(libc::AF_INET | libc::AF_INET6) | None => Err(Errno::INVAL),
+        Some(_) => Err(Errno::AFNOSUPPORT),
+    }
+}
+
+/// The address as the network sees it: a v4-mapped one becomes IPv4.
+pub fn unmapped(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        IpAddr::V4(ip) => (ip, address.port()).into(),
+        IpAddr::V6(_) => address,
+    }
+}
+
+/// The address as a socket of this kind reports it.
+pub fn as_seen_by(is_v6: bool, address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V4(v4) if is_v6 => (v4.ip().to_ipv6_mapped(), v4.port()).into(),
+        _ => address,
+    }
+}
+
+pub fn wildcard(is_v6: bool, port: u16) -> SocketAddr {
+    if is_v6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { (Ipv4Addr::UNSPECIFIED, port).into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_match_the_kernels_layout() {
+        for text in ["192.0.2.1:258", "[fe80::1%3]:80"] {
+            let address: SocketAddr = text.parse().unwrap();
+            let theirs = rustix::net::SocketAddrAny::from(address);
+            // SAFETY: the pointer and the length describe `theirs`.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(theirs.as_ptr().cast(), theirs.addr_len() as usize) };
+            assert_eq!(RawAddress::from(address).bytes(), bytes);
+            assert_eq!(parse(bytes), Ok(address));
+            assert_eq!(parse(&bytes[..15]), Err(Errno::INVAL));
+        }
+        assert_eq!(parse(&[libc::AF_UNIX as u8; 1]), Err(Errno::INVAL));
+        assert_eq!(parse(&(libc::AF_UNIX as u16).to_ne_bytes()), Err(Errno::AFNOSUPPORT));
+    }
+}

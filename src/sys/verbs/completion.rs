@@ -1,0 +1,94 @@
+//! Completion queues.
+
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::super::bindings::*;
+use super::super::{Errno, Result, check_pointer};
+use super::{Context, check_code};
+
+/// Completions fetched by one call to the provider.
+const BATCH: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Outcome {
+    Sent,
+    Received {
+        immediate: Option<u32>,
+        len: u32,
+    },
+    /// The work completion status. The queue pair is now in its error state.
+    Failed(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub id: u64,
+    pub outcome: Outcome,
+}
+
+pub struct CompletionQueue {
+    context: Arc<Context>,
+    pub(super) raw: NonNull<ibv_cq>,
+}
+
+// SAFETY: as for `Context`.
+unsafe impl Send for CompletionQueue {}
+// SAFETY: as for `Context`.
+unsafe impl Sync for CompletionQueue {}
+
+impl CompletionQueue {
+    /// `tag` is what [`Context::take_ring`] returns for this queue.
+    pub fn new(context: &Arc<Context>, entries: u32, tag: usize) -> Result<Arc<Self>> {
+        let (create, tag) = (context.library.ibv_create_cq, std::ptr::without_provenance_mut(tag));
+        // SAFETY: the context and its channel are open.
+        let raw = check_pointer(unsafe {
+            create(context.raw.as_ptr(), entries as i32, tag, context.channel(), 0)
+        })?;
+        Ok(Arc::new(Self { context: context.clone(), raw }))
+    }
+
+    /// Asks for one ring of the doorbell at the next completion.
+    pub fn arm(&self) -> Result<()> {
+        let notify = self.context.operations().req_notify_cq.ok_or(Errno::NOSYS)?;
+        // SAFETY: the queue exists.
+        check_code(unsafe { notify(self.raw.as_ptr(), 0) })
+    }
+
+    /// Passes one batch to `handle`. True if the batch was full, so that there may be more.
+    #[inline]
+    pub fn poll(&self, mut handle: impl FnMut(Completion)) -> bool {
+        let Some(poll) = self.context.operations().poll_cq else { return false };
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        // SAFETY: the queue exists, and the array has room for the count given.
+        let count =
+            unsafe { poll(self.raw.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast()) }.max(0) as usize;
+        for entry in &batch[..count] {
+            let entry = entry.as_ptr();
+            // SAFETY: each field is read only when the status and flags say that the provider set it.
+            handle(unsafe {
+                let outcome = if (*entry).status != IBV_WC_SUCCESS {
+                    Outcome::Failed((*entry).status)
+                } else if (*entry).opcode & IBV_WC_RECV == 0 {
+                    Outcome::Sent
+                } else {
+                    let has_immediate = (*entry).wc_flags & IBV_WC_WITH_IMM != 0;
+                    let immediate = has_immediate.then(|| u32::from_be((*entry).__bindgen_anon_1.imm_data));
+                    Outcome::Received { immediate, len: (*entry).byte_len }
+                };
+                Completion { id: (*entry).wr_id, outcome }
+            });
+        }
+        count == BATCH
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        if self.context.birth.is_here() {
+            // SAFETY: its queue pairs held references to it, and are gone.
+            unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
+        }
+    }
+}

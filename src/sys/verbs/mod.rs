@@ -1,0 +1,132 @@
+//! Owned verbs objects. Each keeps what it depends on alive, and none is destroyed by a forked child.
+
+mod completion;
+mod memory;
+mod queue_pair;
+
+use std::os::fd::RawFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub use completion::{Completion, CompletionQueue, Outcome};
+pub use memory::{Domain, Registered};
+pub use queue_pair::{Capacity, Opcode, QueuePair, SendRequest, Span, Transition};
+
+use super::bindings::*;
+pub use super::library::DeviceName;
+use super::library::{Library, device_name, library};
+use super::own_fd::{AtFork, Listing};
+use super::process::Birth;
+use super::{Errno, Result, check_pointer, kernel, to_errno};
+
+/// The verbs convention of returning an error number.
+fn check_code(code: i32) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(to_errno(super::errno())),
+        _ => Err(to_errno(code.abs())),
+    }
+}
+
+/// This process's own handle on a device, with the channel that all its completion queues signal.
+pub struct Context {
+    library: &'static Library,
+    raw: NonNull<ibv_context>,
+    channel: Option<NonNull<ibv_comp_channel>>,
+    birth: Birth,
+    listings: Vec<Listing>,
+    pub is_iwarp: bool,
+    pub max_queue: u32,
+    pub max_completions: u32,
+}
+
+// SAFETY: libibverbs allows its objects to be used from any thread, and locks where it must.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn open(name: &DeviceName) -> Result<Arc<Self>> {
+        let library = library()?;
+        let mut count = 0;
+        // SAFETY: the list holds `count` valid devices until it is freed, and an opened one outlives it.
+        let mut raw = unsafe {
+            let list = check_pointer((library.ibv_get_device_list)(&mut count))?.as_ptr();
+            let devices = std::slice::from_raw_parts(list, count as usize);
+            let device = devices.iter().find(|device| device_name(&***device) == *name).ok_or(Errno::NODEV);
+            let opened = device.and_then(|device| check_pointer((library.ibv_open_device)(*device)));
+            (library.ibv_free_device_list)(list);
+            opened?
+        };
+        // SAFETY: the context is new, so nothing else uses it or has copied its descriptors.
+        let fields = unsafe { raw.as_mut() };
+        let mut context = Self {
+            library,
+            raw,
+            channel: None,
+            birth: Birth::now(),
+            listings: relocate(fields, AtFork::Close),
+            // SAFETY: an open context points at its device.
+            is_iwarp: unsafe { (*fields.device).transport_type } == IBV_TRANSPORT_IWARP,
+            max_queue: 0,
+            max_completions: 0,
+        };
+        let mut limits = ibv_device_attr::default();
+        // SAFETY: the context is open, and the channel is new.
+        let channel = unsafe {
+            check_code((library.ibv_query_device)(raw.as_ptr(), &mut limits))?;
+            context.channel.insert(check_pointer((library.ibv_create_comp_channel)(raw.as_ptr()))?).as_mut()
+        };
+        context.listings.push(Listing::relocate(&mut channel.fd, AtFork::Close));
+        kernel::set_nonblocking(channel.fd, true)?;
+        context.max_queue = limits.max_qp_wr as u32;
+        context.max_completions = limits.max_cqe as u32;
+        Ok(Arc::new(context))
+    }
+
+    fn channel(&self) -> *mut ibv_comp_channel {
+        self.channel.map_or(std::ptr::null_mut(), NonNull::as_ptr)
+    }
+
+    /// Readable when an armed completion queue has something new.
+    pub fn doorbell(&self) -> RawFd {
+        // SAFETY: `open` gives out no context without a channel.
+        unsafe { (*self.channel()).fd }
+    }
+
+    /// The tag of a queue that has rung and is no longer armed; EAGAIN if there is none.
+    pub fn take_ring(&self) -> Result<usize> {
+        let (mut queue, mut tag) = (std::ptr::null_mut(), std::ptr::null_mut());
+        // SAFETY: the channel is open. A queue cannot be destroyed until its events are acknowledged.
+        unsafe {
+            super::check((self.library.ibv_get_cq_event)(self.channel(), &mut queue, &mut tag))?;
+            (self.library.ibv_ack_cq_events)(queue, 1);
+        }
+        Ok(tag.addr())
+    }
+
+    fn operations(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change.
+        unsafe { &(*self.raw.as_ptr()).ops }
+    }
+}
+
+/// Moves a context's descriptors out of the program's way.
+pub(super) fn relocate(context: &mut ibv_context, at_fork: AtFork) -> Vec<Listing> {
+    let fds = [&mut context.cmd_fd, &mut context.async_fd];
+    fds.into_iter().filter(|fd| **fd >= 0).map(|fd| Listing::relocate(fd, at_fork)).collect()
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.birth.is_here() {
+            // SAFETY: everything made from this context held a reference to it, and is gone.
+            unsafe {
+                if let Some(channel) = self.channel {
+                    (self.library.ibv_destroy_comp_channel)(channel.as_ptr());
+                }
+                (self.library.ibv_close_device)(self.raw.as_ptr());
+            }
+        }
+    }
+}

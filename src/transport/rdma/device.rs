@@ -1,0 +1,170 @@
+//! One device: its completion queues, which all its connections share, and their single doorbell.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use libc::pollfd;
+use smallvec::SmallVec;
+
+use super::Key;
+use super::connection::Connection;
+use super::pool::Pool;
+use crate::sys::verbs::{Completion, CompletionQueue, Context, DeviceName};
+use crate::sys::{Errno, Lock, Result};
+
+/// Each further queue is twice the last. Sizes are one short of a power of two, as providers round up.
+const FIRST_QUEUE: u32 = 2047;
+const LARGEST_QUEUE: u32 = 65535;
+/// Batches reaped from one queue in passing, so that a flood cannot keep a thread from its own call.
+const CASUAL_BATCHES: u32 = 8;
+
+/// A completion queue overflows fatally, so every work request that could be in flight has a place.
+struct Queue {
+    queue: Arc<CompletionQueue>,
+    size: u32,
+    free: u32,
+    is_armed: bool,
+}
+
+/// One connection's share of a queue.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    queue: usize,
+    entries: u32,
+}
+
+#[derive(Default)]
+struct Queues {
+    list: Vec<Queue>,
+    members: BTreeMap<Key, Arc<Connection>>,
+}
+
+pub struct Device {
+    name: DeviceName,
+    pub context: Arc<Context>,
+    pub pool: Arc<Pool>,
+    queues: Lock<Queues>,
+    /// It takes no new connections, and is closed once the last has gone.
+    is_retired: AtomicBool,
+    is_dead: AtomicBool,
+}
+
+impl Device {
+    pub fn open(name: &DeviceName) -> Result<Self> {
+        let context = Context::open(name)?;
+        let (is_retired, is_dead) = Default::default();
+        Ok(Self {
+            name: *name,
+            pool: Pool::new(&context),
+            context,
+            queues: Lock::default(),
+            is_retired,
+            is_dead,
+        })
+    }
+
+    pub fn serves(&self, name: &DeviceName) -> bool {
+        self.name == *name && !self.is_retired.load(SeqCst)
+    }
+
+    pub fn retire(&self) {
+        self.is_retired.store(true, SeqCst);
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.is_retired.load(SeqCst) && self.queues.lock().members.is_empty()
+    }
+
+    pub fn reserve(&self, entries: u32) -> Result<(Seat, Arc<CompletionQueue>)> {
+        let list = &mut self.queues.lock().list;
+        let index = list.iter().position(|queue| queue.free >= entries).unwrap_or(list.len());
+        if index == list.len() {
+            let size = list.last().map_or(FIRST_QUEUE, |last| last.size * 2 + 1).min(LARGEST_QUEUE);
+            let size = size.min(self.context.max_completions).max(entries);
+            let queue = CompletionQueue::new(&self.context, size, index)?;
+            // Somebody may be asleep on the doorbell already.
+            queue.arm()?;
+            list.push(Queue { queue, size, free: size, is_armed: true });
+        }
+        list[index].free -= entries;
+        Ok((Seat { queue: index, entries }, list[index].queue.clone()))
+    }
+
+    pub fn join(&self, key: Key, connection: Arc<Connection>) {
+        self.queues.lock().members.insert(key, connection);
+    }
+
+    /// Gives a seat back, once its queue pair is gone.
+    pub fn leave(&self, key: Key, seat: Seat) {
+        let mut queues = self.queues.lock();
+        queues.members.remove(&key);
+        queues.reap(u32::MAX);
+        queues.list[seat.queue].free += seat.entries;
+    }
+
+    pub fn drive(&self) {
+        if let Some(queues) = self.queues.try_lock() {
+            queues.reap(CASUAL_BATCHES);
+        }
+    }
+
+    /// Reaps all that has completed by now.
+    pub fn drain(&self) {
+        self.queues.lock().reap(u32::MAX);
+    }
+
+    /// Returns the doorbell, unless the device has failed.
+    pub fn arm(&self) -> Option<RawFd> {
+        let mut queues = self.queues.lock();
+        let mut unarmed = queues.list.iter_mut().filter(|queue| !queue.is_armed);
+        let armed = unarmed.try_for_each(|queue| queue.queue.arm().map(|()| queue.is_armed = true));
+        queues.reap(u32::MAX);
+        if armed.is_err() {
+            self.fail(&queues);
+        }
+        (!self.is_dead.load(SeqCst)).then(|| self.context.doorbell())
+    }
+
+    pub fn acknowledge(&self, polled: &[pollfd]) {
+        let doorbell = self.context.doorbell();
+        if polled.iter().any(|fd| fd.fd == doorbell && fd.revents != 0) {
+            // With several rings waiting, the doorbell stays readable and the next sleep comes back here.
+            let mut queues = self.queues.lock();
+            match self.context.take_ring() {
+                Ok(index) => queues.list.get_mut(index).into_iter().for_each(|queue| queue.is_armed = false),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(_) => self.fail(&queues),
+            }
+        }
+    }
+
+    fn fail(&self, queues: &Queues) {
+        self.retire();
+        self.is_dead.store(true, SeqCst);
+        queues.members.values().for_each(|connection| connection.fail());
+    }
+}
+
+impl Queues {
+    #[inline]
+    fn reap(&self, batches: u32) {
+        for queue in self.list.iter().filter(|queue| queue.free < queue.size) {
+            // What was there at the start cannot be more than the queue holds.
+            for _ in 0..batches.min(queue.size / 16 + 1) {
+                let mut batch: SmallVec<[Completion; 32]> = SmallVec::new();
+                let has_more = queue.queue.poll(|completion| batch.push(completion));
+                for run in batch.chunk_by(|a, b| a.id == b.id) {
+                    if let Some(connection) = self.members.get(&run[0].id) {
+                        connection.complete(run);
+                    }
+                }
+                if !has_more {
+                    break;
+                }
+            }
+        }
+    }
+}

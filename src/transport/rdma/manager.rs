@@ -1,0 +1,231 @@
+//! The connection manager's event loop, and the connections that it has opened.
+//!
+//! `dial`, `desk` and `prefork` add the parts for connecting, listening and sharing a listener.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use libc::{POLLIN, pollfd};
+
+use super::connection::Connection;
+use super::desk::Desk;
+use super::dial::{Dialing, Report};
+use super::prefork::{Link, Loan};
+use super::timers::Timers;
+use super::{ENGINE, Key, new_key};
+use crate::cm::{Channel, Event, EventKind, Id};
+use crate::runtime::progress::{self, PollSet};
+use crate::status;
+use crate::sys::{Errno, Result, kernel};
+use crate::transport::Transport;
+
+/// Events handled in one turn, so that a flood of requests cannot keep the lock for long.
+const EVENTS_PER_TURN: usize = 32;
+
+/// The local side of a listener or a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    pub address: SocketAddr,
+    pub reuse_address: bool,
+    pub v6_only: bool,
+    pub type_of_service: u8,
+}
+
+/// A port that is held until it is used or dropped.
+pub struct Reservation {
+    key: Key,
+    pub address: SocketAddr,
+}
+
+impl Reservation {
+    pub fn new(local: Local) -> Result<Self> {
+        let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
+        let id = manager.bind(key, local, None)?;
+        let address = id.local_address().parse()?;
+        manager.reserved.insert(key, id);
+        Ok(Self { key, address })
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        ENGINE.get().manager.lock().reserved.remove(&self.key);
+    }
+}
+
+/// Who holds a connection's id.
+pub(super) enum Control {
+    Own(Id),
+    /// The process that owns the listener does, at the other end of this link.
+    Borrowed {
+        link: Key,
+        ticket: Key,
+    },
+}
+
+pub(super) struct Open {
+    pub connection: Arc<Connection>,
+    pub control: Control,
+    /// The listener that gets the connection once it is established.
+    pub desk: Option<Key>,
+}
+
+#[derive(Default)]
+pub(super) struct Manager {
+    channel: Option<Arc<Channel>>,
+    pub timers: Timers,
+    reserved: BTreeMap<Key, Id>,
+    pub dials: BTreeMap<Key, Dialing>,
+    /// Finished dials, to be reported once the lock is released.
+    pub outcomes: Vec<(Report, Result<Arc<dyn Transport>>)>,
+    /// Hosts that did not answer, and until when that is remembered.
+    pub silent: BTreeMap<IpAddr, Instant>,
+    pub open: BTreeMap<Key, Open>,
+    pub desks: BTreeMap<Key, Desk>,
+    pub loans: BTreeMap<Key, Loan>,
+    pub links: BTreeMap<Key, Link>,
+}
+
+impl Manager {
+    /// An id bound to `local`: the reserved one if this process holds it, else a new one.
+    pub fn bind(&mut self, key: Key, local: Local, reservation: Option<&Reservation>) -> Result<Id> {
+        let mut id = match reservation.and_then(|reservation| self.reserved.remove(&reservation.key)) {
+            Some(id) => id,
+            None => {
+                self.release_deserted_ports();
+                let channel = self.channel.take().map_or_else(Channel::new, Ok)?;
+                let mut id = Id::new(self.channel.insert(channel), key)?;
+                if local.reuse_address {
+                    id.set_reuse_address()?;
+                }
+                if local.address.is_ipv6() {
+                    id.set_one_family(local.v6_only)?;
+                }
+                id.bind(local.address)?;
+                id
+            }
+        };
+        id.set_key(key);
+        if local.type_of_service != 0 {
+            id.set_type_of_service(local.type_of_service)?;
+        }
+        Ok(id)
+    }
+
+    /// Makes sure that the progress thread runs, and that it sees what has just changed.
+    pub fn wake(&self) -> Result<()> {
+        progress::start(ENGINE.get())?;
+        progress::kick();
+        Ok(())
+    }
+
+    pub fn service(&mut self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
+        let is_ready = |fd| polled.iter().any(|other| other.fd == fd && other.revents != 0);
+        if let Some(channel) = self.channel.clone().filter(|channel| is_ready(channel.fd())) {
+            self.read_events(&channel);
+        }
+        self.serve_workers(is_ready);
+        let now = Instant::now();
+        let flagged = std::mem::take(&mut *ENGINE.get().flagged.lock());
+        flagged.into_iter().for_each(|key| self.review(key, now));
+        while let Some(key) = self.timers.pop_due(now) {
+            self.review(key, now);
+            self.expire_dial(key, now);
+            self.expire_loan(key);
+            self.run_desk(key);
+        }
+        watch.extend(self.channel.as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));
+        self.watch_workers(watch);
+        self.timers.next()
+    }
+
+    fn read_events(&mut self, channel: &Arc<Channel>) {
+        for _ in 0..EVENTS_PER_TURN {
+            match channel.next_event() {
+                Ok(event) => self.handle(event),
+                // Credentials changed in a way that no hook saw.
+                Err(Errno::ACCESS) => return self.replace_channel(),
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        let key = event.key;
+        if self.dials.contains_key(&key) {
+            return self.advance_dial(event);
+        }
+        match event.kind {
+            EventKind::Request(id) => self.take_request(key, id, &event.data),
+            EventKind::Established => self.established(key),
+            EventKind::DeviceRemoved => {
+                self.open.get(&key).into_iter().for_each(|open| open.connection.device.retire());
+                self.reserved.remove(&key);
+                self.lose_port(key);
+                self.end(key);
+            }
+            EventKind::Disconnected | EventKind::Rejected | EventKind::Failed => self.end(key),
+            _ => {}
+        }
+    }
+
+    pub fn established(&mut self, key: Key) {
+        if let Some(open) = self.open.get(&key) {
+            open.connection.establish();
+            self.hand_over(key);
+        }
+        self.loan_established(key);
+    }
+
+    /// Looks at a connection that has flagged itself, or whose deadline has come.
+    fn review(&mut self, key: Key, now: Instant) {
+        let Some(open) = self.open.get(&key) else { return };
+        match open.connection.review(now) {
+            Ok(deadline) => {
+                self.timers.set(key, deadline);
+                self.hand_over(key);
+            }
+            Err(()) => self.end(key),
+        }
+    }
+
+    /// The connection is over, as far as the wire goes.
+    pub fn end(&mut self, key: Key) {
+        self.end_loan(key);
+        let Some(open) = self.open.get(&key) else { return };
+        open.connection.retire();
+        // A client may connect, send and leave before its confirmation is seen.
+        self.hand_over(key);
+        self.timers.set(key, None);
+        if let Some(open) = self.open.remove(&key) {
+            if let Control::Borrowed { link, ticket } = open.control {
+                self.give_back(link, ticket);
+            }
+            open.desk.into_iter().for_each(|desk| self.free_place(desk));
+        }
+        ENGINE.get().close_retired_devices();
+    }
+
+    /// Moves every id to a new channel, since the kernel refuses the old one to new credentials.
+    pub fn replace_channel(&mut self) {
+        let Some(_old) = self.channel.take() else { return };
+        let moved = Channel::new().and_then(|channel| {
+            let open = self.open.values_mut().filter_map(|open| match &mut open.control {
+                Control::Own(id) => Some(id),
+                Control::Borrowed { .. } => None,
+            });
+            (self.reserved.values_mut())
+                .chain(open)
+                .chain(self.dials.values_mut().map(|dial| &mut dial.connector.id))
+                .chain(self.desks.values_mut().flat_map(Desk::ids))
+                .chain(self.loans.values_mut().filter_map(Loan::id))
+                .try_for_each(|id| id.migrate(&channel))
+                .map(|()| channel)
+        });
+        self.channel = moved
+            .inspect_err(|errno| status::warn(format_args!("lost RDMA in a change of credentials: {errno}")))
+            .ok();
+    }
+}

@@ -1,0 +1,149 @@
+//! Registered memory, pooled by protection domain.
+//!
+//! A remote key works from every queue pair of its domain, so each connection has a domain to itself.
+//! What is pooled is a whole domain with its small blocks: the next connection gets them zeroed, and
+//! registers nothing until it needs more.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::proto::rsocket::{Access, Block, Memory, Region};
+use crate::sys::verbs::{Context, Domain, Registered};
+use crate::sys::{Lock, Result, process};
+
+const PAGE: usize = 4096;
+/// Larger blocks are unpinned as soon as their connection is done with them.
+const LARGEST_KEPT: usize = 32 << 10;
+const MAX_IDLE_DOMAINS: usize = 16;
+
+/// A registered block that counts towards its pool's total.
+struct Pinned(Registered, Arc<AtomicUsize>);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len, Relaxed);
+    }
+}
+
+pub struct Pool {
+    context: Arc<Context>,
+    idle: Lock<Vec<(Arc<Domain>, Vec<Pinned>)>>,
+    pinned: Arc<AtomicUsize>,
+    /// Buffers grow only within half of the locked-memory limit. The rest is for new connections.
+    growth_limit: usize,
+}
+
+impl Pool {
+    pub fn new(context: &Arc<Context>) -> Arc<Self> {
+        let growth_limit = process::pin_limit().map_or(usize::MAX, |limit| limit / 2);
+        Arc::new(Self {
+            context: context.clone(),
+            idle: Lock::default(),
+            pinned: Arc::default(),
+            growth_limit,
+        })
+    }
+
+    pub fn lease(self: &Arc<Self>) -> Result<Arc<Lease>> {
+        let idle = self.idle.lock().pop();
+        let (domain, free) =
+            idle.map_or_else(|| Domain::new(&self.context).map(|new| (new, Vec::new())), Ok)?;
+        Ok(Arc::new(Lease { domain, free: Lock::new(free), pool: self.clone() }))
+    }
+}
+
+/// One connection's domain. The connection must destroy its queue pair before it lets go.
+pub struct Lease {
+    pub domain: Arc<Domain>,
+    free: Lock<Vec<Pinned>>,
+    pool: Arc<Pool>,
+}
+
+impl Lease {
+    fn block(self: &Arc<Self>, size: usize, access: Access, limit: usize) -> Option<Pooled> {
+        let (len, is_remote) = (size.next_multiple_of(PAGE), access == Access::Remote);
+        let mut free = self.free.lock();
+        let pinned = match free.iter().position(|block| block.0.len == len && block.0.is_remote == is_remote)
+        {
+            Some(index) => {
+                let mut block = free.swap_remove(index);
+                block.0.clear();
+                block
+            }
+            None if self.pool.pinned.load(Relaxed).saturating_add(len) > limit => return None,
+            None => {
+                let register = || Registered::new(&self.domain, len, is_remote);
+                let after_freeing_idle = |_| {
+                    self.pool.idle.lock().clear();
+                    register()
+                };
+                let memory = register().or_else(after_freeing_idle).ok()?;
+                self.pool.pinned.fetch_add(len, Relaxed);
+                Pinned(memory, self.pool.pinned.clone())
+            }
+        };
+        let region = Region { addr: pinned.0.address(), key: pinned.0.local_key, len: size as u32 };
+        Some(Pooled { region, remote_key: pinned.0.remote_key, memory: Some(pinned), lease: self.clone() })
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut idle = self.pool.idle.lock();
+        if idle.len() < MAX_IDLE_DOMAINS {
+            idle.push((self.domain.clone(), std::mem::take(&mut self.free.lock())));
+        }
+    }
+}
+
+impl Memory for Arc<Lease> {
+    type Block = Pooled;
+
+    fn allocate(&mut self, size: usize, access: Access) -> Option<Pooled> {
+        self.block(size, access, usize::MAX)
+    }
+
+    fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Pooled> {
+        self.block(size, access, self.pool.growth_limit)
+    }
+}
+
+pub struct Pooled {
+    region: Region,
+    remote_key: u32,
+    /// `None` only during the drop.
+    memory: Option<Pinned>,
+    lease: Arc<Lease>,
+}
+
+impl Block for Pooled {
+    fn local(&self) -> Region {
+        self.region
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+
+    #[inline]
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        if let Some(memory) = &self.memory {
+            memory.0.read(offset, into);
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, offset: usize, from: &[u8]) {
+        if let Some(memory) = &mut self.memory {
+            memory.0.write(offset, from);
+        }
+    }
+}
+
+impl Drop for Pooled {
+    fn drop(&mut self) {
+        let memory = self.memory.take().filter(|memory| memory.0.len <= LARGEST_KEPT);
+        self.lease.free.lock().extend(memory);
+    }
+}
