@@ -5,6 +5,7 @@ pub mod notify;
 pub mod progress;
 #[allow(unsafe_code)]
 pub mod signals;
+mod spin;
 pub mod wait;
 
 use crate::sys::Errno;

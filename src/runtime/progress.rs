@@ -21,7 +21,7 @@ use crate::sys::process::PerProcess;
 use crate::sys::{Errno, Lock, Result, real, signal};
 
 /// How often the progress thread checks that a busy program is still calling in.
-const TICK: Duration = Duration::from_millis(4);
+const TICK: Duration = Duration::from_millis(20);
 /// The shortest interval at which it sends writes that a program left waiting for company.
 const FASTEST_FLUSH: Duration = Duration::from_micros(100);
 /// It keeps that pace until this many flushes in a row have had nothing to do.
@@ -37,7 +37,7 @@ pub trait Backend: Sync {
     fn flush(&self);
     /// Makes the next completion ring a doorbell, reaps the earlier ones, and lists the doorbells.
     fn arm(&self, doorbells: &mut PollSet);
-    /// Silences the doorbells that `polled` shows to have rung.
+    /// Notes which doorbells have rung. The next `arm` silences them, when the thread has time to spare.
     fn acknowledge(&self, polled: &[pollfd]);
     fn has_connections(&self) -> bool;
     /// The progress thread's own work. Lists what to watch, and returns when to come back at the latest.
@@ -170,18 +170,12 @@ pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
 /// Undoes [`enlist`].
 pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
     let Some((progress, backend)) = running() else { return };
+    backend.acknowledge(polled);
     let mut sleepers = progress.sleepers.lock();
-    if !sleepers.leader.as_ref().is_some_and(|leader| Arc::ptr_eq(leader, waker)) {
-        sleepers.followers.retain(|follower| !Arc::ptr_eq(follower, waker));
-        if sleepers.leader.is_some() {
-            return;
-        }
-    } else {
-        // Still the leader, so that nobody goes to sleep on a queue that is about to be disarmed.
-        drop(sleepers);
-        backend.acknowledge(polled);
-        sleepers = progress.sleepers.lock();
-        sleepers.leader = None;
+    sleepers.followers.retain(|follower| !Arc::ptr_eq(follower, waker));
+    sleepers.leader.take_if(|leader| Arc::ptr_eq(leader, waker));
+    if sleepers.leader.is_some() {
+        return;
     }
     progress.attended.store(true, Relaxed);
     if let Some(heir) = sleepers.followers.last() {
@@ -257,10 +251,7 @@ impl Worker {
             sleepers.dozing = !self.progress.attended.swap(false, Relaxed);
             (!sleepers.dozing, sleepers.leader.is_some())
         };
-        if has_leader {
-            // This thread may have silenced a ring that the leader was waiting for.
-            self.backend.arm(&mut PollSet::new());
-        } else if !is_attended {
+        if !is_attended && !has_leader {
             self.backend.arm(&mut self.fds);
         }
         is_attended.then_some(TICK)

@@ -16,8 +16,8 @@ use libc::{POLLIN, sigset_t};
 use super::guard::{self, THREAD};
 use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
+use super::spin::Spinner;
 use super::{Outcome, signals};
-use crate::config::settings;
 use crate::sys::process::{self, ThreadExitHook};
 use crate::sys::{self, Errno, kernel, real};
 
@@ -25,8 +25,6 @@ use crate::sys::{self, Errno, kernel, real};
 const NAP: Duration = Duration::from_millis(2);
 /// While spinning, the kernel's descriptors are looked at once in this many tries.
 const KERNEL_EVERY: u32 = 16;
-/// After a spin that found nothing, up to this many waits go straight to sleep.
-const MAX_SPIN_PENALTY: u32 = 64;
 
 /// The result of one try.
 pub enum Step<T> {
@@ -76,8 +74,7 @@ struct Sleeper {
     waker: Option<Arc<Waker>>,
     sources: Vec<Arc<Source>>,
     is_enlisted: bool,
-    spin_penalty: u32,
-    spins_to_skip: u32,
+    spinner: Spinner,
 }
 
 thread_local! {
@@ -89,8 +86,7 @@ fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
 }
 
 impl Sleeper {
-    const NEW: Self =
-        Self { waker: None, sources: Vec::new(), is_enlisted: false, spin_penalty: 0, spins_to_skip: 0 };
+    const NEW: Self = Self { waker: None, sources: Vec::new(), is_enlisted: false, spinner: Spinner::NEW };
 
     fn waker(&mut self) -> Arc<Waker> {
         extern "C" fn on_thread_exit(_: *mut c_void) {
@@ -119,19 +115,6 @@ impl Sleeper {
         if std::mem::take(&mut self.is_enlisted) {
             progress::resign(waker, polled);
         }
-    }
-
-    /// Spinning helps only while the peer answers quickly, from another CPU.
-    fn may_spin(&mut self) -> bool {
-        static HAS_OTHER_CPU: LazyLock<bool> = LazyLock::new(|| process::online_cpus() > 1);
-        let skips = self.spins_to_skip > 0;
-        self.spins_to_skip -= u32::from(skips);
-        !skips && *HAS_OTHER_CPU && !settings().spin.is_zero()
-    }
-
-    fn record_spin(&mut self, succeeded: bool) {
-        self.spin_penalty = if succeeded { 0 } else { (self.spin_penalty * 2 + 1).min(MAX_SPIN_PENALTY) };
-        self.spins_to_skip = self.spin_penalty / 2;
     }
 }
 
@@ -215,11 +198,20 @@ impl Waiting {
             return Ok(Next::Return(None));
         }
         with_sleeper(|sleeper| {
-            if turn.needs_completions && !std::mem::replace(&mut self.has_spun, true) && sleeper.may_spin() {
-                let value = spin(settings().spin.min(time_left().unwrap_or(Duration::MAX)), attempt)?;
-                sleeper.record_spin(value.is_some());
-                if value.is_some() {
-                    return Ok(Next::Return(value));
+            if turn.needs_completions && !std::mem::replace(&mut self.has_spun, true) {
+                let found = sleeper.spinner.spin(deadline, |tries| {
+                    match attempt(&mut Turn::new(tries % KERNEL_EVERY == 0)) {
+                        Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.load(Relaxed)) == 0 => {
+                            None
+                        }
+                        // A signal handler is waiting for this thread to leave the guard.
+                        Ok(Step::Wait { .. }) => Some(Ok(Next::Retry)),
+                        Ok(Step::Done(value)) => Some(Ok(Next::Return(Some(value)))),
+                        Err(stop) => Some(Err(stop)),
+                    }
+                });
+                if let Some(next) = found {
+                    return next;
                 }
             }
             let next = self.prepare_sleep(sleeper, attempt, time_left);
@@ -267,15 +259,4 @@ impl Waiting {
         THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
         Ok(Next::Sleep(time_left().into_iter().chain(waker.bell.is_none().then_some(NAP)).min()))
     }
-}
-
-fn spin<T>(limit: Duration, attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Option<T>> {
-    let (start, mut tries) = (Instant::now(), 0);
-    while start.elapsed() < limit && THREAD.with(|thread| thread.deferred.load(Relaxed)) == 0 {
-        tries += 1;
-        if let Step::Done(value) = attempt(&mut Turn::new(tries % KERNEL_EVERY == 0))? {
-            return Ok(Some(value));
-        }
-    }
-    Ok(None)
 }

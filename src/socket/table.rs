@@ -14,7 +14,8 @@ use crate::runtime::{Outcome, Stop};
 use crate::sys::{Errno, Lock, Result, kernel};
 
 const PAGE: usize = 1024;
-const PAGES: usize = 4096;
+/// With `PAGE`, Linux's default ceiling on descriptor numbers.
+const PAGES: usize = 1024;
 
 #[derive(Default)]
 struct Slot {
@@ -22,7 +23,10 @@ struct Slot {
     entry: Lock<Option<Entry>>,
 }
 
-static TABLE: [OnceLock<Box<[Slot]>>; PAGES] = [const { OnceLock::new() }; PAGES];
+type Page = OnceLock<Box<[Slot]>>;
+
+/// Made on first use, so that it adds nothing to the library's size.
+static TABLE: OnceLock<Box<[Page]>> = OnceLock::new();
 
 /// Who knows whether a descriptor is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +100,7 @@ impl Entry {
 #[inline]
 fn slot(fd: RawFd) -> Option<&'static Slot> {
     let index = usize::try_from(fd).ok()?;
-    TABLE.get(index / PAGE)?.get()?.get(index % PAGE)
+    TABLE.get()?.get(index / PAGE)?.get()?.get(index % PAGE)
 }
 
 /// The whole cost of a hook for a descriptor that is not ours. It needs no guard.
@@ -120,7 +124,8 @@ pub(super) fn socket(fd: RawFd) -> Outcome<Arc<Socket>> {
 
 /// Makes `fd` one of the entry's descriptors.
 pub(super) fn insert(fd: RawFd, entry: Entry) -> Result<()> {
-    let page = TABLE.get(fd as usize / PAGE).ok_or(Errno::MFILE)?;
+    let pages = TABLE.get_or_init(|| (0..PAGES).map(|_| Page::new()).collect());
+    let page = pages.get(fd as usize / PAGE).ok_or(Errno::MFILE)?;
     let slot = &page.get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[fd as usize % PAGE];
     lifecycle::install();
     // The number may have been closed in a way that no hook sees.
@@ -159,7 +164,7 @@ pub(super) fn remove(fd: RawFd) {
 
 /// The descriptors from `first` to `last` that are ours.
 pub(super) fn within(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
-    let pages = TABLE.iter().enumerate().filter(|(_, page)| page.get().is_some());
+    let pages = TABLE.get().into_iter().flatten().enumerate().filter(|(_, page)| page.get().is_some());
     let fds = pages.flat_map(|(number, _)| (number * PAGE) as RawFd..((number + 1) * PAGE) as RawFd);
     fds.filter(move |fd| (first..=last).contains(fd) && is_tracked(*fd))
 }

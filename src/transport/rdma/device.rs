@@ -26,7 +26,6 @@ struct Queue {
     queue: Arc<CompletionQueue>,
     size: u32,
     free: u32,
-    is_armed: bool,
 }
 
 /// One connection's share of a queue.
@@ -50,12 +49,13 @@ pub struct Device {
     /// It takes no new connections, and is closed once the last has gone.
     is_retired: AtomicBool,
     is_dead: AtomicBool,
+    has_rung: AtomicBool,
 }
 
 impl Device {
     pub fn open(name: &DeviceName) -> Result<Self> {
         let context = Context::open(name)?;
-        let (is_retired, is_dead) = Default::default();
+        let (is_retired, is_dead, has_rung) = Default::default();
         Ok(Self {
             name: *name,
             pool: Pool::new(&context),
@@ -63,6 +63,7 @@ impl Device {
             queues: Lock::default(),
             is_retired,
             is_dead,
+            has_rung,
         })
     }
 
@@ -85,9 +86,8 @@ impl Device {
             let size = list.last().map_or(FIRST_QUEUE, |last| last.size * 2 + 1).min(LARGEST_QUEUE);
             let size = size.min(self.context.max_completions).max(entries);
             let queue = CompletionQueue::new(&self.context, size, index)?;
-            // Somebody may be asleep on the doorbell already.
             queue.arm()?;
-            list.push(Queue { queue, size, free: size, is_armed: true });
+            list.push(Queue { queue, size, free: size });
         }
         list[index].free -= entries;
         Ok((Seat { queue: index, entries }, list[index].queue.clone()))
@@ -118,9 +118,8 @@ impl Device {
 
     /// Returns the doorbell, unless the device has failed.
     pub fn arm(&self) -> Option<RawFd> {
-        let mut queues = self.queues.lock();
-        let mut unarmed = queues.list.iter_mut().filter(|queue| !queue.is_armed);
-        let armed = unarmed.try_for_each(|queue| queue.queue.arm().map(|()| queue.is_armed = true));
+        let queues = self.queues.lock();
+        let armed = self.rearm(&queues.list);
         queues.reap(u32::MAX);
         if armed.is_err() {
             self.fail(&queues);
@@ -128,16 +127,22 @@ impl Device {
         (!self.is_dead.load(SeqCst)).then(|| self.context.doorbell())
     }
 
+    /// A queue stays armed until it rings. With several rings waiting, the next sleep ends at once.
+    fn rearm(&self, queues: &[Queue]) -> Result<()> {
+        if !self.has_rung.swap(false, SeqCst) {
+            return Ok(());
+        }
+        match self.context.take_ring() {
+            Ok(index) => queues.get(index).map_or(Ok(()), |queue| queue.queue.arm()),
+            Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+            Err(errno) => Err(errno),
+        }
+    }
+
     pub fn acknowledge(&self, polled: &[pollfd]) {
         let doorbell = self.context.doorbell();
         if polled.iter().any(|fd| fd.fd == doorbell && fd.revents != 0) {
-            // With several rings waiting, the doorbell stays readable and the next sleep comes back here.
-            let mut queues = self.queues.lock();
-            match self.context.take_ring() {
-                Ok(index) => queues.list.get_mut(index).into_iter().for_each(|queue| queue.is_armed = false),
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => self.fail(&queues),
-            }
+            self.has_rung.store(true, SeqCst);
         }
     }
 
