@@ -41,7 +41,13 @@ pub struct Turn<'a> {
     /// False in most tries of a spin, which should then make no system call.
     pub checks_kernel: bool,
     needs_completions: bool,
-    before_sleep: Option<(&'a Arc<Waker>, &'a mut Vec<Arc<Source>>, &'a mut PollSet)>,
+    before_sleep: Option<Watching<'a>>,
+}
+
+struct Watching<'a> {
+    waker: &'a Arc<Waker>,
+    sources: &'a mut Vec<Arc<Source>>,
+    fds: &'a mut PollSet,
 }
 
 impl Turn<'_> {
@@ -51,14 +57,14 @@ impl Turn<'_> {
 
     #[inline]
     pub fn watch(&mut self, source: &Arc<Source>) {
-        if let Some((waker, sources, _)) = &mut self.before_sleep {
+        if let Some(Watching { waker, sources, .. }) = &mut self.before_sleep {
             source.subscribe(Arc::clone(waker) as _);
             sources.push(source.clone());
         }
     }
 
     pub fn watch_fd(&mut self, fd: RawFd, events: i16) {
-        if let Some((_, _, fds)) = &mut self.before_sleep {
+        if let Some(Watching { fds, .. }) = &mut self.before_sleep {
             fds.push(kernel::interest(fd, events));
         }
     }
@@ -243,8 +249,10 @@ impl Waiting {
         sleeper.get_up(&[]);
         let waker = sleeper.waker();
         self.fds.push(kernel::interest(waker.bell.as_ref().map_or(-1, |bell| bell.0.as_raw_fd()), POLLIN));
-        let mut turn =
-            Turn { before_sleep: Some((&waker, &mut sleeper.sources, &mut self.fds)), ..Turn::new(false) };
+        let mut turn = Turn {
+            before_sleep: Some(Watching { waker: &waker, sources: &mut sleeper.sources, fds: &mut self.fds }),
+            ..Turn::new(false)
+        };
         if let Step::Done(value) = attempt(&mut turn)? {
             return Ok(Next::Return(Some(value)));
         }

@@ -52,9 +52,10 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Outcome<()> {
             }
             next = own + 1;
         }
-        Ok(if next <= last {
-            kernel::close_range(next, last, 0)?
-        })
+        if next <= last {
+            kernel::close_range(next, last, 0)?;
+        }
+        Ok(())
     })
 }
 

@@ -24,7 +24,7 @@ const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
 const EXCLUSIVE: Events = libc::EPOLLEXCLUSIVE as Events;
 /// The top bits of a token. No pointer, descriptor or counter of the program's looks like this.
-const TOKEN: u64 = 0x9F72_736B_E1 << 24;
+const TOKEN: u64 = 0x9F72_736B_E100_0000;
 const TOKEN_MASK: u64 = !0 << 24;
 
 pub(super) struct Epoll {
@@ -153,7 +153,7 @@ impl Item {
 }
 
 impl Epoll {
-    fn new() -> Entry {
+    fn new_entry() -> Entry {
         Entry::Epoll(Arc::new(Self {
             file: File::new(Arc::default()),
             items: Lock::default(),
@@ -287,7 +287,7 @@ pub fn create(flags: i32) -> Outcome<RawFd> {
         if process::is_borrowed() {
             return Err(Stop::Pass);
         }
-        Ok(table::adopt(epoll::create(CreateFlags::from_bits_retain(flags as u32))?, Epoll::new())?)
+        Ok(table::adopt(epoll::create(CreateFlags::from_bits_retain(flags as u32))?, Epoll::new_entry())?)
     })
 }
 
@@ -302,7 +302,7 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
             && !table::is_tracked(set_fd)
             && kernel::epoll_ctl(set_fd, EPOLL_CTL_MOD, fd, events & !EXCLUSIVE, data) == Err(Errno::NOENT)
         {
-            table::insert(set_fd, Epoll::new())?;
+            table::insert(set_fd, Epoll::new_entry())?;
         }
         match table::get(set_fd) {
             Some(Entry::Epoll(set)) => set.control(operation, fd, target, events, data),

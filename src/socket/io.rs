@@ -56,6 +56,9 @@ impl Socket {
 /// A call that has moved bytes reports them, whatever stopped it.
 #[inline]
 fn conclude(outcome: Outcome<Option<()>>, done: usize) -> Outcome<usize> {
+    if done == 0 && outcome != Err(Stop::Pass) {
+        lifecycle::wait_out_exit();
+    }
     match outcome {
         Ok(Some(())) => Ok(done),
         _ if done > 0 => Ok(done),
@@ -116,7 +119,7 @@ fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Resu
         }
     });
     let result = conclude(outcome, sent);
-    if result == Err(Errno::PIPE.into()) && lifecycle::outlasts_exit() && flags & MSG_NOSIGNAL == 0 {
+    if result == Err(Errno::PIPE.into()) && flags & MSG_NOSIGNAL == 0 {
         signal::raise(libc::SIGPIPE);
     }
     result

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use crate::transport::rdma;
 
 /// The longest that exit or exec waits for peers' devices to acknowledge what was sent.
 const SETTLE_LIMIT: Duration = Duration::from_secs(10);
-/// How long a failed write on another thread holds back while the process exits.
+/// How long other threads are kept from seeing that exit has closed their connections.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 static INSTALLED: Once = Once::new();
@@ -28,6 +28,8 @@ static IS_SETTLING: AtomicBool = AtomicBool::new(false);
 thread_local! {
     /// This thread has closed the guard for a fork. Handlers of signals never touch it.
     static IS_FORKING: Cell<bool> = const { Cell::new(false) };
+    /// This thread is the one that exits, or has already waited for it.
+    static SEES_EXIT: Cell<bool> = const { Cell::new(false) };
 }
 
 /// As late as possible, so that our handlers run before an allocator's take its locks.
@@ -93,8 +95,9 @@ pub fn settle(close_all: bool) {
         return;
     }
     if close_all {
-        IS_EXITING.store(true, Relaxed);
+        SEES_EXIT.set(true);
         IS_SETTLING.store(true, Relaxed);
+        IS_EXITING.store(true, SeqCst);
         guard::visit(|| {
             for socket in table::within(0, RawFd::MAX).filter_map(|fd| table::socket(fd).ok()) {
                 socket.stream.get().into_iter().for_each(|_| socket.close());
@@ -109,14 +112,14 @@ pub fn settle(close_all: bool) {
     IS_SETTLING.store(false, Relaxed);
 }
 
-/// Called before SIGPIPE is raised. On TCP, a thread that writes while another exits is simply killed;
-/// it must not die of the close that `settle` has made, and so change the exit status.
-pub(super) fn outlasts_exit() -> bool {
-    while IS_SETTLING.load(Relaxed) {
-        process::nap(Duration::from_millis(1));
-    }
-    if IS_EXITING.load(Relaxed) {
+/// On TCP, a thread that reads or writes while another exits simply ends with the process. It must not
+/// get to act on the close that `settle` has made. The wait is bounded, since exit may be joining it.
+#[inline]
+pub(super) fn wait_out_exit() {
+    if IS_EXITING.load(SeqCst) && !SEES_EXIT.replace(true) && !guard::is_inside() {
+        while IS_SETTLING.load(Relaxed) {
+            process::nap(Duration::from_millis(1));
+        }
         process::nap(EXIT_GRACE);
     }
-    !IS_EXITING.load(Relaxed)
 }

@@ -75,8 +75,8 @@ unsafe fn select_for(
     let count = socket::descriptor::select_limit(usize::try_from(count).map_err(|_| Stop::Pass)?)
         .ok_or(Stop::Pass)?;
     let sets = sets.map(|set| set.cast::<c_ulong>());
-    // SAFETY: the caller's contract covers the first `count` bits of each set.
     let has = |set: *mut c_ulong, fd: usize| {
+        // SAFETY: the caller's contract covers the first `count` bits of each set.
         !set.is_null() && unsafe { *set.add(fd / WORD) } >> (fd % WORD) & 1 != 0
     };
     let asked = |fd| {

@@ -132,13 +132,12 @@ impl QueuePair {
             next = work;
         }
         let post = self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?;
+        if next.is_null() {
+            return Ok(());
+        }
         // SAFETY: the chain lives for the call. Inline sources are read now, and callers keep them
         // allocated; the device checks every other source against its key.
-        if next.is_null() {
-            Ok(())
-        } else {
-            check_code(unsafe { post(self.raw.as_ptr(), next, &mut null_mut()) })
-        }
+        check_code(unsafe { post(self.raw.as_ptr(), next, &mut null_mut()) })
     }
 
     pub fn post_receives(&self, buffers: impl Iterator<Item = Span>) -> Result<()> {

@@ -142,12 +142,13 @@ impl Manager {
         if desk.in_progress + desk.ready.len() > backlog {
             return Some(Box::new(waiting));
         }
-        if desk.is_closed || has_workers || (has_forked && !desk.is_used) {
-            return self.offer(desk_key, waiting);
-        }
+        // A program that connects to itself before it accepts must not wait for workers that never come.
         let port = desk.listener.local.address.port();
         let is_own_client = || self.dials.values().any(|dialing| dialing.peer.port() == port);
-        if !desk.is_used && now < waiting.since + FORK_GRACE && !is_own_client() {
+        if desk.is_closed || has_workers || (has_forked && !desk.is_used && !is_own_client()) {
+            return self.offer(desk_key, waiting);
+        }
+        if !desk.is_used && now < waiting.since + FORK_GRACE && (has_forked || !is_own_client()) {
             return Some(Box::new(waiting));
         }
         desk.in_progress += 1;

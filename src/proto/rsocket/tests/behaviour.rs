@@ -206,7 +206,8 @@ fn a_peer_that_breaks_the_rules_is_reset() {
             end.inject(Message::Credit(384).to_word(), 16);
         }
     };
-    let cases: [(fn(&mut End), Violation); 6] = [
+    type Misdeed = fn(&mut End);
+    let cases: [(Misdeed, Violation); 6] = [
         (|end| end.inject(8193, 0), Violation::BufferOverrun),
         (|end| [8192, 1].into_iter().for_each(|len| end.inject(len, len)), Violation::BufferOverrun),
         (|end| (0..385).for_each(|_| end.inject(1, 1)), Violation::CreditOverrun),

@@ -1,0 +1,26 @@
+# Builds the C tests into target/ctests. The libraries must be in target/release already.
+OUT := ../target/ctests
+LIB := $(abspath ../target/release)
+CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
+BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c
+OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
+
+all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone
+
+# Plain sockets: run bare, it checks the tests against Linux; under the preload, it checks rsock.
+$(OUT)/sockets: $(BOTH) descriptors.c fallback.c harness.h | $(OUT)
+	$(CC) $(CFLAGS) $(filter %.c,$^) -o $@
+
+# The same cases through the C API, built against rdma-core's header.
+$(OUT)/rsockets: $(BOTH) harness.h ../include/rsock.h | $(OUT)
+	$(CC) $(CFLAGS) -DUSE_RSOCKETS $(filter %.c,$^) $(OURS) -o $@
+
+# Linked with stock, so that preloading rsock swaps the implementation.
+$(OUT)/route-dump: route_dump.c | $(OUT)
+	$(CC) $(CFLAGS) $< -lrdmacm -o $@
+
+$(OUT)/standalone: standalone.c ../include/rsock.h | $(OUT)
+	$(CC) $(CFLAGS) -DRSOCK_STANDALONE $< $(OURS) -o $@
+
+$(OUT):
+	mkdir -p $@

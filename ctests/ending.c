@@ -1,0 +1,180 @@
+/* Shutdown, close, resets and exit. */
+#include "harness.h"
+
+#define ENDED (POLLIN | POLLOUT | POLLRDHUP)
+
+static char byte;
+
+CASE(half_close, 0)
+{
+    pair p = new_pair();
+    say(p.client, "last");
+    OK(shutdown(p.client, SHUT_WR));
+    EQUAL(events_now(p.client), POLLOUT);
+    FAILS(send(p.client, "x", 1, MSG_NOSIGNAL), EPIPE);
+    EQUAL(await(p.server, POLLRDHUP), ENDED);
+    hear(p.server, "last");
+    EQUAL(read(p.server, &byte, 1), 0);
+    send_pattern(p.server, 0, 60000);
+    OK(shutdown(p.server, SHUT_WR));
+    EQUAL(events_now(p.server), ENDED | POLLHUP);
+    expect_pattern(p.client, 0, 60000);
+    EQUAL(read(p.client, &byte, 1), 0);
+    EQUAL(events_now(p.client), ENDED | POLLHUP);
+    FAILS(shutdown(p.client, SHUT_RDWR), ENOTCONN);
+}
+
+static void *read_ends(void *fd)
+{
+    EQUAL(read(FD(fd), &byte, 1), 0);
+    return NULL;
+}
+
+CASE(shutdown_of_reading_wakes_a_reader, 0)
+{
+    pair p = new_pair();
+    pthread_t reader = spawn(read_ends, p.client);
+    sleep_ms(200);
+    OK(shutdown(p.client, SHUT_RD));
+    join(reader);
+    EQUAL(events_now(p.client), ENDED);
+    say(p.client, "still");
+    hear(p.server, "still");
+}
+
+CASE(writing_to_a_closed_peer, 0)
+{
+    pair p = new_pair();
+    say(p.server, "bye");
+    OK(close(p.server));
+    EQUAL(await(p.client, POLLRDHUP), ENDED);
+    hear(p.client, "bye");
+    say(p.client, "x");
+    EQUAL(await(p.client, POLLHUP), ENDED | POLLHUP | POLLERR);
+    EQUAL(read(p.client, &byte, 1), 0);
+    FAILS(send(p.client, "x", 1, MSG_NOSIGNAL), EPIPE);
+    EQUAL(events_now(p.client), ENDED | POLLHUP);
+}
+
+CASE(close_with_unread_data_resets, 0)
+{
+    pair p = new_pair();
+    address a;
+    socklen_t len = sizeof a;
+    say(p.client, "unread");
+    say(p.server, "before");
+    await(p.server, POLLIN);
+    OK(close(p.server));
+    EQUAL(await(p.client, POLLHUP), ENDED | POLLHUP | POLLERR);
+    hear(p.client, "before");
+    FAILS(read(p.client, &byte, 1), ECONNRESET);
+    EQUAL(read(p.client, &byte, 1), 0);
+    FAILS(send(p.client, "x", 1, MSG_NOSIGNAL), EPIPE);
+    FAILS(getpeername(p.client, &a.any, &len), ENOTCONN);
+}
+
+CASE(linger_zero_resets, 0)
+{
+    pair p = new_pair();
+    struct linger now = {1, 0};
+    OK(setsockopt(p.server, SOL_SOCKET, SO_LINGER, &now, sizeof now));
+    OK(close(p.server));
+    await(p.client, POLLHUP);
+    FAILS(write(p.client, "x", 1), ECONNRESET);
+    EQUAL(get_int(p.client, SOL_SOCKET, SO_ERROR), 0);
+}
+
+static void *write_is_reset(void *fd)
+{
+    FAILS(send(FD(fd), "x", 1, MSG_NOSIGNAL), ECONNRESET);
+    return NULL;
+}
+
+CASE(close_wakes_a_blocked_writer, 0)
+{
+    pair p = new_pair();
+    fill(p.client);
+    pthread_t writer = spawn(write_is_reset, p.client);
+    sleep_ms(200);
+    OK(close(p.server));
+    join(writer);
+}
+
+CASE(data_outlives_the_senders_close, 0)
+{
+    pair p = new_pair();
+    size_t total = fill(p.client);
+    OK(close(p.client));
+    sleep_ms(200);
+    expect_pattern(p.server, 0, total);
+    EQUAL(read(p.server, &byte, 1), 0);
+}
+
+static void exit_without_close(void (*leave)(int))
+{
+    int listener = new_listener();
+    pid_t child = fork();
+    if (!child) {
+        int fd = dial(listener);
+        for (int i = 0; i < 1000; i++)
+            send_pattern(fd, i * 50, 50);
+        leave(0);
+    }
+    int server = accept(listener, NULL, NULL);
+    expect_exit(child, 0);
+    expect_pattern(server, 0, 50000);
+    EQUAL(read(server, &byte, 1), 0);
+}
+
+CASE(exit_delivers_everything, 0)
+{
+    exit_without_close(exit);
+#ifndef USE_RSOCKETS
+    exit_without_close(_exit);
+#endif
+}
+
+static void *write_for_ever(void *fd)
+{
+    while (true)
+        say(FD(fd), "more");
+    return NULL;
+}
+
+CASE(exit_while_threads_write, 0)
+{
+    int listener = new_listener();
+    char sink[4096];
+    pid_t child = fork();
+    if (!child) {
+        int fd = dial(listener);
+        for (int i = 0; i < 3; i++)
+            spawn(write_for_ever, fd);
+        sleep_ms(200);
+        exit(7);
+    }
+    int server = accept(listener, NULL, NULL);
+    ssize_t got;
+    while ((got = read(server, sink, sizeof sink)) > 0)
+        ;
+    EQUAL(got, 0);
+    expect_exit(child, 7 << 8);
+}
+
+/* A known difference: nothing says that a killed process had sent all that it wrote. */
+CASE(killed_peer, 0)
+{
+    int listener = new_listener();
+    pid_t child = fork();
+    if (!child) {
+        say(dial(listener), "alive");
+        pause();
+    }
+    int server = accept(listener, NULL, NULL);
+    hear(server, "alive");
+    OK(kill(child, SIGKILL));
+    await(server, POLLIN);
+    if (on_rdma)
+        FAILS(read(server, &byte, 1), ECONNRESET);
+    EQUAL(read(server, &byte, 1), 0);
+}

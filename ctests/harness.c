@@ -1,0 +1,345 @@
+/*
+ * Usage: PROGRAM tcp|rdma|mixed ADDRESS IPV4_ADDRESS [CASE...]
+ *
+ * "rdma" proves by the device's and the kernel's counters that each case used RDMA and no TCP. "mixed" is
+ * for the preload without --strict, and adds the cases that fall back. Each case has a process of its own.
+ */
+#include "harness.h"
+
+#include <dirent.h>
+#include <glob.h>
+#include <time.h>
+
+static struct {
+    const char *name;
+    void (*run)(void);
+    int flags;
+} cases[200];
+static int case_count;
+
+bool on_rdma;
+address host, host_v4;
+
+void add_case(const char *name, void (*run)(void), int flags)
+{
+    cases[case_count].name = name;
+    cases[case_count].run = run;
+    cases[case_count++].flags = flags;
+}
+
+void fail(const char *file, int line, const char *what, long got, long wanted)
+{
+    fprintf(stderr, "%s:%d: %s is %ld (%#lx), not %ld (%#lx); errno: %m\n", file, line, what, got, got, wanted, wanted);
+    _exit(1);
+}
+
+socklen_t size_of(const address *a)
+{
+    return a->any.sa_family == AF_INET ? sizeof a->v4 : sizeof a->v6;
+}
+
+int port_of(const address *a)
+{
+    return ntohs(a->v4.sin_port);
+}
+
+address with_port(address a, int port)
+{
+    a.v4.sin_port = htons(port);
+    return a;
+}
+
+address parse_address(const char *text)
+{
+    address a = {.v6.sin6_family = strchr(text, ':') ? AF_INET6 : AF_INET};
+    EQUAL(inet_pton(a.any.sa_family, text, strchr(text, ':') ? (void *)&a.v6.sin6_addr : &a.v4.sin_addr), 1);
+    return a;
+}
+
+bool same_address(address a, address b)
+{
+    return !memcmp(&a, &b, size_of(&a));
+}
+
+static address name_from(int fd, bool is_peer)
+{
+    address a = {0};
+    socklen_t len = sizeof a;
+    OK(is_peer ? getpeername(fd, &a.any, &len) : getsockname(fd, &a.any, &len));
+    EQUAL(len, size_of(&a));
+    return a;
+}
+
+address local_name(int fd)
+{
+    return name_from(fd, false);
+}
+
+address peer_name(int fd)
+{
+    return name_from(fd, true);
+}
+
+int new_socket(void)
+{
+    int fd = socket(host.any.sa_family, SOCK_STREAM, 0);
+    CHECK(fd >= 0);
+    return fd;
+}
+
+int listener_at(address a, int backlog)
+{
+    int fd = socket(a.any.sa_family, SOCK_STREAM, 0);
+    set_int(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    OK(bind(fd, &a.any, size_of(&a)));
+    OK(listen(fd, backlog));
+    return fd;
+}
+
+int new_listener(void)
+{
+    return listener_at(host, 64);
+}
+
+int connect_to(int fd, address a)
+{
+    return connect(fd, &a.any, size_of(&a));
+}
+
+int dial(int listener)
+{
+    int fd = new_socket();
+    OK(connect_to(fd, local_name(listener)));
+    return fd;
+}
+
+pair new_pair(void)
+{
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    CHECK(server >= 0);
+    OK(close(listener));
+    return (pair){client, server};
+}
+
+address unused_port(void)
+{
+    int fd = new_listener();
+    address a = local_name(fd);
+    OK(close(fd));
+    return a;
+}
+
+void set_int(int fd, int level, int name, int value)
+{
+    OK(setsockopt(fd, level, name, &value, sizeof value));
+}
+
+int get_int(int fd, int level, int name)
+{
+    int value = -1;
+    socklen_t len = sizeof value;
+    OK(getsockopt(fd, level, name, &value, &len));
+    EQUAL(len, sizeof value);
+    return value;
+}
+
+void set_timeout(int fd, int name, int ms)
+{
+    struct timeval time = {ms / 1000, ms % 1000 * 1000};
+    OK(setsockopt(fd, SOL_SOCKET, name, &time, sizeof time));
+}
+
+void set_nonblocking(int fd)
+{
+    OK(fcntl(fd, F_SETFL, fcntl(fd, F_GETFL) | O_NONBLOCK));
+}
+
+int events_now(int fd)
+{
+    struct pollfd p = {fd, ALL_EVENTS, 0};
+    CHECK(poll(&p, 1, 0) >= 0);
+    return p.revents;
+}
+
+int await(int fd, int events)
+{
+    struct pollfd p = {fd, events, 0};
+    EQUAL(poll(&p, 1, PATIENCE_MS), 1);
+    return events_now(fd);
+}
+
+void say(int fd, const char *text)
+{
+    EQUAL(write(fd, text, strlen(text)), strlen(text));
+}
+
+void hear(int fd, const char *text)
+{
+    char got[256] = "";
+    CHECK(strlen(text) < sizeof got);
+    await(fd, POLLIN);
+    EQUAL(recv(fd, got, strlen(text), MSG_WAITALL), strlen(text));
+    OK(strcmp(got, text));
+}
+
+static unsigned char pattern[251 + 65536];
+
+void send_pattern(int fd, size_t start, size_t len)
+{
+    for (size_t end = start + len, part; start < end; start += part) {
+        part = end - start < 65536 ? end - start : 65536;
+        EQUAL(send(fd, pattern + start % 251, part, 0), part);
+    }
+}
+
+void expect_pattern(int fd, size_t start, size_t len)
+{
+    unsigned char got[65536];
+    for (size_t end = start + len; start < end;) {
+        ssize_t part = recv(fd, got, end - start < sizeof got ? end - start : sizeof got, 0);
+        CHECK(part > 0);
+        OK(memcmp(got, pattern + start % 251, part));
+        start += part;
+    }
+}
+
+size_t fill(int fd)
+{
+    size_t total = 0;
+    struct pollfd p = {fd, POLLOUT, 0};
+    for (bool grew = true; grew; poll(&p, 1, 300)) {
+        size_t before = total;
+        for (ssize_t sent; (sent = send(fd, pattern + total % 251, 65536, MSG_DONTWAIT)) > 0;)
+            total += sent;
+        EQUAL(errno, EAGAIN);
+        grew = total > before;
+    }
+    return total;
+}
+
+void sleep_ms(int ms)
+{
+    struct timespec time = {ms / 1000, ms % 1000 * 1000000L};
+    while (nanosleep(&time, &time))
+        ;
+}
+
+double now_ms(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1e3 + time.tv_nsec / 1e6;
+}
+
+pthread_t spawn(void *(*run)(void *), int fd)
+{
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, run, (void *)(long)fd));
+    return thread;
+}
+
+void *join(pthread_t thread)
+{
+    void *result;
+    OK(pthread_join(thread, &result));
+    return result;
+}
+
+void expect_exit(pid_t child, int status)
+{
+    int got;
+    EQUAL(waitpid(child, &got, 0), child);
+    EQUAL(got, status);
+}
+
+int count_descriptors(void)
+{
+    DIR *folder = opendir("/proc/self/fd");
+    int count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+static long rxe_counter(const char *name)
+{
+    char path[200];
+    glob_t found;
+    long total = 0;
+    snprintf(path, sizeof path, "/sys/class/infiniband/*/ports/1/hw_counters/%s", name);
+    for (size_t i = 0, count = glob(path, 0, NULL, &found) ? 0 : found.gl_pathc; i < count; i++) {
+        FILE *file = fopen(found.gl_pathv[i], "r");
+        long value;
+        EQUAL(fscanf(file, "%ld", &value), 1);
+        total += value;
+        fclose(file);
+    }
+    return total;
+}
+
+static long tcp_connects(void)
+{
+    char line[1024];
+    long opens = -1;
+    FILE *file = fopen("/proc/net/snmp", "r");
+    while (fgets(line, sizeof line, file))
+        sscanf(line, "Tcp: %*d %*d %*d %*d %ld", &opens);
+    fclose(file);
+    return opens;
+}
+
+/* rxe acknowledges each message and each keepalive; set-up packets are sends, which it counts apart. */
+long rdma_messages(void)
+{
+    sleep_ms(15); /* the counters are cached for 10 ms */
+    return rxe_counter("sent_pkts") - rxe_counter("rdma_sends");
+}
+
+static const char *run_case(int index)
+{
+    long messages = on_rdma ? rdma_messages() : 0, connects = tcp_connects();
+    int flags = cases[index].flags, status;
+    pid_t child = fork();
+    if (!child) {
+        setpgid(0, 0);
+        alarm(90);
+        cases[index].run();
+        exit(0);
+    }
+    waitpid(child, &status, 0);
+    kill(-child, SIGKILL);
+    if (status)
+        return WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "failed";
+    if (on_rdma && !(flags & NO_DATA) && rdma_messages() <= messages)
+        return "sent nothing over RDMA";
+    if (on_rdma && (tcp_connects() > connects) != !!(flags & USES_TCP))
+        return flags & USES_TCP ? "made no TCP connection" : "fell back to TCP";
+    return NULL;
+}
+
+int main(int argc, char **argv)
+{
+    int passed = 0, failed = 0;
+    CHECK(argc >= 4);
+    on_rdma = strcmp(argv[1], "tcp");
+    host = parse_address(argv[2]);
+    host_v4 = parse_address(argv[3]);
+    for (size_t i = 0; i < sizeof pattern; i++)
+        pattern[i] = i % 251;
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    for (int i = 0; i < case_count; i++) {
+        bool is_chosen = argc == 4;
+        for (int word = 4; word < argc; word++)
+            is_chosen |= !strcmp(argv[word], cases[i].name);
+        int excluded = !on_rdma ? RDMA_ONLY : strcmp(argv[1], "mixed") ? USES_TCP : 0;
+        if (!is_chosen || cases[i].flags & excluded)
+            continue;
+        const char *problem = run_case(i);
+        if (problem)
+            printf("FAIL %s: %s\n", cases[i].name, problem);
+        problem ? failed++ : passed++;
+    }
+    printf("%d passed, %d failed\n", passed, failed);
+    return failed || !passed;
+}

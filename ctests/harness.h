@@ -1,0 +1,146 @@
+/*
+ * A case states what Linux TCP does. The suite runs it on the kernel, which checks the statement, and
+ * then on rsock. With USE_RSOCKETS the same source goes through the C API.
+ */
+#pragma once
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <rsock.h>
+
+#ifdef USE_RSOCKETS
+#define socket rsocket
+#define bind rbind
+#define listen rlisten
+#define accept raccept
+#define connect rconnect
+#define shutdown rshutdown
+#define close rclose
+#define read rread
+#define readv rreadv
+#define recv rrecv
+#define recvfrom rrecvfrom
+#define recvmsg rrecvmsg
+#define write rwrite
+#define writev rwritev
+#define send rsend
+#define sendto rsendto
+#define sendmsg rsendmsg
+#define poll rpoll
+#define select rselect
+#define getsockname rgetsockname
+#define getpeername rgetpeername
+#define getsockopt rgetsockopt
+#define setsockopt rsetsockopt
+#define fcntl rfcntl
+#define epoll_create1 repoll_create
+#define epoll_ctl repoll_ctl
+#define epoll_wait repoll_wait
+#endif
+
+enum {
+    RDMA_ONLY = 1, /* the kernel has no such behaviour */
+    USES_TCP = 2,  /* it needs the preload's TCP fall-back, and must send TCP segments */
+    NO_DATA = 4,   /* it makes no RDMA connection that carries a message */
+};
+
+void add_case(const char *name, void (*run)(void), int flags);
+
+#define CASE(name, flags)                                    \
+    static void name(void);                                  \
+    __attribute__((constructor)) static void add_##name(void) \
+    {                                                        \
+        add_case(#name, name, flags);                        \
+    }                                                        \
+    static void name(void)
+
+_Noreturn void fail(const char *file, int line, const char *what, long got, long wanted);
+
+#define EQUAL(value, expected)                                     \
+    do {                                                           \
+        long got_ = (long)(value), wanted_ = (long)(expected);     \
+        if (got_ != wanted_)                                       \
+            fail(__FILE__, __LINE__, #value, got_, wanted_);       \
+    } while (0)
+#define CHECK(condition) EQUAL(!!(condition), 1)
+#define OK(call) EQUAL(call, 0)
+#define FAILS(call, error)                                         \
+    do {                                                           \
+        EQUAL(call, -1);                                           \
+        if (errno != (error))                                      \
+            fail(__FILE__, __LINE__, "errno of " #call, errno, error); \
+    } while (0)
+
+/* Long enough for anything that is going to happen, even under emulation. */
+enum { PATIENCE_MS = 20000 };
+#define ALL_EVENTS (POLLIN | POLLOUT | POLLRDHUP | POLLPRI)
+
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} address;
+
+typedef struct {
+    int client, server;
+} pair;
+
+extern bool on_rdma;
+/* The address under test, with port 0, and this host's IPv4 address. */
+extern address host, host_v4;
+
+socklen_t size_of(const address *a);
+int port_of(const address *a);
+address with_port(address a, int port);
+address parse_address(const char *text);
+bool same_address(address a, address b);
+address local_name(int fd);
+address peer_name(int fd);
+
+int new_socket(void);
+int listener_at(address a, int backlog);
+int new_listener(void);
+int connect_to(int fd, address a);
+int dial(int listener);
+pair new_pair(void);
+address unused_port(void);
+
+void set_int(int fd, int level, int name, int value);
+int get_int(int fd, int level, int name);
+void set_timeout(int fd, int name, int ms);
+void set_nonblocking(int fd);
+/* Readiness now, and once one of `events` holds. */
+int events_now(int fd);
+int await(int fd, int events);
+
+void say(int fd, const char *text);
+void hear(int fd, const char *text);
+/* A pattern in which every offset is recognisable. */
+void send_pattern(int fd, size_t start, size_t len);
+void expect_pattern(int fd, size_t start, size_t len);
+/* Sends the pattern until no more fits; returns how much did. */
+size_t fill(int fd);
+
+void sleep_ms(int ms);
+double now_ms(void);
+pthread_t spawn(void *(*run)(void *), int fd);
+void *join(pthread_t thread);
+void expect_exit(pid_t child, int status);
+int count_descriptors(void);
+/* Packets that rxe has sent for connections, their set-up aside. */
+long rdma_messages(void);
+#define FD(argument) ((int)(long)(argument))
