@@ -56,7 +56,11 @@ pub fn preload_policy() -> Option<Policy> {
     let choose = || match (settings().transport, settings().strict) {
         (Transport::Tcp, _) => None,
         (Transport::Rsocket, true) => Some(Policy::Strict),
-        (Transport::Rsocket, false) => rdma::is_available().then_some(Policy::Fallback),
+        (Transport::Rsocket, false) if rdma::is_available() => Some(Policy::Fallback),
+        (Transport::Rsocket, false) => {
+            crate::status::log(format_args!("every socket: tcp (this host has no RDMA device)"));
+            None
+        }
     };
     guard::run(|| Ok(*POLICY.get_or_init(choose))).ok().flatten()
 }

@@ -170,7 +170,7 @@ impl<M: Memory> Stream<M> {
             granted: false,
             receives_posted: 0,
             receives_done: 0,
-            trailers: VecDeque::new(),
+            trailers: VecDeque::with_capacity(3),
             ending: None,
             second_half: None,
             in_flight: 0,

@@ -110,7 +110,8 @@ impl Connection {
             inner: Lock::new(inner),
         });
         connection.device.join(key, connection.clone());
-        engine.connections.fetch_add(1, SeqCst);
+        // Closing must not allocate: `_exit` does it, perhaps from a handler that interrupted malloc.
+        engine.flagged.lock().reserve(2 * (engine.connections.fetch_add(1, SeqCst) + 1));
         connection.update(|_| {});
         Ok(connection)
     }

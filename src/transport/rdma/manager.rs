@@ -128,7 +128,7 @@ impl Manager {
         }
         self.serve_workers(is_ready);
         let now = Instant::now();
-        let flagged = std::mem::take(&mut *ENGINE.get().flagged.lock());
+        let flagged: Vec<Key> = ENGINE.get().flagged.lock().drain(..).collect();
         flagged.into_iter().for_each(|key| self.review(key, now));
         while let Some(key) = self.timers.pop_due(now) {
             self.review(key, now);
