@@ -169,6 +169,37 @@ CASE(fortified_calls, 0)
     CHECK(recvfrom(p.server, got, one, 0, NULL, NULL) == 1 && got[0] == 'c');
 }
 
+static void *read_one(void *fd)
+{
+    return (void *)(long)(read(FD(fd), &byte, 1) == 1 ? 0 : errno);
+}
+
+/* A known difference: on TCP the call goes on. */
+CASE(close_under_a_blocked_reader, 0)
+{
+    pair p = new_pair();
+    pthread_t reader = spawn(read_one, p.server);
+    sleep_ms(300);
+    OK(close(p.server));
+    say(p.client, "x");
+    EQUAL(join(reader), on_rdma ? EBADF : 0);
+}
+
+CASE(a_second_listener_on_one_port, NO_DATA)
+{
+    int first = new_socket(), second = new_socket();
+    set_int(first, SOL_SOCKET, SO_REUSEPORT, 1);
+    set_int(second, SOL_SOCKET, SO_REUSEPORT, 1);
+    CHECK(!bind(first, &host.any, size_of(&host)) && !listen(first, 1));
+    address a = local_name(first);
+    OK(bind(second, &a.any, size_of(&a)));
+    dup2(open("/dev/null", O_WRONLY), 2);
+    if (on_rdma && getenv("RSOCK_STRICT"))
+        FAILS(listen(second, 1), EADDRINUSE);
+    else
+        OK(listen(second, 1));
+}
+
 /* Known differences: each must fail, and must not pretend. */
 CASE(what_native_connections_refuse, RDMA_ONLY)
 {

@@ -147,6 +147,32 @@ CASE(keepalive_probes_an_idle_connection, RDMA_ONLY)
     EQUAL(events_now(p.server), POLLOUT);
 }
 
+static long pinned_kib(void)
+{
+    char line[200];
+    long kib = -1;
+    FILE *file = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, file))
+        sscanf(line, "VmPin: %ld", &kib);
+    fclose(file);
+    return kib;
+}
+
+CASE(pinned_memory_starts_small_and_is_reused, RDMA_ONLY)
+{
+    pair p = new_pair();
+    EQUAL(pinned_kib(), 2 * 28);
+    size_t total = fill(p.client);
+    CHECK(total > 512 << 10 && pinned_kib() > 512 && pinned_kib() < 1500);
+    expect_pattern(p.server, 0, total);
+    for (int i = 0; i < 30; i++) {
+        CHECK(!close(p.client) && !close(p.server));
+        sleep_ms(30);
+        p = new_pair();
+    }
+    CHECK(pinned_kib() < 400);
+}
+
 #ifdef USE_RSOCKETS
 CASE(what_the_api_does_not_support, RDMA_ONLY)
 {

@@ -1,4 +1,4 @@
-//! Settings, read once from the environment. docs/settings.md lists them.
+//! Settings, read once from the environment. docs/usage.md lists them.
 
 use std::ffi::OsString;
 use std::fmt;
