@@ -53,6 +53,22 @@ CASE(read_restarts_only_when_asked, 0)
     EQUAL(calls, 3);
 }
 
+static void *only_interrupt(void *unused)
+{
+    sleep_ms(300);
+    pthread_kill(target, SIGUSR1);
+    return unused;
+}
+
+CASE(accept_is_interrupted, NO_DATA)
+{
+    int listener = new_listener();
+    handle(SIGUSR1, count, 0);
+    target = pthread_self();
+    spawn(only_interrupt, 0);
+    FAILS(accept(listener, NULL, NULL), EINTR);
+}
+
 CASE(poll_never_restarts, 0)
 {
     ends = new_pair();

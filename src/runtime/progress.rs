@@ -74,11 +74,11 @@ fn running() -> Option<(&'static Progress, &'static dyn Backend)> {
     PROGRESS.existing().and_then(|progress| Some((progress, *progress.backend.get()?)))
 }
 
-/// Starts the progress thread, unless it runs already.
+/// Starts the progress thread, unless it runs already or will once credentials have changed.
 pub fn start(backend: &'static dyn Backend) -> Result<()> {
     let progress = PROGRESS.get();
     let mut thread = progress.thread.lock();
-    if thread.is_some() {
+    if thread.is_some() || progress.stopping.load(SeqCst) {
         return Ok(());
     }
     if progress.bell.get().is_none() {
@@ -98,14 +98,17 @@ pub fn start(backend: &'static dyn Backend) -> Result<()> {
 /// to one set of credentials, and the C library would give each thread a set of its own.
 pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
     let Some((progress, backend)) = running() else { return change() };
-    let Ok(Some(thread)) = guard::run(|| Ok(progress.thread.lock().take())) else { return change() };
-    progress.stopping.store(true, SeqCst);
+    let stop = || {
+        let mut thread = progress.thread.lock();
+        Ok(thread.take().inspect(|_| progress.stopping.store(true, SeqCst)))
+    };
+    let Ok(Some(thread)) = guard::run(stop) else { return change() };
     kick();
     let _ = thread.join();
-    progress.stopping.store(false, SeqCst);
     let result = change();
     guard::visit(|| {
         backend.credentials_changed();
+        progress.stopping.store(false, SeqCst);
         if let Err(errno) = start(backend) {
             crate::status::warn(format_args!("cannot restart the progress thread: {errno}"));
         }

@@ -58,9 +58,11 @@ unsafe extern "C-unwind" fn wrapper(signal: i32, info: *mut siginfo_t, context: 
     if was_sleeping {
         wait::step_aside();
     }
+    // A wait inside the handler starts its own record.
+    let handled = THREAD.with(|thread| thread.handled.load(Relaxed)) | bit(signal);
     // SAFETY: the program installed this handler. One that takes a single argument ignores the others.
     unsafe { std::mem::transmute::<usize, Handler>(wrapped.handler.load(SeqCst))(signal, info, context) };
-    THREAD.with(|thread| thread.handled.fetch_or(bit(signal), Relaxed));
+    THREAD.with(|thread| thread.handled.fetch_or(handled, Relaxed));
     if was_sleeping {
         wait::cut_sleep_short();
     }

@@ -17,7 +17,7 @@ use super::guard::{self, THREAD};
 use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
 use super::spin::Spinner;
-use super::{Outcome, signals};
+use super::{Outcome, Stop, signals};
 use crate::sys::process::{self, ThreadExitHook};
 use crate::sys::{self, Errno, kernel, real};
 
@@ -157,6 +157,10 @@ pub fn block<T>(
     mask: Option<&sigset_t>,
     mut attempt: impl FnMut(&mut Turn) -> Outcome<Step<T>>,
 ) -> Outcome<Option<T>> {
+    // The library's own calls come back through the hooks, and must not disturb the wait that made them.
+    if guard::is_inside() {
+        return Err(Stop::Pass);
+    }
     process::test_cancel();
     THREAD.with(|thread| thread.handled.store(0, Relaxed));
     let mut waiting =
