@@ -163,6 +163,30 @@ CASE(fork_while_other_threads_are_busy, 0)
     join(threads[1]);
 }
 
+static void *first_listener(void *unused)
+{
+    OK(close(new_listener()));
+    return unused;
+}
+
+/* Each round is a new process, whose first socket loads the libraries while another thread forks. */
+CASE(fork_during_the_first_socket, NO_DATA)
+{
+    for (int round = 0; round < 20; round++) {
+        pid_t fresh = fork();
+        if (!fresh) {
+            pthread_t thread = spawn(first_listener, 0);
+            usleep(round * 100);
+            pid_t child = fork();
+            if (!child)
+                _exit(close(new_listener()));
+            expect_exit(child, 0);
+            _exit(join(thread) != NULL);
+        }
+        expect_exit(fresh, 0);
+    }
+}
+
 #ifndef USE_RSOCKETS
 CASE(a_listener_survives_dropping_root, 0)
 {

@@ -4,6 +4,14 @@
 pub mod calls;
 mod rsocket;
 
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    crate::socket::lifecycle::on_load();
+}
+
 /// Runs after the program's exit handlers and destructors, which may still write.
 #[used]
 #[unsafe(link_section = ".fini_array")]

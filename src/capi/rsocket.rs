@@ -4,13 +4,16 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     epoll_event, fd_set, iovec, msghdr, nfds_t, off_t, pollfd, size_t, sockaddr, socklen_t, ssize_t, timeval,
 };
 
 use super::calls::{self, refuse};
+
+const UNKNOWN: usize = usize::MAX;
 
 /// The preload's definition of `name`, if the preload is loaded and is not this very library.
 ///
@@ -43,8 +46,12 @@ macro_rules! api {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $ours:expr, else $otherwise:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
-            static PRELOAD: OnceLock<usize> = OnceLock::new();
-            let forward = *PRELOAD.get_or_init(|| in_preload(concat!(stringify!($name), "\0")));
+            // Not a `OnceLock`, which a fork could catch half way.
+            static PRELOAD: AtomicUsize = AtomicUsize::new(UNKNOWN);
+            if PRELOAD.load(Relaxed) == UNKNOWN {
+                PRELOAD.store(in_preload(concat!(stringify!($name), "\0")), Relaxed);
+            }
+            let forward = PRELOAD.load(Relaxed);
             // SAFETY: the caller keeps the C function's contract, and the preload's has the same type.
             unsafe {
                 match std::mem::transmute::<usize, Option<unsafe extern "C-unwind" fn($($type),*) -> $result>>(forward) {

@@ -33,7 +33,7 @@ pub fn close(fd: RawFd) -> Outcome<()> {
 }
 
 pub fn close_range(first: u32, last: u32, flags: u32) -> Outcome<()> {
-    if !lifecycle::is_installed()
+    if !lifecycle::is_in_use()
         || first > last
         || first > RawFd::MAX as u32
         || flags & !libc::CLOSE_RANGE_UNSHARE != 0
@@ -88,7 +88,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
 /// Programs pass their descriptor limit with sets of 1,024 bits, which works because the kernel stops at
 /// the end of its table. Our own high descriptors have made that table longer.
 pub fn select_limit(count: usize) -> Option<usize> {
-    if !lifecycle::is_installed() {
+    if !lifecycle::is_in_use() {
         return None;
     }
     // Usually `count` is one more than a descriptor that is open.

@@ -283,6 +283,7 @@ impl Epoll {
 }
 
 pub fn create(flags: i32) -> Outcome<RawFd> {
+    super::lifecycle::on_use();
     guard::run(|| {
         if process::is_borrowed() {
             return Err(Stop::Pass);

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use super::{Socket, table};
@@ -19,27 +19,40 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(10);
 /// How long other threads are kept from seeing that exit has closed their connections.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 
-static INSTALLED: Once = Once::new();
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 /// Sockets that listen or are connecting, by serial number. Only they need attention at a fork.
 static PENDING: Lock<BTreeMap<u64, Arc<Socket>>> = Lock::new(BTreeMap::new());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static IS_SETTLING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// This thread has closed the guard for a fork. Handlers of signals never touch it.
-    static IS_FORKING: Cell<bool> = const { Cell::new(false) };
+    /// Which set of fork handlers has closed the guard on this thread. Signal handlers never touch it.
+    static FORKING: Cell<Option<u8>> = const { Cell::new(None) };
     /// This thread is the one that exits, or has already waited for it.
     static SEES_EXIT: Cell<bool> = const { Cell::new(false) };
 }
 
-/// As late as possible, so that our handlers run before an allocator's take its locks.
-pub(super) fn install() {
-    INSTALLED.call_once(|| process::at_fork(before_fork, after_fork_in_parent, after_fork_in_child));
+fn watch_forks<const SET: u8>() {
+    process::follow_forks();
+    process::at_fork(before_fork::<SET>, after_fork_in_parent::<SET>, after_fork_in_child::<SET>);
+}
+
+/// A fork runs only the handlers that existed when it began, so some must precede the first socket.
+pub fn on_load() {
+    watch_forks::<0>();
+}
+
+/// Comes before each new socket or epoll set, outside the guard. The second set of fork handlers takes
+/// over from the first, because it runs before those of an allocator take their locks.
+pub(super) fn on_use() {
+    if !IS_IN_USE.load(Relaxed) && !IS_IN_USE.swap(true, SeqCst) {
+        watch_forks::<1>();
+    }
 }
 
 /// Whether any descriptor has ever been ours.
-pub(super) fn is_installed() -> bool {
-    INSTALLED.is_completed()
+pub(super) fn is_in_use() -> bool {
+    IS_IN_USE.load(Relaxed)
 }
 
 pub(super) fn note_pending(socket: &Arc<Socket>) {
@@ -54,25 +67,27 @@ fn pending() -> Vec<Arc<Socket>> {
     PENDING.lock().values().cloned().collect()
 }
 
-extern "C" fn before_fork() {
+extern "C" fn before_fork<const SET: u8>() {
     if !guard::is_inside() {
         guard::close(|| {
             pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork())
         });
-        IS_FORKING.set(true);
+        FORKING.set(Some(SET));
     }
 }
 
-extern "C" fn after_fork_in_parent() {
-    if IS_FORKING.take() {
+extern "C" fn after_fork_in_parent<const SET: u8>() {
+    if FORKING.get() == Some(SET) {
+        FORKING.set(None);
         guard::reopen(false, || {
             pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.after_fork_in_parent());
         });
     }
 }
 
-extern "C" fn after_fork_in_child() {
-    if IS_FORKING.take() {
+extern "C" fn after_fork_in_child<const SET: u8>() {
+    if FORKING.get() == Some(SET) {
+        FORKING.set(None);
         guard::reopen(true, || {
             own_fd::close_in_child();
             for socket in pending() {
@@ -91,7 +106,7 @@ extern "C" fn after_fork_in_child() {
 /// Waits until what closed connections have sent is safe with their peers. With `close_all`, as at exit,
 /// it first closes the open ones; the kernel would otherwise cut them off.
 pub fn settle(close_all: bool) {
-    if !is_installed() || process::is_borrowed() {
+    if !is_in_use() || process::is_borrowed() {
         return;
     }
     if close_all {

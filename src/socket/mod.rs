@@ -202,6 +202,7 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
     if !is_tcp || !matches!(domain, libc::AF_INET | libc::AF_INET6) {
         return Err(Stop::Pass);
     }
+    lifecycle::on_use();
     guard::run(|| {
         if process::is_borrowed() {
             return Err(Stop::Pass);

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use super::epoll::{Epoll, Item};
-use super::{Mode, Socket, lifecycle};
+use super::{Mode, Socket};
 use crate::runtime::notify::{ANY, Events, Source};
 use crate::runtime::{Outcome, Stop};
 use crate::sys::{Errno, Lock, Result, kernel};
@@ -127,7 +127,6 @@ pub(super) fn insert(fd: RawFd, entry: Entry) -> Result<()> {
     let pages = TABLE.get_or_init(|| (0..PAGES).map(|_| Page::new()).collect());
     let page = pages.get(fd as usize / PAGE).ok_or(Errno::MFILE)?;
     let slot = &page.get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[fd as usize % PAGE];
-    lifecycle::install();
     // The number may have been closed in a way that no hook sees.
     remove(fd);
     entry.file().fds.lock().push(fd);

@@ -8,18 +8,16 @@ use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static PID: AtomicI32 = AtomicI32::new(0);
 
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = on_load;
-
-extern "C" fn on_load() {
+/// Starts telling this process from its children. Only the first call does anything.
+pub fn follow_forks() {
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
         PID.store(pid(), Relaxed);
     }
-    PID.store(pid(), Relaxed);
-    // SAFETY: the handler only stores to atomics.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    if PID.compare_exchange(0, pid(), Relaxed, Relaxed).is_ok() {
+        // SAFETY: the handler only stores to atomics.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
 }
 
 pub fn pid() -> i32 {
