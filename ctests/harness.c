@@ -278,15 +278,21 @@ static long rxe_counter(const char *name)
     return total;
 }
 
-static long tcp_connects(void)
+long number_in(const char *path, const char *format)
 {
     char line[1024];
-    long opens = -1;
-    FILE *file = fopen("/proc/net/snmp", "r");
+    long number = -1;
+    FILE *file = fopen(path, "r");
     while (fgets(line, sizeof line, file))
-        sscanf(line, "Tcp: %*d %*d %*d %*d %ld", &opens);
+        sscanf(line, format, &number);
     fclose(file);
-    return opens;
+    CHECK(number >= 0);
+    return number;
+}
+
+static long tcp_connects(void)
+{
+    return number_in("/proc/net/snmp", "Tcp: %*d %*d %*d %*d %ld");
 }
 
 /* rxe acknowledges each message and each keepalive; set-up packets are sends, which it counts apart. */

@@ -141,6 +141,8 @@ pthread_t spawn(void *(*run)(void *), int fd);
 void *join(pthread_t thread);
 void expect_exit(pid_t child, int status);
 int count_descriptors(void);
+/* The number that `format` finds on some line of a file. */
+long number_in(const char *path, const char *format);
 /* Packets that rxe has sent for connections, their set-up aside. */
 long rdma_messages(void);
 #define FD(argument) ((int)(long)(argument))

@@ -149,13 +149,7 @@ CASE(keepalive_probes_an_idle_connection, RDMA_ONLY)
 
 static long pinned_kib(void)
 {
-    char line[200];
-    long kib = -1;
-    FILE *file = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, file))
-        sscanf(line, "VmPin: %ld", &kib);
-    fclose(file);
-    return kib;
+    return number_in("/proc/self/status", "VmPin: %ld");
 }
 
 CASE(pinned_memory_starts_small_and_is_reused, RDMA_ONLY)
