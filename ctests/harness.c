@@ -1,8 +1,9 @@
 /*
- * Usage: PROGRAM tcp|rdma|mixed ADDRESS IPV4_ADDRESS [CASE...]
+ * Usage: PROGRAM tcp|rdma|mixed|shm-lane|rdma-lane ADDRESS IPV4_ADDRESS [CASE...]
  *
  * "rdma" proves by the device's and the kernel's counters that each case used RDMA and no TCP. "mixed" is
- * for the preload without --strict, and adds the cases that fall back. Each case has a process of its own.
+ * for the preload without --strict, and adds the cases that fall back. With lanes, the kernel's counters
+ * prove that each pair is on one before the case begins. Each case has a process of its own.
  */
 #include "harness.h"
 
@@ -14,10 +15,10 @@ static struct {
     const char *name;
     void (*run)(void);
     int flags;
-} cases[200];
+} cases[400];
 static int case_count;
 
-bool on_rdma;
+bool on_rdma, on_lane, on_rdma_lane;
 address host, host_v4;
 
 void add_case(const char *name, void (*run)(void), int flags)
@@ -113,11 +114,44 @@ int dial(int listener)
     return fd;
 }
 
+long tcp_received(int fd)
+{
+    struct {
+        char before[128];
+        long bytes_received;
+    } info;
+    socklen_t len = sizeof info;
+    OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &len));
+    return info.bytes_received;
+}
+
+bool takes_lane(int from, int to)
+{
+    long before = tcp_received(to);
+    say(from, "lane?");
+    hear(to, "lane?");
+    return tcp_received(to) == before;
+}
+
+void reach_lane(pair p)
+{
+    double end = now_ms() + PATIENCE_MS;
+    if (!on_lane)
+        return;
+    events_now(p.client);
+    events_now(p.server);
+    while (takes_lane(p.client, p.server) + takes_lane(p.server, p.client) < 2) {
+        CHECK(now_ms() < end);
+        sleep_ms(1);
+    }
+}
+
 pair new_pair(void)
 {
     int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
     CHECK(server >= 0);
     OK(close(listener));
+    reach_lane((pair){client, server});
     return (pair){client, server};
 }
 
@@ -207,7 +241,7 @@ size_t fill(int fd)
 {
     size_t total = 0;
     struct pollfd p = {fd, POLLOUT, 0};
-    for (bool grew = true; grew; poll(&p, 1, 300)) {
+    for (bool grew = true; grew; poll(&p, 1, on_rdma_lane ? 2500 : 300)) {
         size_t before = total;
         for (ssize_t sent; (sent = send(fd, pattern + total % 251, 65536, MSG_DONTWAIT)) > 0;)
             total += sent;
@@ -328,7 +362,9 @@ int main(int argc, char **argv)
 {
     int passed = 0, failed = 0;
     CHECK(argc >= 4);
-    on_rdma = strcmp(argv[1], "tcp");
+    on_rdma_lane = !strcmp(argv[1], "rdma-lane");
+    on_lane = on_rdma_lane || !strcmp(argv[1], "shm-lane");
+    on_rdma = !on_lane && strcmp(argv[1], "tcp");
     host = parse_address(argv[2]);
     host_v4 = parse_address(argv[3]);
     for (size_t i = 0; i < sizeof pattern; i++)
@@ -338,7 +374,8 @@ int main(int argc, char **argv)
         bool is_chosen = argc == 4;
         for (int word = 4; word < argc; word++)
             is_chosen |= !strcmp(argv[word], cases[i].name);
-        int excluded = !on_rdma ? RDMA_ONLY : strcmp(argv[1], "mixed") ? USES_TCP : 0;
+        int excluded = on_rdma ? ANCHORED | (strcmp(argv[1], "mixed") ? USES_TCP : 0) : RDMA_ONLY;
+        excluded |= on_lane ? 0 : LANE_ONLY;
         if (!is_chosen || cases[i].flags & excluded)
             continue;
         const char *problem = run_case(i);

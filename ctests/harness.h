@@ -56,6 +56,8 @@ enum {
     RDMA_ONLY = 1, /* the kernel has no such behaviour */
     USES_TCP = 2,  /* it needs the preload's TCP fall-back, and must send TCP segments */
     NO_DATA = 4,   /* it makes no RDMA connection that carries a message */
+    ANCHORED = 8,  /* it needs a TCP connection underneath: for the kernel and for lanes */
+    LANE_ONLY = 16, /* it is about lanes themselves */
 };
 
 void add_case(const char *name, void (*run)(void), int flags);
@@ -99,7 +101,8 @@ typedef struct {
     int client, server;
 } pair;
 
-extern bool on_rdma;
+/* Native connections; a lane of either kind; an RDMA lane. */
+extern bool on_rdma, on_lane, on_rdma_lane;
 /* The address under test, with port 0, and this host's IPv4 address. */
 extern address host, host_v4;
 
@@ -116,7 +119,14 @@ int listener_at(address a, int backlog);
 int new_listener(void);
 int connect_to(int fd, address a);
 int dial(int listener);
+/* With lanes, both directions are on one. */
 pair new_pair(void);
+/* Whether a few bytes go from one end to the other without the kernel's counters seeing them. */
+bool takes_lane(int from, int to);
+/* Sends to and fro until that is so both ways, if lanes are under test. */
+void reach_lane(pair p);
+/* Bytes that the kernel has received on this socket. */
+long tcp_received(int fd);
 address unused_port(void);
 
 void set_int(int fd, int level, int name, int value);

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use rsock::config::{STRICT_VARIABLE, Settings, TRANSPORT_VARIABLE, Transport};
+use rsock::config::{Key, STRICT_VARIABLE, Settings, Subnet, TRANSPORT_VARIABLE, TRUST_VARIABLE, Transport};
 
 /// Exit statuses as env(1) has them, apart from any that the command could mean.
 pub const OWN_FAILURE: u8 = 125;
@@ -21,10 +21,14 @@ const PRELOAD_NAME: &str = "librsock_preload.so";
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// rsocket (the default): RDMA, or TCP where that fails. tcp: leave sockets alone [env: RSOCK_TRANSPORT]
+    /// auto (the default), shm or rdma: TCP with a fast lane beside it. rsocket: native RDMA, as stock
+    /// speaks it. tcp: leave sockets alone [env: RSOCK_TRANSPORT]
     #[arg(long, value_name = "T")]
     transport: Option<Transport>,
-    /// Fail instead of using TCP [env: RSOCK_STRICT]
+    /// Peers in this subnet need no key for an RDMA lane. May be repeated [env: RSOCK_TRUST]
+    #[arg(long, value_name = "SUBNET", value_delimiter = ',')]
+    trust: Vec<Subnet>,
+    /// Report busy connections that stay on TCP; with rsocket, fail them [env: RSOCK_STRICT]
     #[arg(long)]
     strict: bool,
     /// The command and its arguments
@@ -70,12 +74,26 @@ fn preload_list(existing: OsString, library: &Path) -> OsString {
     list
 }
 
+/// A home that cannot be written to must not stop the program, which may never need the key.
+fn make_key(settings: &Settings) {
+    if let (Transport::Auto | Transport::Rdma, Some(path)) = (settings.transport, &settings.key_file)
+        && let Err(error) = Key::create(path, false)
+        && settings.log
+    {
+        eprintln!("rsock: cannot make the key {path:?}: {error}");
+    }
+}
+
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let transport = arguments.transport.map(|transport| (TRANSPORT_VARIABLE, transport.name()));
-    let flags: Vec<_> =
-        transport.into_iter().chain(arguments.strict.then_some((STRICT_VARIABLE, "1"))).collect();
-    let flag = |name: &str| flags.iter().find(|flag| flag.0 == name).map(|flag| flag.1.into());
-    Settings::read(|name| flag(name).or_else(|| env::var_os(name)))?;
+    let trusted: Vec<_> = arguments.trust.iter().map(Subnet::to_string).collect();
+    let flags = [
+        (TRANSPORT_VARIABLE, arguments.transport.map_or("", Transport::name).to_owned()),
+        (TRUST_VARIABLE, trusted.join(",")),
+        (STRICT_VARIABLE, if arguments.strict { "1" } else { "" }.to_owned()),
+    ];
+    let flags: Vec<_> = flags.into_iter().filter(|flag| !flag.1.is_empty()).collect();
+    let flag = |name: &str| flags.iter().find(|flag| flag.0 == name).map(|flag| (&flag.1).into());
+    make_key(&Settings::read(|name| flag(name).or_else(|| env::var_os(name)))?);
     let preloads = preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &find_preload()?);
     let (program, rest) = arguments.command.split_first().context("no command")?;
     let error = Command::new(program).args(rest).envs(flags).env("LD_PRELOAD", preloads).exec();

@@ -9,7 +9,7 @@
 macro_rules! hooks {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $offer:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
+        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
             // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
             unsafe {
                 match $offer {
@@ -25,7 +25,7 @@ macro_rules! hooks {
 macro_rules! wrappers {
     ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
+        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
             // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
             unsafe {
                 let $real = || rsock::call_next!($name($($arg: $type),*) -> $result);
@@ -35,8 +35,23 @@ macro_rules! wrappers {
     )*};
 }
 
+/// `fn alias = name(arguments) -> result;` for a second name of the same function.
+macro_rules! aliases {
+    ($(fn $alias:ident = $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $alias($($arg: $type),*) -> $result {
+            // SAFETY: both have one contract.
+            unsafe { $name($($arg),*) }
+        }
+    )*};
+}
+
+#[macro_use]
+mod detour;
+
 mod data;
 mod descriptors;
+mod exposure;
 mod process;
 mod readiness;
 mod sockets;

@@ -4,36 +4,47 @@ use std::ffi::c_int;
 use std::ptr::null;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, size_t, timespec, timeval};
-use rsock::hooks as ours;
+use rsock::hooks::{self as ours, epolling, from_millis, polling, selecting};
 
 fn fits(count: nfds_t, size: size_t) -> bool {
     count as size_t <= size / size_of::<pollfd>()
 }
 
-hooks! {
-    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = ours::poll(fds, count, timeout);
-    fn __poll_chk(fds: *mut pollfd, count: nfds_t, timeout: c_int, size: size_t) -> c_int =
-        if fits(count, size) { ours::poll(fds, count, timeout) } else { None };
-    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int =
-        ours::ppoll(fds, count, timeout, mask);
+wrappers! {
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = |real|
+        polling(fds, count, || ours::poll(fds, count, timeout), real);
+    fn __poll_chk(fds: *mut pollfd, count: nfds_t, timeout: c_int, size: size_t) -> c_int = |real|
+        if fits(count, size) { poll(fds, count, timeout) } else { real() };
+    fn ppoll(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t) -> c_int = |real|
+        polling(fds, count, || ours::ppoll(fds, count, timeout, mask), real);
     fn __ppoll_chk(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, size: size_t)
-        -> c_int = if fits(count, size) { ours::ppoll(fds, count, timeout, mask) } else { None };
+        -> c_int = |real| if fits(count, size) { ppoll(fds, count, timeout, mask) } else { real() };
 
     fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
-        -> c_int = ours::select(count, read, write, except, timeout);
+        -> c_int = |real| selecting(count, [read, write, except], || ours::select(count, read, write, except, timeout), real);
     fn pselect(
         count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec,
         mask: *const sigset_t
-    ) -> c_int = ours::pselect(count, [read, write, except], timeout, mask);
+    ) -> c_int = |real|
+        selecting(count, [read, write, except], || ours::pselect(count, [read, write, except], timeout, mask), real);
 
+    fn epoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int = |real|
+        epolling(set, (events, count), from_millis(timeout), null(), real);
+    fn epoll_pwait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int, mask: *const sigset_t) -> c_int =
+        |real| epolling(set, (events, count), from_millis(timeout), mask, real);
+    fn epoll_pwait2(set: c_int, events: *mut epoll_event, count: c_int, timeout: *const timespec, mask: *const sigset_t)
+        -> c_int = |real|
+        ours::from_timespec(timeout).map_or_else(real, |timeout| epolling(set, (events, count), timeout, mask, real));
+}
+
+hooks! {
     fn epoll_create(size: c_int) -> c_int = if size > 0 { ours::epoll_create1(0) } else { None };
     fn epoll_create1(flags: c_int) -> c_int = ours::epoll_create1(flags);
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
         ours::epoll_ctl(set, operation, fd, event);
-    fn epoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int =
-        ours::epoll_pwait(set, events, count, ours::from_millis(timeout), null());
-    fn epoll_pwait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int, mask: *const sigset_t) -> c_int =
-        ours::epoll_pwait(set, events, count, ours::from_millis(timeout), mask);
-    fn epoll_pwait2(set: c_int, events: *mut epoll_event, count: c_int, timeout: *const timespec, mask: *const sigset_t)
-        -> c_int = ours::epoll_pwait2(set, events, count, timeout, mask);
+}
+
+aliases! {
+    fn __poll = poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn __select = select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
 }

@@ -5,13 +5,17 @@ use std::ffi::{c_int, c_void};
 use libc::{sockaddr, socklen_t};
 use rsock::hooks as ours;
 
+wrappers! {
+    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |real| ours::socket(domain, kind, protocol, real);
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int = |real|
+        ours::accept4(fd, address, len, 0).unwrap_or_else(|| ours::after_accept(fd, real()));
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int = |real|
+        ours::accept4(fd, address, len, flags).unwrap_or_else(|| ours::after_accept(fd, real()));
+}
+
 hooks! {
-    fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = ours::socket(domain, kind, protocol);
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int = ours::bind(fd, address, len);
     fn listen(fd: c_int, backlog: c_int) -> c_int = ours::listen(fd, backlog);
-    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int = ours::accept4(fd, address, len, 0);
-    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int =
-        ours::accept4(fd, address, len, flags);
     fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int = ours::connect(fd, address, len);
     fn shutdown(fd: c_int, how: c_int) -> c_int = ours::shutdown(fd, how);
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =

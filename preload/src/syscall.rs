@@ -5,41 +5,106 @@
 use std::ffi::c_long;
 
 use libc::*;
-use rsock::hooks as ours;
+use rsock::hooks::{self as ours, Exposure};
 
-hooks! {
-    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long =
-        offer(number, [a, b, c, d, e, f]);
+use crate::process::{before_clone, before_prctl};
+
+wrappers! {
+    fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long = |real|
+        offer(number, [a, b, c, d, e, f], real).unwrap_or_else(real);
 }
 
 #[inline]
-unsafe fn offer(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
-    let fd = a as c_int;
-    let int = |result: Option<c_int>| result.map(c_long::from);
-    let size = |result: Option<ssize_t>| result.map(|result| result as c_long);
+unsafe fn offer(number: c_long, arguments: [usize; 6], real: impl Fn() -> c_long) -> Option<c_long> {
+    let ([a, b, c, d, e, _], fd) = (arguments, arguments[0] as c_int);
+    let int = |result: c_int| Some(c_long::from(result));
     // SAFETY: the caller keeps the system call's contract, which is that of the function of its name.
     unsafe {
         match number {
-            SYS_close => int(ours::close(fd)),
-            SYS_close_range => int(ours::close_range(a as _, b as _, c as _)),
-            SYS_dup3 => Some(dup3(fd, b as _, c as _).into()),
-            SYS_accept4 => int(ours::accept4(fd, b as _, c as _, d as _)),
-            SYS_read => size(ours::read(fd, b as _, c)),
-            SYS_write => size(ours::send(fd, b as _, c, 0)),
-            SYS_readv => size(ours::readv(fd, b as _, c as _)),
-            SYS_writev => size(ours::writev(fd, b as _, c as _)),
-            SYS_recvfrom => size(ours::recvfrom(fd, b as _, c, d as _, e as _, f as _)),
-            SYS_sendto => size(ours::send(fd, b as _, c, d as _)),
-            SYS_recvmsg => size(ours::recvmsg(fd, b as _, c as _)),
-            SYS_sendmsg => size(ours::sendmsg(fd, b as _, c as _)),
-            SYS_recvmmsg => int(ours::recvmmsg(fd, b as _, c as _, d as _, e as _)),
-            SYS_sendmmsg => int(ours::sendmmsg(fd, b as _, c as _, d as _)),
-            SYS_epoll_ctl => int(ours::epoll_ctl(fd, b as _, c as _, d as _)),
-            SYS_epoll_pwait => int(ours::epoll_pwait(fd, b as _, c as _, ours::from_millis(d as _), e as _)),
-            SYS_epoll_pwait2 => int(ours::epoll_pwait2(fd, b as _, c as _, d as _, e as _)),
-            // libuv would make its epoll changes through a ring, out of our sight. Without one it calls us.
-            SYS_io_uring_setup if ours::is_active() => Some(ours::refuse(ENOSYS)),
+            SYS_futex | SYS_gettid => None,
+            SYS_close => ours::close(fd).and_then(int),
+            SYS_close_range => ours::close_range(a as _, b as _, c as _).and_then(int),
+            SYS_dup3 => int(dup3(fd, b as _, c as _)),
+            #[cfg(target_arch = "x86_64")]
+            SYS_dup2 => int(dup2(fd, b as _)),
+            SYS_accept4 => int(accept4(fd, b as _, c as _, d as _)),
+            SYS_sendmsg => Some(sendmsg(fd, b as _, c as _) as c_long),
+            SYS_sendmmsg => int(sendmmsg(fd, b as _, c as _, d as _)),
+            SYS_sendfile => Some(sendfile(fd, b as _, c as _, d) as c_long),
+            SYS_splice => Some(splice(fd, b as _, c as _, d as _, e, arguments[5] as _) as c_long),
+            SYS_epoll_ctl => ours::epoll_ctl(fd, b as _, c as _, d as _).and_then(int),
+            SYS_setuid | SYS_setgid | SYS_setreuid | SYS_setregid | SYS_setresuid | SYS_setresgid
+            | SYS_setgroups | SYS_capset => int(ours::set_credentials(|| real() as c_int)),
+            SYS_io_uring_setup if !ours::allow_io_uring() => Some(ours::refuse(ENOSYS)),
+            SYS_exit_group => {
+                ours::before_exit();
+                None
+            }
+            _ if prepare(number, arguments) => None,
+            _ if ours::is_tracked(fd) => on_our_descriptor(number, arguments),
             _ => None,
         }
     }
+}
+
+/// Does what must come before a call that the kernel will make. False if there is nothing to do.
+unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
+    /// Where `struct iocb` has its descriptor.
+    const IOCB_FD: usize = 5;
+    // SAFETY: the caller's contract covers the arguments of `clone3`, and the requests of `io_submit`.
+    unsafe {
+        match number {
+            SYS_execve | SYS_execveat => ours::before_exec(),
+            SYS_clone => before_clone(a),
+            SYS_clone3 if a != 0 => before_clone(*(a as *const usize)),
+            SYS_unshare | SYS_setns => ours::before_new_namespaces(),
+            SYS_prctl => before_prctl(a as c_int, b, c),
+            // Libraries probe with arguments that the kernel refuses.
+            SYS_seccomp if (a, b) == (SECCOMP_SET_MODE_STRICT as usize, 0) => ours::before_seccomp(),
+            SYS_seccomp if a == SECCOMP_SET_MODE_FILTER as usize && c != 0 => ours::before_seccomp(),
+            SYS_ppoll | SYS_pselect6 => ours::before_raw_wait(),
+            #[cfg(target_arch = "x86_64")]
+            SYS_poll | SYS_select => ours::before_raw_wait(),
+            #[cfg(target_arch = "x86_64")]
+            SYS_fork => ours::before_raw_fork(),
+            SYS_io_submit if c != 0 => (0..(b as isize).max(0))
+                .map(|index| *(c as *const *const c_int).offset(index))
+                .filter(|request| !request.is_null())
+                .for_each(|request| ours::expose(*request.add(IOCB_FD), Exposure::AsyncIo)),
+            _ => return false,
+        }
+    }
+    true
+}
+
+/// Makes the call through the hook of its name.
+unsafe fn on_our_descriptor(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> Option<c_long> {
+    let fd = a as c_int;
+    // SAFETY: as in `offer`.
+    Some(unsafe {
+        match number {
+            SYS_read => read(fd, b as _, c) as c_long,
+            SYS_write => write(fd, b as _, c) as c_long,
+            SYS_readv => readv(fd, b as _, c as _) as c_long,
+            SYS_writev => writev(fd, b as _, c as _) as c_long,
+            SYS_preadv2 => preadv2(fd, b as _, c as _, d as _, f as _) as c_long,
+            SYS_pwritev2 => pwritev2(fd, b as _, c as _, d as _, f as _) as c_long,
+            SYS_recvfrom => recvfrom(fd, b as _, c, d as _, e as _, f as _) as c_long,
+            SYS_sendto => sendto(fd, b as _, c, d as _, e as _, f as _) as c_long,
+            SYS_recvmsg => recvmsg(fd, b as _, c as _) as c_long,
+            SYS_recvmmsg => recvmmsg(fd, b as _, c as _, d as _, e as _).into(),
+            SYS_dup => dup(fd).into(),
+            SYS_fcntl => fcntl(fd, b as _, c).into(),
+            SYS_ioctl => ioctl(fd, b as _, c).into(),
+            SYS_shutdown => shutdown(fd, b as _).into(),
+            SYS_connect => connect(fd, b as _, c as _).into(),
+            SYS_setsockopt => setsockopt(fd, b as _, c as _, d as _, e as _).into(),
+            SYS_getsockopt => getsockopt(fd, b as _, c as _, d as _, e as _).into(),
+            #[cfg(target_arch = "x86_64")]
+            SYS_epoll_wait => epoll_wait(fd, b as _, c as _, d as _).into(),
+            SYS_epoll_pwait => epoll_pwait(fd, b as _, c as _, d as _, e as _).into(),
+            SYS_epoll_pwait2 => crate::readiness::epoll_pwait2(fd, b as _, c as _, d as _, e as _).into(),
+            _ => return None,
+        }
+    })
 }

@@ -89,7 +89,7 @@ api! {
     fn rread(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t =
         calls::read(fd, buffer, len), else libc::read(fd, buffer, len);
     fn rreadv(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
-        calls::readv(fd, vectors, count), else libc::readv(fd, vectors, count);
+        calls::readv(fd, vectors, count, 0), else libc::readv(fd, vectors, count);
 
     fn rsend(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t =
         calls::send(fd, buffer, len, flags), else libc::send(fd, buffer, len, flags);
@@ -100,7 +100,7 @@ api! {
     fn rwrite(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t =
         calls::send(fd, buffer, len, 0), else libc::write(fd, buffer, len);
     fn rwritev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
-        calls::writev(fd, vectors, count), else libc::writev(fd, vectors, count);
+        calls::writev(fd, vectors, count, 0), else libc::writev(fd, vectors, count);
 
     fn rpoll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int =
         calls::poll(fds, count, timeout), else libc::poll(fds, count, timeout);

@@ -42,6 +42,13 @@ impl Connector {
         Ok(Self { id, state: State::ResolvingAddress, route })
     }
 
+    /// Starts from any port of a local address.
+    pub fn from_address(mut id: Id, mut local: SocketAddr, peer: SocketAddr) -> Result<Self> {
+        local.set_port(0);
+        id.bind(local)?;
+        Self::start(id, peer, Route::default())
+    }
+
     /// An error is the one that `connect` should give.
     pub fn handle(&mut self, event: Event) -> Result<Progress> {
         match (self.state, event.kind) {

@@ -11,4 +11,4 @@ pub use connector::{Connector, Progress};
 pub use endpoints::Endpoints;
 pub use request::{Offer, Request};
 
-pub use crate::sys::rdmacm::{Channel, Event, EventKind, Id, is_present};
+pub use crate::sys::rdmacm::{Channel, Event, EventKind, Id, PortSpace, is_present};

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod lane;
 pub mod pacer;
 pub mod route;
 pub mod rsocket;

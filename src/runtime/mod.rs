@@ -6,6 +6,7 @@ pub mod progress;
 #[allow(unsafe_code)]
 pub mod signals;
 mod spin;
+pub mod timers;
 pub mod wait;
 
 use crate::sys::Errno;

@@ -15,6 +15,9 @@ pub const WRITABLE: Events = (libc::EPOLLOUT | libc::EPOLLWRNORM) as Events;
 pub const READ_ENDED: Events = libc::EPOLLRDHUP as Events;
 pub const HUNG_UP: Events = libc::EPOLLHUP as Events;
 pub const ERROR: Events = libc::EPOLLERR as Events;
+pub const URGENT: Events = libc::EPOLLPRI as Events;
+/// Not for programs: a lane's notes have changed, or been delivered.
+pub const NOTED: Events = 1 << 20;
 pub const ANY: Events = READABLE | WRITABLE | READ_ENDED | HUNG_UP | ERROR;
 
 pub trait Watcher: Send + Sync {
@@ -40,6 +43,12 @@ impl Source {
         let mut watchers = self.watchers.lock();
         watchers.retain(|other| !std::ptr::addr_eq(Arc::as_ptr(other), Arc::as_ptr(watcher)));
         self.is_watched.store(!watchers.is_empty(), SeqCst);
+    }
+
+    pub fn clear(&self) {
+        let mut watchers = self.watchers.lock();
+        watchers.clear();
+        self.is_watched.store(false, SeqCst);
     }
 
     #[inline]

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use super::guard;
 use super::notify::Waker;
 use crate::sys::kernel::{self, Bell};
-use crate::sys::process::PerProcess;
+use crate::sys::process::{self, PerProcess};
 use crate::sys::{Errno, Lock, Result, real, signal};
 
 /// How often the progress thread checks that a busy program is still calling in.
@@ -34,16 +34,26 @@ pub trait Backend: Sync {
     /// Reaps what has completed, unless another thread is doing so.
     fn drive(&self);
     /// Sends the writes that are being held.
-    fn flush(&self);
+    fn flush(&self) {}
     /// Makes the next completion ring a doorbell, reaps the earlier ones, and lists the doorbells.
     fn arm(&self, doorbells: &mut PollSet);
     /// Notes which doorbells have rung. The next `arm` silences them, when the thread has time to spare.
-    fn acknowledge(&self, polled: &[pollfd]);
+    fn acknowledge(&self, _polled: &[pollfd]) {}
     fn has_connections(&self) -> bool;
+    /// Whether it could do without the progress thread until it next calls [`start`].
+    fn is_idle(&self) -> bool;
     /// The progress thread's own work. Lists what to watch, and returns when to come back at the latest.
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant>;
     /// Replaces what the kernel no longer lets this process use.
-    fn credentials_changed(&self);
+    fn credentials_changed(&self) {}
+}
+
+/// Back ends are called in this order, so that lanes act on what the others have just found.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Rdma,
+    Shm,
+    Lanes,
 }
 
 #[derive(Default)]
@@ -56,9 +66,10 @@ struct Sleepers {
 
 #[derive(Default)]
 struct Progress {
-    backend: OnceLock<&'static dyn Backend>,
+    backends: [OnceLock<&'static dyn Backend>; 3],
     bell: OnceLock<Bell>,
-    thread: Lock<Option<JoinHandle<()>>>,
+    /// It returns its id in the kernel.
+    thread: Lock<Option<JoinHandle<i32>>>,
     stopping: AtomicBool,
     sleepers: Lock<Sleepers>,
     /// The program has reaped completions since the last tick.
@@ -70,50 +81,91 @@ struct Progress {
 
 static PROGRESS: PerProcess<Progress> = PerProcess::new();
 
-fn running() -> Option<(&'static Progress, &'static dyn Backend)> {
-    PROGRESS.existing().and_then(|progress| Some((progress, *progress.backend.get()?)))
+impl Progress {
+    #[inline]
+    fn backends(&self) -> impl Iterator<Item = &'static dyn Backend> {
+        self.backends.iter().filter_map(|backend| backend.get().copied())
+    }
+
+    #[inline]
+    fn attend(&self) {
+        if !self.attended.load(Relaxed) {
+            self.attended.store(true, Relaxed);
+        }
+    }
+
+    fn spawn(&'static self) -> Result<()> {
+        let mut thread = self.thread.lock();
+        if thread.is_some() || self.stopping.load(SeqCst) {
+            return Ok(());
+        }
+        if self.bell.get().is_none() {
+            let _ = self.bell.set(Bell::new()?);
+        }
+        // The thread inherits the mask, and so never takes a signal meant for the program.
+        let mask = signal::block(!0);
+        let builder = std::thread::Builder::new().name("rsock".into()).stack_size(256 << 10);
+        let spawned = builder.spawn(move || Worker::new(self).run());
+        signal::set_mask(mask);
+        *thread = Some(spawned.map_err(|_| Errno::NOMEM)?);
+        Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.backends().all(Backend::is_idle)
+    }
+
+    /// Ends the thread, if `should` agrees. It cannot be started until [`Self::resume`].
+    fn pause(&self, should: impl FnOnce() -> bool) -> bool {
+        let take = || self.thread.lock().take().inspect(|_| self.stopping.store(true, SeqCst));
+        let Ok(Some(thread)) = guard::run(|| Ok(should().then(take).flatten())) else { return false };
+        kick();
+        let id = thread.join().unwrap_or(0);
+        while guard::run(|| Ok(process::has_thread(id))) == Ok(true) {
+            process::nap(Duration::from_micros(20));
+        }
+        true
+    }
+
+    fn resume(&'static self) {
+        self.stopping.store(false, SeqCst);
+        if !self.is_idle()
+            && let Err(errno) = self.spawn()
+        {
+            crate::status::warn(format_args!("cannot restart the progress thread: {errno}"));
+        }
+    }
 }
 
 /// Starts the progress thread, unless it runs already or will once credentials have changed.
-pub fn start(backend: &'static dyn Backend) -> Result<()> {
+pub fn start(place: Place, backend: &'static dyn Backend) -> Result<()> {
     let progress = PROGRESS.get();
-    let mut thread = progress.thread.lock();
-    if thread.is_some() || progress.stopping.load(SeqCst) {
-        return Ok(());
-    }
-    if progress.bell.get().is_none() {
-        let _ = progress.bell.set(Bell::new()?);
-    }
-    let backend = *progress.backend.get_or_init(|| backend);
-    // The thread inherits the mask, and so never takes a signal meant for the program.
-    let mask = signal::block(!0);
-    let builder = std::thread::Builder::new().name("rsock".into()).stack_size(256 << 10);
-    let spawned = builder.spawn(move || Worker::new(progress, backend).run());
-    signal::set_mask(mask);
-    *thread = Some(spawned.map_err(|_| Errno::NOMEM)?);
-    Ok(())
+    progress.backends[place as usize].get_or_init(|| backend);
+    progress.spawn()
 }
 
 /// Runs `change`, which alters credentials, without the progress thread. The kernel ties RDMA descriptors
 /// to one set of credentials, and the C library would give each thread a set of its own.
 pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
-    let Some((progress, backend)) = running() else { return change() };
-    let stop = || {
-        let mut thread = progress.thread.lock();
-        Ok(thread.take().inspect(|_| progress.stopping.store(true, SeqCst)))
-    };
-    let Ok(Some(thread)) = guard::run(stop) else { return change() };
-    kick();
-    let _ = thread.join();
+    let Some(progress) = PROGRESS.existing() else { return change() };
+    let was_paused = progress.pause(|| true);
     let result = change();
     guard::visit(|| {
-        backend.credentials_changed();
-        progress.stopping.store(false, SeqCst);
-        if let Err(errno) = start(backend) {
-            crate::status::warn(format_args!("cannot restart the progress thread: {errno}"));
+        progress.backends().for_each(Backend::credentials_changed);
+        if was_paused {
+            progress.resume();
         }
     });
     result
+}
+
+/// Ends the progress thread if it has nothing to do. Some calls are refused to a process with threads.
+pub fn stop_if_idle() {
+    if let Some(progress) = PROGRESS.existing()
+        && progress.pause(|| progress.is_idle())
+    {
+        guard::visit(|| progress.resume());
+    }
 }
 
 /// Makes the progress thread look again.
@@ -123,21 +175,31 @@ pub fn kick() {
     }
 }
 
-/// Reaps completions on the program's thread.
-#[inline]
-pub fn drive() {
-    if let Some((progress, backend)) = running() {
-        if !progress.attended.load(Relaxed) {
-            progress.attended.store(true, Relaxed);
-        }
-        backend.drive();
+/// Makes sure that the progress thread looks again within a tick.
+pub fn nudge() {
+    if PROGRESS.existing().is_some_and(|progress| std::mem::take(&mut progress.sleepers.lock().dozing)) {
+        kick();
     }
 }
 
-pub fn flush() {
-    if let Some((_, backend)) = running() {
-        backend.flush();
+/// Reaps completions on the program's thread.
+#[inline]
+pub fn drive() {
+    if let Some(progress) = PROGRESS.existing() {
+        progress.attend();
+        progress.backends().for_each(Backend::drive);
     }
+}
+
+/// The program has reaped one back end's completions by itself.
+#[inline]
+pub fn attend() {
+    PROGRESS.existing().into_iter().for_each(Progress::attend);
+}
+
+#[inline]
+pub fn flush() {
+    PROGRESS.existing().into_iter().flat_map(Progress::backends).for_each(Backend::flush);
 }
 
 /// A write is being held: makes sure that it leaves within about `delay`, whatever the program does.
@@ -159,7 +221,7 @@ pub fn doorbells_changed() {
 
 /// A thread is about to sleep until a completion. If it is the first, it gets the doorbells to watch.
 pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
-    let Some((progress, backend)) = running() else { return };
+    let Some(progress) = PROGRESS.existing() else { return };
     {
         let mut sleepers = progress.sleepers.lock();
         if sleepers.leader.is_some() {
@@ -167,13 +229,13 @@ pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
         }
         sleepers.leader = Some(waker.clone());
     }
-    backend.arm(doorbells);
+    progress.backends().for_each(|backend| backend.arm(doorbells));
 }
 
 /// Undoes [`enlist`].
 pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
-    let Some((progress, backend)) = running() else { return };
-    backend.acknowledge(polled);
+    let Some(progress) = PROGRESS.existing() else { return };
+    progress.backends().for_each(|backend| backend.acknowledge(polled));
     let mut sleepers = progress.sleepers.lock();
     sleepers.followers.retain(|follower| !Arc::ptr_eq(follower, waker));
     sleepers.leader.take_if(|leader| Arc::ptr_eq(leader, waker));
@@ -191,24 +253,24 @@ pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
 
 struct Worker {
     progress: &'static Progress,
-    backend: &'static dyn Backend,
     fds: PollSet,
     flush_interval: Duration,
     idle_flushes: u32,
 }
 
 impl Worker {
-    fn new(progress: &'static Progress, backend: &'static dyn Backend) -> Self {
-        Self { progress, backend, fds: PollSet::new(), flush_interval: TICK, idle_flushes: 0 }
+    fn new(progress: &'static Progress) -> Self {
+        Self { progress, fds: PollSet::new(), flush_interval: TICK, idle_flushes: 0 }
     }
 
-    fn run(mut self) {
+    fn run(mut self) -> i32 {
         while !self.progress.stopping.load(SeqCst) {
             let timeout = guard::run(|| Ok(self.turn())).unwrap_or(Some(TICK));
             if !self.progress.stopping.load(SeqCst) && real::ppoll(&mut self.fds, timeout, None).is_err() {
                 std::thread::sleep(TICK);
             }
         }
+        process::thread_id()
     }
 
     /// Does what is due, and returns how long to sleep on `self.fds`.
@@ -219,8 +281,9 @@ impl Worker {
             bell.silence();
         }
         self.fds.push(kernel::interest(bell.0.as_raw_fd(), POLLIN));
-        self.backend.acknowledge(&polled);
-        let deadline = self.backend.service(&polled, &mut self.fds);
+        self.progress.backends().for_each(|backend| backend.acknowledge(&polled));
+        let deadline =
+            self.progress.backends().filter_map(|backend| backend.service(&polled, &mut self.fds)).min();
         let waits = [self.flush_held(), self.mind_completions()];
         waits
             .into_iter()
@@ -241,12 +304,13 @@ impl Worker {
         if !goes_on {
             self.progress.hurrying.store(false, SeqCst);
         }
-        self.backend.flush();
+        flush();
         goes_on.then_some(self.flush_interval)
     }
 
     fn mind_completions(&mut self) -> Option<Duration> {
-        if !self.backend.has_connections() {
+        if !self.progress.backends().any(Backend::has_connections) {
+            self.progress.sleepers.lock().dozing = true;
             return None;
         }
         let (is_attended, has_leader) = {
@@ -255,7 +319,7 @@ impl Worker {
             (!sleepers.dozing, sleepers.leader.is_some())
         };
         if !is_attended && !has_leader {
-            self.backend.arm(&mut self.fds);
+            self.progress.backends().for_each(|backend| backend.arm(&mut self.fds));
         }
         is_attended.then_some(TICK)
     }

@@ -40,7 +40,10 @@ pub enum Step<T> {
 pub struct Turn<'a> {
     /// False in most tries of a spin, which should then make no system call.
     pub checks_kernel: bool,
+    /// The thread has slept since the last try, and one of the kernel's descriptors may be why it woke.
+    pub has_slept: bool,
     needs_completions: bool,
+    naps: bool,
     before_sleep: Option<Watching<'a>>,
 }
 
@@ -52,7 +55,18 @@ struct Watching<'a> {
 
 impl Turn<'_> {
     fn new(checks_kernel: bool) -> Self {
-        Self { checks_kernel, needs_completions: false, before_sleep: None }
+        Self { checks_kernel, has_slept: false, needs_completions: false, naps: false, before_sleep: None }
+    }
+
+    /// Whether this is the try whose watches count.
+    #[inline]
+    pub fn is_before_sleep(&self) -> bool {
+        self.before_sleep.is_some()
+    }
+
+    /// Nothing can be watched for what the wait needs, so it must look again soon.
+    pub fn look_again_soon(&mut self) {
+        self.naps = true;
     }
 
     #[inline]
@@ -187,11 +201,11 @@ pub fn block<T>(
 
 impl Waiting {
     fn advance<T>(&mut self, attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Next<T>> {
-        if !self.fds.is_empty() {
+        let mut turn = Turn { has_slept: !self.fds.is_empty(), ..Turn::new(true) };
+        if turn.has_slept {
             with_sleeper(|sleeper| sleeper.get_up(&self.fds));
             self.fds.clear();
         }
-        let mut turn = Turn::new(true);
         let (timeout, restarts) = match attempt(&mut turn)? {
             Step::Done(value) => return Ok(Next::Return(Some(value))),
             Step::Wait { timeout, restarts } => (timeout, restarts),
@@ -260,6 +274,7 @@ impl Waiting {
         if let Step::Done(value) = attempt(&mut turn)? {
             return Ok(Next::Return(Some(value)));
         }
+        let naps = turn.naps || waker.bell.is_none();
         if turn.needs_completions {
             sleeper.is_enlisted = true;
             progress::enlist(&waker, &mut self.fds);
@@ -269,6 +284,6 @@ impl Waiting {
             return Ok(Next::Retry);
         }
         THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
-        Ok(Next::Sleep(time_left().into_iter().chain(waker.bell.is_none().then_some(NAP)).min()))
+        Ok(Next::Sleep(time_left().into_iter().chain(naps.then_some(NAP)).min()))
     }
 }

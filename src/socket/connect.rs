@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::stream::Stream;
-use super::table::{self, Handle};
-use super::{Control, Mode, Policy, Socket, kernel_name, lifecycle};
+use super::table::{self, Handle, Kind};
+use super::{Control, Mode, Policy, Socket, anchor, kernel_name, lifecycle};
 use crate::config::settings;
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::{self, Reason};
-use crate::sys::{Errno, Result, kernel, sockaddr};
+use crate::sys::{Errno, Result, kernel, sockaddr, tcp};
 use crate::transport::Transport;
 use crate::transport::rdma::{self, Dial, Local, Reservation, Target};
 
@@ -231,7 +231,12 @@ pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
 }
 
 pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
-    if sockaddr::family(address) == Some(libc::AF_UNSPEC) {
+    let is_dissolving = sockaddr::family(address) == Some(libc::AF_UNSPEC);
+    if table::kind(fd) != Kind::Native {
+        is_dissolving.then(|| anchor::dissolve(fd));
+        return Err(Stop::Pass);
+    }
+    if is_dissolving {
         return guard::run(|| table::socket(fd)?.dissolve());
     }
     let mut handle = Handle::new(fd);
@@ -272,6 +277,9 @@ pub fn shutdown(fd: RawFd, how: i32) -> Outcome<()> {
         return Err(Stop::Pass);
     }
     let (read, write) = (how != libc::SHUT_WR, how != libc::SHUT_RD);
+    if table::kind(fd) != Kind::Native {
+        return anchor::shutdown(fd, read, write);
+    }
     guard::run(|| {
         let socket = table::socket(fd)?;
         let mut control = socket.control.lock();
@@ -287,10 +295,7 @@ pub fn shutdown(fd: RawFd, how: i32) -> Outcome<()> {
             }
             (mode @ (Mode::ListeningOnRdma | Mode::ListeningOnBoth), _) => {
                 if mode == Mode::ListeningOnBoth {
-                    rustix::net::shutdown(
-                        kernel::borrow(fd),
-                        if read { rustix::net::Shutdown::Both } else { rustix::net::Shutdown::Write },
-                    )?;
+                    tcp::shutdown(fd, read, true)?;
                 }
                 if read {
                     socket.stop_listening();

@@ -2,8 +2,9 @@
 
 use std::os::fd::RawFd;
 
-use super::{lifecycle, table};
+use super::{anchor, lifecycle, table};
 use crate::runtime::{Outcome, Stop, guard};
+use crate::status::{Exposure, Reason};
 use crate::sys::{Errno, Result, kernel, own_fd, process};
 
 /// Whether closing or replacing `fd` could concern us. It needs no guard.
@@ -64,7 +65,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     if target == Some(old) {
         return Err(Stop::Pass);
     }
-    run_as_owner(|| {
+    let new = run_as_owner(|| {
         if is_own(old) {
             return Err(Errno::BADF.into());
         }
@@ -80,7 +81,12 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
             table::insert(new, entry).inspect_err(|_| kernel::close(new))?;
         }
         Ok(new)
-    })
+    })?;
+    // The C library reads and writes these three by itself.
+    if new <= 2 {
+        anchor::expose::socket(new, Reason::Exposed(Exposure::Stdio));
+    }
+    Ok(new)
 }
 
 /// How many bits of its sets a `select` of `count` descriptors may read; `None` if none is ours.

@@ -2,10 +2,12 @@
 //!
 //! The program's epoll descriptor is a real one, and the kernel's descriptors live in it as usual. Ours
 //! have an [`Item`], which puts itself on the set's ready list when notified. One that is ready through
-//! either, like a listener for RDMA and TCP, is in the kernel's set under a token that leads to its item.
+//! either, like a socket with a lane, is in the kernel's set under a token that leads to its item.
+//!
+//! While a set holds nothing but the kernel's descriptors and watched sockets, the kernel does the waiting.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Weak};
@@ -14,18 +16,21 @@ use std::time::Duration;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, POLLIN, epoll_event, sigset_t};
 use rustix::event::epoll::{self, CreateFlags};
 
+use super::anchor::{self, Anchor};
 use super::table::{self, Backing, Entry, File, Handle};
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, Watcher};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
-use crate::sys::{Errno, Lock, Result, kernel, process};
+use crate::sys::kernel::{self, Bell};
+use crate::sys::{Errno, Lock, Result, process};
+use crate::transport::lane::Hint;
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
 const EXCLUSIVE: Events = libc::EPOLLEXCLUSIVE as Events;
 /// The top bits of a token. No pointer, descriptor or counter of the program's looks like this.
-const TOKEN: u64 = 0x9F72_736B_E100_0000;
-const TOKEN_MASK: u64 = !0 << 24;
+const TOKEN: u64 = 0x9F72_736B_0000_0000;
+const TOKEN_MASK: u64 = !0 << 32;
 
 pub(super) struct Epoll {
     pub file: File,
@@ -37,6 +42,14 @@ pub(super) struct Epoll {
     needs_completions: AtomicBool,
     /// Whose events come first alternates, so that a small array starves neither.
     kernel_first: AtomicBool,
+    /// The kernel alone cannot tell when it is ready: always, or while it has tokens.
+    is_always_managed: AtomicBool,
+    has_tokens: AtomicBool,
+    /// Threads that wait in the kernel, and the bell that calls them out.
+    visitors: AtomicU32,
+    recall: Lock<Option<Bell>>,
+    /// A forked child has not used it yet.
+    is_inherited: AtomicBool,
 }
 
 pub(super) struct Item {
@@ -46,6 +59,10 @@ pub(super) struct Item {
     /// The events to report now: 0 for a one-shot that has fired, or an item that is gone.
     armed: AtomicU32,
     is_queued: AtomicBool,
+    /// The kernel has reported its token since the last look.
+    is_stirred: AtomicBool,
+    /// The kernel reports it, so it has no place on our ready list.
+    is_kernels: AtomicBool,
     state: Lock<ItemState>,
 }
 
@@ -60,6 +77,7 @@ struct ItemState {
 impl Watcher for Item {
     fn notify(self: Arc<Self>, events: Events) {
         if events & self.armed.load(SeqCst) != 0
+            && !self.is_kernels.load(SeqCst)
             && let Some(set) = self.set.upgrade()
             && !self.is_queued.swap(true, SeqCst)
         {
@@ -76,13 +94,20 @@ impl Item {
         let mut state = self.state.lock();
         // The number may by now be another file's, if the program closed it and kept a duplicate.
         let is_open = self.target.file().fds.lock().contains(&self.fd);
-        if is_open && state.backing.is_some() {
+        // Only the kernel knows whether a one-shot has fired there, so an anchor's moves when it is next armed.
+        let must_wait = state.events & ONE_SHOT != 0 && matches!(self.target, Entry::Anchor(_));
+        if is_open && state.backing.is_some() && !must_wait {
             let _ = self.place(&set, &mut state, self.target.backing());
         }
     }
 
+    /// Whether every thread that waits for it hears from us.
+    pub fn is_managed(&self) -> bool {
+        self.state.lock().backing != Some(Backing::Kernel)
+            && self.set.upgrade().is_none_or(|set| set.visitors.load(SeqCst) == 0)
+    }
+
     fn place(self: &Arc<Self>, set: &Epoll, state: &mut ItemState, backing: Backing) -> Result<()> {
-        static NEXT_TOKEN: AtomicU64 = AtomicU64::new(0);
         if self.target.needs_completions() {
             set.needs_completions.store(true, Relaxed);
         }
@@ -90,7 +115,7 @@ impl Item {
             return Ok(());
         }
         if state.backing.replace(Backing::Library) != Some(Backing::Library) {
-            state.token.take().into_iter().for_each(|token| drop(set.by_token.lock().remove(&token)));
+            state.token.take().into_iter().for_each(|token| set.remove_token(token));
             set.tell_kernel(EPOLL_CTL_DEL, self.fd, 0, 0)?;
         }
         match backing {
@@ -100,12 +125,14 @@ impl Item {
                 set.tell_kernel(EPOLL_CTL_ADD, self.fd, events, state.data)?;
             }
             Backing::Both => {
-                let token = *state.token.insert(TOKEN | NEXT_TOKEN.fetch_add(1, Relaxed) & !TOKEN_MASK);
-                set.by_token.lock().insert(token, self.clone());
-                set.tell_kernel(EPOLL_CTL_ADD, self.fd, READABLE | EDGE, token)?;
+                let token = *state.token.insert(set.add_token(self));
+                let events = if matches!(self.target, Entry::Anchor(_)) { ANY | URGENT } else { READABLE };
+                set.tell_kernel(EPOLL_CTL_ADD, self.fd, events | EDGE, token)?;
+                set.recall_visitors();
             }
         }
         state.backing = Some(backing);
+        self.is_kernels.store(backing == Backing::Kernel, SeqCst);
         Ok(())
     }
 
@@ -125,7 +152,7 @@ impl Item {
         state.backing = None;
         self.armed.store(0, SeqCst);
         if let Some((set, token)) = self.set.upgrade().zip(state.token.take()) {
-            set.by_token.lock().remove(&token);
+            set.remove_token(token);
         }
         let file = self.target.file();
         file.source.unsubscribe(self);
@@ -133,7 +160,7 @@ impl Item {
     }
 
     fn arm(self: &Arc<Self>, events: Events) {
-        self.armed.store(events & ANY | ERROR | HUNG_UP, SeqCst);
+        self.armed.store(events & (ANY | URGENT) | ERROR | HUNG_UP, SeqCst);
         self.clone().notify(ANY);
     }
 
@@ -144,11 +171,17 @@ impl Item {
             & match state.backing {
                 _ if armed == 0 => 0,
                 Some(Backing::Library) => self.target.events(),
-                Some(Backing::Both) => {
-                    self.target.events() | Events::from(kernel::events_now(self.fd, READABLE as i16) as u16)
-                }
+                Some(Backing::Both) => self.look_at_both(armed),
                 Some(Backing::Kernel) | None => 0,
             }
+    }
+
+    fn look_at_both(&self, armed: Events) -> Events {
+        let from_kernel = |events: Events| Events::from(kernel::events_now(self.fd, events as i16) as u16);
+        let Entry::Anchor(anchor) = &self.target else { return self.target.events() | from_kernel(READABLE) };
+        let is_stirred = self.is_stirred.load(Relaxed) && self.is_stirred.swap(false, SeqCst);
+        let hint = if is_stirred { Hint::Stirred } else { Hint::Unchanged };
+        anchor.managing_lane().map_or_else(|| from_kernel(armed), |lane| lane.events(armed, hint, true))
     }
 }
 
@@ -161,7 +194,54 @@ impl Epoll {
             ready: Lock::default(),
             needs_completions: AtomicBool::new(false),
             kernel_first: AtomicBool::new(false),
+            is_always_managed: AtomicBool::new(!anchor::is_enabled()),
+            has_tokens: AtomicBool::new(false),
+            visitors: AtomicU32::new(0),
+            recall: Lock::default(),
+            is_inherited: AtomicBool::new(false),
         }))
+    }
+
+    /// `TOKEN` itself is the recall bell's.
+    fn add_token(&self, item: &Arc<Item>) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let mut tokens = self.by_token.lock();
+        let mut fresh = std::iter::repeat_with(|| TOKEN | NEXT.fetch_add(1, Relaxed) & !TOKEN_MASK);
+        let token = fresh.find(|token| *token != TOKEN && !tokens.contains_key(token)).unwrap_or(TOKEN);
+        tokens.insert(token, item.clone());
+        self.has_tokens.store(true, SeqCst);
+        token
+    }
+
+    fn remove_token(&self, token: u64) {
+        let mut tokens = self.by_token.lock();
+        tokens.remove(&token);
+        self.has_tokens.store(!tokens.is_empty(), SeqCst);
+    }
+
+    fn is_managed(&self) -> bool {
+        self.has_tokens.load(SeqCst) || self.is_always_managed.load(SeqCst)
+    }
+
+    /// Wakes one of the threads that wait in the kernel. It passes the call on.
+    fn recall_visitors(&self) {
+        if self.visitors.load(SeqCst) == 0 {
+            return;
+        }
+        let mut recall = self.recall.lock();
+        let operation = if recall.is_some() { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
+        *recall = recall.take().or_else(|| Bell::new().ok().inspect(Bell::ring));
+        if let Some(bell) = &*recall {
+            let _ = self.tell_kernel(operation, bell.0.as_raw_fd(), READABLE | ONE_SHOT, TOKEN);
+        }
+    }
+
+    pub fn anchors(&self) -> Vec<(RawFd, Arc<Anchor>)> {
+        let anchor = |item: &Arc<Item>| match &item.target {
+            Entry::Anchor(anchor) => Some((item.fd, anchor.clone())),
+            _ => None,
+        };
+        self.items.lock().values().filter_map(anchor).collect()
     }
 
     fn tell_kernel(&self, operation: i32, fd: RawFd, events: Events, data: u64) -> Result<()> {
@@ -186,8 +266,20 @@ impl Epoll {
                 });
             }
             let state = Lock::new(ItemState { events, data, backing: Some(Backing::Library), token: None });
-            let (armed, is_queued) = (AtomicU32::new(ANY), AtomicBool::new(false));
-            let item = Arc::new(Item { set: Arc::downgrade(self), target, fd, armed, is_queued, state });
+            if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
+                self.recall_visitors();
+            }
+            let (armed, (is_queued, is_stirred, is_kernels)) = (AtomicU32::new(ANY), Default::default());
+            let item = Arc::new(Item {
+                set: Arc::downgrade(self),
+                target,
+                fd,
+                armed,
+                is_queued,
+                is_stirred,
+                is_kernels,
+                state,
+            });
             item.target.file().items.lock().push(item.clone());
             let placed = {
                 let mut state = item.state.lock();
@@ -204,11 +296,14 @@ impl Epoll {
             EPOLL_CTL_ADD => return Err(Errno::EXIST.into()),
             EPOLL_CTL_MOD if (events | state.events) & EXCLUSIVE != 0 => return Err(Errno::INVAL.into()),
             EPOLL_CTL_MOD => {
-                if state.backing == Some(Backing::Kernel) {
+                let backing = item.target.backing();
+                if state.backing == Some(Backing::Kernel) && backing == Backing::Kernel {
                     self.tell_kernel(operation, fd, events, data)?;
                 }
                 (state.events, state.data) = (events, data);
                 item.arm(events);
+                item.place(self, &mut state, backing)?;
+                item.clone().notify(ANY);
             }
             _ => {
                 let removed = item.place(self, &mut state, Backing::Library);
@@ -246,18 +341,27 @@ impl Epoll {
     }
 
     fn collect_kernel(&self, fd: RawFd, into: &mut [epoll_event]) -> Result<usize> {
-        let (got, mut count) = (if into.is_empty() { 0 } else { kernel::epoll_now(fd, into)? }, 0);
-        for index in 0..got {
-            let event = into[index];
+        let got = if into.is_empty() { 0 } else { kernel::epoll_now(fd, into)? };
+        Ok(self.sift(&mut into[..got]))
+    }
+
+    /// Takes the tokens out of the kernel's events. Returns how many are left.
+    fn sift(&self, events: &mut [epoll_event]) -> usize {
+        let mut count = 0;
+        for index in 0..events.len() {
+            let event = events[index];
             if event.u64 & TOKEN_MASK == TOKEN {
                 let item = self.by_token.lock().get(&{ event.u64 }).cloned();
-                item.into_iter().for_each(|item| item.notify(ANY));
+                if let Some(item) = item {
+                    item.is_stirred.store(true, SeqCst);
+                    item.notify(ANY);
+                }
             } else {
-                into[count] = event;
+                events[count] = event;
                 count += 1;
             }
         }
-        Ok(count)
+        count
     }
 
     /// Whether one of our items is ready, for a set that is itself polled or nested.
@@ -296,6 +400,9 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
     if set_fd == fd || !matches!(operation, EPOLL_CTL_ADD | EPOLL_CTL_MOD | EPOLL_CTL_DEL) {
         return Err(Stop::Pass);
     }
+    if operation != EPOLL_CTL_DEL {
+        anchor::visit::touch(fd);
+    }
     guard::run(|| {
         let target = table::get(fd).ok_or(Stop::Pass)?;
         // A set that no hook saw being made: only an epoll set gives ENOENT here.
@@ -310,6 +417,72 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
             _ => Err(Stop::Pass),
         }
     })
+}
+
+/// The threads that were waiting are gone, and the parent may have lanes for what is in the sets.
+pub(super) fn after_fork_in_child() {
+    for entry in table::within(0, RawFd::MAX).filter_map(table::get) {
+        if let Entry::Epoll(set) = entry {
+            set.visitors.store(0, Relaxed);
+            set.is_inherited.store(true, Relaxed);
+            *set.recall.lock() = None;
+        }
+    }
+}
+
+/// A thread's wait in the kernel. It ends when dropped, by cancellation too.
+pub struct Visit(Option<Arc<Epoll>>);
+
+impl Visit {
+    /// `None` if the wait is ours to carry out.
+    pub fn begin(fd: RawFd) -> Option<Self> {
+        let mut inherited = Vec::new();
+        loop {
+            let visit = guard::run(|| {
+                let Some(Entry::Epoll(set)) = table::get(fd) else { return Err(Stop::Pass) };
+                if set.is_inherited.load(Relaxed) && set.is_inherited.swap(false, Relaxed) {
+                    inherited = set.anchors().into_iter().map(|(fd, _)| fd).collect();
+                } else if !set.is_managed() {
+                    set.visitors.fetch_add(1, SeqCst);
+                    let mut visit = Self(Some(set));
+                    visit.0.as_ref().is_some_and(|set| set.is_managed()).then(|| visit.end());
+                    return Ok(visit.0.is_some().then_some(visit));
+                }
+                Ok(None)
+            });
+            if inherited.is_empty() {
+                return visit.unwrap_or(Some(Self(None)));
+            }
+            inherited.drain(..).for_each(anchor::visit::touch);
+        }
+    }
+
+    /// Takes our tokens out of what the kernel gave. Returns how many events are left.
+    pub fn finish(mut self, events: &mut [epoll_event]) -> usize {
+        let sift = || {
+            let count = self.0.as_ref().map_or(events.len(), |set| set.sift(events));
+            self.end();
+            Ok(count)
+        };
+        guard::run(sift).unwrap_or(events.len())
+    }
+
+    fn end(&mut self) {
+        if let Some(set) = self.0.take()
+            && set.visitors.fetch_sub(1, SeqCst) > 1
+            && set.is_managed()
+        {
+            set.recall_visitors();
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            guard::visit(|| self.end());
+        }
+    }
 }
 
 pub fn wait(

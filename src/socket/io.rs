@@ -7,22 +7,19 @@ use std::time::Duration;
 use libc::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
 };
-use rustix::fs::{SeekFrom, seek};
 
+use super::file_source::FileSource;
 use super::options::Options;
 use super::stream::Stream;
-use super::table::Handle;
-use super::{Mode, Policy, Socket, lifecycle};
+use super::table::{self, Handle, Kind};
+use super::{Mode, Policy, Socket, anchor, lifecycle};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
-use crate::sys::{Errno, Result, kernel, signal};
+use crate::sys::{Errno, Result, signal};
 use crate::transport::{Peer, Status, Take};
 
-/// The most that Linux moves in one call.
-const MAX_COUNT: usize = 0x7FFF_F000;
 /// The most that a write to a closed peer appears to send, as if into the kernel's send buffer.
 const BOUNCE_LIMIT: usize = 64 << 10;
-const FILE_CHUNK: usize = 64 << 10;
 
 enum Ready<'a> {
     Stream(&'a Stream),
@@ -55,16 +52,29 @@ impl Socket {
 
 /// A call that has moved bytes reports them, whatever stopped it.
 #[inline]
-fn conclude(outcome: Outcome<Option<()>>, done: usize) -> Outcome<usize> {
-    if done == 0 && outcome != Err(Stop::Pass) {
-        lifecycle::wait_out_exit();
-    }
+pub(super) fn conclude(outcome: Outcome<Option<()>>, done: usize) -> Outcome<usize> {
     match outcome {
         Ok(Some(())) => Ok(done),
         _ if done > 0 => Ok(done),
         Ok(None) => Err(Errno::AGAIN.into()),
         Err(stop) => Err(stop),
     }
+}
+
+#[inline]
+fn conclude_native(outcome: Outcome<Option<()>>, done: usize) -> Outcome<usize> {
+    if done == 0 && outcome != Err(Stop::Pass) {
+        lifecycle::wait_out_exit();
+    }
+    conclude(outcome, done)
+}
+
+#[inline]
+pub(super) fn signal_broken_pipe(result: Outcome<usize>, flags: i32) -> Outcome<usize> {
+    if result == Err(Errno::PIPE.into()) && flags & MSG_NOSIGNAL == 0 {
+        signal::raise(libc::SIGPIPE);
+    }
+    result
 }
 
 /// What one try at sending achieved.
@@ -118,14 +128,14 @@ fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Resu
             }
         }
     });
-    let result = conclude(outcome, sent);
-    if result == Err(Errno::PIPE.into()) && flags & MSG_NOSIGNAL == 0 {
-        signal::raise(libc::SIGPIPE);
-    }
-    result
+    signal_broken_pipe(conclude_native(outcome, sent), flags)
 }
 
+#[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
+    if table::kind(fd) != Kind::Native {
+        return anchor::io::send(fd, data, flags);
+    }
     let total: usize = data.iter().map(|part| part.len()).sum();
     send_with(fd, flags, |stream, sent| {
         let (len, status) = stream.transport.send(data, sent);
@@ -133,28 +143,26 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     })
 }
 
-/// Sends from `offset` in a file, or else from its position, which then moves.
-pub fn send_file(fd: RawFd, file: RawFd, offset: Option<u64>, count: usize) -> Outcome<usize> {
-    let (file, count, mut start) = (kernel::borrow(file), count.min(MAX_COUNT), offset);
-    let unsuitable = |errno| if matches!(errno, Errno::SPIPE | Errno::ISDIR) { Errno::INVAL } else { errno };
+pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
+    if table::kind(fd) != Kind::Native {
+        return anchor::io::send_file(fd, file);
+    }
     send_with(fd, 0, |stream, sent| {
-        let start = *start.insert(start.map_or_else(|| rustix::fs::tell(file).map_err(unsuitable), Ok)?);
         // Reading even without room is what finds the end of the file, or a bad descriptor.
-        let room = stream.transport.status().room;
-        let mut chunk = Vec::with_capacity((count - sent).min(room.clamp(1, FILE_CHUNK)));
-        let spare = rustix::buffer::spare_capacity(&mut chunk);
-        let read = rustix::io::pread(file, spare, start + sent as u64).map_err(unsuitable)?.min(count - sent);
-        let (len, status) = stream.transport.send(&[&chunk[..read]], 0);
-        if offset.is_none() {
-            seek(file, SeekFrom::Start(start + (sent + len) as u64))?;
-        }
+        let chunk = file.read(sent, stream.transport.status().room)?;
+        let (len, status) = stream.transport.send(&[&chunk], 0);
+        let left = file.advance(sent + len)?;
         // How much of the file is left is unknown, so a write to a closed peer counts for one chunk.
-        let left = if read == 0 || status.peer == Peer::Closed { read - len } else { count - sent - len };
+        let left = if chunk.is_empty() || status.peer == Peer::Closed { chunk.len() - len } else { left };
         Ok(Fed { len, left, status })
     })
 }
 
+#[inline]
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
+    if table::kind(fd) != Kind::Native {
+        return anchor::io::receive(fd, into, flags);
+    }
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Pass);
     }
@@ -185,5 +193,5 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         }
         Ok(socket.wait(flags, got, |options| options.receive_timeout))
     });
-    conclude(outcome, got)
+    conclude_native(outcome, got)
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{Socket, table};
+use super::{Socket, anchor, epoll, table};
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Stop, guard};
 use crate::sys::{Errno, Lock, own_fd, process};
@@ -51,7 +51,7 @@ pub(super) fn on_use() {
 }
 
 /// Whether any descriptor has ever been ours.
-pub(super) fn is_in_use() -> bool {
+pub fn is_in_use() -> bool {
     IS_IN_USE.load(Relaxed)
 }
 
@@ -70,7 +70,8 @@ fn pending() -> Vec<Arc<Socket>> {
 extern "C" fn before_fork<const SET: u8>() {
     if !guard::is_inside() {
         guard::close(|| {
-            pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork())
+            pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork());
+            anchor::fork::before_fork();
         });
         FORKING.set(Some(SET));
     }
@@ -90,6 +91,7 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
         FORKING.set(None);
         guard::reopen(true, || {
             own_fd::close_in_child();
+            epoll::after_fork_in_child();
             for socket in pending() {
                 if socket.end_attempt(&mut socket.control.lock()).is_some() {
                     // Epoll sets are shared with the parent, so only our own record may change.
@@ -117,8 +119,10 @@ pub fn settle(close_all: bool) {
             for socket in table::within(0, RawFd::MAX).filter_map(|fd| table::socket(fd).ok()) {
                 socket.stream.get().into_iter().for_each(|_| socket.close());
             }
+            table::anchors().for_each(|(_, anchor)| anchor.close(true));
         });
     }
+    anchor::expose::finish_leaving();
     let (start, mut pause) = (Instant::now(), Duration::from_micros(20));
     while guard::run(|| Ok::<_, Stop>(rdma::is_settling())) == Ok(true) && start.elapsed() < SETTLE_LIMIT {
         process::nap(pause);

@@ -11,8 +11,8 @@ use libc::POLLIN;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::net::SocketFlags;
 
-use super::table::{self, Entry, Handle};
-use super::{Control, Mode, Policy, Socket, kernel_name, kernel_socket, lifecycle};
+use super::table::{self, Entry, Handle, Kind};
+use super::{Control, Mode, Policy, Socket, anchor, kernel_name, kernel_socket, lifecycle};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{self, Reason};
@@ -83,11 +83,15 @@ fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Opt
     };
     let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
     status::log(format_args!("accept from {peer}: tcp ({})", Reason::ClientUsedTcp));
-    table::remove(new.as_raw_fd());
+    table::remove_closed(new.as_raw_fd());
     Ok(Some((kernel::release(new), peer)))
 }
 
 pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
+    if table::kind(fd) != Kind::Native {
+        anchor::stop_watching(fd);
+        return Err(Stop::Pass);
+    }
     let backlog = usize::try_from(requested).map_or(MAX_BACKLOG, |backlog| backlog.min(MAX_BACKLOG));
     guard::run(|| {
         let socket = table::socket(fd)?;
@@ -138,7 +142,7 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
 pub fn accept(fd: RawFd, flags: i32) -> Outcome<Accepted> {
     /// Neither kind of client may starve the other.
     static TCP_FIRST: AtomicBool = AtomicBool::new(false);
-    if flags & !(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) != 0 {
+    if flags & !super::CREATION_FLAGS != 0 || table::kind(fd) != Kind::Native {
         return Err(Stop::Pass);
     }
     let (mut handle, flags) = (Handle::new(fd), SocketFlags::from_bits_retain(flags as u32));

@@ -7,9 +7,11 @@
 //! Locks are taken in this order: a socket's `control`, an epoll set's `items`, one item, and then the
 //! transport's.
 
+pub mod anchor;
 pub mod connect;
 pub mod descriptor;
 pub mod epoll;
+pub mod file_source;
 pub mod io;
 pub mod lifecycle;
 pub mod listen;
@@ -47,22 +49,27 @@ pub enum Policy {
     Fallback,
 }
 
-/// The policy for a preloaded program's TCP sockets; `None` if they are to be left alone.
-pub fn preload_policy() -> Option<Policy> {
-    static POLICY: OnceLock<Option<Policy>> = OnceLock::new();
-    if let Some(policy) = POLICY.get() {
-        return *policy;
+/// What becomes of a preloaded program's TCP sockets on this host.
+#[inline]
+pub fn preload_transport() -> Transport {
+    static TRANSPORT: OnceLock<Transport> = OnceLock::new();
+    if let Some(transport) = TRANSPORT.get() {
+        return *transport;
     }
-    let choose = || match (settings().transport, settings().strict) {
-        (Transport::Tcp, _) => None,
-        (Transport::Rsocket, true) => Some(Policy::Strict),
-        (Transport::Rsocket, false) if rdma::is_available() => Some(Policy::Fallback),
-        (Transport::Rsocket, false) => {
+    let choose = || match settings().transport {
+        Transport::Rsocket if !settings().strict && !rdma::is_available() => {
             crate::status::log(format_args!("every socket: tcp (this host has no RDMA device)"));
-            None
+            Transport::Tcp
         }
+        transport => transport,
     };
-    guard::run(|| Ok(*POLICY.get_or_init(choose))).ok().flatten()
+    guard::run(|| Ok(*TRANSPORT.get_or_init(choose))).unwrap_or(Transport::Tcp)
+}
+
+/// The policy for a preloaded program's TCP sockets, if they are to be native.
+pub fn preload_policy() -> Option<Policy> {
+    let policy = || if settings().strict { Policy::Strict } else { Policy::Fallback };
+    (preload_transport() == Transport::Rsocket).then(policy)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,11 +202,18 @@ fn kernel_name(fd: RawFd) -> Result<SocketAddr> {
     rustix::net::getsockname(kernel::borrow(fd))?.try_into()
 }
 
-/// `socket` and `rsocket`. Anything but TCP over IP is passed on.
+const CREATION_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+
+/// Whether these arguments of `socket` ask for TCP over IP.
+pub fn is_tcp(domain: i32, kind: i32, protocol: i32) -> bool {
+    let is_stream = kind & !CREATION_FLAGS == libc::SOCK_STREAM && matches!(protocol, 0 | libc::IPPROTO_TCP);
+    is_stream && matches!(domain, libc::AF_INET | libc::AF_INET6)
+}
+
+/// `socket` and `rsocket`, for a native connection. Anything but TCP over IP is passed on.
 pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<RawFd> {
-    let flags = kind & (libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC);
-    let is_tcp = kind & !flags == libc::SOCK_STREAM && matches!(protocol, 0 | libc::IPPROTO_TCP);
-    if !is_tcp || !matches!(domain, libc::AF_INET | libc::AF_INET6) {
+    let flags = kind & CREATION_FLAGS;
+    if !is_tcp(domain, kind, protocol) {
         return Err(Stop::Pass);
     }
     lifecycle::on_use();
@@ -220,5 +234,6 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
 
 /// Whether `fd` is a connection that a transport carries.
 pub fn is_connected(fd: RawFd) -> bool {
-    guard::run(|| Ok(table::socket(fd)?.mode() == Mode::Connected)) == Ok(true)
+    table::kind(fd) == table::Kind::Managed
+        || guard::run(|| Ok(table::socket(fd)?.mode() == Mode::Connected)) == Ok(true)
 }

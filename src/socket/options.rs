@@ -8,7 +8,9 @@ use std::time::Duration;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 
 use super::stream::Stream;
-use super::{Mode, Socket, preload_policy, table};
+use super::table::{self, Kind};
+use super::{Mode, Socket, anchor, preload_transport};
+use crate::config::Transport;
 use crate::proto::route::Route;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Outcome, Stop, guard, progress};
@@ -162,13 +164,13 @@ fn int(value: &[u8]) -> Result<i32> {
     value.first_chunk().map(|bytes| i32::from_ne_bytes(*bytes)).ok_or(Errno::INVAL)
 }
 
-fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {
+pub(super) fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {
     use rustix::net::sockopt::{Timeout, socket_timeout};
     socket_timeout(kernel::borrow(fd), if name == libc::SO_RCVTIMEO { Timeout::Recv } else { Timeout::Send })
 }
 
 /// Like the kernel, cuts the value to fit.
-fn give(value: &[u8], into: &mut [u8]) -> usize {
+pub(super) fn give(value: &[u8], into: &mut [u8]) -> usize {
     let len = value.len().min(into.len());
     into[..len].copy_from_slice(&value[..len]);
     len
@@ -187,6 +189,9 @@ fn get_rdma(name: i32, tuning: &Tuning, route: &Route, into: &mut [u8]) -> Resul
 }
 
 pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
+    if table::kind(fd) != Kind::Native {
+        return anchor::set_option(fd, level, name, value);
+    }
     guard::run(|| {
         let socket = table::socket(fd)?;
         let _control = socket.control.lock();
@@ -219,12 +224,16 @@ pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
 
 /// Returns the length of the value.
 pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> {
-    let is_preloaded = level == SOL_RDMA && preload_policy().is_some();
+    let is_anchored = !matches!(table::kind(fd), Kind::Foreign | Kind::Native);
+    if is_anchored && level != SOL_RDMA {
+        return anchor::get_option(fd, level, name, into);
+    }
+    let route = if is_anchored && name == RDMA_ROUTE { anchor::route(fd)? } else { Route::default() };
+    let is_preloaded = level == SOL_RDMA && preload_transport() != Transport::Tcp;
     guard::run(|| match table::socket(fd) {
         Ok(socket) => socket.get_option(fd, level, name, into),
-        // A TCP socket that we do not track has no path.
         Err(_) if is_preloaded && kernel::get_int(fd, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP) => {
-            Ok(get_rdma(name, &Tuning::default(), &Route::default(), into)?)
+            Ok(get_rdma(name, &Tuning::default(), &route, into)?)
         }
         Err(stop) => Err(stop),
     })
@@ -289,6 +298,10 @@ impl Socket {
 
 /// FIONREAD when `incoming`, else SIOCOUTQ.
 pub fn queued(fd: RawFd, incoming: bool) -> Outcome<usize> {
+    if table::kind(fd) != Kind::Native {
+        // What is on a lane has reached the peer.
+        return if incoming { anchor::unread(fd) } else { Err(Stop::Pass) };
+    }
     guard::run(|| {
         let socket = table::socket(fd)?;
         if socket.mode() == Mode::ListeningOnRdma {
@@ -304,6 +317,9 @@ pub fn queued(fd: RawFd, incoming: bool) -> Outcome<usize> {
 
 /// Makes a call that may change O_NONBLOCK, and notes the result.
 pub fn change_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<i32> {
+    if table::kind(fd) != Kind::Native {
+        return anchor::with_new_flags(fd, call);
+    }
     guard::run(|| {
         let socket = table::socket(fd)?;
         // A fall-back to TCP sets the flag for a moment.

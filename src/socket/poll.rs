@@ -5,42 +5,76 @@ use std::time::Duration;
 use libc::{pollfd, sigset_t};
 use smallvec::SmallVec;
 
-use super::table::{self, Backing};
+use super::table::{self, Backing, Entry};
 use crate::runtime::notify::{ERROR, Events, HUNG_UP};
-use crate::runtime::wait::{self, Step};
+use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
 use crate::sys::kernel;
+
+fn wanted(fd: &pollfd) -> Events {
+    Events::from(fd.events as u16)
+}
+
+/// What to ask the kernel about this descriptor, if anything.
+fn kernel_interest(fd: &pollfd, entry: Option<&Entry>) -> Option<i16> {
+    match entry {
+        Some(Entry::Anchor(anchor)) => {
+            anchor.managing_lane().map_or(Some(fd.events), |lane| lane.watch(wanted(fd), false))
+        }
+        Some(entry) if entry.backing() == Backing::Library => None,
+        _ => Some(fd.events),
+    }
+}
+
+/// Readiness, given what the kernel has said.
+fn events(fd: &pollfd, entry: &Entry, from_kernel: i16, turn: &mut Turn) -> i16 {
+    let events = match entry {
+        Entry::Anchor(anchor) => match anchor.managing_lane() {
+            Some(lane) => anchor.poll(lane, wanted(fd), from_kernel != 0, turn),
+            // The kernel may have been asked the lane's question.
+            None if from_kernel != 0 && anchor.lane().is_some() => {
+                return kernel::events_now(fd.fd, fd.events);
+            }
+            None => return from_kernel,
+        },
+        _ => {
+            if entry.needs_completions() {
+                turn.needs_completions();
+            }
+            entry.events() | Events::from(from_kernel as u16)
+        }
+    };
+    (events & (wanted(fd) | ERROR | HUNG_UP | libc::POLLNVAL as Events)) as i16
+}
 
 pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Option<&sigset_t>) -> Outcome<usize> {
     let mut is_ours = false;
     let ready = wait::block(mask, |turn| {
         progress::drive();
-        let mut for_kernel: SmallVec<[pollfd; 16]> = SmallVec::new();
-        let mut places: SmallVec<[usize; 16]> = SmallVec::new();
-        for (place, fd) in fds.iter_mut().enumerate() {
-            fd.revents = 0;
-            let mut backing = Backing::Kernel;
-            if let Some(entry) = table::get(fd.fd) {
-                turn.watch(&entry.file().source);
-                backing = entry.backing();
-                if entry.needs_completions() {
-                    turn.needs_completions();
-                }
-                fd.revents = (entry.events() & (Events::from(fd.events as u16) | ERROR | HUNG_UP)) as i16;
-            }
-            is_ours |= backing != Backing::Kernel;
-            if backing != Backing::Library && fd.fd >= 0 {
-                turn.watch_fd(fd.fd, fd.events);
-                for_kernel.push(kernel::interest(fd.fd, fd.events));
-                places.push(place);
-            }
-        }
+        let entries: SmallVec<[Option<Entry>; 16]> = fds.iter().map(|fd| table::get(fd.fd)).collect();
+        is_ours |= entries
+            .iter()
+            .flatten()
+            .any(|entry| matches!(entry, Entry::Anchor(_)) || entry.backing() != Backing::Kernel);
         if !is_ours {
             return Err(Stop::Pass);
         }
-        if turn.checks_kernel && !for_kernel.is_empty() {
+        entries.iter().flatten().for_each(|entry| turn.watch(&entry.file().source));
+        let mut for_kernel: SmallVec<[pollfd; 16]> = SmallVec::new();
+        if turn.checks_kernel || turn.is_before_sleep() {
+            for_kernel.extend(fds.iter().zip(&entries).map(|(fd, entry)| {
+                kernel_interest(fd, entry.as_ref())
+                    .map_or(kernel::interest(-1, 0), |events| kernel::interest(fd.fd, events))
+            }));
+        }
+        let asked = || for_kernel.iter().filter(|fd| fd.fd >= 0);
+        asked().for_each(|fd| turn.watch_fd(fd.fd, fd.events));
+        if turn.checks_kernel && asked().next().is_some() {
             kernel::poll_now(&mut for_kernel)?;
-            places.iter().zip(&for_kernel).for_each(|(place, polled)| fds[*place].revents |= polled.revents);
+        }
+        for (place, (fd, entry)) in fds.iter_mut().zip(&entries).enumerate() {
+            let from_kernel = for_kernel.get(place).map_or(0, |polled| polled.revents);
+            fd.revents = entry.as_ref().map_or(from_kernel, |entry| events(fd, entry, from_kernel, turn));
         }
         Ok(match fds.iter().filter(|fd| fd.revents != 0).count() {
             0 => Step::Wait { timeout, restarts: false },

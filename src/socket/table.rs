@@ -2,11 +2,12 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
+use super::anchor::{Anchor, Phase};
 use super::epoll::{Epoll, Item};
 use super::{Mode, Socket};
 use crate::runtime::notify::{ANY, Events, Source};
@@ -17,9 +18,25 @@ const PAGE: usize = 1024;
 /// With `PAGE`, Linux's default ceiling on descriptor numbers.
 const PAGES: usize = 1024;
 
+/// What a hook can tell of a descriptor without the guard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// Not ours.
+    Foreign,
+    /// A native socket, or an epoll set.
+    Native,
+    /// An anchored socket in any phase. A call must go through `anchor::visit`, which may refine this.
+    Watched,
+    /// An anchored socket that this process has a lane for, or had.
+    Managed,
+    /// An anchored socket that is the kernel's for good.
+    Plain,
+}
+
 #[derive(Default)]
 struct Slot {
-    is_used: AtomicBool,
+    kind: AtomicU8,
     entry: Lock<Option<Entry>>,
 }
 
@@ -62,6 +79,7 @@ impl File {
 #[derive(Clone)]
 pub(super) enum Entry {
     Socket(Arc<Socket>),
+    Anchor(Arc<Anchor>),
     Epoll(Arc<Epoll>),
 }
 
@@ -69,6 +87,7 @@ impl Entry {
     pub fn file(&self) -> &File {
         match self {
             Self::Socket(socket) => &socket.file,
+            Self::Anchor(anchor) => &anchor.file,
             Self::Epoll(set) => &set.file,
         }
     }
@@ -76,14 +95,16 @@ impl Entry {
     pub fn backing(&self) -> Backing {
         match self {
             Self::Socket(socket) => socket.backing(),
-            Self::Epoll(_) => Backing::Both,
+            Self::Anchor(anchor) if anchor.phase() != Phase::Managed => Backing::Kernel,
+            Self::Anchor(_) | Self::Epoll(_) => Backing::Both,
         }
     }
 
-    /// Readiness, without the kernel's part.
+    /// Readiness, without the kernel's part. A lane's cannot be told apart from that.
     pub fn events(&self) -> Events {
         match self {
             Self::Socket(socket) => socket.events(),
+            Self::Anchor(_) => 0,
             Self::Epoll(set) => set.events(),
         }
     }
@@ -92,6 +113,7 @@ impl Entry {
     pub fn needs_completions(&self) -> bool {
         match self {
             Self::Socket(socket) => socket.mode() == Mode::Connected,
+            Self::Anchor(anchor) => anchor.phase() == Phase::Managed,
             Self::Epoll(_) => true,
         }
     }
@@ -105,13 +127,44 @@ fn slot(fd: RawFd) -> Option<&'static Slot> {
 
 /// The whole cost of a hook for a descriptor that is not ours. It needs no guard.
 #[inline]
+pub fn kind(fd: RawFd) -> Kind {
+    match slot(fd).map_or(0, |slot| slot.kind.load(Acquire)) {
+        0 => Kind::Foreign,
+        1 => Kind::Native,
+        2 => Kind::Watched,
+        3 => Kind::Managed,
+        _ => Kind::Plain,
+    }
+}
+
+/// Whether the descriptor is a socket or an epoll set that we know.
+#[inline]
 pub fn is_tracked(fd: RawFd) -> bool {
-    slot(fd).is_some_and(|slot| slot.is_used.load(Acquire))
+    kind(fd) != Kind::Foreign
 }
 
 #[inline]
 pub(super) fn get(fd: RawFd) -> Option<Entry> {
-    slot(fd).filter(|slot| slot.is_used.load(Acquire))?.entry.lock().clone()
+    slot(fd).filter(|slot| slot.kind.load(Acquire) != 0)?.entry.lock().clone()
+}
+
+/// Sets the kind of `fd`, if it is still this anchor's.
+pub(super) fn follow_phase(fd: RawFd, anchor: &Arc<Anchor>, phase: Phase) {
+    let kind = [Kind::Watched, Kind::Managed, Kind::Plain][phase as usize] as u8;
+    if let Some(slot) = slot(fd).filter(|slot| slot.kind.load(Relaxed) != kind)
+        && let Some(Entry::Anchor(own)) = &*slot.entry.lock()
+        && Arc::ptr_eq(own, anchor)
+    {
+        slot.kind.store(kind, Release);
+    }
+}
+
+/// Every descriptor that is an anchored socket.
+pub(super) fn anchors() -> impl Iterator<Item = (RawFd, Arc<Anchor>)> {
+    within(0, RawFd::MAX).filter_map(|fd| match get(fd)? {
+        Entry::Anchor(anchor) => Some((fd, anchor)),
+        _ => None,
+    })
 }
 
 #[inline]
@@ -128,10 +181,11 @@ pub(super) fn insert(fd: RawFd, entry: Entry) -> Result<()> {
     let page = pages.get(fd as usize / PAGE).ok_or(Errno::MFILE)?;
     let slot = &page.get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[fd as usize % PAGE];
     // The number may have been closed in a way that no hook sees.
-    remove(fd);
+    remove_closed(fd);
+    let kind = if matches!(entry, Entry::Anchor(_)) { Kind::Watched } else { Kind::Native };
     entry.file().fds.lock().push(fd);
     *slot.entry.lock() = Some(entry);
-    slot.is_used.store(true, Release);
+    slot.kind.store(kind as u8, Release);
     Ok(())
 }
 
@@ -140,11 +194,22 @@ pub(super) fn adopt(fd: OwnedFd, entry: Entry) -> Result<RawFd> {
     insert(fd.as_raw_fd(), entry).map(|()| kernel::release(fd))
 }
 
+/// Forgets a descriptor that has been closed out of our sight. Its number may be another file's by now.
+pub(super) fn remove_closed(fd: RawFd) {
+    if let Some(Entry::Anchor(anchor)) = get(fd) {
+        anchor.lose(fd);
+    }
+    remove(fd);
+}
+
 /// Forgets a descriptor that is about to be closed, and closes its file if it was the last.
 pub(super) fn remove(fd: RawFd) {
     let Some(slot) = slot(fd) else { return };
     let Some(entry) = slot.entry.lock().take() else { return };
-    slot.is_used.store(false, Release);
+    slot.kind.store(Kind::Foreign as u8, Release);
+    if let Entry::Anchor(anchor) = &entry {
+        anchor.release(fd);
+    }
     let file = entry.file();
     let mut fds = file.fds.lock();
     fds.retain(|other| *other != fd);
@@ -155,6 +220,7 @@ pub(super) fn remove(fd: RawFd) {
         items.iter().for_each(Item::forget);
         match &entry {
             Entry::Socket(socket) => socket.close(),
+            Entry::Anchor(_) => {}
             Entry::Epoll(set) => set.close(),
         }
         file.source.notify(ANY);
@@ -195,7 +261,7 @@ impl Handle {
     pub fn socket(&mut self) -> Outcome<Arc<Socket>> {
         match self.entry()? {
             Entry::Socket(socket) => Ok(socket),
-            Entry::Epoll(_) => Err(Stop::Pass),
+            _ => Err(Stop::Pass),
         }
     }
 }

@@ -56,6 +56,10 @@ pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Result<()> 
         .map(drop)
 }
 
+pub fn set_int(fd: RawFd, level: i32, name: i32, value: i32) -> Result<()> {
+    set_option(fd, level, name, &value.to_ne_bytes())
+}
+
 pub const fn interest(fd: RawFd, events: i16) -> pollfd {
     pollfd { fd, events, revents: 0 }
 }

@@ -11,8 +11,10 @@ pub mod packet;
 pub mod process;
 pub mod rdmacm;
 pub mod real;
+pub mod shared;
 pub mod signal;
 pub mod sockaddr;
+pub mod tcp;
 pub mod verbs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
@@ -52,6 +54,12 @@ pub fn errno() -> i32 {
 pub fn set_errno(value: i32) {
     // SAFETY: as in `errno`.
     unsafe { *libc::__errno_location() = value }
+}
+
+/// Bytes that nobody can guess.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).map(|_| bytes)
 }
 
 /// An error number from outside, where zero or nonsense becomes EIO.

@@ -32,12 +32,22 @@ pub struct Listing {
     birth: Birth,
 }
 
+/// Where our descriptors begin. The kernel's table grows to the highest in use, and fork copies all of it.
+fn floor() -> RawFd {
+    let ceiling = getrlimit(Resource::Nofile).current.map_or(4096, |limit| limit.min(4096)) as RawFd;
+    ceiling - ceiling / 8
+}
+
+/// Whether optional work may take a few more descriptors: ours stay within an eighth of the limit.
+pub fn has_room() -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (LISTED.lock().len() as u64) < limit / 8
+}
+
 impl Listing {
     /// Moves a descriptor that the caller owns, and updates the caller's record of it.
     pub fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
-        // The kernel's table grows to the highest number in use, and fork copies all of it.
-        let ceiling = getrlimit(Resource::Nofile).current.map_or(4096, |limit| limit.min(4096)) as RawFd;
-        let floor = ceiling - ceiling / 8;
+        let floor = floor();
         if *fd < floor
             && let Ok(high) = rustix::io::fcntl_dupfd_cloexec(kernel::borrow(*fd), floor)
         {
@@ -69,6 +79,12 @@ pub struct OwnFd(Listing);
 impl OwnFd {
     pub fn new(fd: OwnedFd, at_fork: AtFork) -> Self {
         Self(Listing::relocate(&mut fd.into_raw_fd(), at_fork))
+    }
+
+    /// Keeps one of the program's files open after the program has closed it.
+    pub fn duplicate(fd: RawFd) -> super::Result<Self> {
+        let from = |lowest| rustix::io::fcntl_dupfd_cloexec(kernel::borrow(fd), lowest);
+        from(floor()).or_else(|_| from(3)).map(|fd| Self::new(fd, AtFork::Close))
     }
 
     pub fn is_here(&self) -> bool {

@@ -1,4 +1,4 @@
-//! Unix socket pairs that carry fixed-size messages and descriptors between related processes.
+//! Unix sockets that carry fixed-size messages and descriptors between processes.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -6,12 +6,26 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::own_fd::{AtFork, OwnFd};
 use super::{Errno, Result};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const MAX_FDS: usize = 2;
+
+pub type Fds = SmallVec<[OwnedFd; MAX_FDS]>;
+
+/// Who made the other end of a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    /// 0 from outside this PID namespace.
+    pub process: u32,
+    pub user: u32,
+}
 
 /// One end. No call blocks: each gives EAGAIN instead, or EPIPE once the other end is closed.
 #[derive(Debug)]
@@ -19,9 +33,34 @@ pub struct Port(OwnFd);
 
 impl Port {
     pub fn pair(at_fork: AtFork) -> Result<(Self, Self)> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
         Ok((Self(OwnFd::new(a, at_fork)), Self(OwnFd::new(b, at_fork))))
+    }
+
+    fn at(name: &str) -> Result<(Self, SocketAddrUnix)> {
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+        Ok((Self(OwnFd::new(socket, AtFork::Close)), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+    }
+
+    /// Listens on an abstract name, which anybody in the network namespace may take or dial.
+    pub fn listen(name: &str) -> Result<Self> {
+        let (port, name) = Self::at(name)?;
+        net::bind(&port.0, &name).and_then(|()| net::listen(&port.0, 16)).map(|()| port)
+    }
+
+    pub fn dial(name: &str) -> Result<Self> {
+        let (port, name) = Self::at(name)?;
+        net::connect(&port.0, &name).map(|()| port)
+    }
+
+    pub fn accept(&self) -> Result<Self> {
+        net::accept_with(&self.0, FLAGS).map(|fd| Self(OwnFd::new(fd, AtFork::Close)))
+    }
+
+    pub fn credentials(&self) -> Result<Credentials> {
+        let mut ids = [0_u32; 3];
+        super::kernel::get_option(self.fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, ids.as_mut_bytes())?;
+        Ok(Credentials { process: ids[0], user: ids[1] })
     }
 
     pub fn fd(&self) -> RawFd {
@@ -29,10 +68,13 @@ impl Port {
     }
 
     pub fn send<T: IntoBytes + Immutable>(&self, message: &T, port: Option<&Self>) -> Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        self.send_fds(message, port.map(|port| port.0.as_fd()).as_slice())
+    }
+
+    pub fn send_fds<T: IntoBytes + Immutable>(&self, message: &T, fds: &[BorrowedFd<'_>]) -> Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        let fds: Option<[BorrowedFd; 1]> = port.map(|port| [port.0.as_fd()]);
-        if let Some(fds) = &fds {
+        if !fds.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(fds));
         }
         net::sendmsg(&self.0, &[IoSlice::new(message.as_bytes())], &mut control, SendFlags::NOSIGNAL)
@@ -40,27 +82,42 @@ impl Port {
     }
 
     pub fn receive<T: FromBytes + IntoBytes>(&self) -> Result<(T, Option<Self>)> {
-        self.read(RecvFlags::empty())
+        self.read(RecvFlags::empty()).map(Self::with_port)
     }
 
     /// Leaves the message for others. A port that came with it is duplicated.
     pub fn peek<T: FromBytes + IntoBytes>(&self) -> Result<(T, Option<Self>)> {
-        self.read(RecvFlags::PEEK)
+        self.read(RecvFlags::PEEK).map(Self::with_port)
     }
 
-    fn read<T: FromBytes + IntoBytes>(&self, flags: RecvFlags) -> Result<(T, Option<Self>)> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    pub fn receive_fds<T: FromBytes + IntoBytes>(&self) -> Result<(T, Fds)> {
+        self.read(RecvFlags::empty())
+    }
+
+    /// Discards one message, and any descriptors with it.
+    pub fn skip(&self) -> Result<()> {
+        match net::recv(&self.0, &mut [0; 1], RecvFlags::empty())? {
+            (0, _) => Err(Errno::PIPE),
+            _ => Ok(()),
+        }
+    }
+
+    fn with_port<T>((message, mut fds): (T, Fds)) -> (T, Option<Self>) {
+        (message, fds.pop().map(|fd| Self(OwnFd::new(fd, AtFork::Close))))
+    }
+
+    fn read<T: FromBytes + IntoBytes>(&self, flags: RecvFlags) -> Result<(T, Fds)> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut message = T::new_zeroed();
         let buffers = &mut [IoSliceMut::new(message.as_mut_bytes())];
         let len = net::recvmsg(&self.0, buffers, &mut control, flags | RecvFlags::CMSG_CLOEXEC)?.bytes;
-        let fd: Option<OwnedFd> = control.drain().find_map(|item| match item {
-            RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
-            _ => None,
-        });
-        if len != size_of::<T>() {
-            return Err(Errno::PIPE);
+        let mut fds = Fds::new();
+        for item in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = item {
+                fds.extend(rights);
+            }
         }
-        Ok((message, fd.map(|fd| Self(OwnFd::new(fd, AtFork::Close)))))
+        if len == size_of::<T>() { Ok((message, fds)) } else { Err(Errno::PIPE) }
     }
 }

@@ -3,16 +3,19 @@
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static PID: AtomicI32 = AtomicI32::new(0);
+static IS_CONFINED: AtomicBool = AtomicBool::new(false);
 
 /// Starts telling this process from its children. Only the first call does anything.
 pub fn follow_forks() {
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
-        PID.store(pid(), Relaxed);
+        if !IS_CONFINED.load(Relaxed) {
+            PID.store(pid(), Relaxed);
+        }
     }
     if PID.compare_exchange(0, pid(), Relaxed, Relaxed).is_ok() {
         // SAFETY: the handler only stores to atomics.
@@ -28,7 +31,52 @@ pub fn pid() -> i32 {
 /// Such a child must change nothing of ours.
 pub fn is_borrowed() -> bool {
     let owner = PID.load(Relaxed);
-    owner != 0 && owner != pid()
+    owner != 0 && !IS_CONFINED.load(Relaxed) && owner != pid()
+}
+
+/// A seccomp filter may from now on kill the process for any system call that is not the program's own.
+pub fn confine() {
+    IS_CONFINED.store(true, Relaxed);
+}
+
+/// The file name under which this library was loaded.
+pub fn library_name() -> &'static [u8] {
+    // SAFETY: all-zero is a valid `Dl_info`. The name lives as long as this library, which is never unloaded.
+    let path = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        let is_found =
+            libc::dladdr(library_name as *const c_void, &mut info) != 0 && !info.dli_fname.is_null();
+        if is_found { std::ffi::CStr::from_ptr(info.dli_fname).to_bytes() } else { &[] }
+    };
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+}
+
+/// Whether the program or one of its libraries exports this symbol.
+pub fn has_symbol(name: &std::ffi::CStr) -> bool {
+    // SAFETY: the name is a C string.
+    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.is_null()
+}
+
+/// False for the number that stands in for every user whom this user namespace cannot name.
+pub fn is_mapped_user(user: u32) -> bool {
+    let numbers = |path| {
+        let text = std::fs::read_to_string(path).unwrap_or_default();
+        text.split_whitespace().map_while(|word| word.parse().ok()).collect::<Vec<u32>>()
+    };
+    static OVERFLOW: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
+    let overflow = *OVERFLOW.get_or_init(|| numbers("/proc/sys/kernel/overflowuid").pop().unwrap_or(65534));
+    user != overflow || numbers("/proc/self/uid_map") == [0, 0, u32::MAX]
+}
+
+pub fn thread_id() -> i32 {
+    // SAFETY: gettid has no preconditions.
+    unsafe { libc::gettid() }
+}
+
+/// A thread that has been joined still counts in the kernel for a moment.
+pub fn has_thread(id: i32) -> bool {
+    // SAFETY: signal 0 sends nothing.
+    unsafe { libc::syscall(libc::SYS_tgkill, pid(), id, 0) == 0 }
 }
 
 /// The process in which something was made.

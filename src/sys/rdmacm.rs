@@ -48,6 +48,8 @@ pub struct Event {
     /// A negative error number, or a reject reason.
     pub status: i32,
     pub data: Vec<u8>,
+    /// In a request or a reply, the number of the peer's queue pair.
+    pub queue_pair: u32,
 }
 
 pub enum EventKind {
@@ -111,7 +113,8 @@ impl Channel {
                 (data, _) if data.is_null() => Vec::new(),
                 (data, len) => std::slice::from_raw_parts(data.cast(), len.into()).to_vec(),
             };
-            let event = Event { key: id.as_ref().context.addr() as u64, kind, status: event.status, data };
+            let (key, queue_pair) = (id.as_ref().context.addr() as u64, event.param.conn.qp_num);
+            let event = Event { key, kind, status: event.status, data, queue_pair };
             (self.library.rdma_ack_cm_event)(raw);
             Ok(event)
         }
@@ -145,7 +148,14 @@ pub enum QpState {
     ReadyToSend,
 }
 
-/// A listener or one end of a connection, in the port space that rsocket uses.
+/// Each has ports of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortSpace {
+    Rsocket,
+    Lanes,
+}
+
+/// A listener or one end of a connection.
 pub struct Id {
     channel: Arc<Channel>,
     raw: NonNull<rdma_cm_id>,
@@ -156,11 +166,11 @@ pub struct Id {
 unsafe impl Send for Id {}
 
 impl Id {
-    pub fn new(channel: &Arc<Channel>, key: u64) -> Result<Self> {
-        let mut raw = null_mut();
+    pub fn new(channel: &Arc<Channel>, key: u64, space: PortSpace) -> Result<Self> {
+        let (mut raw, space) = (null_mut(), if space == PortSpace::Lanes { RDMA_PS_IB } else { RDMA_PS_TCP });
         // SAFETY: the channel exists.
         check(unsafe {
-            (channel.library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, null_mut(), RDMA_PS_TCP)
+            (channel.library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, null_mut(), space)
         })?;
         let mut id = Self::own(channel, check_pointer(raw)?);
         id.set_key(key);
@@ -296,6 +306,12 @@ impl Id {
     pub fn establish(&mut self) -> Result<()> {
         // SAFETY: the id exists.
         self.call(|library, id| unsafe { (library.rdma_establish)(id) })
+    }
+
+    /// The kernel repeats its message for about a minute, but only while the id exists.
+    pub fn disconnect(&mut self) -> Result<()> {
+        // SAFETY: the id exists.
+        self.call(|library, id| unsafe { (library.rdma_disconnect)(id) })
     }
 
     pub fn reject(&mut self) {

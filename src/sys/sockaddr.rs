@@ -86,6 +86,35 @@ pub fn wildcard(is_v6: bool, port: u16) -> SocketAddr {
     if is_v6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { (Ipv4Addr::UNSPECIFIED, port).into() }
 }
 
+/// Whether `peer` is in the subnet of this host's address `local`.
+pub fn is_on_link(local: IpAddr, peer: IpAddr) -> bool {
+    let bits = |ip: IpAddr| match ip {
+        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    let (mut list, mut is_on_link) = (std::ptr::null_mut(), false);
+    // SAFETY: the list and its addresses, each as long as its family says, are valid until it is freed.
+    unsafe {
+        let read = |address: *mut libc::sockaddr| {
+            let len = match i32::from(address.as_ref()?.sa_family) {
+                libc::AF_INET => V4_LEN,
+                libc::AF_INET6 => V6_SHORT_LEN,
+                _ => return None,
+            };
+            parse(std::slice::from_raw_parts(address.cast(), len)).ok().map(|address| address.ip())
+        };
+        if libc::getifaddrs(&mut list) != 0 {
+            return false;
+        }
+        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            is_on_link |= read(entry.ifa_addr) == Some(local)
+                && read(entry.ifa_netmask).is_some_and(|mask| (bits(local) ^ bits(peer)) & bits(mask) == 0);
+        }
+        libc::freeifaddrs(list);
+    }
+    is_on_link
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

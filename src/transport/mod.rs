@@ -1,6 +1,10 @@
 //! The back ends that carry a connected socket's bytes.
 
+pub mod lane;
+mod link;
+mod parts;
 pub mod rdma;
+mod shm;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -7,12 +7,31 @@ use libc::{sockaddr, socklen_t};
 
 use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
-use crate::socket::{self, Policy, connect as connection, descriptor, listen as listener, options, table};
+use crate::socket::{
+    self, Policy, anchor, connect as connection, descriptor, listen as listener, options, table,
+};
 use crate::sys::Errno;
 use crate::sys::sockaddr::RawAddress;
 
-pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
-    finish(socket::create(domain, kind, protocol, socket::preload_policy()?))
+/// `real` makes the call itself.
+pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    let native =
+        socket::preload_policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
+    native.unwrap_or_else(|| {
+        let fd = real();
+        if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchor::is_enabled() {
+            anchor::watch(fd, None);
+        }
+        fd
+    })
+}
+
+/// Completes an `accept` of the C library's, which has returned `fd`.
+pub fn after_accept(listener: c_int, fd: c_int) -> c_int {
+    if fd >= 0 && anchor::is_enabled() {
+        anchor::watch(fd, Some(listener));
+    }
+    fd
 }
 
 pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
@@ -136,7 +155,7 @@ pub unsafe fn ioctl(
     // The kernel looks at the low half only, and programs pass it as an int.
     let is = |known: libc::Ioctl| request as u32 == known as u32;
     on(fd, || {
-        if is(libc::FIONBIO) {
+        if is(libc::FIONBIO) || is(libc::FIOASYNC) {
             return options::change_flags(fd, || checked(real()));
         }
         if !is(libc::FIONREAD) && !is(libc::TIOCOUTQ) && request as u32 != SIOCOUTQNSD {

@@ -8,13 +8,14 @@ use smallvec::SmallVec;
 
 use super::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
+use crate::socket::file_source::FileSource;
 use crate::socket::io;
 use crate::sys::Errno;
 
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
 
-/// The kernel's own socket is not connected, so for a connection of ours it must not be the one to
-/// complain of a bad buffer.
+/// The kernel does not have the bytes of a connection of ours, so it must not be the one to complain of a
+/// bad buffer.
 #[cold]
 fn bad_buffer(fd: c_int, errno: Errno) -> Stop {
     if crate::socket::is_connected(fd) { errno.into() } else { Stop::Pass }
@@ -66,12 +67,12 @@ pub unsafe fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) 
 }
 
 #[inline]
-pub unsafe fn writev(fd: c_int, start: *const iovec, count: c_int) -> Option<ssize_t> {
+pub unsafe fn writev(fd: c_int, start: *const iovec, count: c_int, flags: c_int) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
     on(fd, || match unsafe { vectors(fd, start, count as usize, Errno::INVAL) }? {
         vectors if vectors.iter().all(|vector| vector.iov_len == 0) => Err(Stop::Pass),
         // SAFETY: the caller's contract.
-        vectors => unsafe { gather(fd, vectors, 0) },
+        vectors => unsafe { gather(fd, vectors, flags) },
     })
 }
 
@@ -129,7 +130,7 @@ pub unsafe fn sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size
         let offset = unsafe { offset.as_mut() };
         let start =
             offset.as_deref().map(|start| u64::try_from(*start).map_err(|_| Stop::Pass)).transpose()?;
-        let sent = io::send_file(fd, file, start, count)?;
+        let sent = io::send_file(fd, FileSource::new(file, start, count))?;
         offset.into_iter().for_each(|offset| *offset += sent as off64_t);
         Ok(sent as ssize_t)
     })
@@ -149,12 +150,12 @@ pub unsafe fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> Option<ssize_
 }
 
 #[inline]
-pub unsafe fn readv(fd: c_int, start: *const iovec, count: c_int) -> Option<ssize_t> {
+pub unsafe fn readv(fd: c_int, start: *const iovec, count: c_int, flags: c_int) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
     on(fd, || match unsafe { vectors(fd, start, count as usize, Errno::INVAL) }? {
         vectors if vectors.iter().all(|vector| vector.iov_len == 0) => Err(Stop::Pass),
         // SAFETY: the caller's contract.
-        vectors => unsafe { scatter(fd, vectors, 0) },
+        vectors => unsafe { scatter(fd, vectors, flags) },
     })
 }
 

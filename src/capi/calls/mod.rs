@@ -8,18 +8,23 @@
 
 mod connection;
 mod data;
+mod exposure;
 mod process;
 mod readiness;
+mod visits;
 
 use std::ffi::{c_int, c_void};
 
 pub use connection::*;
 pub use data::*;
+pub use exposure::*;
 pub use process::*;
 pub use readiness::*;
+pub use visits::*;
 
 use crate::runtime::{Outcome, Stop};
 use crate::socket::table;
+pub use crate::socket::table::is_tracked;
 use crate::sys::{self, Errno};
 
 /// The one place where errno is set.

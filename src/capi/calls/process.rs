@@ -1,17 +1,18 @@
-//! Calls about the process: signal handlers, credentials, exec and exit.
+//! Calls about the process: signal handlers, credentials and exit.
 
 use std::ffi::c_int;
 
 use libc::sighandler_t;
 
 use super::finish;
+use crate::config::Transport;
 use crate::runtime::{progress, signals};
-use crate::socket::{self, lifecycle};
+use crate::socket::{self, anchor, lifecycle};
 use crate::sys;
 
 /// Whether the preload takes any interest in this process. The first call reads the settings.
 pub fn is_active() -> bool {
-    socket::preload_policy().is_some()
+    socket::preload_transport() != Transport::Tcp
 }
 
 pub unsafe fn sigaction(
@@ -19,7 +20,7 @@ pub unsafe fn sigaction(
     new: *const libc::sigaction,
     old: *mut libc::sigaction,
 ) -> Option<c_int> {
-    socket::preload_policy()?;
+    is_active().then_some(())?;
     // SAFETY: the caller's contract.
     unsafe {
         finish(signals::install(signal, new.as_ref().copied()).map(|before| {
@@ -39,14 +40,11 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     if sys::process::is_borrowed() {
         return real();
     }
+    anchor::expose::before_new_credentials();
     let before = sys::errno();
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });
     result
-}
-
-pub fn before_exec() {
-    lifecycle::settle(false);
 }
 
 pub fn before_exit() {

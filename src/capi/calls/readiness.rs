@@ -32,6 +32,21 @@ pub(super) unsafe fn to_duration(time: *const timespec) -> Outcome<Option<Durati
     }
 }
 
+/// `None` for a bad value.
+pub unsafe fn from_timespec(time: *const timespec) -> Option<Option<Duration>> {
+    // SAFETY: the caller's contract.
+    unsafe { to_duration(time) }.ok()
+}
+
+/// The caller's array, if it has a descriptor of ours.
+#[inline]
+pub(super) unsafe fn polled<'a>(fds: *mut pollfd, count: nfds_t) -> Option<&'a mut [pollfd]> {
+    // More than the kernel would ever take.
+    let count = usize::try_from(count).ok().filter(|count| *count <= 1 << 22)?;
+    // SAFETY: the caller's contract.
+    unsafe { slice_mut(fds, count) }.ok().filter(|fds| fds.iter().any(|fd| table::is_tracked(fd.fd)))
+}
+
 #[inline]
 unsafe fn poll_for(
     fds: *mut pollfd,
@@ -39,11 +54,8 @@ unsafe fn poll_for(
     timeout: Option<Duration>,
     mask: *const sigset_t,
 ) -> Option<c_int> {
-    // More than the kernel would ever take.
-    let count = usize::try_from(count).ok().filter(|count| *count <= 1 << 22)?;
     // SAFETY: the caller's contract.
-    let (fds, mask) = unsafe { (slice_mut(fds, count).ok()?, mask.as_ref()) };
-    fds.iter().find(|fd| table::is_tracked(fd.fd))?;
+    let (fds, mask) = unsafe { (polled(fds, count)?, mask.as_ref()) };
     finish(socket::poll::poll(fds, timeout, mask).map(|ready| ready as c_int))
 }
 
@@ -66,12 +78,10 @@ pub unsafe fn ppoll(
 
 /// The sets may be longer than an `fd_set`, or shorter than `count` where the process has no such
 /// descriptors, so they are read a word at a time and no further than the kernel would.
-unsafe fn select_for(
+pub(super) unsafe fn selected(
     count: c_int,
     sets: [*mut fd_set; 3],
-    timeout: Option<Duration>,
-    mask: *const sigset_t,
-) -> Outcome<c_int> {
+) -> Outcome<(usize, SmallVec<[pollfd; 32]>)> {
     let count = socket::descriptor::select_limit(usize::try_from(count).map_err(|_| Stop::Pass)?)
         .ok_or(Stop::Pass)?;
     let sets = sets.map(|set| set.cast::<c_ulong>());
@@ -83,8 +93,19 @@ unsafe fn select_for(
         sets.iter().zip(SELECT_SETS).filter(|(set, _)| has(**set, fd)).fold(0, |all, (_, (ask, _))| all | ask)
     };
     let wanted = (0..count).map(|fd| pollfd { fd: fd as c_int, events: asked(fd), revents: 0 });
-    let mut fds: SmallVec<[pollfd; 32]> = wanted.filter(|fd| fd.events != 0).collect();
+    let fds: SmallVec<[pollfd; 32]> = wanted.filter(|fd| fd.events != 0).collect();
     fds.iter().find(|fd| table::is_tracked(fd.fd)).ok_or(Stop::Pass)?;
+    Ok((count, fds))
+}
+
+unsafe fn select_for(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    timeout: Option<Duration>,
+    mask: *const sigset_t,
+) -> Outcome<c_int> {
+    // SAFETY: the caller's contract.
+    let (count, mut fds) = unsafe { selected(count, sets) }?;
     let counts = |fd: &pollfd, (ask, ready): (i16, i16)| fd.events & ask != 0 && fd.revents & ready != 0;
     let start = Instant::now();
     loop {
@@ -102,8 +123,8 @@ unsafe fn select_for(
     }
     let mut total = 0;
     for (set, kind) in sets.into_iter().zip(SELECT_SETS).filter(|(set, _)| !set.is_null()) {
-        // SAFETY: as above.
-        let words = unsafe { slice_mut(set, count.div_ceil(WORD)) }?;
+        // SAFETY: as in `selected`.
+        let words = unsafe { slice_mut(set.cast::<c_ulong>(), count.div_ceil(WORD)) }?;
         words.fill(0);
         for fd in fds.iter().filter(|fd| counts(fd, kind)).map(|fd| fd.fd as usize) {
             words[fd / WORD] |= 1 << (fd % WORD);
@@ -148,7 +169,7 @@ pub unsafe fn pselect(
 }
 
 pub fn epoll_create1(flags: c_int) -> Option<c_int> {
-    socket::preload_policy().and_then(|_| api_epoll_create(flags))
+    if super::is_active() { api_epoll_create(flags) } else { None }
 }
 
 pub(in crate::capi) fn api_epoll_create(flags: c_int) -> Option<c_int> {
@@ -181,15 +202,4 @@ pub unsafe fn epoll_pwait(
         let (events, mask) = unsafe { (slice_mut(events, count)?, mask.as_ref()) };
         epoll::wait(set, events, timeout, mask).map(|ready| ready as c_int)
     })
-}
-
-pub unsafe fn epoll_pwait2(
-    set: c_int,
-    events: *mut epoll_event,
-    count: c_int,
-    timeout: *const timespec,
-    mask: *const sigset_t,
-) -> Option<c_int> {
-    // SAFETY: the caller's contract.
-    unsafe { epoll_pwait(set, events, count, to_duration(timeout).ok()?, mask) }
 }

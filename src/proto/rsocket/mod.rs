@@ -4,6 +4,7 @@
 //! the work requests that it hands back (`poll_*`). Buffers come through [`Memory`], so the same code
 //! runs on registered memory and in the simulator.
 
+mod mailbox;
 mod memory;
 mod receiver;
 mod sender;
@@ -12,6 +13,7 @@ mod stream;
 mod tests;
 mod wire;
 
+pub use mailbox::Note;
 pub use memory::{Access, Block, Memory};
 pub use stream::{Arrival, Config, Mode, Operation, Peer, Post, SPARE_RECEIVES, Stream};
 pub use wire::{Endian, HELLO_LEN, Hello, Region};

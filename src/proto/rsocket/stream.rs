@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::mailbox::{self, Mailbox, Note};
 use super::receiver::Receiver;
 use super::sender::{Sender, TABLE_ENTRIES};
 use super::wire::{ENTRY_LEN, EXTENSION, Message};
@@ -19,11 +20,12 @@ const CONGESTED: u16 = 3 * SIGNAL_EVERY;
 /// How long a closed stream waits for the peer's device to take its last messages.
 pub const LINGER: Duration = Duration::from_secs(30);
 
-// The control block: our table, then the entries that we are writing to the peer's table, then in
-// message mode one word for each posted receive.
+// The control block: our table, then the entries that we are writing to the peer's table, then the
+// mailbox, then in message mode one word for each posted receive.
 const STAGING: usize = TABLE_ENTRIES * ENTRY_LEN;
 const STAGING_ENTRIES: u64 = 4;
-const RECEIVE_WORDS: usize = STAGING + STAGING_ENTRIES as usize * ENTRY_LEN;
+const MAILBOX: usize = STAGING + STAGING_ENTRIES as usize * ENTRY_LEN;
+const RECEIVE_WORDS: usize = MAILBOX + mailbox::LEN;
 
 /// How a message word travels. Each end takes this from its own device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +93,7 @@ pub enum Peer {
 struct Mark {
     requests: u16,
     offset: u64,
+    ends_note: bool,
 }
 
 pub struct Stream<M: Memory> {
@@ -98,6 +101,7 @@ pub struct Stream<M: Memory> {
     control: M::Block,
     sender: Sender<M::Block>,
     receiver: Receiver<M::Block>,
+    mailbox: Mailbox,
     memory: M,
     hello: Hello,
     peer_hello: Option<Hello>,
@@ -150,6 +154,7 @@ impl<M: Memory> Stream<M> {
             control,
             sender,
             receiver,
+            mailbox: Mailbox::new(MAILBOX),
             memory,
             hello: Hello {
                 endian: config.endian,
@@ -240,6 +245,7 @@ impl<M: Memory> Stream<M> {
             Message::Shutdown if self.peer == Peer::Open => self.peer = Peer::Shut,
             Message::Disconnect => self.handle_peer_gone(Peer::Closed),
             Message::Reset => self.handle_peer_gone(Peer::Reset { complete: self.peer != Peer::Open }),
+            Message::Note => self.mailbox.handle_arrival(&self.control),
             Message::Shutdown | Message::Ignored => {}
         }
         Ok(())
@@ -270,6 +276,9 @@ impl<M: Memory> Stream<M> {
         if let Some(mark) = self.marks.pop_front() {
             self.in_flight -= mark.requests;
             self.sender.handle_completed(mark.offset);
+            if mark.ends_note {
+                self.mailbox.handle_delivered();
+            }
         }
     }
 
@@ -343,6 +352,12 @@ impl<M: Memory> Stream<M> {
             return Some(self.message(Message::Data(segment.source.len), segment.source, segment.target));
         }
         if self.sender.unposted() == 0
+            && let Some(peer) = &self.peer_hello
+            && let Some((source, target)) = self.mailbox.poll_post(&mut self.control, peer.table)
+        {
+            return Some(self.message(Message::Note, source, target));
+        }
+        if self.sender.unposted() == 0
             && let Some(message) = self.trailers.pop_front()
         {
             return Some(self.message(message, none, none));
@@ -379,7 +394,12 @@ impl<M: Memory> Stream<M> {
                 Operation::Write
             }
         };
-        self.request(operation, source, target, message == Message::Disconnect)
+        let ends_note = message == Message::Note && operation != Operation::Write;
+        let post = self.request(operation, source, target, ends_note || message == Message::Disconnect);
+        if ends_note && let Some(mark) = self.marks.back_mut() {
+            mark.ends_note = true;
+        }
+        post
     }
 
     /// Signals often enough that a full send queue or a full ring always has a completion coming.
@@ -391,7 +411,11 @@ impl<M: Memory> Stream<M> {
             || self.unsignalled >= SIGNAL_EVERY.min(self.config.send_depth / 2)
             || offset - self.signalled_offset >= self.sender.ring_size() as u64 / 4;
         if signalled {
-            self.marks.push_back(Mark { requests: std::mem::take(&mut self.unsignalled), offset });
+            self.marks.push_back(Mark {
+                requests: std::mem::take(&mut self.unsignalled),
+                offset,
+                ends_note: false,
+            });
             self.signalled_offset = offset;
         }
         Post { operation, source, target, signalled }
@@ -404,6 +428,16 @@ impl<M: Memory> Stream<M> {
         } else {
             self.sender.write(&mut self.memory, data)
         }
+    }
+
+    /// Sends a note after the data already written, in place of any that has not left yet.
+    pub fn set_note(&mut self, note: Note) {
+        self.mailbox.set(note);
+    }
+
+    /// Whether our last note has reached the peer's device, and the peer's latest note.
+    pub fn notes(&self) -> (bool, Option<Note>) {
+        self.mailbox.state()
     }
 
     /// Copies unread bytes from `skip` onwards, consuming nothing.

@@ -176,6 +176,8 @@ pub enum Message {
     Shutdown,
     /// The sender has thrown data away. Only rsock sends it, just before `Disconnect`.
     Reset,
+    /// A note has been written to the next slot. Only lanes send it.
+    Note,
     /// A word that every implementation skips.
     Ignored,
 }
@@ -192,6 +194,7 @@ impl Message {
             (7, 0) => Self::Disconnect,
             (7, 2) => Self::Shutdown,
             (7, 3) => Self::Reset,
+            (7, 4) => Self::Note,
             (2 | 7, _) => Self::Ignored,
             _ => return None,
         })
@@ -206,6 +209,7 @@ impl Message {
             Self::Disconnect => (7, 0),
             Self::Shutdown => (7, 2),
             Self::Reset => (7, 3),
+            Self::Note => (7, 4),
         };
         opcode << PAYLOAD_BITS | payload
     }

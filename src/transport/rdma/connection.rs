@@ -1,5 +1,6 @@
 //! A stream on a real queue pair: it carries out what the state machine asks, and tells the watchers.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -12,15 +13,16 @@ use super::{ENGINE, Engine, Key};
 use crate::cm::Endpoints;
 use crate::proto::pacer::Pacer;
 use crate::proto::rsocket::{
-    Arrival, Config, Endian, HELLO_LEN, Hello, Mode, Operation, Post, Region, SPARE_RECEIVES, Stream,
+    Arrival, Config, Endian, HELLO_LEN, Hello, Mode, Note, Operation, Post, Region, SPARE_RECEIVES, Stream,
 };
-use crate::runtime::notify::{ANY, READABLE, Source, WRITABLE};
-use crate::runtime::progress;
+use crate::runtime::notify::{ANY, NOTED, READABLE, Source, WRITABLE};
+use crate::runtime::progress::{self, Backend};
 use crate::status;
 use crate::sys::process::Birth;
 use crate::sys::verbs::{Capacity, Completion, Opcode, Outcome, QueuePair, SendRequest, Span};
 use crate::sys::{Errno, Lock, Result};
-use crate::transport::{Description, Status, Take, Transport, Tuning};
+use crate::transport::parts::{window, window_mut};
+use crate::transport::{Description, Peer, Status, Take, Transport, Tuning};
 
 const MIN_QUEUE: u32 = 16;
 /// Merging keeps the number of requests in flight low, so a deeper send queue would only cost memory.
@@ -37,6 +39,7 @@ pub struct Connection {
     source: Arc<Source>,
     description: Description,
     seat: Seat,
+    is_peer_in_reach: AtomicBool,
     inner: Lock<Inner>,
 }
 
@@ -107,6 +110,7 @@ impl Connection {
                 tuning,
             },
             seat,
+            is_peer_in_reach: AtomicBool::new(false),
             inner: Lock::new(inner),
         });
         connection.device.join(key, connection.clone());
@@ -163,6 +167,43 @@ impl Connection {
         }
     }
 
+    /// The peer's kernel has said, or confirmed, that the connection is over.
+    pub fn handle_disconnect(&self) {
+        self.is_peer_in_reach.store(true, SeqCst);
+        self.source.notify(NOTED);
+    }
+
+    pub fn is_peer_in_reach(&self) -> bool {
+        self.is_peer_in_reach.load(SeqCst)
+    }
+
+    /// Whether it ended with neither side closing it.
+    pub fn was_cut(&self) -> bool {
+        let inner = self.inner.lock();
+        !inner.stream.is_closed() && inner.stream.peer() == Peer::Reset { complete: false }
+    }
+
+    pub fn set_note(&self, note: Note) {
+        self.update(|inner| inner.stream.set_note(note));
+    }
+
+    /// Whether our last note has been delivered, and the peer's latest.
+    pub fn notes(&self) -> (bool, Option<Note>) {
+        self.inner.lock().stream.notes()
+    }
+
+    /// Consumes up to `len` bytes unread.
+    pub fn discard(&self, len: usize) -> usize {
+        self.update(|inner| inner.stream.consume(len))
+    }
+
+    /// If not, watchers are told when it is.
+    pub fn is_writable(&self) -> bool {
+        let mut inner = self.inner.lock();
+        inner.is_blocked |= !inner.stream.is_writable();
+        inner.stream.is_writable()
+    }
+
     pub fn fail(&self) {
         self.update(|inner| inner.has_failed = true);
     }
@@ -202,12 +243,16 @@ impl Connection {
     #[inline]
     fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = self.inner.lock();
-        let before = (inner.stream.unread(), inner.stream.peer(), inner.is_spent());
+        let before = (inner.stream.unread(), inner.stream.peer(), inner.is_spent(), inner.stream.notes());
         let result = change(&mut inner);
         inner.transmit(true);
         let mut events = if inner.stream.peer() == before.1 { 0 } else { ANY };
         if inner.stream.unread() > before.0 {
             events |= READABLE;
+        }
+        let notes = inner.stream.notes();
+        if (notes.0 && !before.3.0) || notes.1 != before.3.1 {
+            events |= NOTED;
         }
         if inner.is_blocked && inner.stream.is_writable() {
             inner.is_blocked = false;
@@ -330,12 +375,10 @@ fn to_request(post: Post) -> SendRequest {
 }
 
 impl Transport for Connection {
-    fn send(&self, data: &[&[u8]], mut skip: usize) -> (usize, Status) {
+    fn send(&self, data: &[&[u8]], skip: usize) -> (usize, Status) {
         let mut inner = self.inner.lock();
         let (was_spent, mut sent) = (inner.is_spent(), 0);
-        'parts: for part in data {
-            let mut rest = part.get(skip..).unwrap_or_default();
-            skip = skip.saturating_sub(part.len());
+        'parts: for mut rest in window(data, skip, usize::MAX) {
             while !rest.is_empty() {
                 if inner.stream.unposted() >= MERGE_LIMIT {
                     inner.transmit(true);
@@ -355,23 +398,20 @@ impl Transport for Connection {
         // A program that only writes would otherwise never see its completions or the peer's credits.
         if std::mem::take(&mut inner.should_reap) {
             drop(inner);
-            progress::drive();
+            progress::attend();
+            self.engine.drive();
         }
         (sent, status)
     }
 
-    fn receive(&self, into: &mut [&mut [u8]], mut skip: usize, take: Take) -> (usize, Status) {
+    fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status) {
         let mut inner = self.inner.lock();
         let mut got = 0;
-        for part in into {
-            let len = part.len();
-            let part = part.get_mut(skip..).unwrap_or_default();
-            skip = skip.saturating_sub(len);
-            let len = part.len().min(inner.stream.unread() - got);
-            if take.copy && len > 0 {
-                inner.stream.peek(got, &mut part[..len]);
+        for part in window_mut(into, skip, inner.stream.unread()) {
+            if take.copy {
+                inner.stream.peek(got, part);
             }
-            got += len;
+            got += part.len();
         }
         if take.consume && got > 0 {
             let was_spent = inner.is_spent();

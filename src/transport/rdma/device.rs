@@ -48,6 +48,7 @@ pub struct Device {
     queues: Lock<Queues>,
     /// It takes no new connections, and is closed once the last has gone.
     is_retired: AtomicBool,
+    is_removed: AtomicBool,
     is_dead: AtomicBool,
     has_rung: AtomicBool,
 }
@@ -55,13 +56,14 @@ pub struct Device {
 impl Device {
     pub fn open(name: &DeviceName) -> Result<Self> {
         let context = Context::open(name)?;
-        let (is_retired, is_dead, has_rung) = Default::default();
+        let (is_retired, is_removed, is_dead, has_rung) = Default::default();
         Ok(Self {
             name: *name,
             pool: Pool::new(&context),
             context,
             queues: Lock::default(),
             is_retired,
+            is_removed,
             is_dead,
             has_rung,
         })
@@ -73,6 +75,16 @@ impl Device {
 
     pub fn retire(&self) {
         self.is_retired.store(true, SeqCst);
+    }
+
+    /// The kernel has removed it.
+    pub fn lose(&self) {
+        self.retire();
+        self.is_removed.store(true, SeqCst);
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.is_removed.load(SeqCst) || self.is_dead.load(SeqCst)
     }
 
     pub fn is_spent(&self) -> bool {

@@ -114,11 +114,15 @@ impl Manager {
 
     pub(super) fn expire_dial(&mut self, key: Key, now: Instant) {
         let Some(dialing) = self.dials.get(&key) else { return };
+        self.remember_silence(dialing.peer.ip(), now);
+        self.finish_dial(key, Err(Errno::TIMEDOUT));
+    }
+
+    pub(super) fn remember_silence(&mut self, host: IpAddr, now: Instant) {
         self.silent.retain(|_, until| *until > now);
         if self.silent.len() < MAX_SILENT_HOSTS {
-            self.silent.insert(dialing.peer.ip(), now + SILENCE_MEMORY);
+            self.silent.insert(host, now + SILENCE_MEMORY);
         }
-        self.finish_dial(key, Err(Errno::TIMEDOUT));
     }
 
     fn finish_dial(&mut self, key: Key, outcome: Result<Arc<Connection>>) {

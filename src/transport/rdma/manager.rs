@@ -1,28 +1,32 @@
 //! The connection manager's event loop, and the connections that it has opened.
 //!
-//! `dial`, `desk` and `prefork` add the parts for connecting, listening and sharing a listener.
+//! `dial`, `desk`, `prefork` and `meeting` add the parts for connecting, listening, sharing a listener and
+//! setting up lanes.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libc::{POLLIN, pollfd};
 
 use super::connection::Connection;
 use super::desk::Desk;
 use super::dial::{Dialing, Report};
+use super::meeting::{Attempt, Door, Meeting};
 use super::prefork::{Link, Loan};
-use super::timers::Timers;
 use super::{ENGINE, Key, new_key};
-use crate::cm::{Channel, Event, EventKind, Id};
-use crate::runtime::progress::{self, PollSet};
+use crate::cm::{Channel, Event, EventKind, Id, PortSpace};
+use crate::runtime::progress::{self, Place, PollSet};
+use crate::runtime::timers::Timers;
 use crate::status;
 use crate::sys::{Errno, Result, kernel};
 use crate::transport::Transport;
 
 /// Events handled in one turn, so that a flood of requests cannot keep the lock for long.
 const EVENTS_PER_TURN: usize = 32;
+/// The kernel gives up on a disconnect before this.
+const PARTING_LIMIT: Duration = Duration::from_secs(120);
 
 /// The local side of a listener or a connection.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +62,8 @@ impl Drop for Reservation {
 /// Who holds a connection's id.
 pub(super) enum Control {
     Own(Id),
+    /// We do, and the peer must hear if the connection fails, so that both look for a new one.
+    Lane(Id),
     /// The process that owns the listener does, at the other end of this link.
     Borrowed {
         link: Key,
@@ -86,17 +92,30 @@ pub(super) struct Manager {
     pub desks: BTreeMap<Key, Desk>,
     pub loans: BTreeMap<Key, Loan>,
     pub links: BTreeMap<Key, Link>,
+    pub meetings: BTreeMap<Key, Meeting>,
+    pub attempts: BTreeMap<Key, Attempt>,
+    pub doors: BTreeMap<SocketAddr, Door>,
+    /// Failed links whose peer has not confirmed the disconnect.
+    parting: BTreeMap<Key, (Id, Arc<Connection>)>,
 }
 
 impl Manager {
+    pub fn new_id(&mut self, key: Key, space: PortSpace) -> Result<Id> {
+        let channel = self.channel.take().map_or_else(Channel::new, Ok)?;
+        Id::new(self.channel.insert(channel), key, space)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.dials.is_empty() && self.desks.is_empty() && self.links.is_empty() && self.meetings.is_empty()
+    }
+
     /// An id bound to `local`: the reserved one if this process holds it, else a new one.
     pub fn bind(&mut self, key: Key, local: Local, reservation: Option<&Reservation>) -> Result<Id> {
         let mut id = match reservation.and_then(|reservation| self.reserved.remove(&reservation.key)) {
             Some(id) => id,
             None => {
                 self.release_deserted_ports();
-                let channel = self.channel.take().map_or_else(Channel::new, Ok)?;
-                let mut id = Id::new(self.channel.insert(channel), key)?;
+                let mut id = self.new_id(key, PortSpace::Rsocket)?;
                 if local.reuse_address {
                     id.set_reuse_address()?;
                 }
@@ -116,7 +135,7 @@ impl Manager {
 
     /// Makes sure that the progress thread runs, and that it sees what has just changed.
     pub fn wake(&self) -> Result<()> {
-        progress::start(ENGINE.get())?;
+        progress::start(Place::Rdma, ENGINE.get())?;
         progress::kick();
         Ok(())
     }
@@ -135,6 +154,8 @@ impl Manager {
             self.expire_dial(key, now);
             self.expire_loan(key);
             self.run_desk(key);
+            self.run_meeting(key, now);
+            self.parting.remove(&key);
         }
         watch.extend(self.channel.as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));
         self.watch_workers(watch);
@@ -157,16 +178,32 @@ impl Manager {
         if self.dials.contains_key(&key) {
             return self.advance_dial(event);
         }
+        if self.attempts.get(&key).is_some_and(|attempt| attempt.connector.is_some()) {
+            return self.advance_attempt(event);
+        }
+        let door = || self.doors.iter().find(|(_, door)| door.key == key).map(|(address, _)| *address);
         match event.kind {
-            EventKind::Request(id) => self.take_request(key, id, &event.data),
+            EventKind::Request(id) => match door() {
+                Some(door) => self.take_dial(door, id, &event.data, event.queue_pair),
+                None => self.take_request(key, id, &event.data),
+            },
             EventKind::Established => self.established(key),
             EventKind::DeviceRemoved => {
-                self.open.get(&key).into_iter().for_each(|open| open.connection.device.retire());
+                self.open.get(&key).into_iter().for_each(|open| open.connection.device.lose());
+                self.doors.retain(|_, door| door.key != key);
                 self.reserved.remove(&key);
                 self.lose_port(key);
                 self.end(key);
+                self.parting.remove(&key);
             }
-            EventKind::Disconnected | EventKind::Rejected | EventKind::Failed => self.end(key),
+            EventKind::Disconnected | EventKind::Rejected | EventKind::Failed => {
+                self.end(key);
+                if let Some((_, connection)) = self.parting.remove(&key) {
+                    self.timers.set(key, None);
+                    // After a time-out the status says so.
+                    (event.status == 0).then(|| connection.handle_disconnect());
+                }
+            }
             _ => {}
         }
     }
@@ -186,6 +223,7 @@ impl Manager {
             Ok(deadline) => {
                 self.timers.set(key, deadline);
                 self.hand_over(key);
+                self.review_attempt(key);
             }
             Err(()) => self.end(key),
         }
@@ -200,20 +238,28 @@ impl Manager {
         self.hand_over(key);
         self.timers.set(key, None);
         if let Some(open) = self.open.remove(&key) {
-            if let Control::Borrowed { link, ticket } = open.control {
-                self.give_back(link, ticket);
+            match open.control {
+                Control::Borrowed { link, ticket } => self.give_back(link, ticket),
+                Control::Lane(mut id) if open.connection.was_cut() => {
+                    let _ = id.disconnect();
+                    self.parting.insert(key, (id, open.connection));
+                    self.timers.set(key, Some(Instant::now() + PARTING_LIMIT));
+                }
+                Control::Own(_) | Control::Lane(_) => {}
             }
             open.desk.into_iter().for_each(|desk| self.free_place(desk));
         }
+        self.review_attempt(key);
         ENGINE.get().close_retired_devices();
     }
 
     /// Moves every id to a new channel, since the kernel refuses the old one to new credentials.
     pub fn replace_channel(&mut self) {
         let Some(_old) = self.channel.take() else { return };
+        self.parting.clear();
         let moved = Channel::new().and_then(|channel| {
             let open = self.open.values_mut().filter_map(|open| match &mut open.control {
-                Control::Own(id) => Some(id),
+                Control::Own(id) | Control::Lane(id) => Some(id),
                 Control::Borrowed { .. } => None,
             });
             (self.reserved.values_mut())
@@ -221,6 +267,12 @@ impl Manager {
                 .chain(self.dials.values_mut().map(|dial| &mut dial.connector.id))
                 .chain(self.desks.values_mut().flat_map(Desk::ids))
                 .chain(self.loans.values_mut().filter_map(Loan::id))
+                .chain(self.doors.values_mut().map(|door| &mut door.id))
+                .chain(
+                    self.attempts
+                        .values_mut()
+                        .filter_map(|attempt| Some(&mut attempt.connector.as_mut()?.id)),
+                )
                 .try_for_each(|id| id.migrate(&channel))
                 .map(|()| channel)
         });

@@ -1,4 +1,4 @@
-//! Native connections: the rsocket protocol on queue pairs that the RDMA connection manager sets up.
+//! The rsocket protocol on queue pairs that the connection manager sets up: native connections, and links.
 //!
 //! Locks are taken in this order: manager, device list, device, connection, and then only leaves.
 
@@ -6,11 +6,13 @@ mod connection;
 mod desk;
 mod device;
 mod dial;
+mod link;
 mod listener;
 mod manager;
+mod meeting;
 mod pool;
 mod prefork;
-mod timers;
+mod route;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -21,8 +23,10 @@ use std::time::Instant;
 use libc::{POLLIN, pollfd};
 
 pub use dial::{Dial, Target, has_been_silent};
+pub use link::meet;
 pub use listener::Listener;
 pub use manager::{Local, Reservation};
+pub use route::RouteQuery;
 
 use crate::runtime::progress::{self, Backend, PollSet};
 use crate::sys::process::PerProcess;
@@ -130,6 +134,10 @@ impl Backend for Engine {
         self.connections.load(SeqCst) > 0
     }
 
+    fn is_idle(&self) -> bool {
+        !self.has_connections() && self.manager.lock().is_idle()
+    }
+
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         let (deadline, outcomes) = {
             let mut manager = self.manager.lock();
@@ -150,7 +158,7 @@ impl Backend for Engine {
     }
 }
 
-/// Whether this host could have native connections at all.
+/// Whether this host could have RDMA connections at all.
 pub fn is_available() -> bool {
     crate::cm::is_present()
 }

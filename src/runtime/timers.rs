@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::Key;
+type Key = u64;
 
 #[derive(Default)]
 pub struct Timers {

@@ -1,20 +1,42 @@
 //! Settings, read once from the environment. docs/usage.md lists them.
 
+mod key;
+mod subnet;
+
 use std::ffi::OsString;
 use std::fmt;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::OnceLock;
 use std::time::Duration;
+
+use crate::sys::process;
+pub use key::Key;
+pub use subnet::Subnet;
 
 /// The variable that names the transport.
 pub const TRANSPORT_VARIABLE: &str = "RSOCK_TRANSPORT";
 /// The variable that forbids falling back to TCP.
 pub const STRICT_VARIABLE: &str = "RSOCK_STRICT";
+/// The variable that lists trusted subnets.
+pub const TRUST_VARIABLE: &str = "RSOCK_TRUST";
+/// The variable that names the site key's file.
+pub const KEY_VARIABLE: &str = "RSOCK_KEY_FILE";
+/// The variable that says how busy a connection must be to get a lane.
+pub const UPGRADE_VARIABLE: &str = "RSOCK_UPGRADE_AFTER";
 
 /// How a preloaded program's TCP sockets are carried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
+    /// TCP, and then a lane: shared memory on one host, and otherwise RDMA.
+    Auto,
+    /// TCP, and then a shared-memory lane.
+    Shm,
+    /// TCP, and then an RDMA lane.
+    Rdma,
     /// Native RDMA connections in rsocket's wire format, and TCP where that fails.
     Rsocket,
     /// Kernel TCP, untouched.
@@ -23,11 +45,19 @@ pub enum Transport {
 
 impl Transport {
     /// Every transport.
-    pub const ALL: &[Self] = &[Self::Tcp, Self::Rsocket];
+    pub const ALL: &[Self] = &[Self::Auto, Self::Shm, Self::Rdma, Self::Rsocket, Self::Tcp];
+
+    /// Whether its connections are TCP connections with a lane beside them.
+    pub const fn is_anchored(self) -> bool {
+        matches!(self, Self::Auto | Self::Shm | Self::Rdma)
+    }
 
     /// The name that settings use.
     pub const fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
             Self::Rsocket => "rsocket",
             Self::Tcp => "tcp",
         }
@@ -45,17 +75,17 @@ impl FromStr for Transport {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let named = |transport: &&Self| transport.name().eq_ignore_ascii_case(text);
-        Self::ALL.iter().find(named).copied().ok_or("expected rsocket or tcp")
+        Self::ALL.iter().find(named).copied().ok_or("expected auto, shm, rdma, rsocket or tcp")
     }
 }
 
 /// The settings of one process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// What the preload does with TCP sockets.
     pub transport: Transport,
-    /// Fail where the preload would otherwise use TCP.
+    /// Report each busy connection that stays on TCP; on a native transport, fail it.
     pub strict: bool,
     /// Print each connection's path on standard error.
     pub log: bool,
@@ -63,6 +93,12 @@ pub struct Settings {
     pub spin: Duration,
     /// How long a connect that may fall back waits for an RDMA answer.
     pub connect_timeout: Duration,
+    /// How busy a connection must be to get a lane: each call counts 1, and so does each 8 KiB.
+    pub upgrade_after: u64,
+    /// Peers there need no key for an RDMA lane.
+    pub trusted: Vec<Subnet>,
+    /// `None` if there is no home folder to keep it in.
+    pub key_file: Option<PathBuf>,
 }
 
 /// A variable whose value makes no sense.
@@ -83,11 +119,14 @@ impl std::error::Error for BadSetting {}
 
 impl Settings {
     const DEFAULT: Self = Self {
-        transport: Transport::Rsocket,
+        transport: Transport::Auto,
         strict: false,
         log: false,
         spin: Duration::from_micros(50),
         connect_timeout: Duration::from_secs(2),
+        upgrade_after: 32,
+        trusted: Vec::new(),
+        key_file: None,
     };
 
     /// Reads the settings through `variable`. One that is unset or empty keeps its default.
@@ -115,7 +154,19 @@ impl Settings {
         set(&mut all.connect_timeout, get("RSOCK_CONNECT_TIMEOUT_MS"), |text| {
             number(text).map(Duration::from_millis)
         })?;
+        set(&mut all.upgrade_after, get(UPGRADE_VARIABLE), number)?;
+        set(&mut all.trusted, get(TRUST_VARIABLE), |text| {
+            text.split([',', ' ', '\t']).filter(|word| !word.is_empty()).map(str::parse).collect()
+        })?;
+        let path = |name| variable(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let folder = || path("XDG_CONFIG_HOME").filter(|path| path.is_absolute());
+        let folder = || folder().or_else(|| Some(path("HOME")?.join(".config")));
+        all.key_file = path(KEY_VARIABLE).or_else(|| Some(folder()?.join("rsock/key")));
         Ok(all)
+    }
+
+    pub(crate) fn trusts(&self, peer: IpAddr) -> bool {
+        self.trusted.iter().any(|subnet| subnet.contains(peer))
     }
 }
 
@@ -135,11 +186,35 @@ fn number(text: &str) -> Result<u64, &'static str> {
 pub(crate) fn settings() -> &'static Settings {
     static SETTINGS: OnceLock<Settings> = OnceLock::new();
     SETTINGS.get_or_init(|| {
-        Settings::read(|name| std::env::var_os(name)).unwrap_or_else(|mistake| {
+        // Under the name of stock's preload, it does what that does.
+        let is_stock =
+            |name: &str| name == TRANSPORT_VARIABLE && process::library_name().starts_with(b"librspreload.");
+        let variable = |name: &str| {
+            let value = std::env::var_os(name).filter(|value| !value.is_empty());
+            value.or_else(|| is_stock(name).then(|| Transport::Rsocket.name().into()))
+        };
+        Settings::read(variable).unwrap_or_else(|mistake| {
             crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
             Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
         })
     })
+}
+
+/// The site key, which is read once. The first call should come while the process can still reach the file.
+pub(crate) fn site_key() -> Option<&'static Key> {
+    static KEY: OnceLock<Option<Key>> = OnceLock::new();
+    let read = || {
+        let path = settings().key_file.as_ref()?;
+        let key = Key::read(path).inspect_err(|error| {
+            let say = match error.kind() {
+                ErrorKind::NotFound | ErrorKind::PermissionDenied => crate::status::log,
+                _ => crate::status::warn,
+            };
+            say(format_args!("cannot use the key {path:?}: {error}"));
+        });
+        key.ok()
+    };
+    KEY.get_or_init(read).as_ref()
 }
 
 #[cfg(test)]
@@ -159,10 +234,25 @@ mod tests {
     }
 
     #[test]
+    fn the_key_is_in_the_config_folder_unless_it_is_named() {
+        let places = [("RSOCK_KEY_FILE", "/k"), ("XDG_CONFIG_HOME", "/x"), ("HOME", "/h")];
+        let found = [0, 1, 2, 3].map(|first| read(&places[first..]).unwrap().key_file);
+        let expected = [Some("/k"), Some("/x/rsock/key"), Some("/h/.config/rsock/key"), None];
+        assert_eq!(found, expected.map(|path| path.map(PathBuf::from)));
+    }
+
+    #[test]
+    fn trust_is_a_list() {
+        let settings = read(&[("RSOCK_TRUST", "192.0.2.0/24, 2001:db8::/32,")]).unwrap();
+        let trusts = |ip: &str| settings.trusts(ip.parse().unwrap());
+        assert_eq!(["192.0.2.7", "2001:db8::7", "192.0.3.7"].map(trusts), [true, true, false]);
+    }
+
+    #[test]
     fn a_mistake_names_its_variable_and_stays_text() {
         assert_eq!(
             read(&[("RSOCK_TRANSPORT", "a\n\x1b")]),
-            Err(r#"RSOCK_TRANSPORT="a\n\u{1b}": expected rsocket or tcp"#.into())
+            Err(r#"RSOCK_TRANSPORT="a\n\u{1b}": expected auto, shm, rdma, rsocket or tcp"#.into())
         );
         for value in ["-1", "1e3", "1000001"] {
             assert!(read(&[("RSOCK_CONNECT_TIMEOUT_MS", value)]).unwrap_err().contains("whole number"));

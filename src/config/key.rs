@@ -1,0 +1,91 @@
+//! The site key, with which the two ends of an RDMA lane prove that they belong together.
+
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+/// The first word of the file, which names its format.
+const FORMAT: &str = "rsock-key-1";
+const MAX_FILE: u64 = 4096;
+
+/// A secret that the hosts of one site share.
+pub struct Key([u8; 32]);
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Key {
+    /// Refuses a file that every user can read, or that anyone but its owner can change.
+    pub fn read(path: &Path) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        if file.metadata()?.permissions().mode() & 0o026 != 0 {
+            return Err(io::Error::other("other users have access to it (chmod 600)"));
+        }
+        let mut bytes = Vec::new();
+        file.take(MAX_FILE).read_to_end(&mut bytes)?;
+        Self::parse(&bytes).ok_or_else(|| io::Error::other(format!("expected {FORMAT} and 64 hex digits")))
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let mut words = str::from_utf8(bytes).ok()?.trim_start_matches('\u{FEFF}').split_whitespace();
+        words.next().filter(|word| word.eq_ignore_ascii_case(FORMAT))?;
+        let digits: Vec<u32> =
+            words.flat_map(str::chars).map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+        let digits: [u32; 64] = digits.try_into().ok()?;
+        Some(Self(std::array::from_fn(|index| (digits[2 * index] << 4 | digits[2 * index + 1]) as u8)))
+    }
+
+    /// Makes a key with mode 0600, unless there is one and `replace` is false. Programs that race, on
+    /// hosts that share a home too, all end up with the same key.
+    pub fn create(path: &Path, replace: bool) -> io::Result<()> {
+        if !replace && fs::exists(path)? {
+            return Ok(());
+        }
+        let folder = path.parent().unwrap_or(Path::new(""));
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        let (key, draft) = (crate::sys::random::<32>()?, crate::sys::random::<8>()?);
+        let draft = folder.join(format!(".key-{}", hex(&draft)));
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let placed = writeln!(file, "{FORMAT} {}", hex(&key))
+            .and_then(|()| file.sync_all())
+            .and_then(|()| if replace { fs::rename(&draft, path) } else { fs::hard_link(&draft, path) });
+        let _ = fs::remove_file(&draft);
+        placed.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+    }
+
+    /// Tells keys apart without giving them away.
+    pub fn fingerprint(&self) -> String {
+        hex(&Sha256::new_with_prefix(FORMAT).chain_update(self.0).finalize()[..8])
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_1_file_reads_the_same_however_it_was_saved() {
+        let digits = "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
+        let plain = format!("rsock-key-1 {digits}\n");
+        let saved = [
+            plain.clone(),
+            plain.trim().to_uppercase(),
+            format!("\u{FEFF}rsock-key-1\t{digits} \r\n\r\n"),
+            format!("rsock-key-1\n{}\n{}\n", &digits[..32], &digits[32..]),
+        ];
+        for text in saved {
+            assert_eq!(Key::parse(text.as_bytes()).unwrap().0, std::array::from_fn(|index| index as u8));
+        }
+        for text in [digits, "", &plain[..70], &plain.replace("key-1", "key-2"), &plain.replace('f', "g")] {
+            assert!(Key::parse(text.as_bytes()).is_none(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The bytes of version 1, which later releases must go on speaking, and a peer that scribbles.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+
+use zerocopy::IntoBytes;
+
+use super::super::greeting::*;
+use super::super::ring::{End, HEADER};
+use super::super::*;
+
+fn ends(is_client: bool) -> Ends {
+    let mut both = ["192.0.2.1:258", "192.0.2.2:80"].map(|text| text.parse().unwrap());
+    both.rotate_left(usize::from(!is_client));
+    Ends { local: both[0], peer: both[1], is_client }
+}
+
+#[test]
+fn a_report_has_these_bytes() {
+    let notes = Notes {
+        sending: Sending { round: 0x0102, stage: Stage::Leaving, is_retired: true, tcp_start: 0x0A0B },
+        reading: Reading { round: 0x0304, is_open: true, is_retired: false },
+    };
+    let report = Report { notes, written: 5, consumed: 6 };
+    let mut bytes = [1, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 0, 1, 3, 4, 0, 0, 0, 6];
+    assert_eq!((report.to_bytes(), Report::parse(bytes)), (bytes, Some(report)));
+    bytes[1] = 5;
+    assert_eq!(Report::parse(bytes), None);
+}
+
+#[test]
+fn both_ends_know_one_name_and_only_the_peer_is_greeted() {
+    let name = "rsock/1/00000000000000000000ffffc00002010102/00000000000000000000ffffc00002020050";
+    assert_eq!([ends(true).meeting_name(), ends(false).meeting_name()], [name; 2]);
+    let greeting = ShmGreeting::new(&ends(true), 7, 0x0809, 0);
+    assert_eq!(greeting.as_bytes()[..4], *b"rkM\x01");
+    assert_eq!(greeting.as_bytes()[20..32], [1, 2, 8, 9, 0, 0, 0, 0, 0, 0, 0, 7]);
+    assert!(greeting.is_from_peer(&ends(false)) && !greeting.is_from_peer(&ends(true)));
+    let mut bytes = RdmaGreeting::new(80, [9; 10]).as_bytes().to_vec();
+    assert_eq!(bytes, b"rkL\x01\x00\x50\t\t\t\t\t\t\t\t\t\t");
+    bytes[3] = 2;
+    assert!(RdmaGreeting::parse(&bytes).is_none());
+}
+
+#[test]
+fn a_proof_holds_for_one_key_role_and_meeting() {
+    let (a, b) = (Party { nonce: [1; 10], queue_pair: 17 }, Party { nonce: [2; 10], queue_pair: 18 });
+    let client = Transcript { ends: ends(true), mine: a, theirs: b };
+    let server = Transcript { ends: ends(false), mine: b, theirs: a };
+    let (key, proof) = (Some(&[7; 32][..]), client.proof(Some(&[7; 32])));
+    // From Python's hmac over the fields that docs/lanes.md lists.
+    assert_eq!(proof[..4], [15, 108, 111, 15]);
+    assert!(server.is_proved(key, &proof) && client.is_proved(key, &server.proof(key)));
+    assert!(!client.is_proved(key, &proof));
+    assert!(!server.is_proved(Some(&[8; 32]), &proof) && !server.is_proved(None, &client.proof(None)));
+    assert!(!Transcript { theirs: Party { queue_pair: 19, ..a }, ..server }.is_proved(key, &proof));
+    assert!(!Transcript { mine: Party { nonce: [3; 10], ..b }, ..server }.is_proved(key, &proof));
+}
+
+/// Panics on any access outside it.
+#[derive(Clone)]
+struct Plain(Rc<RefCell<Vec<u8>>>);
+
+impl Shared for Plain {
+    fn load(&self, word: usize, _: Ordering) -> u64 {
+        u64::from_ne_bytes(self.0.borrow()[word..word + 8].try_into().unwrap())
+    }
+    fn store(&self, word: usize, value: u64, _: Ordering) {
+        self.write(word, &value.to_ne_bytes())
+    }
+    fn set_bits(&self, word: usize, bits: u64) -> u64 {
+        let old = self.load(word, Ordering::SeqCst);
+        self.store(word, old | bits, Ordering::SeqCst);
+        old
+    }
+    fn clear_bits(&self, word: usize, bits: u64) -> u64 {
+        let old = self.load(word, Ordering::SeqCst);
+        self.store(word, old & !bits, Ordering::SeqCst);
+        old
+    }
+    fn replace(&self, word: usize, old: u64, new: u64) -> bool {
+        (self.load(word, Ordering::SeqCst) == old).then(|| self.store(word, new, Ordering::SeqCst)).is_some()
+    }
+    fn fence(&self) {}
+    fn read(&self, at: usize, into: &mut [u8]) {
+        into.copy_from_slice(&self.0.borrow()[at..at + into.len()])
+    }
+    fn write(&self, at: usize, from: &[u8]) {
+        self.0.borrow_mut()[at..at + from.len()].copy_from_slice(from)
+    }
+}
+
+#[test]
+fn scribbling_never_takes_an_end_outside_its_rings() {
+    const SIZE: usize = 64;
+    let mut noticed = 0;
+    for seed in 0..2000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let memory = Plain(Rc::new(RefCell::new(vec![0; HEADER + 2 * SIZE])));
+        let (mut end, mut life) = (End::new(memory.clone(), rng.bool(), SIZE), Life::default());
+        life.grant();
+        life.take(0);
+        end.publish(life.notes());
+        for _ in 0..20 {
+            let value = if rng.bool() { rng.u64(..) } else { rng.u64(..100) };
+            memory.store(
+                rng.choice([0, 8, 16, 128, 256]).unwrap() + 512 * rng.usize(..2),
+                value,
+                Ordering::SeqCst,
+            );
+            end.peer();
+            assert!(end.write(&[1; 2 * SIZE][..rng.usize(..2 * SIZE)]) <= SIZE);
+            end.commit();
+            let (mut buffer, unread) = ([0; SIZE], end.unread(SIZE));
+            end.peek(0, &mut buffer[..unread]);
+            end.consume(rng.usize(..=unread));
+            end.recall(&mut buffer[..end.unacknowledged()]);
+        }
+        noticed += usize::from(end.is_spoiled());
+    }
+    assert!(noticed > 1900, "{noticed}");
+}

@@ -1,0 +1,223 @@
+//! Sending and receiving on a socket that has a lane: flags, short counts and waiting.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
+
+use super::{Anchor, Phase};
+use crate::config::settings;
+use crate::runtime::notify::{Events, READABLE, WRITABLE};
+use crate::runtime::wait::{self, Step, Turn};
+use crate::runtime::{Outcome, Stop, progress};
+use crate::socket::file_source::{self, FileSource};
+use crate::socket::io::{conclude, signal_broken_pipe};
+use crate::socket::options::timeout;
+use crate::socket::table::{self, Entry, Handle};
+use crate::sys::{Errno, Result, kernel};
+use crate::transport::lane::{Hint, Lane, Path, Way};
+
+/// How the socket's calls wait, as the kernel last said.
+#[derive(Default)]
+pub(super) struct Blocking {
+    is_nonblocking: AtomicBool,
+    /// In microseconds by [`Way`], with 0 for none.
+    timeouts: [AtomicU64; 2],
+    /// A write has had its wait for the lane.
+    has_written: AtomicBool,
+}
+
+impl Blocking {
+    pub fn read(&self, fd: RawFd) {
+        self.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
+        for (micros, name) in self.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
+            let time = timeout(fd, name).ok().flatten().unwrap_or_default();
+            micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
+        }
+    }
+
+    #[inline]
+    fn timeout(&self, way: Way, flags: i32) -> Option<Duration> {
+        if flags & MSG_DONTWAIT != 0 || self.is_nonblocking.load(Relaxed) {
+            return Some(Duration::ZERO);
+        }
+        Some(self.timeouts[way as usize].load(Relaxed))
+            .filter(|micros| *micros > 0)
+            .map(Duration::from_micros)
+    }
+}
+
+/// One blocking call.
+struct Call {
+    handle: Handle,
+    way: Way,
+    flags: i32,
+    done: usize,
+    has_begun: bool,
+}
+
+impl Call {
+    fn new(fd: RawFd, way: Way, flags: i32) -> Self {
+        Self { handle: Handle::new(fd), way, flags, done: 0, has_begun: false }
+    }
+
+    /// Calls `attempt` with the count so far and whether to ask the kernel, until it has all that it
+    /// wants. It returns the new count, and whether that is enough.
+    #[inline]
+    fn run(mut self, mut attempt: impl FnMut(&Lane, usize, bool) -> Result<(usize, bool)>) -> Outcome<usize> {
+        let outcome = wait::block(None, |turn| {
+            let Entry::Anchor(anchor) = self.handle.entry()? else { return Err(Stop::Pass) };
+            let lane = self.lane_of(&anchor)?;
+            let timeout = anchor.blocking.timeout(self.way, self.flags);
+            turn.watch(&anchor.file.source);
+            anchor.prepare(lane, turn);
+            // An empty peek would otherwise end every sleep at once.
+            let is_peeking = self.flags & MSG_PEEK != 0 && self.done > 0;
+            if turn.is_before_sleep() {
+                let interest = lane.watch(if self.way == Way::In { READABLE } else { WRITABLE }, true);
+                interest.into_iter().for_each(|events| {
+                    if is_peeking { turn.look_again_soon() } else { turn.watch_fd(self.handle.fd, events) }
+                });
+            }
+            loop {
+                let asks_kernel = turn.has_slept || (timeout == Some(Duration::ZERO) && self.done == 0);
+                match attempt(lane, self.done, asks_kernel) {
+                    Ok((done, is_enough)) => {
+                        let is_stuck = std::mem::replace(&mut self.done, done) == done;
+                        if is_enough {
+                            return Ok(Step::Done(()));
+                        } else if is_stuck {
+                            break;
+                        }
+                    }
+                    Err(Errno::AGAIN) => break,
+                    Err(errno) => {
+                        if self.done > 0 && errno != Errno::PIPE {
+                            lane.keep_error(errno);
+                        }
+                        return Err(errno.into());
+                    }
+                }
+            }
+            Ok(Step::Wait { timeout, restarts: timeout.is_none() && self.done == 0 })
+        });
+        conclude(outcome, self.done)
+    }
+
+    /// A call that has begun here ends here, even if the lane does not last.
+    #[inline]
+    fn lane_of<'a>(&mut self, anchor: &'a Arc<Anchor>) -> Outcome<&'a Lane> {
+        if !std::mem::replace(&mut self.has_begun, true) {
+            let phase = anchor.phase();
+            if phase != Phase::Managed {
+                table::follow_phase(self.handle.fd, anchor, phase);
+                return Err(Stop::Pass);
+            }
+            if !anchor.traffic.are_sets_clear.load(Relaxed)
+                || anchor.busy_at.load(Relaxed) != u64::MAX
+                || !anchor.is_busy()
+            {
+                anchor.count_call(0);
+            }
+        }
+        anchor.lane().map(Arc::as_ref).ok_or(Stop::Pass)
+    }
+}
+
+impl Anchor {
+    /// Comes before each look at a lane in a wait.
+    #[inline]
+    fn prepare(&self, lane: &Lane, turn: &mut Turn) {
+        self.check_sets();
+        turn.needs_completions();
+        if lane.path == Path::Rdma {
+            progress::drive();
+        }
+    }
+
+    /// Readiness for `poll`, which has found the kernel's socket stirred or not.
+    pub(in crate::socket) fn poll(
+        &self,
+        lane: &Lane,
+        wanted: Events,
+        is_stirred: bool,
+        turn: &mut Turn,
+    ) -> Events {
+        self.check_sets();
+        turn.needs_completions();
+        lane.events(wanted, if is_stirred { Hint::Stirred } else { Hint::Quiet }, turn.is_before_sleep())
+    }
+}
+
+/// With `RSOCK_UPGRADE_AFTER=0` the first write waits for the lane, whether or not the socket blocks.
+#[inline]
+fn await_lane(fd: RawFd) {
+    if settings().upgrade_after > 0 {
+        return;
+    }
+    let (mut handle, mut is_first) = (Handle::new(fd), false);
+    let _ = wait::block(None, |turn| {
+        let Entry::Anchor(anchor) = handle.entry()? else { return Err(Stop::Pass) };
+        is_first = is_first || !anchor.blocking.has_written.swap(true, Relaxed);
+        let lane = anchor.managing_lane().filter(|_| is_first).ok_or(Stop::Pass)?;
+        turn.watch(&anchor.file.source);
+        anchor.prepare(lane, turn);
+        // The peer may be waiting in just this way.
+        lane.events(READABLE, Hint::Quiet, false);
+        let left = lane.is_worth_waiting_for().then(|| lane.wait_left()).ok_or(Stop::Pass)?;
+        Ok(Step::<()>::Wait { timeout: Some(left), restarts: true })
+    });
+}
+
+#[inline]
+pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
+    let total: usize = data.iter().map(|part| part.len()).sum();
+    await_lane(fd);
+    let sent = Call::new(fd, Way::Out, flags).run(|lane, sent, asks_kernel| {
+        lane.send(data, sent, flags, asks_kernel).map(|len| (sent + len, sent + len == total))
+    });
+    signal_broken_pipe(sent, flags)
+}
+
+pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
+    await_lane(fd);
+    let sent = Call::new(fd, Way::Out, 0).run(|lane, sent, asks_kernel| {
+        // Reading even without room is what finds the end of the file, or a bad descriptor.
+        let has_room = lane.events(WRITABLE, Hint::Unchanged, false) & WRITABLE != 0;
+        let chunk = match file.read(sent, if has_room { file_source::CHUNK } else { 1 }) {
+            Err(_) if sent > 0 => return Ok((sent, true)),
+            chunk => chunk?,
+        };
+        if !has_room && !chunk.is_empty() && (sent > 0 || !asks_kernel) {
+            return Err(Errno::AGAIN);
+        }
+        let (sent, is_end) = (sent + lane.send(&[&chunk], 0, 0, asks_kernel)?, chunk.is_empty());
+        file.advance(sent).map(|left| (sent, is_end || left == 0))
+    });
+    signal_broken_pipe(sent, 0)
+}
+
+#[inline]
+pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
+    if flags & (MSG_ERRQUEUE | MSG_OOB) != 0 {
+        return Err(Stop::Pass);
+    }
+    let total: usize = into.iter().map(|part| part.len()).sum();
+    Call::new(fd, Way::In, flags).run(|lane, got, asks_kernel| {
+        if total == 0 {
+            return lane.receive(&mut [&mut [0]], 0, MSG_PEEK, asks_kernel).map(|_| (0, true));
+        }
+        let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
+        let len = lane.receive(into, skip, flags, asks_kernel)?;
+        let has_ended = || {
+            flags & MSG_PEEK != 0
+                && lane.events(crate::runtime::notify::READ_ENDED, Hint::Stirred, false)
+                    & crate::runtime::notify::READ_ENDED
+                    != 0
+        };
+        Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
+    })
+}

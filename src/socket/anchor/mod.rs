@@ -1,0 +1,328 @@
+//! Anchored connections: the program's own TCP socket, which gets a lane once it has proved busy.
+//!
+//! Until then each call is the kernel's, and is only counted (`visit`). With a lane, calls go through `io`.
+//! Whatever only the kernel can carry out first returns the stream to TCP (`expose`).
+//!
+//! An anchor's `control` lock comes before those of epoll sets and of its lane.
+
+mod control;
+pub mod expose;
+pub mod fork;
+pub mod io;
+pub mod visit;
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+pub use control::{dissolve, get_option, route, set_option, shutdown, stop_watching, unread, with_new_flags};
+
+use super::table::{self, Entry, File};
+use super::{kernel_name, lifecycle};
+use crate::config::settings;
+use crate::proto::lane::greeting::Ends;
+use crate::runtime::guard;
+use crate::status::{self, Exposure, Reason};
+use crate::sys::{Lock, Result, kernel, process, sockaddr, tcp};
+use crate::transport::lane::{self, Holder, Lane, Standing, Traffic};
+
+/// This many bytes make a connection as busy as one call does.
+const BYTES_PER_CALL: u64 = 8 << 10;
+/// How often one end looks for the other, how long it pauses, and how much more must happen in between.
+const MAX_MEETINGS: u8 = 4;
+const MEETING_PAUSE: Duration = Duration::from_secs(3);
+const MEETING_CALLS: u64 = 32;
+
+/// No socket of this process gets a lane any more.
+static IS_BARRED: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Phase {
+    /// Calls are the kernel's, and are counted.
+    Watched,
+    /// Calls go through the lane.
+    Managed,
+    /// Calls are the kernel's, for good.
+    Plain,
+}
+
+pub(super) struct Anchor {
+    pub file: File,
+    is_client: bool,
+    phase: AtomicU8,
+    traffic: Arc<Traffic>,
+    /// In bytes, with each call counted as [`BYTES_PER_CALL`]; and at how much to look for the peer.
+    activity: AtomicU64,
+    busy_at: AtomicU64,
+    lane: OnceLock<Arc<Lane>>,
+    blocking: io::Blocking,
+    control: Lock<Control>,
+}
+
+#[derive(Default)]
+struct Control {
+    /// Why it can have no lane.
+    bar: Option<Reason>,
+    meetings: u8,
+    next_meeting: Option<Instant>,
+    is_read_shut: bool,
+    has_had_lane: bool,
+    /// The last reason that the user was given.
+    said: Option<Reason>,
+}
+
+/// Whether the preload gives this process's TCP connections lanes.
+#[inline]
+pub fn is_enabled() -> bool {
+    super::preload_transport().is_anchored()
+}
+
+/// Starts watching a socket that the kernel has just made, or taken from this listener.
+pub fn watch(fd: RawFd, listener: Option<RawFd>) {
+    if IS_BARRED.load(Relaxed) {
+        return guard::visit(|| table::remove_closed(fd));
+    }
+    lifecycle::on_use();
+    guard::visit(|| {
+        if process::is_borrowed() {
+            return;
+        }
+        let is_tcp = || kernel::get_int(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
+        if listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
+            return table::remove_closed(fd);
+        }
+        lane::prepare();
+        let anchor = Anchor {
+            file: File::new(Arc::default()),
+            is_client: listener.is_none(),
+            phase: AtomicU8::new(Phase::Watched as u8),
+            traffic: Arc::default(),
+            activity: AtomicU64::new(0),
+            busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
+            lane: OnceLock::new(),
+            blocking: io::Blocking::default(),
+            control: Lock::new(Control {
+                bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)),
+                ..Control::default()
+            }),
+        };
+        let _ = table::insert(fd, Entry::Anchor(Arc::new(anchor)));
+    });
+}
+
+fn ends_of(fd: RawFd, is_client: bool) -> Result<Ends> {
+    let peer = rustix::net::getpeername(kernel::borrow(fd))?.ok_or(crate::sys::Errno::NOTCONN)?.try_into()?;
+    Ok(Ends { local: sockaddr::unmapped(kernel_name(fd)?), peer: sockaddr::unmapped(peer), is_client })
+}
+
+impl Anchor {
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        [Phase::Watched, Phase::Managed, Phase::Plain][usize::from(self.phase.load(SeqCst))]
+    }
+
+    fn set_phase(&self, phase: Phase) {
+        if self.phase.fetch_max(phase as u8, SeqCst) < phase as u8 {
+            self.file.backing_changed();
+            self.file.source.notify(crate::runtime::notify::ANY);
+        }
+    }
+
+    #[inline]
+    pub fn lane(&self) -> Option<&Arc<Lane>> {
+        self.lane.get().filter(|lane| lane.is_here())
+    }
+
+    /// The lane, if calls go through it.
+    #[inline]
+    pub fn managing_lane(&self) -> Option<&Arc<Lane>> {
+        self.lane().filter(|_| self.phase() == Phase::Managed)
+    }
+
+    /// Lets the lane switch once no thread can be waiting for the socket in the kernel's epoll.
+    /// No item's lock may be held.
+    #[inline]
+    fn check_sets(&self) {
+        if !self.traffic.are_sets_clear.load(Relaxed) {
+            let items = self.file.items.lock().clone();
+            self.traffic.are_sets_clear.store(items.iter().all(|item| item.is_managed()), SeqCst);
+        }
+    }
+
+    #[inline]
+    fn count_call(self: &Arc<Self>, bytes: usize) {
+        let added = BYTES_PER_CALL + bytes as u64;
+        if self.activity.fetch_add(added, Relaxed) + added >= self.busy_at.load(Relaxed) {
+            self.handle_busy();
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        let activity = self.activity.load(Relaxed);
+        activity > 0 && activity >= settings().upgrade_after * BYTES_PER_CALL
+    }
+
+    #[cold]
+    fn handle_busy(self: &Arc<Self>) {
+        let mut control = self.control.lock();
+        let later = self.activity.load(Relaxed) + MEETING_CALLS * BYTES_PER_CALL;
+        if self.busy_at.load(Relaxed) == u64::MAX || self.phase() == Phase::Plain {
+            return;
+        }
+        if control.next_meeting.is_some_and(|time| Instant::now() < time) {
+            return self.busy_at.store(later, Relaxed);
+        }
+        let lane = match control.bar.map_or_else(|| self.make_lane(), Err) {
+            Ok(Some(lane)) => lane,
+            Ok(None) => return,
+            // It is reported once it has moved something.
+            Err(reason) if !self.is_busy() => return control.bar = Some(reason),
+            Err(reason) => return self.end(&mut control, reason),
+        };
+        self.busy_at.store(u64::MAX, Relaxed);
+        control.meetings += 1;
+        if control.is_read_shut {
+            let _ = lane.shutdown(true, false);
+        }
+        lane.meet();
+        if settings().upgrade_after == 0 {
+            self.manage();
+        }
+        drop(control);
+        self.clone().follow();
+    }
+
+    /// `None` if it is not connected yet.
+    fn make_lane(self: &Arc<Self>) -> std::result::Result<Option<Arc<Lane>>, Reason> {
+        if let Some(lane) = self.lane.get() {
+            return if lane.is_here() {
+                Ok(Some(lane.clone()))
+            } else {
+                Err(Reason::SharedWithAnotherProcess)
+            };
+        }
+        let fds = self.file.fds.lock();
+        let Some(&fd) = fds.first() else { return Ok(None) };
+        let info = tcp::Info::of(fd)?;
+        if !info.can_send() && !info.can_receive() {
+            return Ok(None);
+        }
+        if control::needs_kernel(fd) {
+            return Err(Reason::Exposed(Exposure::Option));
+        }
+        let (holder, source) = (Arc::downgrade(self) as Weak<dyn Holder>, self.file.source.clone());
+        let lane = Lane::new(fd, ends_of(fd, self.is_client)?, self.traffic.clone(), source, holder)?;
+        Ok(Some(self.lane.get_or_init(|| lane).clone()))
+    }
+
+    fn manage(&self) {
+        if self.phase() == Phase::Watched {
+            self.file.fds.lock().first().into_iter().for_each(|fd| self.blocking.read(*fd));
+            self.set_phase(Phase::Managed);
+            self.check_sets();
+        }
+    }
+
+    fn end(&self, control: &mut Control, reason: Reason) {
+        let reason = *control.bar.get_or_insert(reason);
+        self.set_phase(Phase::Plain);
+        self.report(control, reason);
+    }
+
+    fn ends(&self) -> Option<Ends> {
+        let from_kernel = || {
+            let fds = self.file.fds.lock();
+            let fd = fds.first().filter(|fd| tcp::Info::of(**fd).is_ok())?;
+            ends_of(*fd, self.is_client).ok()
+        };
+        self.lane.get().map(|lane| lane.ends).or_else(from_kernel)
+    }
+
+    /// Says why the connection is on TCP. Under `--strict` that is a warning, if it is busy and never had a lane.
+    fn report(&self, control: &mut Control, reason: Reason) {
+        let is_warning = settings().strict && self.is_busy() && !control.has_had_lane;
+        if (is_warning || settings().log)
+            && control.said.replace(reason) != Some(reason)
+            && !(control.has_had_lane && reason == Reason::Closed)
+            && let Some(Ends { local, peer, .. }) = self.ends()
+        {
+            status::warn(format_args!("{local} to {peer}: tcp ({reason})"));
+        }
+    }
+
+    /// `fd` is about to be closed. The last descriptor stays listed for now.
+    pub fn release(self: &Arc<Self>, fd: RawFd) {
+        let mut fds = self.file.fds.lock();
+        let Some(other) = fds.iter().copied().find(|other| *other != fd) else {
+            drop(fds);
+            return self.close(false);
+        };
+        fds.retain(|other| *other != fd);
+        self.lane().into_iter().for_each(|lane| lane.set_fd(other));
+    }
+
+    /// `fd` no longer stands for this socket.
+    pub fn lose(&self, fd: RawFd) {
+        let mut fds = self.file.fds.lock();
+        fds.retain(|other| *other != fd);
+        self.lane().into_iter().for_each(|lane| lane.set_fd(fds.first().copied().unwrap_or(-1)));
+    }
+
+    /// This process is done with the socket.
+    pub fn close(self: &Arc<Self>, is_exiting: bool) {
+        let mut control = self.control.lock();
+        let claim = self.traffic.claim.get();
+        let mut reason = control.bar.unwrap_or(Reason::NotBusy);
+        if let Some(lane) = self.lane() {
+            control.has_had_lane |= lane.standing() == Standing::Linked;
+            lane.close(is_exiting);
+            reason = if let Standing::Over(reason) = lane.standing() { reason } else { Reason::Closed };
+            // Another process may go on with an epoll set that we have changed.
+            if claim.is_some() && !is_exiting {
+                self.set_phase(Phase::Plain);
+            }
+        }
+        if self.phase() != Phase::Plain
+            && (claim.is_none_or(|claim| claim.is_mine()) || self.lane().is_some())
+        {
+            self.report(&mut control, reason);
+        }
+        self.busy_at.store(u64::MAX, Relaxed);
+        claim.into_iter().for_each(|claim| claim.release());
+    }
+}
+
+impl Holder for Anchor {
+    fn follow(self: Arc<Self>) {
+        let (mut control, Some(lane)) = (self.control.lock(), self.lane()) else { return };
+        match lane.standing() {
+            _ if self.phase() == Phase::Plain => {}
+            Standing::Meeting => {}
+            Standing::Linked => {
+                self.manage();
+                if !std::mem::replace(&mut control.has_had_lane, true) {
+                    status::log(format_args!(
+                        "{} to {}: {}",
+                        lane.ends.local,
+                        lane.ends.peer,
+                        lane.path.name()
+                    ));
+                }
+            }
+            Standing::Missed(reason) if control.meetings < MAX_MEETINGS && reason != Reason::FailedProof => {
+                control.next_meeting = Some(Instant::now() + MEETING_PAUSE);
+                self.busy_at.store(self.activity.load(Relaxed) + MEETING_CALLS * BYTES_PER_CALL, Relaxed);
+                self.report(&mut control, reason);
+            }
+            Standing::Missed(reason) | Standing::Over(reason) => {
+                if reason == Reason::FailedProof {
+                    status::warn_of_failed_proof(lane.ends.peer);
+                }
+                self.end(&mut control, reason);
+            }
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Memory that other processes map too.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::process::Birth;
+use super::{Errno, Result};
+
+/// No reference to its bytes is ever made, since they may change at any time.
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    /// `None` if forked children have it too.
+    birth: Option<Birth>,
+}
+
+// SAFETY: it is reached only through atomics and raw copies.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    /// Zeroed memory of a size that cannot change, and the descriptor through which to share it.
+    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
+        let fd = fs::memfd_create(c"rsock", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&fd, len as u64)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::adopt(&fd, len)?, fd))
+    }
+
+    /// Maps a peer's memory. Any that could shrink, or is made of huge pages, could raise SIGBUS.
+    pub fn adopt(fd: impl AsFd, len: usize) -> Result<Self> {
+        let is_sealed = fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK);
+        let is_plain = fs::fstatfs(&fd)?.f_type == libc::TMPFS_MAGIC;
+        if !is_sealed || !is_plain || fs::fstat(&fd)?.st_size != len as i64 {
+            return Err(Errno::PROTO);
+        }
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { mm::mmap(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED, fd, 0) }?;
+        let mapping = Self::own(start.cast(), len, Some(Birth::now()))?;
+        // SAFETY: the range is the new mapping.
+        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map(|()| mapping)
+    }
+
+    /// Zeroed memory that this process shares with the children that it forks.
+    pub fn for_children(len: usize) -> Result<Self> {
+        // SAFETY: as in `adopt`.
+        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED) }?;
+        Self::own(start.cast(), len, None)
+    }
+
+    fn own(start: *mut u8, len: usize, birth: Option<Birth>) -> Result<Self> {
+        Ok(Self { start: NonNull::new(start).ok_or(Errno::NOMEM)?, len, birth })
+    }
+
+    #[inline]
+    fn span(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at <= self.len && len <= self.len - at);
+        self.start.as_ptr().wrapping_add(at)
+    }
+
+    #[inline]
+    pub fn word(&self, at: usize) -> &AtomicU64 {
+        // SAFETY: the word is aligned, and lies in the mapping.
+        unsafe { AtomicU64::from_ptr(self.span(at & !7, 8).cast()) }
+    }
+
+    #[inline]
+    pub fn copy_out(&self, at: usize, into: &mut [u8]) {
+        // SAFETY: the span lies in the mapping, and any bytes will do.
+        unsafe { self.span(at, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline]
+    pub fn copy_in(&self, at: usize, from: &[u8]) {
+        // SAFETY: the span lies in the mapping.
+        unsafe { self.span(at, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.birth.is_none_or(Birth::is_here) {
+            // SAFETY: the range is this mapping, and nothing borrows it.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Questions for the kernel about its TCP sockets, and the few things that a lane does to one.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use zerocopy::network_endian::U16;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::{Errno, Result, check, kernel};
+
+const ESTABLISHED: u8 = 1;
+const FIN_WAIT1: u8 = 4;
+const FIN_WAIT2: u8 = 5;
+const CLOSE_WAIT: u8 = 8;
+
+/// The start of `struct tcp_info`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Info {
+    state: u8,
+    _unused: [u8; 119],
+    bytes_acked: u64,
+    bytes_received: u64,
+}
+
+impl Info {
+    pub fn of(fd: RawFd) -> Result<Self> {
+        let mut info = Self::new_zeroed();
+        let len = kernel::get_option(fd, IPPROTO_TCP, libc::TCP_INFO, info.as_mut_bytes())?;
+        if len == size_of::<Self>() { Ok(info) } else { Err(Errno::NOPROTOOPT) }
+    }
+
+    pub fn can_send(&self) -> bool {
+        matches!(self.state, ESTABLISHED | CLOSE_WAIT)
+    }
+
+    pub fn can_receive(&self) -> bool {
+        matches!(self.state, ESTABLISHED | FIN_WAIT1 | FIN_WAIT2)
+    }
+}
+
+fn queued(fd: RawFd, request: libc::Ioctl) -> Result<u64> {
+    let mut count = 0_i32;
+    // SAFETY: both requests used here write one int.
+    check(unsafe { libc::ioctl(fd, request, &mut count) }).map(|_| count as u64)
+}
+
+pub fn unread(fd: RawFd) -> Result<u64> {
+    queued(fd, libc::FIONREAD)
+}
+
+/// A counter of `tcp_info` and a queue's length from one moment; `None` once `counter` gives none.
+fn steady(fd: RawFd, counter: impl Fn(Info) -> Option<u64>, request: libc::Ioctl) -> Option<(u64, u64)> {
+    let mut before = counter(Info::of(fd).ok()?)?;
+    for _ in 0..16 {
+        let (length, after) = (queued(fd, request).ok()?, counter(Info::of(fd).ok()?)?);
+        if std::mem::replace(&mut before, after) == after {
+            return Some((after, length));
+        }
+    }
+    None
+}
+
+/// Bytes that anybody has written to the socket. On the side that connected, the SYN counts as one.
+pub fn written(fd: RawFd, is_client: bool) -> Option<u64> {
+    let (acked, queued) = steady(fd, |info| info.can_send().then_some(info.bytes_acked), libc::TIOCOUTQ)?;
+    Some((acked + queued).wrapping_sub(is_client.into()))
+}
+
+/// Bytes that anybody has read from the socket.
+pub fn consumed(fd: RawFd) -> Option<u64> {
+    let counter = |info: Info| info.can_receive().then_some(info.bytes_received);
+    steady(fd, counter, libc::FIONREAD).map(|(received, queued)| received.wrapping_sub(queued))
+}
+
+/// The send buffer's size, and how much of it is in use.
+pub fn send_buffer(fd: RawFd) -> Result<(usize, usize)> {
+    const SO_MEMINFO: i32 = 55;
+    let mut info = [0_u32; 6];
+    kernel::get_option(fd, SOL_SOCKET, SO_MEMINFO, info.as_mut_bytes())?;
+    Ok((info[3] as usize, info[5] as usize))
+}
+
+pub fn send(fd: RawFd, data: &[std::io::IoSlice<'_>], flags: i32) -> Result<usize> {
+    let flags = SendFlags::from_bits_retain(flags as u32) | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    net::sendmsg(kernel::borrow(fd), data, &mut Default::default(), flags)
+}
+
+pub fn receive(fd: RawFd, into: &mut [std::io::IoSliceMut<'_>], flags: i32) -> Result<usize> {
+    let flags = RecvFlags::from_bits_retain(flags as u32) | RecvFlags::DONTWAIT;
+    net::recvmsg(kernel::borrow(fd), into, &mut Default::default(), flags).map(|got| got.bytes)
+}
+
+pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Result<()> {
+    let how = match (read, write) {
+        (true, true) => net::Shutdown::Both,
+        (true, false) => net::Shutdown::Read,
+        (false, true) => net::Shutdown::Write,
+        (false, false) => return Ok(()),
+    };
+    net::shutdown(kernel::borrow(fd), how)
+}
+
+/// Resets the connection, and leaves the socket as a reset from the peer would.
+pub fn abort(fd: RawFd) {
+    let _ = net::connect_unspec(kernel::borrow(fd));
+    let _ = shutdown(fd, true, true);
+}
+
+/// `struct inet_diag_sockid`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct SocketId {
+    ports: [U16; 2],
+    addresses: [[u8; 16]; 2],
+    interface: u32,
+    cookie: [u32; 2],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    len: u32,
+    kind: u16,
+    flags: u16,
+    _sequence_and_sender: [u32; 2],
+}
+
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct Question {
+    header: Header,
+    family_and_protocol: [u8; 4],
+    states: u32,
+    id: SocketId,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Answer {
+    header: Header,
+    _family_and_state: [u8; 4],
+    id: SocketId,
+    _queues: [u32; 3],
+    user: u32,
+    inode: u32,
+}
+
+/// The user who owns this network namespace's socket at `local` that is connected to `peer`.
+/// ENOENT if there is none, and EAGAIN if no program holds it, as before it is accepted.
+pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    let octets = |address: SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => zerocopy::transmute!([ip.octets(), [0; 4], [0; 4], [0; 4]]),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    let (family, interface) = match local {
+        SocketAddr::V4(_) => (libc::AF_INET, 0),
+        SocketAddr::V6(address) => (libc::AF_INET6, address.scope_id()),
+    };
+    let ports = [local.port().into(), peer.port().into()];
+    let question = Question {
+        header: Header {
+            len: size_of::<Question>() as u32,
+            kind: SOCK_DIAG_BY_FAMILY,
+            flags: libc::NLM_F_REQUEST as u16,
+            _sequence_and_sender: [0; 2],
+        },
+        family_and_protocol: [family as u8, IPPROTO_TCP as u8, 0, 0],
+        states: !0,
+        id: SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] },
+    };
+    let protocol = Some(net::netlink::SOCK_DIAG);
+    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
+    // Once connected to the kernel, it takes nobody else's messages.
+    net::connect(&socket, &net::netlink::SocketAddrNetlink::new(0, 0))?;
+    net::send(&socket, question.as_bytes(), SendFlags::DONTWAIT)?;
+    let mut answer = Answer::new_zeroed();
+    net::recv(&socket, answer.as_mut_bytes(), RecvFlags::DONTWAIT)?;
+    // Without an exact match the kernel gives a listener on that port.
+    match answer.header.kind == SOCK_DIAG_BY_FAMILY && answer.id.ports == ports {
+        false => Err(Errno::NOENT),
+        true if answer.inode == 0 => Err(Errno::AGAIN),
+        true => Ok(answer.user),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn offsets_and_owners_come_from_the_kernel() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (near, far) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
+        assert_eq!(owner(far, near), Err(Errno::AGAIN));
+        let (mut server, _) = listener.accept().unwrap();
+        assert_eq!(owner(far, near), Ok(rustix::process::geteuid().as_raw()));
+        assert_eq!(owner(far, "127.0.0.1:1".parse().unwrap()), Err(Errno::NOENT));
+        client.write_all(b"hello").unwrap();
+        server.read_exact(&mut [0; 3]).unwrap();
+        server.write_all(b"x").unwrap();
+        let [client, server] = [client.as_raw_fd(), server.as_raw_fd()];
+        assert_eq!((written(client, true), consumed(server)), (Some(5), Some(3)));
+        assert_eq!((written(server, false), consumed(client)), (Some(1), Some(0)));
+    }
+}

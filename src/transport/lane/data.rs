@@ -1,0 +1,346 @@
+//! The program's reads, writes and polls on a connection that has a lane.
+
+use std::time::Instant;
+
+use super::driver::{Driver, Stall};
+use super::{Lane, Path, Way};
+use crate::proto::lane::{Sink, Source, WINDOW};
+use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
+use crate::status::Reason;
+use crate::sys::{Errno, Result};
+use crate::transport::Take;
+
+const INPUT: Events = READABLE | READ_ENDED | URGENT;
+/// A lane is taken only when TCP could take this much of it back. A reader reports its cursor sooner.
+const LEAST_ALLOWANCE: usize = 96 << 10;
+
+/// What the caller knows of the kernel's socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hint {
+    /// It has something to say.
+    Stirred,
+    /// It has nothing to say, or is not to be asked now.
+    Quiet,
+    /// Nothing new has happened to it.
+    Unchanged,
+}
+
+impl Lane {
+    /// Takes what it can of `data` after its first `skip` bytes, or gives EAGAIN.
+    #[inline]
+    pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, asks_kernel: bool) -> Result<usize> {
+        self.with(|driver| driver.send(data, skip, flags, asks_kernel))
+    }
+
+    /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
+    /// A killed peer and a reset show only if it `asks_kernel`.
+    #[inline]
+    pub fn receive(
+        &self,
+        into: &mut [&mut [u8]],
+        skip: usize,
+        flags: i32,
+        asks_kernel: bool,
+    ) -> Result<usize> {
+        self.with(|driver| driver.receive(into, skip, flags, asks_kernel))
+    }
+
+    /// Readiness. With `announces`, a later change is notified.
+    #[inline]
+    pub fn events(&self, wanted: Events, hint: Hint, announces: bool) -> Events {
+        self.with(|driver| driver.events(wanted, hint, announces))
+    }
+
+    /// What to watch the kernel's socket for, if at all. With `announces`, as for [`Self::events`].
+    pub fn watch(&self, wanted: Events, announces: bool) -> Option<i16> {
+        self.with(|driver| {
+            if announces {
+                driver.announce(wanted);
+            }
+            driver.interest(wanted).map(|events| events as i16)
+        })
+    }
+
+    pub fn unread(&self) -> usize {
+        self.with(|driver| {
+            driver.step();
+            let (in_kernel, read) = (driver.tcp.unread(), driver.tcp.traffic.moved(Way::In));
+            match (driver.life.source(), &mut driver.link) {
+                (Source::Lane { tcp_start }, Some(link)) if read + in_kernel as u64 >= tcp_start => {
+                    in_kernel + link.unread()
+                }
+                _ => in_kernel,
+            }
+        })
+    }
+
+    /// Keeps an error for the next call, since this one has bytes to report.
+    pub fn keep_error(&self, errno: Errno) {
+        self.with(|driver| driver.tcp.error = Some(errno));
+    }
+
+    pub fn take_error(&self) -> Option<Errno> {
+        self.with(Driver::take_error)
+    }
+
+    /// Whether a first write would do well to wait. A change is notified.
+    pub fn is_worth_waiting_for(&self) -> bool {
+        self.with(Driver::is_worth_waiting_for)
+    }
+}
+
+impl Driver {
+    #[inline]
+    fn has_news(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.has_news())
+    }
+
+    #[inline]
+    fn catch_up(&mut self) {
+        if self.has_news() || self.wants_to_grant() {
+            self.step();
+        }
+    }
+
+    fn take_error(&mut self) -> Option<Errno> {
+        self.tcp.error.take().inspect(|_| self.stir(0))
+    }
+
+    #[inline]
+    fn send(&mut self, data: &[&[u8]], skip: usize, flags: i32, mut asks_kernel: bool) -> Result<usize> {
+        let left = data.iter().map(|part| part.len()).sum::<usize>() - skip;
+        loop {
+            self.catch_up();
+            if self.life.can_take(&self.peer) && self.link.is_some() {
+                self.take();
+            }
+            match self.life.sink() {
+                Sink::Lane => {
+                    let sent = self.write(data, skip, left);
+                    if sent > 0 || left == 0 {
+                        return Ok(sent);
+                    }
+                }
+                _ if self.tcp.error.is_some() => return Err(self.take_error().unwrap_or(Errno::PIPE)),
+                _ if self.is_write_shut && !self.has_sent_fin => return Err(Errno::PIPE),
+                Sink::Tcp => return self.tcp.send(data, skip, flags),
+                Sink::Wait => {}
+            }
+            let before = self.life.sink();
+            if std::mem::take(&mut asks_kernel) {
+                self.ask_kernel();
+            }
+            if self.life.sink() == before && before != Sink::Tcp {
+                return Err(Errno::AGAIN);
+            }
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, data: &[&[u8]], skip: usize, len: usize) -> usize {
+        let limit = self.allowed();
+        let sent = self.link.as_mut().map_or(0, |link| link.write(data, skip, limit));
+        if let Some((_, allowed)) = &mut self.allowance {
+            *allowed -= sent;
+        }
+        // The reader may have frozen meanwhile, and counts on this call to see it.
+        if self.has_news() {
+            self.step();
+        }
+        if sent < len && self.life.sink() == Sink::Lane {
+            self.block();
+        }
+        sent
+    }
+
+    #[inline]
+    fn allowed(&mut self) -> usize {
+        let (Some((cursor, allowed)), Some(link)) = (self.allowance, &mut self.link) else {
+            return usize::MAX;
+        };
+        if link.acknowledged() == cursor {
+            return allowed;
+        }
+        self.allowance = None;
+        usize::MAX
+    }
+
+    #[cold]
+    fn take(&mut self) {
+        let room = if self.tcp.traffic.is_clear(Way::Out) { self.tcp.room() } else { 0 };
+        match (room >= LEAST_ALLOWANCE).then(|| self.tcp.has_seen_all(Way::Out)).flatten() {
+            None => {}
+            Some(false) => self.retire(Reason::Bypassed),
+            Some(true) => {
+                self.tcp.push();
+                // What this process has written may die with it, and the reader may by then have no shim.
+                if self.path == Path::Rdma {
+                    self.tcp.arm();
+                }
+                self.life.take(self.tcp.traffic.moved(Way::Out));
+                self.publish();
+                self.allowance =
+                    self.link.as_mut().filter(|_| room < WINDOW).map(|link| (link.acknowledged(), room));
+                // Others may be waiting for the kernel's socket to have room.
+                self.stir(WRITABLE);
+            }
+        }
+    }
+
+    fn is_writable(&mut self) -> bool {
+        self.allowed() >= LEAST_ALLOWANCE / 4 && self.link.as_mut().is_some_and(|link| link.is_writable())
+    }
+
+    /// A writer has found the lane full, and is owed word of room.
+    pub(super) fn block(&mut self) {
+        self.link.iter().for_each(|link| link.want(false, true));
+        self.is_blocked = !self.is_writable();
+        if !self.is_blocked {
+            self.stir(WRITABLE);
+        } else if let (None, Some(link)) = (self.stall, &mut self.link) {
+            self.stall = Some(Stall {
+                until: Instant::now() + self.path.stall_limit(),
+                acknowledged: link.acknowledged(),
+            });
+            self.stir(0);
+        }
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        into: &mut [&mut [u8]],
+        skip: usize,
+        flags: i32,
+        mut asks_kernel: bool,
+    ) -> Result<usize> {
+        self.has_reader |= self.life.notes().reading.round == 0;
+        loop {
+            self.catch_up();
+            let before = self.life;
+            match self.read(into, skip, flags) {
+                Ok(0) | Err(Errno::AGAIN) if self.tcp.error.is_some() => {
+                    return Err(self.take_error().unwrap_or(Errno::CONNRESET));
+                }
+                Err(Errno::AGAIN) => {}
+                result => return result.inspect(|_| self.has_reader |= flags & libc::MSG_PEEK == 0),
+            }
+            if self.life.source() != Source::Tcp && std::mem::take(&mut asks_kernel) {
+                self.ask_kernel();
+            }
+            self.catch_up();
+            if self.life == before {
+                return Err(Errno::AGAIN);
+            }
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, into: &mut [&mut [u8]], skip: usize, flags: i32) -> Result<usize> {
+        match self.life.source() {
+            Source::Lane { tcp_start } => self.read_up_to_and_from_lane(tcp_start, into, skip, flags),
+            Source::Tcp => self.tcp.receive(into, skip, usize::MAX, flags),
+            Source::Granted => {
+                let safe = self.tcp.unread();
+                if safe > 0 {
+                    self.step();
+                }
+                let is_safe = safe > 0 && self.life.source() == Source::Granted;
+                if is_safe { self.tcp.receive(into, skip, safe, flags) } else { Err(Errno::AGAIN) }
+            }
+            Source::Wait if self.is_read_shut => Ok(0),
+            Source::Wait => Err(Errno::AGAIN),
+        }
+    }
+
+    /// One call crosses the switch, since a program may take a short read for an empty socket.
+    #[inline]
+    fn read_up_to_and_from_lane(
+        &mut self,
+        tcp_start: u64,
+        into: &mut [&mut [u8]],
+        skip: usize,
+        flags: i32,
+    ) -> Result<usize> {
+        let take = Take { copy: flags & libc::MSG_TRUNC == 0, consume: flags & libc::MSG_PEEK == 0 };
+        let ahead = tcp_start.wrapping_sub(self.tcp.traffic.moved(Way::In)) as usize;
+        let mut got = if ahead == 0 { 0 } else { self.tcp.receive(into, skip, ahead, flags)? };
+        if ahead > isize::MAX as usize || (ahead > 0 && got == 0) {
+            // The peer's count of its own bytes is wrong.
+            self.reset();
+            return Err(Errno::AGAIN);
+        }
+        if got == ahead {
+            got += self.link.as_mut().map_or(0, |link| link.read(into, skip + got, take));
+        }
+        if self.life.is_finishing() {
+            self.step();
+            if !take.consume && ahead == 0 && got > 0 && self.tcp.unread() > 0 {
+                got += self.tcp.receive(into, skip + got, usize::MAX, flags).unwrap_or(0);
+            }
+        }
+        if got > 0 { Ok(got) } else { Err(Errno::AGAIN) }
+    }
+
+    #[inline]
+    fn announce(&mut self, wanted: Events) {
+        if let (Some(link), true) = (&self.link, wanted & READABLE != 0) {
+            link.want(true, false);
+        }
+    }
+
+    fn interest(&self, wanted: Events) -> Option<Events> {
+        let input = match self.life.source() {
+            Source::Wait if self.has_sent_fin => return None,
+            Source::Wait => 0,
+            Source::Tcp => wanted & INPUT,
+            Source::Lane { .. } if self.life.is_finishing() => {
+                wanted & if self.has_caught_up() { READ_ENDED } else { INPUT }
+            }
+            // Whatever comes is news, even to a writer.
+            Source::Lane { .. } if self.has_caught_up() => READABLE,
+            Source::Lane { .. } | Source::Granted => wanted & INPUT | READ_ENDED,
+        };
+        Some(input | if self.life.sink() == Sink::Tcp { wanted & WRITABLE } else { 0 })
+    }
+
+    #[inline]
+    fn events(&mut self, wanted: Events, hint: Hint, announces: bool) -> Events {
+        self.has_reader |= wanted & READABLE != 0 && self.life.notes().reading.round == 0;
+        if announces {
+            self.announce(wanted);
+        }
+        self.catch_up();
+        let depends_on_kernel = || {
+            let reads_lane = self.has_caught_up() && !self.life.is_finishing();
+            self.link.is_none()
+                || (wanted & INPUT != 0 && !reads_lane)
+                || (wanted & WRITABLE != 0 && self.life.sink() == Sink::Tcp)
+        };
+        let asks = hint == Hint::Stirred || (hint == Hint::Unchanged && depends_on_kernel());
+        let kernel = if asks { self.ask_kernel() } else { 0 };
+        let when = |condition: bool, events: Events| if condition { events } else { 0 };
+        let input = match self.life.source() {
+            Source::Tcp | Source::Granted => kernel & (INPUT | HUNG_UP),
+            Source::Wait => when(self.is_read_shut, READABLE | READ_ENDED),
+            Source::Lane { .. } if self.has_caught_up() => {
+                let has_unread =
+                    wanted & READABLE != 0 && self.link.as_mut().is_some_and(|link| link.unread() > 0);
+                when(has_unread, READABLE) | kernel & (READ_ENDED | HUNG_UP)
+            }
+            Source::Lane { .. } => kernel & (INPUT | HUNG_UP),
+        };
+        let output = match self.life.sink() {
+            _ if self.is_write_shut => WRITABLE | when(input & READ_ENDED != 0, HUNG_UP),
+            Sink::Tcp => kernel & WRITABLE,
+            Sink::Lane if wanted & WRITABLE == 0 => 0,
+            Sink::Lane if self.is_writable() => WRITABLE,
+            Sink::Lane => {
+                self.block();
+                when(!self.is_blocked, WRITABLE)
+            }
+            Sink::Wait => 0,
+        };
+        input | output | kernel & ERROR | when(self.tcp.error.is_some(), ERROR)
+    }
+}

@@ -1,0 +1,511 @@
+//! Feeds a lane's state machine and carries out its actions: everything but the program's own bytes.
+
+use std::time::{Duration, Instant};
+
+use super::kernel::Tcp;
+use super::{Path, Standing, Way, keeper};
+use crate::proto::lane::{Action, Health, Life, Notes, Patience, Sink, Source, Stage, View};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, WRITABLE};
+use crate::status::Reason;
+use crate::sys::{Result, process};
+use crate::transport::link::{Link, Meeting};
+
+/// How long a retirement waits: before it goes on unanswered where that is safe, before it resets when
+/// the peer has been told, and before it resets at all.
+const LATE: Duration = Duration::from_secs(1);
+const OVER_ONCE_TOLD: Duration = Duration::from_secs(5);
+const OVER: Duration = Duration::from_secs(30);
+/// How long the peer has to join a link that it has set up.
+const JOIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long a retirement waits for the first resent bytes to reach the kernel's queue.
+const LANDING_LIMIT: Duration = Duration::from_millis(200);
+const RESEND_RETRY: Duration = Duration::from_millis(5);
+/// No honest peer makes one step take more rounds than this.
+const MAX_PASSES: usize = 16;
+
+/// What the owner must pass on.
+pub struct News {
+    pub events: Events,
+    /// If it has changed.
+    pub deadline: Option<Option<Instant>>,
+    pub has_new_standing: bool,
+}
+
+/// A writer has found the lane full.
+#[derive(Clone, Copy)]
+pub struct Stall {
+    pub until: Instant,
+    pub acknowledged: u32,
+}
+
+pub struct Driver {
+    pub tcp: Tcp,
+    pub path: Path,
+    meeting: Option<Box<dyn Meeting>>,
+    pub link: Option<Box<dyn Link>>,
+    pub life: Life,
+    published: Notes,
+    /// As of the last step.
+    pub peer: Notes,
+    /// Why there is no link, or soon will be none.
+    reason: Option<Reason>,
+    is_for_good: bool,
+    told: Standing,
+    linked_at: Instant,
+
+    /// Since when somebody has been waiting for a retirement.
+    hurry: Option<Instant>,
+    is_leaving: bool,
+    is_closed: bool,
+    /// Resent bytes are on their way, and are waited for until then.
+    landing: Option<Instant>,
+    pub is_read_shut: bool,
+    pub is_write_shut: bool,
+    pub has_sent_fin: bool,
+
+    /// The program has been seen to read through us, since the last round if there was one.
+    pub has_reader: bool,
+    pub is_blocked: bool,
+    pub stall: Option<Stall>,
+    /// Until the reader's cursor moves from this value, TCP has room for only so many more lane bytes.
+    pub allowance: Option<(u32, usize)>,
+
+    pub has_stirred: bool,
+    events: Events,
+    deadline: Option<Instant>,
+    is_patient: bool,
+}
+
+impl Driver {
+    pub fn new(tcp: Tcp, path: Path) -> Self {
+        Self {
+            tcp,
+            path,
+            meeting: None,
+            link: None,
+            life: Life::default(),
+            published: Notes::default(),
+            peer: Notes::default(),
+            reason: None,
+            is_for_good: false,
+            told: Standing::Meeting,
+            linked_at: Instant::now(),
+            hurry: None,
+            is_leaving: false,
+            is_closed: false,
+            landing: None,
+            is_read_shut: false,
+            is_write_shut: false,
+            has_sent_fin: false,
+            has_reader: false,
+            is_blocked: false,
+            stall: None,
+            allowance: None,
+            has_stirred: false,
+            events: 0,
+            deadline: None,
+            is_patient: true,
+        }
+    }
+
+    pub fn standing(&self) -> Standing {
+        match self.reason {
+            _ if self.link.is_some() || (self.tcp.error.is_some() && !self.is_closed && self.is_for_good) => {
+                Standing::Linked
+            }
+            Some(reason) if self.is_for_good => Standing::Over(reason),
+            Some(reason) => Standing::Missed(reason),
+            None => Standing::Meeting,
+        }
+    }
+
+    pub fn take_standing_change(&mut self) -> bool {
+        let standing = self.standing();
+        std::mem::replace(&mut self.told, standing) != standing
+    }
+
+    pub fn stir(&mut self, events: Events) {
+        (self.has_stirred, self.events) = (true, self.events | events);
+    }
+
+    pub fn take_news(&mut self) -> News {
+        self.has_stirred = false;
+        let deadline = self.next_deadline();
+        News {
+            events: std::mem::take(&mut self.events),
+            deadline: (std::mem::replace(&mut self.deadline, deadline) != deadline).then_some(deadline),
+            has_new_standing: self.standing() != self.told,
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        let (link, now) = (self.link.as_ref()?, Instant::now());
+        let hurry = self.hurry.and_then(|since| {
+            [LATE, OVER_ONCE_TOLD, OVER].map(|limit| since + limit).into_iter().find(|at| *at > now)
+        });
+        let join = (self.peer.sending.stage == Stage::Absent && !self.is_leaving)
+            .then(|| self.linked_at + JOIN_LIMIT);
+        let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
+        [hurry, join, resend, self.stall.map(|stall| stall.until), link.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub fn meet(&mut self, start: impl FnOnce() -> std::result::Result<Box<dyn Meeting>, Reason>) {
+        if self.meeting.is_none() && self.link.is_none() && !self.is_for_good {
+            (self.meeting, self.reason) =
+                start().map_or_else(|reason| (None, Some(reason)), |new| (Some(new), None));
+            self.told = Standing::Meeting;
+            self.stir(0);
+        }
+    }
+
+    fn join(&mut self, link: Box<dyn Link>) {
+        if let Some(claim) = self.tcp.traffic.claim.get() {
+            if let Err(errno) = keeper::answer_claims() {
+                return self.reason = Some(errno.into());
+            }
+            if !claim.link() {
+                return (self.reason, self.is_for_good) = (Some(Reason::SharedWithAnotherProcess), true);
+            }
+        }
+        if !self.tcp.can_send() {
+            self.has_sent_fin = true;
+            self.life.retire_outbound();
+        }
+        if self.is_read_shut {
+            self.life.abandon_inbound();
+        }
+        (self.link, self.is_for_good, self.linked_at) = (Some(link), true, Instant::now());
+    }
+
+    /// Brings everything up to date.
+    pub fn step(&mut self) {
+        self.stir(0);
+        if let Some(outcome) = self.meeting.as_mut().and_then(|meeting| meeting.poll()) {
+            self.meeting = None;
+            match outcome {
+                Ok(link) => self.join(link),
+                Err(reason) => self.reason = Some(reason),
+            }
+            self.stir(ANY);
+        }
+        if self.link.is_none() {
+            return;
+        }
+        if self.tcp.traffic.claim.get().is_some_and(|claim| claim.is_contested()) {
+            self.begin_leaving(Reason::SharedWithAnotherProcess, true);
+        }
+        let before = (self.life.source(), self.life.sink());
+        for _ in 0..MAX_PASSES {
+            if !self.pass() {
+                break;
+            }
+        }
+        let (source, sink) = (self.life.source(), self.life.sink());
+        // A grant changes nothing for readers, and they would take it for an edge.
+        if source != before.0 && source != Source::Granted {
+            self.stir(READABLE | READ_ENDED);
+        }
+        if sink != before.1 || (self.life.can_take(&self.peer) && !std::mem::take(&mut self.is_patient)) {
+            self.stir(WRITABLE);
+        }
+        self.mind_writer();
+    }
+
+    /// One turn of the state machine. True if anything changed.
+    fn pass(&mut self) -> bool {
+        self.publish();
+        let Some(mut view) = self.link.as_mut().map(|link| link.view()) else { return false };
+        (view.patience, self.peer) = (self.patience(&view), view.peer);
+        let before = self.life;
+        match self.life.step(&view) {
+            Some(Action::Resend) => self.start_resend(&view),
+            Some(Action::Skip) => {
+                self.link.iter_mut().for_each(|link| link.skip());
+                self.has_reader = false;
+                self.landing = view.has_pending.then(|| Instant::now() + LANDING_LIMIT);
+            }
+            Some(Action::Reset) => self.reset(),
+            None => {}
+        }
+        self.publish();
+        if self.life.is_resending() && self.tcp.resend() {
+            self.life.handle_resent();
+        }
+        if self.life.sink() == Sink::Tcp {
+            self.tcp.forgive();
+        }
+        self.grant();
+        if view.peer.sending.stage == Stage::Absent && self.linked_at.elapsed() >= JOIN_LIMIT {
+            self.begin_leaving(Reason::PeerHasNoRsock, true);
+        }
+        if self.life != before {
+            return true;
+        }
+        if self.is_write_shut && !self.has_sent_fin && self.life.may_end_stream(&view) {
+            let _ = self.send_fin();
+        }
+        if !self.is_leaving && self.life.source() == Source::Tcp {
+            self.hurry = None;
+        }
+        // Notes that cannot be delivered are not waited for for ever.
+        if self
+            .life
+            .is_over(&View { is_delivered: view.is_delivered || view.patience == Patience::Over, ..view })
+        {
+            self.end();
+        }
+        false
+    }
+
+    pub fn publish(&mut self) {
+        if let Some(link) = &mut self.link
+            && std::mem::replace(&mut self.published, self.life.notes()) != self.published
+        {
+            link.publish(self.published);
+        }
+    }
+
+    fn patience(&self, view: &View) -> Patience {
+        let limit = if view.is_delivered && !self.life.is_resending() { OVER_ONCE_TOLD } else { OVER };
+        match self.hurry.map(|since| since.elapsed()) {
+            Some(time) if time >= limit => Patience::Over,
+            Some(time) if time >= LATE => Patience::Late,
+            _ => Patience::Fresh,
+        }
+    }
+
+    fn start_resend(&mut self, view: &View) {
+        let bytes = self.link.as_ref().map_or_else(Vec::new, |link| link.recall());
+        let was_killed = view.health == Health::Deserted && !view.peer.sending.is_retired;
+        // Its kernel would have reset the connection, had it known of the bytes left unread.
+        if was_killed
+            && !bytes.is_empty()
+            && self.tcp.events() & (READ_ENDED | ERROR) == READ_ENDED
+            && self.tcp.unread() == 0
+        {
+            return self.reset();
+        }
+        self.tcp.owe(bytes);
+    }
+
+    pub fn wants_to_grant(&self) -> bool {
+        self.has_reader && self.life.can_grant(&self.peer) && self.tcp.traffic.is_clear(Way::In)
+    }
+
+    fn grant(&mut self) {
+        if self.wants_to_grant() {
+            match self.tcp.has_seen_all(Way::In) {
+                Some(true) => self.life.grant(),
+                Some(false) => self.begin_leaving(Reason::Bypassed, true),
+                None => {}
+            }
+        }
+    }
+
+    /// Wakes a writer that has room again, and lets one that has had none for too long go on over TCP.
+    fn mind_writer(&mut self) {
+        if self.life.sink() != Sink::Lane {
+            return (self.is_blocked, self.stall) = (false, None);
+        }
+        if self.is_blocked {
+            self.block();
+        }
+        let (Some(link), Some(stall)) = (&mut self.link, self.stall) else { return };
+        if Instant::now() < stall.until {
+            return;
+        }
+        self.stall = None;
+        // Notes that are not delivered mean a link that is down, and TCP would do no better.
+        if self.is_blocked && link.acknowledged() == stall.acknowledged && link.view().is_delivered {
+            self.life.leave();
+            self.step();
+        } else if self.is_blocked {
+            self.block();
+        }
+    }
+
+    /// Whether the first write should go on waiting for the lane. It is told when that changes.
+    pub fn is_worth_waiting_for(&mut self) -> bool {
+        self.step();
+        self.is_patient = false;
+        let may_come =
+            self.meeting.is_some() || (self.link.is_some() && !self.life.notes().sending.is_retired);
+        may_come && self.life.notes().sending.round == 0 && !self.life.can_take(&self.peer)
+    }
+
+    /// Asks the kernel about the socket, and acts on what no note explains.
+    pub fn ask_kernel(&mut self) -> Events {
+        let events = self.tcp.events();
+        if self.link.is_none() || events & (READABLE | HUNG_UP) == 0 {
+            return events;
+        }
+        self.step();
+        let is_open =
+            matches!(self.life.source(), Source::Granted | Source::Lane { .. }) && !self.life.is_finishing();
+        if events & HUNG_UP != 0 && (events & ERROR != 0 || !self.has_sent_fin) {
+            self.give_up(Reason::PeerLeft);
+        } else if is_open && self.has_caught_up() && events & READABLE != 0 && self.tcp.unread() > 0 {
+            // The peer may have resent them since the step.
+            self.step();
+            if self.has_caught_up() && !self.life.is_finishing() {
+                self.reset();
+            }
+        } else if is_open && events & READ_ENDED != 0 {
+            self.link.iter_mut().for_each(|link| link.lose());
+        } else {
+            return events;
+        }
+        self.step();
+        self.tcp.events()
+    }
+
+    /// Whether the next byte to read is the lane's.
+    #[inline]
+    pub fn has_caught_up(&self) -> bool {
+        self.life.source() == Source::Lane { tcp_start: self.tcp.traffic.moved(Way::In) }
+    }
+
+    pub fn reset(&mut self) {
+        self.tcp.abort();
+        self.reason = Some(Reason::Reset);
+        self.give_up(Reason::Reset);
+    }
+
+    /// The TCP connection is over. Only the bytes that have already arrived are of any use.
+    fn give_up(&mut self, reason: Reason) {
+        self.reason.get_or_insert(reason);
+        self.tcp.forgive();
+        self.has_sent_fin = true;
+        let has_unread = self.link.as_mut().is_some_and(|link| link.unread() > 0);
+        self.life.handle_reset(has_unread && self.has_caught_up() && !self.is_leaving);
+        self.stir(ANY);
+        match &mut self.link {
+            Some(link) if self.life.is_finishing() => link.lose(),
+            _ => self.end(),
+        }
+    }
+
+    fn send_fin(&mut self) -> Result<()> {
+        self.has_sent_fin = true;
+        self.tcp.shutdown(false, true)
+    }
+
+    fn end(&mut self) {
+        if self.link.take().is_some() {
+            if self.is_write_shut && !self.has_sent_fin {
+                let _ = self.send_fin();
+            }
+            self.tcp.traffic.claim.get().into_iter().for_each(|claim| claim.end());
+        }
+        self.reason.get_or_insert(Reason::PeerLeft);
+        (self.meeting, self.is_for_good, self.hurry) = (None, true, None);
+        if self.is_closed {
+            self.tcp.let_go();
+        }
+    }
+
+    fn begin_leaving(&mut self, reason: Reason, has_next_reader: bool) {
+        self.reason.get_or_insert(reason);
+        self.life.retire_outbound();
+        if !has_next_reader {
+            self.life.abandon_inbound();
+        } else if !self.is_leaving {
+            self.life.retire_inbound();
+        }
+        if !std::mem::replace(&mut self.is_leaving, true) {
+            self.hurry = Some(Instant::now());
+        }
+    }
+
+    pub fn retire(&mut self, reason: Reason) {
+        self.stir(ANY);
+        if self.link.is_none() {
+            self.reason = Some(self.reason.filter(|_| self.is_for_good).unwrap_or(reason));
+            return self.end();
+        }
+        self.begin_leaving(reason, true);
+        self.step();
+    }
+
+    pub fn close(&mut self, is_exiting: bool) {
+        if self.link.is_some() {
+            self.step();
+        }
+        self.stir(0);
+        let is_shared = self.tcp.traffic.claim.get().is_some();
+        let is_on_lane = self.life.source() != Source::Tcp;
+        match &mut self.link {
+            None => _ = self.reason.get_or_insert(Reason::PeerHasNoRsock),
+            Some(link) => {
+                if !is_shared && is_on_lane && link.unread() > 0 {
+                    self.tcp.reset_at_close();
+                }
+                self.begin_leaving(Reason::Closed, is_shared);
+                self.step();
+            }
+        }
+        if !is_exiting && self.link.is_some() && self.tcp.keep().is_err() {
+            // With no descriptor to keep the socket by, the close has to wait. `OVER` bounds that.
+            while self.link.is_some() {
+                process::nap(Duration::from_millis(1));
+                self.step();
+            }
+        }
+        self.is_closed = !is_exiting;
+        if self.link.is_none() {
+            self.end();
+        }
+    }
+
+    pub fn abort(&mut self) {
+        self.is_leaving = true;
+        if self.link.is_some() {
+            // First, so that the peer does not take the end of the link for the end of the stream.
+            self.tcp.abort();
+        }
+        self.give_up(Reason::Closed);
+    }
+
+    pub fn stop_reading(&mut self) -> bool {
+        self.step();
+        let Some(link) = &mut self.link else { return false };
+        let has_unread = self.life.source() != Source::Tcp && link.unread() > 0;
+        self.life.retire_inbound();
+        self.hurry.get_or_insert_with(Instant::now);
+        self.step();
+        has_unread
+    }
+
+    pub fn shutdown(&mut self, read: bool, write: bool) -> Result<()> {
+        self.is_read_shut |= read;
+        if read && self.link.is_some() && !self.life.notes().reading.is_retired {
+            self.stop_reading();
+        }
+        if write && self.link.is_some() {
+            self.life.retire_outbound();
+            self.step();
+        }
+        self.stir(ANY);
+        let may_end = self.link.as_mut().is_none_or(|link| self.life.may_end_stream(&link.view()));
+        self.is_write_shut |= write;
+        self.has_sent_fin |= write && may_end;
+        self.tcp.shutdown(read, write && may_end)
+    }
+
+    /// Whether it is on its way back to TCP, and has not arrived.
+    pub fn is_leaving(&mut self) -> bool {
+        self.step();
+        self.is_leaving && self.link.is_some()
+    }
+
+    pub fn is_settled(&mut self, wholly: bool) -> bool {
+        self.step();
+        let is_landing =
+            || self.landing.is_some_and(|until| Instant::now() < until) && self.tcp.events() & READABLE == 0;
+        let is_done = self.link.is_none() || (!wholly && self.life.source() == Source::Tcp);
+        is_done && (self.is_closed || !is_landing())
+    }
+}

@@ -1,0 +1,205 @@
+//! The TCP socket under a lane. Nothing here blocks, whatever the socket's own flag.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::net::sockopt::{set_socket_linger, socket_linger};
+use smallvec::SmallVec;
+
+use super::{Traffic, Way};
+use crate::runtime::notify::{ANY, ERROR, Events, URGENT};
+use crate::sys::own_fd::OwnFd;
+use crate::sys::{Errno, Result, kernel, tcp};
+use crate::transport::parts::{window, window_mut};
+
+const SO_BUF_LOCK: i32 = 72;
+
+/// The largest send buffer that a process without privileges can ask for.
+static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
+    let limit = std::fs::read_to_string("/proc/sys/net/core/wmem_max").ok();
+    2 * limit.and_then(|text| text.trim().parse().ok()).unwrap_or(212_992).min(1 << 29)
+});
+
+pub struct Tcp {
+    fd: RawFd,
+    /// Stands for the socket once the program has closed it.
+    kept: Option<OwnFd>,
+    is_client: bool,
+    pub traffic: Arc<Traffic>,
+    /// Bytes of a lane that the kernel has yet to take.
+    owed: Vec<u8>,
+    /// The program's SO_LINGER, while ours is in force.
+    linger: Option<Option<Duration>>,
+    /// An error that the kernel gave us, and the program has not had.
+    pub error: Option<Errno>,
+}
+
+impl Tcp {
+    pub fn new(fd: RawFd, is_client: bool, traffic: Arc<Traffic>) -> Self {
+        Self { fd, kept: None, is_client, traffic, owed: Vec::new(), linger: None, error: None }
+    }
+
+    pub fn set_fd(&mut self, fd: RawFd) {
+        self.fd = fd;
+    }
+
+    /// Holds the socket open.
+    pub fn keep(&mut self) -> Result<()> {
+        let kept = self.kept.insert(OwnFd::duplicate(self.fd)?);
+        self.fd = kept.as_raw_fd();
+        // The last close would otherwise wait, on the progress thread.
+        let lingers = |time: Option<Duration>| time.is_some_and(|time| !time.is_zero());
+        match &mut self.linger {
+            Some(time) => *time = time.filter(|_| !lingers(*time)),
+            None if socket_linger(&*kept).is_ok_and(lingers) => set_socket_linger(&*kept, None)?,
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Forgets a socket that the program has closed.
+    pub fn let_go(&mut self) {
+        (self.fd, self.kept) = (-1, None);
+    }
+
+    pub fn events(&self) -> Events {
+        Events::from(kernel::events_now(self.fd, (ANY | URGENT) as i16) as u16)
+    }
+
+    pub fn unread(&self) -> usize {
+        tcp::unread(self.fd).unwrap_or(0) as usize
+    }
+
+    pub fn can_send(&self) -> bool {
+        tcp::Info::of(self.fd).is_ok_and(|info| info.can_send())
+    }
+
+    /// Whether the kernel's count is ours; `None` if it cannot be had.
+    pub fn has_seen_all(&self, way: Way) -> Option<bool> {
+        let count =
+            if way == Way::In { tcp::consumed(self.fd) } else { tcp::written(self.fd, self.is_client) };
+        count.map(|count| count == self.traffic.moved(way))
+    }
+
+    pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32) -> Result<usize> {
+        let parts: SmallVec<[IoSlice; 8]> = window(data, skip, usize::MAX).map(IoSlice::new).collect();
+        tcp::send(self.fd, &parts, flags).inspect(|sent| self.traffic.count(Way::Out, *sent))
+    }
+
+    pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, limit: usize, flags: i32) -> Result<usize> {
+        let mut parts: SmallVec<[IoSliceMut; 8]> =
+            window_mut(into, skip, limit).map(IoSliceMut::new).collect();
+        let got = tcp::receive(self.fd, &mut parts, flags & (libc::MSG_PEEK | libc::MSG_TRUNC))?;
+        self.traffic.count(Way::In, if flags & libc::MSG_PEEK == 0 { got } else { 0 });
+        Ok(got)
+    }
+
+    pub fn shutdown(&self, read: bool, write: bool) -> Result<()> {
+        tcp::shutdown(self.fd, read, write)
+    }
+
+    /// Sends what Nagle's algorithm or a cork holds back, since no later write may come this way.
+    pub fn push(&self) {
+        if let Ok(before) = kernel::get_int(self.fd, IPPROTO_TCP, libc::TCP_NODELAY) {
+            let _ = [1, before].map(|value| kernel::set_int(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, value));
+        }
+    }
+
+    /// How many bytes [`Self::resend`] could get the kernel to take at once, less its overhead.
+    pub fn room(&self) -> usize {
+        tcp::send_buffer(self.fd)
+            .map_or(0, |(size, used)| size.max(*LARGEST_BUFFER).saturating_sub(used) / 8 * 7)
+    }
+
+    /// From now until [`Self::forgive`], the end of this process resets the connection.
+    pub fn arm(&mut self) {
+        if self.linger.is_none() {
+            self.linger = socket_linger(kernel::borrow(self.fd)).ok();
+            let _ = set_socket_linger(kernel::borrow(self.fd), Some(Duration::ZERO));
+        }
+    }
+
+    /// Runs a call of the program's that reads or sets SO_LINGER.
+    pub fn with_own_linger<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let Some(linger) = self.linger.take() else { return call() };
+        let _ = set_socket_linger(kernel::borrow(self.fd), linger);
+        let result = call();
+        self.arm();
+        result
+    }
+
+    pub fn owe(&mut self, bytes: Vec<u8>) {
+        if !bytes.is_empty() {
+            self.arm();
+        }
+        self.owed = bytes;
+    }
+
+    /// True once nothing is owed.
+    pub fn resend(&mut self) -> bool {
+        if self.owed.is_empty() {
+            return true;
+        }
+        self.offer_owed();
+        if !self.owed.is_empty() {
+            self.with_larger_buffer(Self::offer_owed);
+        }
+        if self.owed.is_empty() {
+            self.push();
+        }
+        self.owed.is_empty()
+    }
+
+    fn offer_owed(&mut self) {
+        match self.send(&[&self.owed], 0, 0) {
+            Ok(sent) => drop(self.owed.drain(..sent)),
+            Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => {}
+            // The connection is over. Every later write gives EPIPE anyway.
+            Err(errno) => {
+                (self.owed, self.error) =
+                    (Vec::new(), self.error.or(Some(errno).filter(|errno| *errno != Errno::PIPE)))
+            }
+        }
+    }
+
+    /// What the kernel has taken, it keeps when the limits are put back.
+    fn with_larger_buffer(&mut self, work: fn(&mut Self)) {
+        let fd = self.fd;
+        let get = |level, name| kernel::get_int(fd, level, name).ok();
+        let set =
+            |level, name, value: Option<i32>| value.map(|value| kernel::set_int(fd, level, name, value));
+        let size = get(SOL_SOCKET, libc::SO_SNDBUF).filter(|size| (*size as usize) < *LARGEST_BUFFER);
+        let (locks, low_water) = (get(SOL_SOCKET, SO_BUF_LOCK), get(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT));
+        set(SOL_SOCKET, libc::SO_SNDBUF, size.map(|_| (*LARGEST_BUFFER / 2) as i32));
+        set(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, low_water.map(|_| i32::MAX));
+        work(self);
+        set(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, low_water);
+        set(SOL_SOCKET, libc::SO_SNDBUF, size.map(|size| size / 2));
+        set(SOL_SOCKET, SO_BUF_LOCK, locks);
+    }
+
+    /// Nothing more is owed.
+    pub fn forgive(&mut self) {
+        self.owed = Vec::new();
+        if let Some(linger) = self.linger.take() {
+            let _ = set_socket_linger(kernel::borrow(self.fd), linger);
+        }
+    }
+
+    /// As when a socket is closed with bytes unread.
+    pub fn reset_at_close(&mut self) {
+        self.linger = self.linger.map(|_| Some(Duration::ZERO));
+        let _ = set_socket_linger(kernel::borrow(self.fd), Some(Duration::ZERO));
+    }
+
+    pub fn abort(&mut self) {
+        tcp::abort(self.fd);
+        // A connection that has ended both ways takes no error.
+        if self.events() & ERROR == 0 {
+            self.error.get_or_insert(Errno::CONNRESET);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! A lane beside a TCP connection: it drives the state machine of `proto::lane` over a link, and sends
+//! each call to the link or to the kernel.
+//!
+//! Ends of stream and errors come from the kernel, since every way out leads back to TCP. A lane's lock
+//! comes before those of its link.
+
+mod claim;
+mod data;
+mod driver;
+mod keeper;
+mod kernel;
+mod path;
+mod traffic;
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+pub use claim::{Claim, Claims, Use};
+pub use data::Hint;
+pub use keeper::{answer_claims, for_each};
+pub use path::{Path, prepare};
+pub use traffic::{Traffic, Way};
+
+use super::link::Observer;
+use crate::proto::lane::greeting::Ends;
+use crate::proto::route::Route;
+use crate::runtime::notify::{READABLE, Source};
+use crate::status::Reason;
+use crate::sys::process::Birth;
+use crate::sys::{Lock, Result};
+use driver::Driver;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Meeting,
+    /// The peer was not found, and may be looked for again.
+    Missed(Reason),
+    Linked,
+    /// On TCP for good, with nothing left to do.
+    Over(Reason),
+}
+
+/// The socket that a lane belongs to.
+pub trait Holder: Send + Sync {
+    /// [`Lane::standing`] has changed. No lock is held.
+    fn follow(self: Arc<Self>);
+}
+
+pub struct Lane {
+    id: u64,
+    me: Weak<Self>,
+    birth: Birth,
+    made_at: Instant,
+    pub ends: Ends,
+    pub path: Path,
+    source: Arc<Source>,
+    holder: Weak<dyn Holder>,
+    /// It is on the keeper's list of lanes to look at.
+    is_due: AtomicBool,
+    driver: Lock<Driver>,
+}
+
+impl Lane {
+    /// `fd` must stay open until it is replaced, or the lane is closed.
+    pub fn new(
+        fd: RawFd,
+        ends: Ends,
+        traffic: Arc<Traffic>,
+        source: Arc<Source>,
+        holder: Weak<dyn Holder>,
+    ) -> std::result::Result<Arc<Self>, Reason> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let path = Path::choose(&ends)?;
+        Ok(Arc::new_cyclic(|me| Self {
+            id: NEXT.fetch_add(1, Relaxed),
+            me: me.clone(),
+            birth: Birth::now(),
+            made_at: Instant::now(),
+            ends,
+            path,
+            source,
+            holder,
+            is_due: AtomicBool::new(false),
+            driver: Lock::new(Driver::new(kernel::Tcp::new(fd, ends.is_client, traffic), path)),
+        }))
+    }
+
+    /// False in a forked child, which must not call anything else.
+    #[inline]
+    pub fn is_here(&self) -> bool {
+        self.birth.is_here()
+    }
+
+    /// Runs `work` on the driver, and then tells whoever should know.
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut Driver) -> T) -> T {
+        let mut driver = self.driver.lock();
+        let result = work(&mut driver);
+        if driver.has_stirred {
+            self.spread_news(driver);
+        }
+        result
+    }
+
+    #[cold]
+    fn spread_news(&self, mut driver: MutexGuard<'_, Driver>) {
+        let news = driver.take_news();
+        if let Some(deadline) = news.deadline {
+            keeper::set_timer(self.id, deadline);
+        }
+        drop(driver);
+        if news.events != 0 {
+            self.source.notify(news.events);
+        }
+        if news.has_new_standing {
+            self.me.upgrade().into_iter().for_each(keeper::add_due);
+        }
+    }
+
+    /// The keeper's visit, with no lock held.
+    fn attend(&self) {
+        self.is_due.store(false, SeqCst);
+        let has_changed = self.with(|driver| {
+            driver.step();
+            if matches!(driver.standing(), Standing::Missed(_) | Standing::Over(_)) {
+                keeper::remove(self.id);
+            }
+            driver.take_standing_change()
+        });
+        if has_changed {
+            self.holder.upgrade().into_iter().for_each(Holder::follow);
+        }
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.driver.lock().standing()
+    }
+
+    /// Starts looking for the peer, unless that is under way or of no use.
+    pub fn meet(self: &Arc<Self>) {
+        self.with(|driver| {
+            driver.meet(|| {
+                keeper::add(self)?;
+                self.path.meet(self.ends, self.me.clone())
+            })
+        });
+    }
+
+    /// Another descriptor stands for the socket from now on.
+    pub fn set_fd(&self, fd: RawFd) {
+        self.driver.lock().tcp.set_fd(fd);
+    }
+
+    /// Starts returning both directions to TCP for good, unread bytes included.
+    pub fn retire(&self, reason: Reason) {
+        self.with(|driver| driver.retire(reason));
+    }
+
+    /// This process is about to close the socket, or to exit. Otherwise the lane keeps the socket open
+    /// for as long as it needs to.
+    pub fn close(&self, is_exiting: bool) {
+        self.with(|driver| driver.close(is_exiting));
+    }
+
+    /// `connect` with AF_UNSPEC is about to reset the connection.
+    pub fn abort(&self) {
+        self.with(Driver::abort);
+    }
+
+    /// Starts bringing unread bytes to TCP, as `shutdown` of reading needs. True if there are any.
+    pub fn stop_reading(&self) -> bool {
+        self.with(Driver::stop_reading)
+    }
+
+    pub fn shutdown(&self, read: bool, write: bool) -> Result<()> {
+        self.with(|driver| driver.shutdown(read, write))
+    }
+
+    /// Whether the kernel has all that [`Self::stop_reading`], or with `wholly` any retirement, asked for.
+    pub fn is_settled(&self, wholly: bool) -> bool {
+        self.with(|driver| driver.is_settled(wholly))
+    }
+
+    pub fn has_link(&self) -> bool {
+        self.driver.lock().link.is_some()
+    }
+
+    /// Whether it is on its way back to TCP, and has not arrived.
+    pub fn is_leaving(&self) -> bool {
+        self.with(Driver::is_leaving)
+    }
+
+    /// How much longer a first write may wait for the lane.
+    pub fn wait_left(&self) -> Duration {
+        self.path.first_wait().saturating_sub(self.made_at.elapsed())
+    }
+
+    /// Runs a call of the program's that reads or sets SO_LINGER, which the lane borrows.
+    pub fn with_own_linger<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.driver.lock().tcp.with_own_linger(call)
+    }
+
+    pub fn route(&self) -> Option<Route> {
+        self.driver.lock().link.as_ref()?.route()
+    }
+}
+
+impl Observer for Lane {
+    fn handle_data(&self) {
+        self.source.notify(READABLE);
+    }
+
+    fn handle_change(self: Arc<Self>) {
+        keeper::add_due(self);
+    }
+}

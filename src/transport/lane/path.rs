@@ -1,0 +1,71 @@
+//! Which kind of link a connection can have.
+
+use std::sync::{Once, Weak};
+use std::time::{Duration, Instant};
+
+use crate::config::{Transport, settings, site_key};
+use crate::proto::lane::greeting::Ends;
+use crate::status::Reason;
+use crate::sys::{Errno, sockaddr, tcp};
+use crate::transport::link::{Meeting, Observer};
+use crate::transport::{rdma, shm};
+
+/// How long one end waits for the other to find the connection busy too.
+const MEETING_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Shm,
+    Rdma,
+}
+
+/// Reads the key, if it may be needed, before the program can drop its privileges or change its root.
+pub fn prepare() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| _ = (settings().transport != Transport::Shm && rdma::is_available()).then(site_key));
+}
+
+impl Path {
+    pub(super) fn choose(ends: &Ends) -> Result<Self, Reason> {
+        let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
+        let is_near = || {
+            peer.is_loopback()
+                || peer == local
+                || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN))
+        };
+        match settings.transport {
+            _ if ends.local == ends.peer => Err(Reason::PeerHasNoRsock),
+            Transport::Auto | Transport::Shm if is_near() => Ok(Self::Shm),
+            Transport::Shm => Err(Reason::OtherHost),
+            _ if peer.is_loopback() => Err(Reason::Loopback),
+            _ if !rdma::is_available() => Err(Reason::NoDevice),
+            _ if settings.trusts(peer) => Ok(Self::Rdma),
+            _ if site_key().is_none() => Err(Reason::NoKey),
+            _ if !sockaddr::is_on_link(local, peer) => Err(Reason::NotOnLink),
+            _ => Ok(Self::Rdma),
+        }
+    }
+
+    pub(super) fn meet(self, ends: Ends, observer: Weak<dyn Observer>) -> Result<Box<dyn Meeting>, Reason> {
+        let deadline = Instant::now() + MEETING_LIMIT;
+        match self {
+            Self::Shm => shm::meet(ends, deadline, observer),
+            Self::Rdma => rdma::meet(ends, deadline, observer),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Shm { Transport::Shm.name() } else { Transport::Rdma.name() }
+    }
+
+    /// How long a first write waits for the lane, when it is to wait at all.
+    pub(super) fn first_wait(self) -> Duration {
+        Duration::from_millis(if self == Self::Shm { 200 } else { 2000 })
+    }
+
+    /// A lane that stays full for this long gives way to TCP, whose buffers are larger. A program that
+    /// counts on those would otherwise hang.
+    pub(super) fn stall_limit(self) -> Duration {
+        Duration::from_millis(if self == Self::Shm { 100 } else { 1000 })
+    }
+}

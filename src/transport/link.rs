@@ -1,0 +1,78 @@
+//! What a lane needs from shared memory or RDMA. No call blocks.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::Take;
+use crate::proto::lane::{Notes, View};
+use crate::proto::route::Route;
+use crate::status::Reason;
+use crate::sys::Lock;
+
+/// The lane, as its link sees it. The caller holds locks, so these only take note.
+pub trait Observer: Send + Sync {
+    fn handle_data(&self);
+    /// There is room, or something that [`Link::view`] or [`Meeting::poll`] would show.
+    fn handle_change(self: Arc<Self>);
+}
+
+pub fn tell_change(observer: &Weak<dyn Observer>) {
+    observer.upgrade().into_iter().for_each(Observer::handle_change);
+}
+
+/// Notes and bytes, both ways. It keeps each byte until the peer has consumed it. Dropping it tells the peer.
+pub trait Link: Send {
+    /// Whether [`Self::view`] may have changed.
+    fn has_news(&self) -> bool;
+    fn view(&mut self) -> View;
+    /// When to call [`Self::view`] again at the latest.
+    fn deadline(&self) -> Option<Instant>;
+    fn publish(&mut self, notes: Notes);
+    /// The TCP connection shows that the peer has gone.
+    fn lose(&mut self);
+    /// Asks to be told once there is more data, or room. Look again afterwards.
+    fn want(&self, data: bool, room: bool);
+
+    /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
+    fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize;
+    fn is_writable(&mut self) -> bool;
+    /// The peer's cursor, which moves when it consumes.
+    fn acknowledged(&mut self) -> u32;
+    /// The bytes that the peer had not consumed, as of the last view.
+    fn recall(&self) -> Vec<u8>;
+
+    fn unread(&mut self) -> usize;
+    /// Fills what it can of `into` after its first `skip` bytes.
+    fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize;
+    /// Discards all that the peer had written, as of the last view.
+    fn skip(&mut self);
+
+    /// `None` where the link knows of no RDMA path.
+    fn route(&self) -> Option<Route>;
+}
+
+/// The search for the other end, on the progress thread. Dropping it gives up.
+pub trait Meeting: Send {
+    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>>;
+}
+
+/// Where the progress thread leaves the result of a meeting.
+pub struct Mailslot<T> {
+    pub observer: Weak<dyn Observer>,
+    outcome: Lock<Option<Result<T, Reason>>>,
+}
+
+impl<T> Mailslot<T> {
+    pub fn new(observer: Weak<dyn Observer>) -> Arc<Self> {
+        Arc::new(Self { observer, outcome: Lock::new(None) })
+    }
+
+    pub fn put(&self, outcome: Result<T, Reason>) {
+        *self.outcome.lock() = Some(outcome);
+        tell_change(&self.observer);
+    }
+
+    pub fn take(&self) -> Option<Result<T, Reason>> {
+        self.outcome.lock().take()
+    }
+}

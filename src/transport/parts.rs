@@ -1,0 +1,30 @@
+//! A window onto the bytes of a call's several buffers.
+
+/// The parts of `data` that hold up to `limit` bytes, after the first `skip`.
+#[inline]
+pub fn window<'a>(data: &'a [&[u8]], mut skip: usize, mut limit: usize) -> impl Iterator<Item = &'a [u8]> {
+    data.iter().filter_map(move |part| {
+        let range = advance(part.len(), &mut skip, &mut limit)?;
+        Some(&part[range])
+    })
+}
+
+#[inline]
+pub fn window_mut<'a>(
+    data: &'a mut [&mut [u8]],
+    mut skip: usize,
+    mut limit: usize,
+) -> impl Iterator<Item = &'a mut [u8]> {
+    data.iter_mut().filter_map(move |part| {
+        let range = advance(part.len(), &mut skip, &mut limit)?;
+        Some(&mut part[range])
+    })
+}
+
+#[inline]
+fn advance(len: usize, skip: &mut usize, limit: &mut usize) -> Option<std::ops::Range<usize>> {
+    let start = len.min(*skip);
+    let taken = (len - start).min(*limit);
+    (*skip, *limit) = (*skip - start, *limit - taken);
+    (taken > 0).then_some(start..start + taken)
+}

@@ -1,0 +1,311 @@
+//! A lane's link over RDMA: a stream connection that is dialled again when its queue pair fails.
+//!
+//! Each connection starts, both ways, with the cursor of its first byte. The sender replays what it has
+//! kept, and the reader discards what it has had.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::connection::Connection;
+use super::meeting::Handle;
+use crate::proto::lane::greeting::Ends;
+use crate::proto::lane::{Health, Notes, Patience, Report, Stage, View, WINDOW};
+use crate::proto::route::Route;
+use crate::runtime::notify::{Events, READABLE, Watcher};
+use crate::status::{self, Reason};
+use crate::transport::link::{Link, Mailslot, Meeting, Observer, tell_change};
+use crate::transport::parts::window;
+use crate::transport::{Peer, Take, Transport};
+
+/// A reader reports its cursor after this many bytes.
+const REPORT_EVERY: u32 = WINDOW as u32 / 4;
+/// How long a failed link is dialled again; and how long, once the peer's host is known to be reachable.
+const REDIAL_LIMIT: Duration = Duration::from_secs(120);
+const REDIAL_LIMIT_IN_REACH: Duration = Duration::from_secs(15);
+const CONSUME: Take = Take { copy: true, consume: true };
+
+struct First(Handle, Ends);
+
+pub fn meet(ends: Ends, deadline: Instant, observer: Weak<dyn Observer>) -> Result<Box<dyn Meeting>, Reason> {
+    Ok(Box::new(First(Handle::start(ends, deadline, false, Mailslot::new(observer))?, ends)))
+}
+
+impl Meeting for First {
+    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
+        let observer = self.0.slot.observer.clone();
+        Some(self.0.slot.take()?.map(|connection| Box::new(RdmaLink::new(connection, self.1, observer)) as _))
+    }
+}
+
+/// Passes a connection's events on to the lane.
+struct Relay {
+    observer: Weak<dyn Observer>,
+    has_news: AtomicBool,
+    /// Arrivals are the link's own business for now.
+    is_discarding: AtomicBool,
+}
+
+impl Watcher for Relay {
+    fn notify(self: Arc<Self>, events: Events) {
+        if events & READABLE != 0 {
+            self.observer.upgrade().into_iter().for_each(|observer| observer.handle_data());
+        }
+        if events != READABLE || self.is_discarding.load(SeqCst) {
+            self.has_news.store(true, SeqCst);
+            tell_change(&self.observer);
+        }
+    }
+}
+
+struct RdmaLink {
+    ends: Ends,
+    relay: Arc<Relay>,
+    connection: Arc<Connection>,
+    /// While the connection is down: the search for a new one, and when to give it up.
+    redial: Option<(Handle, Instant)>,
+    is_broken: bool,
+
+    /// Our notes and cursors; and the last of them that the connection was given.
+    mine: Report,
+    reported: Report,
+    peer: Report,
+    /// The bytes before `mine.written` that the peer may still need.
+    kept: VecDeque<u8>,
+    acknowledged: u32,
+    /// How far the connection has been given them.
+    posted: u32,
+    /// The cursor of the connection's first unread byte, once the peer has said.
+    head: Option<u32>,
+}
+
+/// How far `cursor` is past `other`, or 0 if it is not.
+fn past(cursor: u32, other: u32) -> usize {
+    (cursor.wrapping_sub(other) as i32).max(0) as usize
+}
+
+impl RdmaLink {
+    fn new(connection: Arc<Connection>, ends: Ends, observer: Weak<dyn Observer>) -> Self {
+        let mut link = Self {
+            ends,
+            relay: Arc::new(Relay { observer, has_news: true.into(), is_discarding: true.into() }),
+            connection,
+            redial: None,
+            is_broken: false,
+            mine: Report::default(),
+            reported: Report::default(),
+            peer: Report::default(),
+            kept: VecDeque::new(),
+            acknowledged: 0,
+            posted: 0,
+            head: None,
+        };
+        link.begin();
+        link
+    }
+
+    fn begin(&mut self) {
+        (self.posted, self.head) = (self.mine.written.wrapping_sub(self.kept.len() as u32), None);
+        self.relay.is_discarding.store(true, SeqCst);
+        self.connection.source().subscribe(self.relay.clone());
+        self.is_broken |= self.connection.send(&[&self.posted.to_be_bytes()], 0).0 != 4;
+    }
+
+    fn report(&mut self) {
+        self.reported = self.mine;
+        self.connection.set_note(self.mine.to_bytes());
+    }
+
+    fn replay(&mut self) {
+        let behind = past(self.mine.written, self.posted);
+        if behind > 0 {
+            let (first, second) = self.kept.as_slices();
+            let sent = self.connection.send(&[first, second], self.kept.len() - behind).0;
+            self.posted = self.posted.wrapping_add(sent as u32);
+            if sent == behind {
+                // So that a delivered note vouches for these bytes too.
+                self.report();
+            }
+        }
+        let needed = past(self.mine.written, self.acknowledged).max(past(self.mine.written, self.posted));
+        self.kept.drain(..self.kept.len().saturating_sub(needed));
+    }
+
+    /// Takes from the connection what comes before our cursor. True if the next byte is ours to read.
+    #[inline]
+    fn align(&mut self) -> bool {
+        if self.head == Some(self.mine.consumed) {
+            return true;
+        }
+        self.relay.is_discarding.store(true, SeqCst);
+        if self.head.is_none() && self.connection.status().unread >= 4 {
+            let mut cursor = [0; 4];
+            self.connection.receive(&mut [&mut cursor], 0, CONSUME);
+            self.head = Some(u32::from_be_bytes(cursor));
+        }
+        if let Some(head) = &mut self.head {
+            *head = head.wrapping_add(self.connection.discard(past(self.mine.consumed, *head)) as u32);
+        }
+        let is_aligned = self.head == Some(self.mine.consumed);
+        self.relay.is_discarding.store(!is_aligned, SeqCst);
+        is_aligned
+    }
+
+    fn take_notes(&mut self, bytes: Option<[u8; crate::proto::lane::NOTES_LEN]>) {
+        let Some(report) = bytes.map(Report::parse) else { return };
+        let Some(report) = report else { return self.lose() };
+        let (sending, cursor) = (self.mine.notes.sending, report.consumed);
+        if sending.is_on_lane() && report.notes.reading.round == sending.round {
+            if cursor.wrapping_sub(self.acknowledged) as usize > past(self.mine.written, self.acknowledged) {
+                return self.lose();
+            }
+            self.acknowledged = cursor;
+        }
+        if past(report.written, self.mine.consumed) > WINDOW {
+            return self.lose();
+        }
+        self.peer = report;
+    }
+
+    fn mind_connection(&mut self) {
+        let (now, state) = (Instant::now(), self.connection.status().peer);
+        if state == Peer::Open || self.is_broken {
+            return;
+        }
+        let has_left =
+            state != (Peer::Reset { complete: false }) || self.peer.notes.sending.stage == Stage::Absent;
+        if has_left || self.connection.device.is_gone() {
+            return self.lose();
+        }
+        if self.redial.is_none() {
+            status::log(format_args!("lost the RDMA link to {}; dialling again", self.ends.peer));
+            let (deadline, slot) = (now + REDIAL_LIMIT, Mailslot::new(self.relay.observer.clone()));
+            self.redial =
+                Handle::start(self.ends, deadline, true, slot).ok().map(|handle| (handle, deadline));
+        }
+        let Some((handle, deadline)) = &mut self.redial else { return self.lose() };
+        if self.connection.is_peer_in_reach() {
+            *deadline = (now + REDIAL_LIMIT_IN_REACH).min(*deadline);
+        }
+        match handle.slot.take() {
+            Some(Ok(connection)) => {
+                self.connection.source().clear();
+                (self.connection, self.redial) = (connection, None);
+                self.begin();
+                self.report();
+                self.relay.clone().notify(!0);
+            }
+            None if now < *deadline => {}
+            _ => self.lose(),
+        }
+    }
+}
+
+impl Drop for RdmaLink {
+    fn drop(&mut self) {
+        self.connection.source().clear();
+        self.connection.close(false);
+    }
+}
+
+impl Link for RdmaLink {
+    fn has_news(&self) -> bool {
+        self.relay.has_news.load(SeqCst)
+    }
+
+    fn view(&mut self) -> View {
+        // In this order, so that the peer's notes are at least as new as the delivery of ours.
+        let was_delivered = self.connection.notes().0 && self.posted == self.mine.written;
+        self.relay.has_news.store(false, SeqCst);
+        self.connection.device.drain();
+        let was_open = self.connection.status().peer == Peer::Open;
+        self.take_notes(self.connection.notes().1);
+        if !was_open {
+            self.mind_connection();
+        }
+        self.replay();
+        let has_unread = self.unread() > 0;
+        View {
+            is_delivered: was_delivered && was_open,
+            peer: self.peer.notes,
+            health: if self.is_broken { Health::Broken } else { Health::Up },
+            has_pending: has_unread || past(self.peer.written, self.mine.consumed) > 0,
+            has_unread,
+            is_immediate: false,
+            patience: Patience::Fresh,
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.redial.as_ref().map(|(_, deadline)| *deadline)
+    }
+
+    fn publish(&mut self, notes: Notes) {
+        self.mine.notes = notes;
+        if !notes.sending.is_on_lane() {
+            self.acknowledged = self.mine.written;
+        }
+        self.report();
+    }
+
+    fn lose(&mut self) {
+        (self.is_broken, self.redial) = (true, None);
+        self.relay.has_news.store(true, SeqCst);
+    }
+
+    fn want(&self, _: bool, _: bool) {}
+
+    fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+        if self.posted != self.mine.written {
+            return 0;
+        }
+        let room = limit.min(WINDOW - self.kept.len());
+        let parts: smallvec::SmallVec<[&[u8]; 8]> = window(data, skip, room).collect();
+        let sent = self.connection.send(&parts, 0).0;
+        window(&parts, 0, sent).for_each(|part| self.kept.extend(part));
+        self.posted = self.posted.wrapping_add(sent as u32);
+        self.mine.written = self.posted;
+        sent
+    }
+
+    fn is_writable(&mut self) -> bool {
+        let has_room = self.posted == self.mine.written && self.kept.len() <= WINDOW - WINDOW / 4;
+        has_room && self.connection.is_writable()
+    }
+
+    fn acknowledged(&mut self) -> u32 {
+        self.acknowledged
+    }
+
+    fn recall(&self) -> Vec<u8> {
+        self.kept.range(self.kept.len() - past(self.mine.written, self.acknowledged)..).copied().collect()
+    }
+
+    fn unread(&mut self) -> usize {
+        if self.align() { self.connection.status().unread } else { 0 }
+    }
+
+    fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
+        let got = if self.align() { self.connection.receive(into, skip, take).0 } else { 0 };
+        if take.consume && got > 0 {
+            self.mine.consumed = self.mine.consumed.wrapping_add(got as u32);
+            self.head = Some(self.mine.consumed);
+            if self.mine.consumed.wrapping_sub(self.reported.consumed) >= REPORT_EVERY {
+                self.report();
+            }
+        }
+        got
+    }
+
+    fn skip(&mut self) {
+        self.mine.consumed =
+            self.mine.consumed.wrapping_add(past(self.peer.written, self.mine.consumed) as u32);
+        self.align();
+    }
+
+    fn route(&self) -> Option<Route> {
+        Some(self.connection.description().route.clone())
+    }
+}

@@ -1,0 +1,363 @@
+//! How the two ends of a TCP connection find each other over RDMA, and prove that they belong together.
+//!
+//! The TCP client listens on its own address and port, in a port space apart from rsocket's. The server
+//! dials it, since only the process that holds the accepted socket knows that it does. The client's proof
+//! is in its reply, and the server's is the first bytes of the stream.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::connection::Connection;
+use super::manager::{Control, Manager, Open};
+use super::{ENGINE, Key, new_key};
+use crate::cm::{Connector, Endpoints, Event, Id, PortSpace, Progress, Request};
+use crate::config::{settings, site_key};
+use crate::proto::lane::greeting::{Ends, Party, Proof, RdmaGreeting, Transcript};
+use crate::proto::rsocket::{HELLO_LEN, Hello};
+use crate::runtime::notify::{Events, Watcher};
+use crate::status::Reason;
+use crate::sys::verbs::QueuePair;
+use crate::sys::{self, Errno, Result};
+use crate::transport::link::Mailslot;
+use crate::transport::{Peer, Take, Transport, Tuning};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How long one dial or one answer may take.
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+/// Dials under way at once, since each holds a queue pair.
+const MAX_DIALS: usize = 16;
+
+pub(super) type Slot = Arc<Mailslot<Arc<Connection>>>;
+
+pub(super) struct Meeting {
+    ends: Ends,
+    slot: Slot,
+    deadline: Instant,
+    /// The lane exists, and its queue pair has failed. Only the deadline ends the search.
+    is_redial: bool,
+    pause: Duration,
+    reason: Reason,
+    attempt: Option<Key>,
+}
+
+/// One dial, or one answer to a dial.
+pub(super) struct Attempt {
+    meeting: Key,
+    /// Until the connection is established, on the side that dials.
+    pub connector: Option<Connector>,
+    connection: Option<Arc<Connection>>,
+    transcript: Transcript,
+}
+
+/// A listener. Connections to different servers can have one source port.
+pub(super) struct Door {
+    pub key: Key,
+    pub id: Id,
+}
+
+/// A meeting in progress. Dropping it gives up.
+pub(super) struct Handle {
+    key: Key,
+    pub slot: Slot,
+}
+
+impl Handle {
+    pub fn start(ends: Ends, deadline: Instant, is_redial: bool, slot: Slot) -> Result<Self> {
+        let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
+        manager.wake()?;
+        let (pause, reason) = (FIRST_PAUSE, Reason::PeerHasNoRsock);
+        let meeting = Meeting { ends, slot: slot.clone(), deadline, is_redial, pause, reason, attempt: None };
+        manager.meetings.insert(key, meeting);
+        manager.timers.set(key, Some(Instant::now()));
+        Ok(Self { key, slot })
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        ENGINE.get().manager.lock().remove_meeting(self.key);
+        if let Some(Ok(connection)) = self.slot.take() {
+            connection.close(false);
+        }
+    }
+}
+
+/// Has the manager look at an attempt when bytes arrive.
+struct Flagger(Key);
+
+impl Watcher for Flagger {
+    fn notify(self: Arc<Self>, _: Events) {
+        ENGINE.get().flag(self.0);
+    }
+}
+
+fn key() -> Option<&'static [u8]> {
+    site_key().map(|key| key.bytes())
+}
+
+impl Attempt {
+    fn new(meeting: Key, ends: Ends, theirs: Party) -> Result<Self> {
+        let mine = Party { nonce: sys::random()?, queue_pair: 0 };
+        Ok(Self { meeting, connector: None, connection: None, transcript: Transcript { ends, mine, theirs } })
+    }
+
+    /// Our queue pair's number, and the private data up to the proof.
+    fn greet(&mut self, connection: Arc<Connection>) -> (u32, Vec<u8>) {
+        let Transcript { ends, mine, .. } = &mut self.transcript;
+        let (queue_pair, hello) = self.connection.insert(connection).greeting();
+        let server_port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
+        mine.queue_pair = queue_pair;
+        (queue_pair, [&hello, RdmaGreeting::new(server_port, mine.nonce).as_bytes()].concat())
+    }
+
+    fn accepts(&self, proof: &Proof) -> bool {
+        settings().trusts(self.transcript.ends.peer.ip()) || self.transcript.is_proved(key(), proof)
+    }
+
+    /// True once the connection is established, with our proof on its way.
+    fn advance_dial(&mut self, event: Event) -> std::result::Result<bool, Reason> {
+        let (id, queue_pair) = (event.key, event.queue_pair);
+        let connector = self.connector.as_mut().ok_or(Errno::PROTO)?;
+        match connector.handle(event)? {
+            Progress::Wait => Ok(false),
+            Progress::Routed(endpoints) => {
+                let connection = connect(id, &endpoints, |queue_pair| connector.initialise(queue_pair))?;
+                let (queue_pair, data) = self.greet(connection);
+                self.connector.as_mut().ok_or(Errno::PROTO)?.request(queue_pair, &data)?;
+                Ok(false)
+            }
+            Progress::Replied(data) => {
+                let (hello, greeting, rest) = parse(&data).ok_or(Reason::PeerHasNoRsock)?;
+                self.transcript.theirs = Party { nonce: greeting.nonce, queue_pair };
+                if !rest.first_chunk().is_some_and(|proof| self.accepts(proof)) {
+                    return Err(Reason::FailedProof);
+                }
+                let (connector, connection) =
+                    self.connector.as_mut().zip(self.connection.as_ref()).ok_or(Errno::PROTO)?;
+                connection.meet(hello, |queue_pair| connector.establish(queue_pair))?;
+                connection.establish();
+                let proof = self.transcript.proof(key());
+                if connection.send(&[&proof], 0).0 == proof.len() {
+                    Ok(true)
+                } else {
+                    Err(Errno::PROTO.into())
+                }
+            }
+        }
+    }
+}
+
+fn connect(
+    key: Key,
+    endpoints: &Endpoints,
+    initialise: impl FnOnce(&QueuePair) -> Result<()>,
+) -> Result<Arc<Connection>> {
+    Connection::new(key, endpoints, Tuning::default(), Arc::default(), initialise)
+}
+
+fn parse(data: &[u8]) -> Option<(Hello, RdmaGreeting, &[u8])> {
+    let (greeting, rest) = RdmaGreeting::parse(data.get(HELLO_LEN..)?)?;
+    Some((Hello::parse(data).ok()?, greeting, rest))
+}
+
+impl Manager {
+    /// A meeting's time has come: to try, to give an attempt up, or to give up altogether.
+    pub(super) fn run_meeting(&mut self, key: Key, now: Instant) {
+        let Some(meeting) = self.meetings.get(&key) else { return };
+        let (ends, deadline, reason) = (meeting.ends, meeting.deadline, meeting.reason);
+        if let Some(attempt) = meeting.attempt {
+            return self.fail_attempt(attempt, Reason::NoAnswer);
+        }
+        if now >= deadline {
+            return self.finish_meeting(key, Err(reason));
+        }
+        let started = if ends.is_client {
+            self.open_door(ends.local).map(|()| deadline)
+        } else if !meeting.is_redial && self.silent.get(&ends.peer.ip()).is_some_and(|until| now < *until) {
+            Err(Reason::RecentlyNoAnswer)
+        } else if self.attempts.len() >= MAX_DIALS {
+            Ok(now + 10 * FIRST_PAUSE)
+        } else {
+            self.dial_door(key, ends).map(|()| now + ATTEMPT_LIMIT).map_err(Reason::from)
+        };
+        match started {
+            Ok(next) => self.timers.set(key, Some(next)),
+            Err(reason) => self.try_again(key, reason),
+        }
+    }
+
+    fn open_door(&mut self, address: SocketAddr) -> std::result::Result<(), Reason> {
+        if !self.doors.contains_key(&address) {
+            let key = new_key();
+            let mut id = self.new_id(key, PortSpace::Lanes)?;
+            id.bind(address).and_then(|()| id.listen())?;
+            self.doors.insert(address, Door { key, id });
+        }
+        Ok(())
+    }
+
+    fn dial_door(&mut self, meeting: Key, ends: Ends) -> Result<()> {
+        let (key, mut attempt) = (new_key(), Attempt::new(meeting, ends, Party::default())?);
+        attempt.connector =
+            Some(Connector::from_address(self.new_id(key, PortSpace::Lanes)?, ends.local, ends.peer)?);
+        self.add_attempt(key, attempt);
+        Ok(())
+    }
+
+    fn add_attempt(&mut self, key: Key, attempt: Attempt) {
+        self.meetings.get_mut(&attempt.meeting).into_iter().for_each(|meeting| meeting.attempt = Some(key));
+        self.attempts.insert(key, attempt);
+    }
+
+    pub(super) fn advance_attempt(&mut self, event: Event) {
+        let key = event.key;
+        match self.attempts.get_mut(&key).map(|attempt| attempt.advance_dial(event)) {
+            None | Some(Ok(false)) => {}
+            Some(Ok(true)) => self.succeed(key),
+            Some(Err(reason)) => self.fail_attempt(key, reason),
+        }
+    }
+
+    /// Answers a dial. The latest one takes the place of any that has not proved itself yet.
+    pub(super) fn take_dial(&mut self, door: SocketAddr, id: Id, event_data: &[u8], queue_pair: u32) {
+        let key = new_key();
+        let (Ok(request), Some((hello, greeting, _))) =
+            (Request::new(id, key, event_data), parse(event_data))
+        else {
+            return;
+        };
+        let server = (request.offer.endpoints.peer().ip(), greeting.server_port.get());
+        let is_meant = |ends: &Ends| {
+            ends.is_client && ends.local == door && (ends.peer.ip(), ends.peer.port()) == server
+        };
+        let found = self.meetings.iter().find(|(_, meeting)| is_meant(&meeting.ends));
+        let Some((meeting, ends, earlier)) =
+            found.map(|(key, meeting)| (*key, meeting.ends, meeting.attempt))
+        else {
+            return;
+        };
+        earlier.into_iter().for_each(|earlier| self.drop_attempt(earlier));
+        let answer = || {
+            let mut attempt = Attempt::new(meeting, ends, Party { nonce: greeting.nonce, queue_pair })?;
+            let connection = connect(key, &request.offer.endpoints, |qp| request.offer.initialise(qp))?;
+            connection.source().subscribe(Arc::new(Flagger(key)));
+            let (queue_pair, mut data) = attempt.greet(connection.clone());
+            data.extend(attempt.transcript.proof(self::key()));
+            let accepted = connection
+                .meet(hello, |qp| request.offer.activate(qp))
+                .and_then(|()| request.accept(queue_pair, &data));
+            let id = accepted.inspect_err(|_| connection.retire())?;
+            Ok::<_, Errno>((attempt, Open { connection, control: Control::Lane(id), desk: None }))
+        };
+        match answer() {
+            Ok((attempt, open)) => {
+                self.open.insert(key, open);
+                self.add_attempt(key, attempt);
+                self.timers.set(meeting, Some(Instant::now() + ATTEMPT_LIMIT));
+            }
+            Err(errno) => self.try_again(meeting, errno.into()),
+        }
+    }
+
+    /// Looks for the proof of a dial that we have answered.
+    pub(super) fn review_attempt(&mut self, key: Key) {
+        let Some(attempt) = self.attempts.get(&key).filter(|attempt| attempt.connector.is_none()) else {
+            return;
+        };
+        let Some(connection) = &attempt.connection else { return };
+        let (mut proof, status) = (Proof::default(), connection.status());
+        if status.unread >= proof.len() {
+            connection.receive(&mut [&mut proof], 0, Take { copy: true, consume: true });
+            if attempt.accepts(&proof) {
+                self.succeed(key)
+            } else {
+                self.fail_attempt(key, Reason::FailedProof)
+            }
+        } else if status.peer != Peer::Open {
+            // Most likely it did not believe us.
+            self.fail_attempt(key, Reason::FailedProof);
+        }
+    }
+
+    fn succeed(&mut self, key: Key) {
+        let Some(Attempt { meeting, connector, connection: Some(connection), .. }) =
+            self.attempts.remove(&key)
+        else {
+            return;
+        };
+        connection.source().clear();
+        if let Some(connector) = connector {
+            self.open.insert(
+                key,
+                Open { connection: connection.clone(), control: Control::Lane(connector.id), desk: None },
+            );
+            // It may have failed already, when there was nobody to tell.
+            ENGINE.get().flag(key);
+        }
+        self.meetings.get_mut(&meeting).into_iter().for_each(|meeting| meeting.attempt = None);
+        self.finish_meeting(meeting, Ok(connection));
+    }
+
+    fn drop_attempt(&mut self, key: Key) {
+        let Some(attempt) = self.attempts.remove(&key) else { return };
+        self.meetings.get_mut(&attempt.meeting).into_iter().for_each(|meeting| meeting.attempt = None);
+        attempt.connection.iter().for_each(|connection| connection.retire());
+        self.open.remove(&key);
+    }
+
+    fn fail_attempt(&mut self, key: Key, reason: Reason) {
+        let Some(meeting) = self.attempts.get(&key).map(|attempt| attempt.meeting) else { return };
+        self.drop_attempt(key);
+        self.try_again(meeting, reason);
+    }
+
+    /// Only what may pass is worth another try.
+    fn try_again(&mut self, key: Key, reason: Reason) {
+        let Some(meeting) = self.meetings.get_mut(&key) else { return };
+        let (now, host) = (Instant::now(), meeting.ends.peer.ip());
+        let may_pass = match reason {
+            _ if meeting.is_redial => true,
+            // The client has not found the connection busy yet, or another process has its port.
+            Reason::NoListener | Reason::Other(Errno::ADDRINUSE) => true,
+            // A stranger must not be able to end the client's wait.
+            Reason::FailedProof | Reason::NoAnswer => meeting.ends.is_client,
+            _ => false,
+        };
+        if !matches!(reason, Reason::NoListener | Reason::Other(Errno::ADDRINUSE)) {
+            meeting.reason = reason;
+        }
+        if may_pass {
+            let next = (now + meeting.pause).min(meeting.deadline);
+            meeting.pause = (meeting.pause * 3).min(LONGEST_PAUSE);
+            if reason == Reason::FailedProof {
+                crate::status::warn_of_failed_proof(meeting.ends.peer);
+            }
+            return self.timers.set(key, Some(next));
+        }
+        if reason == Reason::NoAnswer {
+            self.remember_silence(host, now);
+        }
+        self.finish_meeting(key, Err(reason));
+    }
+
+    fn finish_meeting(&mut self, key: Key, outcome: std::result::Result<Arc<Connection>, Reason>) {
+        if let Some(meeting) = self.remove_meeting(key) {
+            meeting.slot.put(outcome);
+        }
+    }
+
+    fn remove_meeting(&mut self, key: Key) -> Option<Meeting> {
+        let meeting = self.meetings.remove(&key)?;
+        self.timers.set(key, None);
+        meeting.attempt.into_iter().for_each(|attempt| self.drop_attempt(attempt));
+        let address = meeting.ends.local;
+        if meeting.ends.is_client && !self.meetings.values().any(|other| other.ends.local == address) {
+            self.doors.remove(&address);
+        }
+        Some(meeting)
+    }
+}

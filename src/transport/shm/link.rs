@@ -1,0 +1,149 @@
+//! A lane's two rings, and its calls to the peer.
+
+use std::time::Instant;
+
+use super::peer::Seat;
+use crate::proto::lane::ring::{self, End};
+use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
+use crate::proto::route::Route;
+use crate::sys::shared::Mapping;
+use crate::transport::Take;
+use crate::transport::link::Link;
+use crate::transport::parts::{window, window_mut};
+
+pub const MAPPING_LEN: usize = ring::HEADER + 2 * WINDOW;
+
+pub struct ShmLink {
+    end: End<Mapping>,
+    seat: Seat,
+    their_seat: u16,
+}
+
+impl ShmLink {
+    pub fn new(memory: Mapping, is_host: bool, seat: Seat, their_seat: u16) -> Self {
+        Self { end: End::new(memory, is_host, WINDOW), seat, their_seat }
+    }
+
+    #[inline]
+    fn make_calls(&mut self) {
+        let calls = self.end.poll_calls();
+        if calls.for_data {
+            self.seat.peer.call(self.their_seat, false);
+        }
+        if calls.for_attention {
+            self.seat.peer.call(self.their_seat, true);
+        }
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.end.leave();
+        self.make_calls();
+    }
+}
+
+impl Link for ShmLink {
+    fn has_news(&self) -> bool {
+        self.end.has_news()
+    }
+
+    fn view(&mut self) -> View {
+        if self.seat.peer.is_gone() {
+            self.end.handle_desertion();
+        }
+        let (peer, has_pending) = (self.end.peer(), self.end.unread(0) > 0);
+        let health = match (self.end.is_spoiled(), self.end.is_deserted()) {
+            (true, _) => Health::Broken,
+            (false, true) => Health::Deserted,
+            (false, false) => Health::Up,
+        };
+        let patience = Patience::Fresh;
+        View {
+            is_delivered: true,
+            peer,
+            health,
+            has_pending,
+            has_unread: has_pending,
+            is_immediate: true,
+            patience,
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn publish(&mut self, notes: Notes) {
+        self.end.publish(notes);
+        self.make_calls();
+    }
+
+    fn lose(&mut self) {
+        self.end.handle_desertion();
+    }
+
+    fn want(&self, data: bool, room: bool) {
+        self.end.want(data, room);
+    }
+
+    fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+        let mut sent = 0;
+        for part in window(data, skip, limit) {
+            let len = self.end.write(part);
+            sent += len;
+            if len < part.len() {
+                break;
+            }
+        }
+        if sent > 0 {
+            self.end.commit();
+            self.make_calls();
+        }
+        sent
+    }
+
+    fn is_writable(&mut self) -> bool {
+        let enough = self.end.writable_room();
+        self.end.room(enough) >= enough
+    }
+
+    fn acknowledged(&mut self) -> u32 {
+        self.end.room(usize::MAX);
+        self.end.acknowledged()
+    }
+
+    fn recall(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.end.unacknowledged()];
+        self.end.recall(&mut bytes);
+        bytes
+    }
+
+    fn unread(&mut self) -> usize {
+        self.end.unread(usize::MAX)
+    }
+
+    fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
+        let wanted = into.iter().map(|part| part.len()).sum::<usize>() - skip;
+        let (mut got, unread) = (0, self.end.unread(wanted));
+        for part in window_mut(into, skip, unread) {
+            if take.copy {
+                self.end.peek(got, part);
+            }
+            got += part.len();
+        }
+        if got > 0 && take.consume {
+            got = if self.end.consume(got) { got } else { 0 };
+            self.make_calls();
+        }
+        got
+    }
+
+    fn skip(&mut self) {
+        self.end.skip();
+    }
+
+    fn route(&self) -> Option<Route> {
+        None
+    }
+}

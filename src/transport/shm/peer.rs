@@ -1,0 +1,189 @@
+//! Another process with which this one has lanes: their board, and the socket that wakes either.
+
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock, Weak};
+
+use libc::{POLLIN, pollfd};
+use rustix::event::{Timespec, epoll};
+
+use super::ENGINE;
+use crate::proto::lane::board::{Board, MARKS};
+use crate::runtime::progress::{self, PollSet};
+use crate::sys::own_fd::{AtFork, OwnFd};
+use crate::sys::packet::{Credentials, Port};
+use crate::sys::shared::Mapping;
+use crate::sys::{Errno, Lock, Result, kernel};
+use crate::transport::link::{Observer, tell_change};
+
+/// A seat has one mark for data and one for everything else.
+const SEATS: usize = MARKS / 2;
+
+pub struct Peer {
+    pub name: u64,
+    pub credentials: Credentials,
+    board: Board<Mapping>,
+    port: Port,
+    is_gone: AtomicBool,
+    seats: Lock<Seats>,
+}
+
+#[derive(Default)]
+struct Seats {
+    all: Vec<Option<Weak<dyn Observer>>>,
+    free: Vec<u16>,
+}
+
+/// A lane's place on a board. The peer is forgotten with its last seat.
+pub struct Seat {
+    pub peer: Arc<Peer>,
+    pub index: u16,
+}
+
+impl Peer {
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(SeqCst)
+    }
+
+    /// Sets a mark of the seat that the lane has on the peer's side.
+    #[inline]
+    pub fn call(&self, seat: u16, for_attention: bool) {
+        if self.board.mark(usize::from(seat) * 2 + usize::from(for_attention)) {
+            // A full socket will wake the peer anyway.
+            let _ = self.port.send(&0_u8, None);
+        }
+    }
+
+    fn seat(self: &Arc<Self>, observer: &Weak<dyn Observer>) -> Option<Seat> {
+        let Seats { all, free } = &mut *self.seats.lock();
+        if free.is_empty() && all.len() < SEATS {
+            free.push(all.len() as u16);
+            all.push(None);
+        }
+        let index = free.pop()?;
+        all[usize::from(index)] = Some(observer.clone());
+        Some(Seat { peer: self.clone(), index })
+    }
+
+    fn collect(&self) {
+        self.board.collect(|mark| {
+            let observer = self.seats.lock().all.get(mark / 2).and_then(|seat| seat.as_ref()?.upgrade());
+            match observer {
+                Some(observer) if mark % 2 == 0 => observer.handle_data(),
+                Some(observer) => observer.handle_change(),
+                None => {}
+            }
+        });
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let peers = &ENGINE.get().peers;
+        let mut list = peers.list.lock();
+        let Seats { all, free } = &mut *self.peer.seats.lock();
+        all[usize::from(self.index)] = None;
+        free.push(self.index);
+        if free.len() == all.len() {
+            list.retain(|peer| !Arc::ptr_eq(peer, &self.peer));
+            peers.unwatch(&self.peer);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    list: Lock<Vec<Arc<Peer>>>,
+    /// An epoll set of every peer's port.
+    doorbell: OnceLock<OwnFd>,
+    has_rung: AtomicBool,
+}
+
+impl Peers {
+    pub fn is_empty(&self) -> bool {
+        self.list.lock().is_empty()
+    }
+
+    /// A seat on a board that this process already shares with another: the one of that name, if given.
+    pub fn join(&self, with: Credentials, name: Option<u64>, observer: &Weak<dyn Observer>) -> Option<Seat> {
+        let is_wanted = |peer: &&Arc<Peer>| {
+            peer.credentials == with && !peer.is_gone() && name.is_none_or(|name| name == peer.name)
+        };
+        self.list.lock().iter().filter(is_wanted).find_map(|peer| peer.seat(observer))
+    }
+
+    /// Seat 0 on a new board.
+    pub fn found(
+        &self,
+        name: u64,
+        board: Board<Mapping>,
+        port: Port,
+        observer: &Weak<dyn Observer>,
+    ) -> Result<Seat> {
+        let (credentials, mut list) = (port.credentials()?, self.list.lock());
+        if self.doorbell.get().is_none() {
+            let _ = self.doorbell.set(OwnFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, AtFork::Close));
+        }
+        let (doorbell, data) =
+            (self.doorbell.get().ok_or(Errno::IO)?, epoll::EventData::new_u64(port.fd() as u64));
+        epoll::add(doorbell, kernel::borrow(port.fd()), data, epoll::EventFlags::IN)?;
+        let peer =
+            Arc::new(Peer { name, credentials, board, port, is_gone: false.into(), seats: Lock::default() });
+        let seat = peer.seat(observer).ok_or(Errno::IO)?;
+        list.push(peer);
+        drop(list);
+        progress::doorbells_changed();
+        Ok(seat)
+    }
+
+    fn unwatch(&self, peer: &Peer) {
+        if let Some(doorbell) = self.doorbell.get() {
+            let _ = epoll::delete(doorbell, kernel::borrow(peer.port.fd()));
+        }
+    }
+
+    #[inline]
+    pub fn collect(&self) {
+        if let Some(list) = self.list.try_lock() {
+            list.iter().filter(|peer| peer.board.has_marks()).for_each(|peer| peer.collect());
+        }
+    }
+
+    pub fn arm(&self, doorbells: &mut PollSet) {
+        let (list, Some(doorbell)) = (self.list.lock(), self.doorbell.get()) else { return };
+        if self.has_rung.swap(false, SeqCst) {
+            self.silence(doorbell, &list);
+        }
+        for peer in list.iter() {
+            peer.board.fall_asleep();
+            if peer.board.has_marks() {
+                peer.collect();
+            }
+        }
+        doorbells.push(kernel::interest(doorbell.as_raw_fd(), POLLIN));
+    }
+
+    /// What it leaves ends the next sleep at once.
+    fn silence(&self, doorbell: &OwnFd, list: &[Arc<Peer>]) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(doorbell, &mut events, Some(&Timespec::default())) else { return };
+        let peer_of =
+            |event: &epoll::Event| list.iter().find(|peer| peer.port.fd() as u64 == event.data.u64());
+        for peer in events.iter().filter_map(peer_of) {
+            if !matches!(peer.port.skip(), Ok(()) | Err(Errno::AGAIN)) {
+                peer.is_gone.store(true, SeqCst);
+                self.unwatch(peer);
+                peer.seats.lock().all.iter().flatten().for_each(tell_change);
+            }
+        }
+    }
+
+    pub fn acknowledge(&self, polled: &[pollfd]) {
+        let doorbell = self.doorbell.get().map(OwnFd::as_raw_fd);
+        if polled.iter().any(|fd| Some(fd.fd) == doorbell && fd.revents != 0) {
+            self.has_rung.store(true, SeqCst);
+        }
+    }
+}
