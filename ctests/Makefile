@@ -5,10 +5,10 @@ CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORT
 BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
 
-all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone
+all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos
 
 # Plain sockets: run bare, it checks the tests against Linux; under the preload, it checks rsock.
-$(OUT)/sockets: $(BOTH) descriptors.c fallback.c harness.h | $(OUT)
+$(OUT)/sockets: $(BOTH) descriptors.c fallback.c children.c exposure.c lanes.c strangers.c harness.h | $(OUT)
 	$(CC) $(CFLAGS) $(filter %.c,$^) -o $@
 
 # The same cases through the C API, built against rdma-core's header.
@@ -21,6 +21,9 @@ $(OUT)/route-dump: route_dump.c | $(OUT)
 
 $(OUT)/standalone: standalone.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) -DRSOCK_STANDALONE $< $(OURS) -o $@
+
+$(OUT)/chaos: chaos.c | $(OUT)
+	$(CC) $(CFLAGS) $< -o $@
 
 $(OUT):
 	mkdir -p $@

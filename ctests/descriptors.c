@@ -182,7 +182,7 @@ CASE(close_under_a_blocked_reader, 0)
     sleep_ms(300);
     OK(close(p.server));
     say(p.client, "x");
-    EQUAL(join(reader), on_rdma ? EBADF : 0);
+    EQUAL(join(reader), on_rdma || on_lane ? EBADF : 0);
 }
 
 CASE(a_second_listener_on_one_port, NO_DATA)

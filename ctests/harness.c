@@ -114,15 +114,23 @@ int dial(int listener)
     return fd;
 }
 
+/* The C library's `struct tcp_info` ends before the counters of bytes. */
+static long tcp_counter(int fd, int offset)
+{
+    long info[26];
+    socklen_t len = sizeof info;
+    OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &len));
+    return info[offset / sizeof(long)];
+}
+
 long tcp_received(int fd)
 {
-    struct {
-        char before[128];
-        long bytes_received;
-    } info;
-    socklen_t len = sizeof info;
-    OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &len));
-    return info.bytes_received;
+    return tcp_counter(fd, 128);
+}
+
+static long tcp_sent(int fd)
+{
+    return tcp_counter(fd, 200);
 }
 
 bool takes_lane(int from, int to)
@@ -153,6 +161,54 @@ pair new_pair(void)
     OK(close(listener));
     reach_lane((pair){client, server});
     return (pair){client, server};
+}
+
+pair half_read_pair(void)
+{
+    pair p = new_pair();
+    long before = tcp_received(p.server);
+    send_pattern(p.client, 0, SENT);
+    expect_pattern(p.server, 0, READ);
+    EQUAL(tcp_received(p.server) == before, on_lane);
+    return p;
+}
+
+void echo(int fd)
+{
+    char buffer[4096];
+    ssize_t len;
+    while ((len = read(fd, buffer, sizeof buffer)) > 0)
+        EQUAL(write(fd, buffer, len), len);
+    OK(len);
+}
+
+bool echoes_on_lane(int fd)
+{
+    long before = tcp_received(fd), sent = tcp_sent(fd);
+    say(fd, "echo?");
+    hear(fd, "echo?");
+    return tcp_received(fd) == before && tcp_sent(fd) == sent;
+}
+
+int pair_with_child(void (*run)(int fd), pid_t *child)
+{
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    OK(close(listener));
+    if (!(*child = fork())) {
+        OK(close(client));
+        char word[5];
+        while (recv(server, word, 5, MSG_WAITALL) == 5 && !memcmp(word, "echo?", 5))
+            say(server, "echo?");
+        say(server, "ready");
+        run(server);
+        exit(0);
+    }
+    OK(close(server));
+    for (double end = now_ms() + PATIENCE_MS; !echoes_on_lane(client) && on_lane; sleep_ms(1))
+        CHECK(now_ms() < end);
+    say(client, "begin");
+    hear(client, "ready");
+    return client;
 }
 
 address unused_port(void)
@@ -376,6 +432,7 @@ int main(int argc, char **argv)
             is_chosen |= !strcmp(argv[word], cases[i].name);
         int excluded = on_rdma ? ANCHORED | (strcmp(argv[1], "mixed") ? USES_TCP : 0) : RDMA_ONLY;
         excluded |= on_lane ? 0 : LANE_ONLY;
+        excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
         if (!is_chosen || cases[i].flags & excluded)
             continue;
         const char *problem = run_case(i);

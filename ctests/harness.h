@@ -58,6 +58,7 @@ enum {
     NO_DATA = 4,   /* it makes no RDMA connection that carries a message */
     ANCHORED = 8,  /* it needs a TCP connection underneath: for the kernel and for lanes */
     LANE_ONLY = 16, /* it is about lanes themselves */
+    SHM_AS_ROOT = 32, /* it is about shared memory, and needs other users */
 };
 
 void add_case(const char *name, void (*run)(void), int flags);
@@ -125,6 +126,15 @@ pair new_pair(void);
 bool takes_lane(int from, int to);
 /* Sends to and fro until that is so both ways, if lanes are under test. */
 void reach_lane(pair p);
+/* A pair whose server has read the pattern up to READ, and has it up to SENT waiting; on the lane, if any. */
+enum { READ = 1000, SENT = 6000 };
+pair half_read_pair(void);
+/* A connected socket, on a lane if any, whose other end a child process passes to `run`. */
+int pair_with_child(void (*run)(int fd), pid_t *child);
+/* Sends back all that comes. */
+void echo(int fd);
+/* Checks that an echoing peer answers, and returns whether that took the lane both ways. */
+bool echoes_on_lane(int fd);
 /* Bytes that the kernel has received on this socket. */
 long tcp_received(int fd);
 address unused_port(void);

@@ -203,7 +203,7 @@ CASE(success_leaves_errno_alone, 0)
     EQUAL(errno, EDOM);
 }
 
-static void *echo(void *fd)
+static void *echo_in_thread(void *fd)
 {
     char byte;
     while (read(FD(fd), &byte, 1) == 1)
@@ -229,7 +229,7 @@ CASE(many_sleeping_threads, 0)
     pthread_t threads[12];
     for (int i = 0; i < 12; i += 2) {
         pair p = new_pair();
-        threads[i] = spawn(echo, p.server);
+        threads[i] = spawn(echo_in_thread, p.server);
         threads[i + 1] = spawn(ask, p.client);
     }
     for (int i = 0; i < 12; i++)

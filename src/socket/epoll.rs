@@ -72,6 +72,8 @@ struct ItemState {
     /// What the kernel's set was last made to match; `None` once the item is gone.
     backing: Option<Backing>,
     token: Option<u64>,
+    /// What the kernel reports the token for.
+    token_events: Events,
 }
 
 impl Watcher for Item {
@@ -107,11 +109,22 @@ impl Item {
             && self.set.upgrade().is_none_or(|set| set.visitors.load(SeqCst) == 0)
     }
 
+    /// A token that fires for nothing would make the set itself look ready.
+    fn token_events(&self, state: &ItemState) -> Events {
+        let is_anchor = matches!(self.target, Entry::Anchor(_));
+        READABLE | EDGE | if is_anchor { state.events & (ANY | URGENT) } else { 0 }
+    }
+
     fn place(self: &Arc<Self>, set: &Epoll, state: &mut ItemState, backing: Backing) -> Result<()> {
         if self.target.needs_completions() {
             set.needs_completions.store(true, Relaxed);
         }
         if state.backing == Some(backing) {
+            let events = self.token_events(state);
+            if let Some(token) = state.token.filter(|_| events & !state.token_events != 0) {
+                state.token_events |= events;
+                set.tell_kernel(EPOLL_CTL_MOD, self.fd, state.token_events, token)?;
+            }
             return Ok(());
         }
         if state.backing.replace(Backing::Library) != Some(Backing::Library) {
@@ -126,8 +139,8 @@ impl Item {
             }
             Backing::Both => {
                 let token = *state.token.insert(set.add_token(self));
-                let events = if matches!(self.target, Entry::Anchor(_)) { ANY | URGENT } else { READABLE };
-                set.tell_kernel(EPOLL_CTL_ADD, self.fd, events | EDGE, token)?;
+                state.token_events = self.token_events(state);
+                set.tell_kernel(EPOLL_CTL_ADD, self.fd, state.token_events, token)?;
                 set.recall_visitors();
             }
         }
@@ -265,7 +278,7 @@ impl Epoll {
                     Errno::NOENT.into()
                 });
             }
-            let state = Lock::new(ItemState { events, data, backing: Some(Backing::Library), token: None });
+            let state = Lock::new(ItemState { events, data, backing: Some(Backing::Library), token: None, token_events: 0 });
             if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
                 self.recall_visitors();
             }

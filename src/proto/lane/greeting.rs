@@ -54,9 +54,9 @@ pub struct ShmGreeting {
     from: [u8; 18],
     /// Where on the board the sender is to be told of this lane.
     pub seat: U16,
-    /// A board that the two processes share; 0 in a request if there is none, and in a reply for a new one.
+    /// The host's name for a board that the two share; 0 in a request if there is none, and in a reply for a new one.
     pub board: U64,
-    /// In a reply, the name of the new board.
+    /// In a reply, the host's name for the new board.
     pub new_board: U64,
 }
 

@@ -135,6 +135,8 @@ impl<S: Shared> End<S> {
         // The peer may have frozen this round, and that must stand.
         if notes.reading.round != old.reading.round || !notes.reading.is_open {
             self.memory.store(self.mine + READING, notes.reading.to_word(self.consumed), Release);
+        } else {
+            self.notes.reading = old.reading;
         }
         // Here a sender needs no answer: it freezes the reader itself.
         if notes.sending.stage == Stage::Leaving {
@@ -227,7 +229,7 @@ impl<S: Shared> End<S> {
         if (self.arrived.wrapping_sub(self.consumed) as usize) < wanted {
             self.look_for_data();
         }
-        self.arrived.wrapping_sub(self.consumed) as usize
+        if self.is_spoiled { 0 } else { self.arrived.wrapping_sub(self.consumed) as usize }
     }
 
     /// Calls `copy` with each of the one or two spans that hold `len` bytes from `position` on.

@@ -109,10 +109,16 @@ pub fn with_new_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<
 /// FIONREAD.
 pub fn unread(fd: RawFd) -> Outcome<usize> {
     visit::touch(fd);
-    guard::run(|| {
+    let count = || {
         progress::drive();
-        Ok(anchor(fd)?.managing_lane().ok_or(Stop::Pass)?.unread())
-    })
+        let anchor = anchor(fd)?;
+        let lane = anchor.managing_lane().ok_or(Stop::Pass)?;
+        Ok((lane.unread(), lane.has_promised()))
+    };
+    match guard::run(count)? {
+        (0, true) if super::io::await_promise(fd) => guard::run(count).map(|(unread, _)| unread),
+        (unread, _) => Ok(unread),
+    }
 }
 
 pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Outcome<()> {

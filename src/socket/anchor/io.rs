@@ -4,13 +4,13 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
-use super::{Anchor, Phase};
+use super::{Anchor, Phase, expose};
 use crate::config::settings;
-use crate::runtime::notify::{Events, READABLE, WRITABLE};
+use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
 use crate::socket::file_source::{self, FileSource};
@@ -19,6 +19,8 @@ use crate::socket::options::timeout;
 use crate::socket::table::{self, Entry, Handle};
 use crate::sys::{Errno, Result, kernel};
 use crate::transport::lane::{Hint, Lane, Path, Way};
+
+const PROMISE_LIMIT: Duration = Duration::from_secs(1);
 
 /// How the socket's calls wait, as the kernel last said.
 #[derive(Default)]
@@ -206,18 +208,32 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         return Err(Stop::Pass);
     }
     let total: usize = into.iter().map(|part| part.len()).sum();
-    Call::new(fd, Way::In, flags).run(|lane, got, asks_kernel| {
-        if total == 0 {
-            return lane.receive(&mut [&mut [0]], 0, MSG_PEEK, asks_kernel).map(|_| (0, true));
-        }
+    let mut is_owed = false;
+    let mut attempt = |lane: &Lane, got: usize, asks_kernel: bool| {
         let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
-        let len = lane.receive(into, skip, flags, asks_kernel)?;
-        let has_ended = || {
-            flags & MSG_PEEK != 0
-                && lane.events(crate::runtime::notify::READ_ENDED, Hint::Stirred, false)
-                    & crate::runtime::notify::READ_ENDED
-                    != 0
+        let len = match total {
+            0 => lane.receive(&mut [&mut [0]], 0, MSG_PEEK, asks_kernel).map(|_| 0),
+            _ => lane.receive(into, skip, flags, asks_kernel),
         };
+        let len = len.inspect_err(|_| is_owed = asks_kernel && lane.has_promised())?;
+        let has_ended = || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Stirred, false) & READ_ENDED != 0;
         Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
-    })
+    };
+    match Call::new(fd, Way::In, flags).run(&mut attempt) {
+        Err(Stop::Fail(Errno::AGAIN)) if is_owed && await_promise(fd) => receive(fd, into, flags),
+        result => result,
+    }
+}
+
+/// Some programs take EAGAIN from a readable socket for an error, so even a call that must not block
+/// waits for bytes that are on their way back to TCP. True if they have come.
+pub(super) fn await_promise(fd: RawFd) -> bool {
+    let (start, mut has_come) = (Instant::now(), false);
+    expose::wait_until(|| {
+        let Some(Entry::Anchor(anchor)) = table::get(fd) else { return true };
+        let is_late = start.elapsed() >= PROMISE_LIMIT;
+        has_come = anchor.lane().is_some_and(|lane| lane.keep_promise(is_late));
+        has_come || is_late
+    });
+    has_come
 }

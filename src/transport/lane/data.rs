@@ -67,10 +67,25 @@ impl Lane {
             let (in_kernel, read) = (driver.tcp.unread(), driver.tcp.traffic.moved(Way::In));
             match (driver.life.source(), &mut driver.link) {
                 (Source::Lane { tcp_start }, Some(link)) if read + in_kernel as u64 >= tcp_start => {
+                    driver.has_promised |= link.unread() > 0;
                     in_kernel + link.unread()
                 }
                 _ => in_kernel,
             }
+        })
+    }
+
+    /// Whether the program has been told of bytes on the lane, and has read none since.
+    pub fn has_promised(&self) -> bool {
+        self.with(|driver| driver.has_promised)
+    }
+
+    /// Whether those can be read now. The promise lapses if so, or if it `is_late`.
+    pub fn keep_promise(&self, is_late: bool) -> bool {
+        self.with(|driver| {
+            let is_kept = !driver.has_promised || driver.events(READABLE, Hint::Unchanged, false) & (READABLE | ERROR) != 0;
+            driver.has_promised &= !is_kept && !is_late;
+            is_kept
         })
     }
 
@@ -223,7 +238,12 @@ impl Driver {
                     return Err(self.take_error().unwrap_or(Errno::CONNRESET));
                 }
                 Err(Errno::AGAIN) => {}
-                result => return result.inspect(|_| self.has_reader |= flags & libc::MSG_PEEK == 0),
+                result => {
+                    let is_peek = flags & libc::MSG_PEEK != 0;
+                    self.has_reader |= result.is_ok() && !is_peek;
+                    self.has_promised = is_peek && result.is_ok_and(|got| got > 0);
+                    return result;
+                }
             }
             if self.life.source() != Source::Tcp && std::mem::take(&mut asks_kernel) {
                 self.ask_kernel();
@@ -239,7 +259,7 @@ impl Driver {
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, flags: i32) -> Result<usize> {
         match self.life.source() {
             Source::Lane { tcp_start } => self.read_up_to_and_from_lane(tcp_start, into, skip, flags),
-            Source::Tcp => self.tcp.receive(into, skip, usize::MAX, flags),
+            Source::Tcp => self.tcp.receive(into, skip, usize::MAX, flags).inspect(|_| self.landing = None),
             Source::Granted => {
                 let safe = self.tcp.unread();
                 if safe > 0 {
@@ -326,6 +346,7 @@ impl Driver {
             Source::Lane { .. } if self.has_caught_up() => {
                 let has_unread =
                     wanted & READABLE != 0 && self.link.as_mut().is_some_and(|link| link.unread() > 0);
+                self.has_promised |= has_unread;
                 when(has_unread, READABLE) | kernel & (READ_ENDED | HUNG_UP)
             }
             Source::Lane { .. } => kernel & (INPUT | HUNG_UP),

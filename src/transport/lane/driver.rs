@@ -18,7 +18,7 @@ const OVER: Duration = Duration::from_secs(30);
 /// How long the peer has to join a link that it has set up.
 const JOIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a retirement waits for the first resent bytes to reach the kernel's queue.
-const LANDING_LIMIT: Duration = Duration::from_millis(200);
+const LANDING_LIMIT: Duration = Duration::from_millis(500);
 const RESEND_RETRY: Duration = Duration::from_millis(5);
 /// No honest peer makes one step take more rounds than this.
 const MAX_PASSES: usize = 16;
@@ -58,13 +58,15 @@ pub struct Driver {
     is_leaving: bool,
     is_closed: bool,
     /// Resent bytes are on their way, and are waited for until then.
-    landing: Option<Instant>,
+    pub landing: Option<Instant>,
     pub is_read_shut: bool,
     pub is_write_shut: bool,
     pub has_sent_fin: bool,
 
     /// The program has been seen to read through us, since the last round if there was one.
     pub has_reader: bool,
+    /// The program has been told of bytes on the lane, and has read none since.
+    pub has_promised: bool,
     pub is_blocked: bool,
     pub stall: Option<Stall>,
     /// Until the reader's cursor moves from this value, TCP has room for only so many more lane bytes.
@@ -98,6 +100,7 @@ impl Driver {
             is_write_shut: false,
             has_sent_fin: false,
             has_reader: false,
+            has_promised: false,
             is_blocked: false,
             stall: None,
             allowance: None,
@@ -146,7 +149,7 @@ impl Driver {
         let join = (self.peer.sending.stage == Stage::Absent && !self.is_leaving)
             .then(|| self.linked_at + JOIN_LIMIT);
         let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
-        [hurry, join, resend, self.stall.map(|stall| stall.until), link.deadline()]
+        [hurry, join, resend, self.landing, self.stall.map(|stall| stall.until), link.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -251,13 +254,16 @@ impl Driver {
             self.hurry = None;
         }
         // Notes that cannot be delivered are not waited for for ever.
-        if self
-            .life
-            .is_over(&View { is_delivered: view.is_delivered || view.patience == Patience::Over, ..view })
-        {
+        let view = View { is_delivered: view.is_delivered || view.patience == Patience::Over, ..view };
+        if !self.is_landing() && self.life.is_over(&view) {
             self.end();
         }
         false
+    }
+
+    fn is_landing(&mut self) -> bool {
+        self.landing = self.landing.filter(|until| Instant::now() < *until && self.tcp.events() & READABLE == 0);
+        self.landing.is_some()
     }
 
     pub fn publish(&mut self) {
@@ -411,6 +417,7 @@ impl Driver {
         self.reason.get_or_insert(reason);
         self.life.retire_outbound();
         if !has_next_reader {
+            self.landing = None;
             self.life.abandon_inbound();
         } else if !self.is_leaving {
             self.life.retire_inbound();
@@ -503,9 +510,6 @@ impl Driver {
 
     pub fn is_settled(&mut self, wholly: bool) -> bool {
         self.step();
-        let is_landing =
-            || self.landing.is_some_and(|until| Instant::now() < until) && self.tcp.events() & READABLE == 0;
-        let is_done = self.link.is_none() || (!wholly && self.life.source() == Source::Tcp);
-        is_done && (self.is_closed || !is_landing())
+        self.link.is_none() || (!wholly && self.life.source() == Source::Tcp && self.landing.is_none())
     }
 }

@@ -15,7 +15,7 @@ use libc::{POLLIN, pollfd};
 
 use super::ENGINE;
 use super::link::{MAPPING_LEN, ShmLink};
-use super::peer::Seat;
+use super::peer::{Seat, other_name};
 use crate::proto::lane::board::{self, Board};
 use crate::proto::lane::greeting::{Ends, ShmGreeting};
 use crate::runtime::progress::{self, Place, PollSet};
@@ -215,7 +215,7 @@ impl Search {
             }
             crowd.founding.push(host);
         }
-        let (board, index) = seat.as_ref().map_or((0, 0), |seat| (seat.peer.name, seat.index));
+        let (board, index) = seat.as_ref().map_or((0, 0), |seat| (other_name(seat.peer.name), seat.index));
         match port.send(&ShmGreeting::new(&self.ends, board, index, 0), None) {
             Ok(()) => Step::AwaitingReply(port, host, seat),
             Err(_) => Step::Start(now + RETRY_WHEN_SHORT),
@@ -258,11 +258,11 @@ impl Search {
         // The kernel drops the descriptors that it has no room for.
         let fd = |index: usize| fds.get(index).ok_or(Reason::OutOfDescriptors);
         let memory = Mapping::adopt(fd(0)?, MAPPING_LEN)?;
-        let seat = match seat.filter(|seat| seat.peer.name == reply.board.get()) {
+        let seat = match seat.filter(|seat| other_name(seat.peer.name) == reply.board.get()) {
             Some(seat) => seat,
             None => {
                 let board = Board::new(Mapping::adopt(fd(1)?, board::LEN)?, false);
-                ENGINE.get().peers.found(reply.new_board.get(), board, port, &self.slot.observer)?
+                ENGINE.get().peers.found(other_name(reply.new_board.get()), board, port, &self.slot.observer)?
             }
         };
         Ok(ShmLink::new(memory, false, seat, reply.seat.get()))

@@ -21,7 +21,13 @@ use crate::transport::link::{Observer, tell_change};
 /// A seat has one mark for data and one for everything else.
 const SEATS: usize = MARKS / 2;
 
+/// The two sides of a board have different names for it, since one process may be both.
+pub fn other_name(name: u64) -> u64 {
+    name ^ 2
+}
+
 pub struct Peer {
+    /// This side's name for the board. See [`other_name`].
     pub name: u64,
     pub credentials: Credentials,
     board: Board<Mapping>,

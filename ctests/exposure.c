@@ -1,0 +1,239 @@
+/* What only the kernel or the C library can do to a socket, done to one with unread bytes. */
+#include "harness.h"
+
+#include <aio.h>
+#include <grp.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/syscall.h>
+
+/* Without any hook. */
+static long raw(long number, long a, long b, long c)
+{
+#ifdef __x86_64__
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
+    return number;
+#else
+    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2) : "memory");
+    return x0;
+#endif
+}
+
+static void expect_bytes(const unsigned char *got, size_t start, size_t len)
+{
+    for (size_t i = 0; i < len; i++)
+        EQUAL(got[i], (start + i) % 251);
+}
+
+static void expect_the_rest(pair p, size_t start)
+{
+    send_pattern(p.client, SENT, 3000);
+    expect_pattern(p.server, start, SENT + 3000 - start);
+    say(p.server, "back");
+    hear(p.client, "back");
+}
+
+CASE(stdio_reads_and_writes, ANCHORED)
+{
+    unsigned char got[SENT - READ];
+    pair p = half_read_pair();
+    say(p.server, "lane, ");
+    FILE *stream = fdopen(p.server, "r+");
+    EQUAL(fread(got, 1, sizeof got, stream), sizeof got);
+    expect_bytes(got, READ, sizeof got);
+    CHECK(fputs("stdio", stream) >= 0 && !fclose(stream));
+    hear(p.client, "lane, stdio");
+    EQUAL(read(p.client, got, 1), 0);
+}
+
+CASE(dprintf_keeps_its_place_and_its_arguments, ANCHORED)
+{
+    pair p = half_read_pair();
+    say(p.server, "a ");
+    CHECK(dprintf(p.server, "%d %.1f %s %d %d %d %d %.1f", 1, 2.5, "b", 3, 4, 5, 6, 7.5) > 0);
+    hear(p.client, "a 1 2.5 b 3 4 5 6 7.5");
+    expect_the_rest(p, READ);
+}
+
+CASE(standard_input_and_output, ANCHORED)
+{
+    pair p = half_read_pair();
+    say(p.server, "before ");
+    CHECK(dup2(p.server, 0) == 0 && dup2(p.server, 1) == 1);
+    for (int i = READ; i < SENT; i++)
+        EQUAL(getchar(), i % 251);
+    puts("after");
+    OK(fflush(stdout));
+    hear(p.client, "before after\n");
+}
+
+CASE(splice_both_ways, ANCHORED)
+{
+    unsigned char got[100];
+    int ends[2];
+    pair p = half_read_pair();
+    OK(pipe(ends));
+    EQUAL(splice(p.server, NULL, ends[1], NULL, sizeof got, 0), sizeof got);
+    EQUAL(read(ends[0], got, sizeof got), sizeof got);
+    expect_bytes(got, READ, sizeof got);
+    expect_the_rest(p, READ + sizeof got);
+
+    p = half_read_pair();
+    say(ends[1], "piped");
+    EQUAL(splice(ends[0], NULL, p.client, NULL, 5, 0), 5);
+    expect_pattern(p.server, READ, SENT - READ);
+    hear(p.server, "piped");
+}
+
+CASE(urgent_data_has_its_mark, ANCHORED)
+{
+    char urgent;
+    pair p = half_read_pair();
+    EQUAL(send(p.client, "!", 1, MSG_OOB), 1);
+    say(p.client, "after");
+    CHECK(await(p.server, POLLPRI) & POLLPRI);
+    CHECK(recv(p.server, &urgent, 1, MSG_OOB) == 1 && urgent == '!');
+    EQUAL(sockatmark(p.server), 0);
+    expect_pattern(p.server, READ, SENT - READ);
+    EQUAL(sockatmark(p.server), 1);
+    hear(p.server, "after");
+}
+
+CASE(posix_aio_reads, ANCHORED)
+{
+    unsigned char got[100];
+    pair p = half_read_pair();
+    struct aiocb request = {.aio_fildes = p.server, .aio_buf = got, .aio_nbytes = sizeof got};
+    OK(aio_read(&request));
+    OK(aio_suspend((const struct aiocb *[]){&request}, 1, NULL));
+    EQUAL(aio_return(&request), sizeof got);
+    expect_bytes(got, READ, sizeof got);
+    expect_the_rest(p, READ + sizeof got);
+}
+
+CASE(sigio_arrives, ANCHORED)
+{
+    sigset_t set;
+    pair p = new_pair();
+    CHECK(!sigemptyset(&set) && !sigaddset(&set, SIGIO) && !sigprocmask(SIG_BLOCK, &set, NULL));
+    OK(fcntl(p.server, F_SETOWN, getpid()) || fcntl(p.server, F_SETFL, O_ASYNC));
+    say(p.client, "x");
+    EQUAL(sigtimedwait(&set, NULL, &(struct timespec){PATIENCE_MS / 1000, 0}), SIGIO);
+    hear(p.server, "x");
+}
+
+CASE(calls_through_syscall_stay_on_the_lane, ANCHORED)
+{
+    unsigned char got[100];
+    pair p = half_read_pair();
+    EQUAL(syscall(SYS_read, p.server, got, sizeof got), sizeof got);
+    expect_bytes(got, READ, sizeof got);
+    EQUAL(syscall(SYS_write, p.server, "raw", 3), 3);
+    hear(p.client, "raw");
+    expect_the_rest(p, READ + sizeof got);
+    EQUAL(takes_lane(p.client, p.server), on_lane);
+}
+
+CASE(a_socket_that_was_used_past_the_hooks_stays_on_tcp, ANCHORED)
+{
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    events_now(server);
+    for (int i = 0; i < 100; i++) {
+        EQUAL(raw(SYS_write, client, (long)"raw", 3), 3);
+        hear(server, "raw");
+        CHECK(!takes_lane(client, server));
+        sleep_ms(2);
+    }
+}
+
+CASE(a_write_past_the_hooks_on_a_lane_resets, LANE_ONLY)
+{
+    pair p = new_pair();
+    EQUAL(raw(SYS_write, p.client, (long)"raw", 3), 3);
+    FAILS(read(p.server, &(char){0}, 1), ECONNRESET);
+}
+
+/* The child does something to itself with unread bytes waiting, and then echoes. */
+static void (*change)(void);
+
+static void change_then_echo(int fd)
+{
+    expect_pattern(fd, 0, READ);
+    change();
+    echo(fd);
+    syscall(SYS_exit, 0);
+}
+
+static int survives(void (*what)(void))
+{
+    pid_t child;
+    change = what;
+    int fd = pair_with_child(change_then_echo, &child);
+    send_pattern(fd, 0, SENT);
+    expect_pattern(fd, READ, SENT - READ);
+    for (int i = 0; i < 100; i++)
+        echoes_on_lane(fd);
+    return fd;
+}
+
+static void drop_root(void)
+{
+    if (!geteuid())
+        OK(prctl(PR_SET_KEEPCAPS, 1) || setgroups(0, NULL) || setgid(65534) || setuid(65534));
+    else
+        OK(setuid(getuid()));
+}
+
+CASE(dropping_root_keeps_the_stream, ANCHORED)
+{
+    EQUAL(echoes_on_lane(survives(drop_root)), on_lane && !on_rdma_lane);
+}
+
+/* The kernel refuses both of these to a process with a second thread; a sandbox may refuse the second anyway. */
+static void new_namespaces(void)
+{
+    OK(unshare(CLONE_VM));
+    CHECK(!unshare(CLONE_NEWUSER | CLONE_NEWNET) || errno != EINVAL);
+}
+
+CASE(unshare_finds_one_thread, ANCHORED)
+{
+    CHECK(!echoes_on_lane(survives(new_namespaces)));
+}
+
+static void only_read_and_write(void)
+{
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_read, 3, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_write, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_exit, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {sizeof rules / sizeof *rules, rules};
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program));
+}
+
+CASE(seccomp_sees_only_the_programs_own_calls, ANCHORED)
+{
+    int status, fd = survives(only_read_and_write);
+    OK(shutdown(fd, SHUT_WR));
+    CHECK(wait(&status) > 0);
+    EQUAL(status, 0);
+}
+
+CASE(an_io_uring_can_read, ANCHORED)
+{
+    unsigned char got[100], parameters[120] = {0};
+    pair p = half_read_pair();
+    /* Whether or not this kernel allows one, the socket must be the kernel's from here on. */
+    syscall(SYS_io_uring_setup, 4, parameters);
+    EQUAL(raw(SYS_read, p.server, (long)got, sizeof got), sizeof got);
+    expect_bytes(got, READ, sizeof got);
+    expect_the_rest(p, READ + sizeof got);
+}

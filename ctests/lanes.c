@@ -1,0 +1,246 @@
+/* Getting onto a lane and off it, and peers that stop, die or scribble. */
+#include "harness.h"
+
+#include <sys/resource.h>
+
+static pair pair_between(const char *listen_on, const char *connect_to_address)
+{
+    int listener = listener_at(parse_address(listen_on), 1);
+    address target = with_port(parse_address(connect_to_address), ntohs(local_name(listener).v4.sin_port));
+    int client = socket(target.any.sa_family, SOCK_STREAM, 0);
+    OK(connect_to(client, target));
+    return (pair){client, accept(listener, NULL, NULL)};
+}
+
+CASE(lanes_for_every_form_of_address, LANE_ONLY)
+{
+    char v4[40], mapped[48];
+    snprintf(mapped, sizeof mapped, "::ffff:%s", inet_ntop(AF_INET, &host_v4.v4.sin_addr, v4, sizeof v4));
+    const char *forms[][2] = {{"0.0.0.0", v4}, {"::", v4}, {"0.0.0.0", mapped}, {"::", mapped}, {"::1", "::1"}, {"0.0.0.0", "127.0.0.2"}};
+    for (int i = 0; i < (on_rdma_lane ? 4 : 6); i++)
+        reach_lane(pair_between(forms[i][0], forms[i][1]));
+}
+
+CASE(accept_fork_and_serve_gets_a_lane, LANE_ONLY)
+{
+    pid_t child;
+    CHECK(echoes_on_lane(pair_with_child(echo, &child)));
+}
+
+enum { SIZE = 400000 };
+
+static void write_then_read(int fd)
+{
+    set_int(fd, SOL_SOCKET, SO_SNDBUF, SIZE);
+    send_pattern(fd, 0, SIZE);
+    expect_pattern(fd, 0, SIZE);
+}
+
+static void then_echo(int fd)
+{
+    write_then_read(fd);
+    echo(fd);
+}
+
+CASE(both_ends_write_more_than_a_lane_holds_before_they_read, ANCHORED)
+{
+    pid_t child;
+    int fd = pair_with_child(then_echo, &child);
+    write_then_read(fd);
+    for (double end = now_ms() + PATIENCE_MS; !echoes_on_lane(fd) && on_lane;)
+        CHECK(now_ms() < end);
+}
+
+CASE(a_peek_sees_across_the_switch, ANCHORED)
+{
+    char got[16];
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL), unread;
+    say(client, "tcp");
+    long before = (await(server, POLLIN), tcp_received(server));
+    sleep_ms(on_rdma_lane ? 3000 : 300);
+    say(client, "lane");
+    EQUAL(recv(server, got, 7, MSG_PEEK | MSG_WAITALL), 7);
+    EQUAL(tcp_received(server) == before, on_lane);
+    CHECK(!ioctl(server, FIONREAD, &unread) && unread == 7);
+    EQUAL(read(server, got, sizeof got), 7);
+    OK(memcmp(got, "tcplane", 7));
+}
+
+static void answer_and_close(int fd)
+{
+    hear(fd, "?");
+    send_pattern(fd, 0, 5000);
+    close(fd);
+}
+
+CASE(a_readable_socket_never_gives_eagain, ANCHORED)
+{
+    for (int i = 0; i < (on_rdma_lane ? 5 : 200); i++) {
+        pid_t child;
+        char got[100];
+        int fd = pair_with_child(answer_and_close, &child);
+        set_nonblocking(fd);
+        say(fd, "?");
+        for (ssize_t len = 1; len;)
+            CHECK(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) == 1 && (len = read(fd, got, sizeof got)) >= 0);
+        expect_exit(child, 0);
+        OK(close(fd));
+    }
+}
+
+static void stop(pid_t child)
+{
+    OK(kill(child, SIGSTOP));
+    EQUAL(waitpid(child, NULL, WUNTRACED), child);
+}
+
+static void expect_all(int fd)
+{
+    expect_pattern(fd, 0, 3000);
+    EQUAL(read(fd, &(char){0}, 1), 0);
+}
+
+CASE(a_stopped_reader_gets_everything_later, ANCHORED)
+{
+    pid_t child;
+    int fd = pair_with_child(expect_all, &child);
+    stop(child);
+    send_pattern(fd, 0, 3000);
+    OK(close(fd));
+    sleep_ms(1500);
+    OK(kill(child, SIGCONT));
+    expect_exit(child, 0);
+}
+
+CASE(exposure_needs_no_answer_from_a_stopped_peer, ANCHORED)
+{
+    pid_t child;
+    int fd = pair_with_child(echo, &child);
+    stop(child);
+    say(fd, "lane ");
+    FILE *stream = fdopen(fd, "r+");
+    CHECK(fputs("stdio\n", stream) >= 0 && !fflush(stream));
+    OK(kill(child, SIGCONT));
+    char line[20];
+    CHECK(fgets(line, sizeof line, stream) && !strcmp(line, "lane stdio\n"));
+}
+
+CASE(unread_bytes_that_a_stopped_peer_cannot_resend_reset, LANE_ONLY)
+{
+    pid_t child;
+    int fd = pair_with_child(echo, &child);
+    say(fd, "stranded");
+    await(fd, POLLIN);
+    stop(child);
+    FILE *stream = fdopen(fd, "r");
+    CHECK(fgetc(stream) == EOF && ferror(stream) && errno == ECONNRESET);
+}
+
+static void wait_for_ever(int fd)
+{
+    say(fd, "last words");
+    pause();
+}
+
+CASE(a_peer_killed_with_bytes_unread_resets, ANCHORED)
+{
+    pid_t child;
+    int fd = pair_with_child(wait_for_ever, &child);
+    await(fd, POLLIN);
+    say(fd, "unread");
+    sleep_ms(100);
+    OK(kill(child, SIGKILL));
+    expect_exit(child, SIGKILL);
+    hear(fd, "last words");
+    FAILS(read(fd, &(char){0}, 1), ECONNRESET);
+    EQUAL(read(fd, &(char){0}, 1), 0);
+}
+
+static int report[2];
+
+static void fork_and_die(int fd)
+{
+    pid_t owner = getpid();
+    await(fd, POLLIN);
+    if (fork())
+        raise(SIGKILL);
+    while (getppid() == owner)
+        sleep_ms(10);
+    FAILS(read(fd, &(char){0}, 1), ECONNRESET);
+    say(report[1], "r");
+}
+
+CASE(the_heir_of_a_killed_owner_gets_a_reset, LANE_ONLY)
+{
+    pid_t child;
+    char verdict;
+    OK(pipe(report));
+    say(pair_with_child(fork_and_die, &child), "lost");
+    OK(close(report[1]));
+    EQUAL(read(report[0], &verdict, 1), 1);
+}
+
+static unsigned scribble_seed;
+
+static void scribble(int fd)
+{
+    char line[300];
+    unsigned long start, end;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    int found = 0;
+    hear(fd, "go");
+    srandom(scribble_seed);
+    while (fgets(line, sizeof line, maps))
+        if (strstr(line, "memfd:rsock") && sscanf(line, "%lx-%lx", &start, &end) == 2)
+            for (found++; start < end; start += sizeof(int))
+                *(volatile int *)start = scribble_seed % 2 ? random() : random() % 4;
+    EQUAL(found, 2);
+    pause();
+    close(fd);
+}
+
+CASE(a_scribbler_spoils_only_its_own_connection, LANE_ONLY)
+{
+    pid_t other, child;
+    int bystander = pair_with_child(echo, &other);
+    for (scribble_seed = 0; scribble_seed < (on_rdma_lane ? 0 : 20); scribble_seed++) {
+        char got[4096];
+        int fd = pair_with_child(scribble, &child);
+        set_timeout(fd, SO_RCVTIMEO, 2000);
+        say(fd, "go");
+        sleep_ms(30);
+        send(fd, "x", 1, MSG_NOSIGNAL);
+        EQUAL(waitpid(child, NULL, WNOHANG), 0);
+        OK(kill(child, SIGKILL));
+        ssize_t len;
+        while ((len = read(fd, got, sizeof got)) > 0)
+            ;
+        CHECK(len == 0 || errno == ECONNRESET);
+        OK(close(fd));
+        CHECK(echoes_on_lane(bystander));
+    }
+}
+
+CASE(no_descriptor_to_spare_means_tcp, ANCHORED)
+{
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){server + 1, server + 1}));
+    for (int i = 0; i < 100; i++)
+        CHECK(!takes_lane(client, server) && !takes_lane(server, client));
+}
+
+CASE(the_route_is_known_with_or_without_a_lane, LANE_ONLY)
+{
+    char before[256], after[256];
+    socklen_t before_len = sizeof before, after_len = sizeof after;
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    OK(getsockopt(server, SOL_RDMA, RDMA_ROUTE, before, &before_len));
+    reach_lane((pair){client, server});
+    OK(getsockopt(server, SOL_RDMA, RDMA_ROUTE, after, &after_len));
+    CHECK(before_len == after_len && (after_len > 0) == on_rdma_lane);
+    /* The two GIDs. The flow label goes with the port. */
+    CHECK(!after_len || !memcmp(before + 16, after + 16, 32));
+    after_len = sizeof after;
+    OK(getsockopt(listener, SOL_RDMA, RDMA_ROUTE, after, &after_len));
+    EQUAL(after_len, 0);
+}
