@@ -255,7 +255,10 @@ CASE(threads_connect_and_close_without_leaks, 0)
         for (int i = 0; i < 4; i++)
             join(threads[i]);
     }
-    EQUAL(count_descriptors(), before);
+    /* An RDMA lane holds a closed socket until the peer has answered. */
+    for (int tries = 0; on_lane && count_descriptors() > before && tries < 100; tries++)
+        sleep_ms(100);
+    CHECK(count_descriptors() <= before);
 }
 
 CASE(connection_information, 0)

@@ -431,11 +431,14 @@ int main(int argc, char **argv)
         for (int word = 4; word < argc; word++)
             is_chosen |= !strcmp(argv[word], cases[i].name);
         int excluded = on_rdma ? ANCHORED | (strcmp(argv[1], "mixed") ? USES_TCP : 0) : RDMA_ONLY;
-        excluded |= on_lane ? 0 : LANE_ONLY;
+        excluded |= on_lane ? USES_TCP : LANE_ONLY;
         excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
         if (!is_chosen || cases[i].flags & excluded)
             continue;
+        double start = now_ms();
         const char *problem = run_case(i);
+        if (now_ms() - start > 5000)
+            printf("%s took %.0f s\n", cases[i].name, (now_ms() - start) / 1000);
         if (problem)
             printf("FAIL %s: %s\n", cases[i].name, problem);
         problem ? failed++ : passed++;

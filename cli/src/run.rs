@@ -75,7 +75,7 @@ fn preload_list(existing: OsString, library: &Path) -> OsString {
 }
 
 /// A home that cannot be written to must not stop the program, which may never need the key.
-fn make_key(settings: &Settings) {
+pub fn make_key(settings: &Settings) {
     if let (Transport::Auto | Transport::Rdma, Some(path)) = (settings.transport, &settings.key_file)
         && let Err(error) = Key::create(path, false)
         && settings.log

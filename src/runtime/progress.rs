@@ -27,6 +27,9 @@ const FASTEST_FLUSH: Duration = Duration::from_micros(100);
 /// It keeps that pace until this many flushes in a row have had nothing to do.
 const IDLE_FLUSHES: u32 = 4;
 
+/// How long it is given to finish with connections that have just ended.
+const WINDING_DOWN: Duration = Duration::from_secs(1);
+
 pub type PollSet = SmallVec<[pollfd; 8]>;
 
 /// A transport's side of the bargain. All of it is called inside the guard, with no lock held.
@@ -161,6 +164,12 @@ pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
 
 /// Ends the progress thread if it has nothing to do. Some calls are refused to a process with threads.
 pub fn stop_if_idle() {
+    let (start, is_busy) =
+        (Instant::now(), || Ok(PROGRESS.existing().is_some_and(|progress| !progress.is_idle())));
+    while guard::run(is_busy) == Ok(true) && start.elapsed() < WINDING_DOWN {
+        kick();
+        process::nap(Duration::from_micros(200));
+    }
     if let Some(progress) = PROGRESS.existing()
         && progress.pause(|| progress.is_idle())
     {

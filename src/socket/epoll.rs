@@ -278,7 +278,13 @@ impl Epoll {
                     Errno::NOENT.into()
                 });
             }
-            let state = Lock::new(ItemState { events, data, backing: Some(Backing::Library), token: None, token_events: 0 });
+            let state = Lock::new(ItemState {
+                events,
+                data,
+                backing: Some(Backing::Library),
+                token: None,
+                token_events: 0,
+            });
             if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
                 self.recall_visitors();
             }

@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use rsock::config::{STRICT_VARIABLE, TRANSPORT_VARIABLE, Transport};
+use rsock::config::{STRICT_VARIABLE, Settings, TRANSPORT_VARIABLE, Transport};
 
 use report::Report;
 use worker::Figures;
@@ -58,6 +58,10 @@ fn parse_seconds(text: &str) -> Result<f64, String> {
 pub enum Contender {
     /// Kernel TCP
     Tcp,
+    /// rsock's shared-memory lanes, on one host
+    Shm,
+    /// rsock's RDMA lanes. Both ends need the same key, or RSOCK_TRUST
+    Rdma,
     /// rsock's native connections
     Rsocket,
     /// rdma-core's own librspreload.so
@@ -68,6 +72,8 @@ impl Contender {
     fn name(self) -> &'static str {
         match self {
             Self::Tcp => Transport::Tcp.name(),
+            Self::Shm => Transport::Shm.name(),
+            Self::Rdma => Transport::Rdma.name(),
             Self::Rsocket => Transport::Rsocket.name(),
             Self::Stock => "stock",
         }
@@ -80,8 +86,9 @@ impl Contender {
         match self {
             Self::Tcp => command.env_remove("LD_PRELOAD"),
             Self::Stock => command.env("LD_PRELOAD", find_stock()?),
-            Self::Rsocket => (command.env("LD_PRELOAD", crate::run::find_preload()?))
-                .envs([(TRANSPORT_VARIABLE, self.name()), (STRICT_VARIABLE, "1")]),
+            Self::Shm | Self::Rdma | Self::Rsocket => (command
+                .env("LD_PRELOAD", crate::run::find_preload()?))
+            .envs([(TRANSPORT_VARIABLE, self.name()), (STRICT_VARIABLE, "1")]),
         };
         Ok(command)
     }
@@ -107,6 +114,7 @@ fn measure(server: SocketAddr, contender: Contender, seconds: f64) -> Result<Fig
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    crate::run::make_key(&Settings::read(|name| env::var_os(name))?);
     let listen = |address| TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"));
     let everywhere = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), arguments.port);
     let mut server = arguments.host.as_ref().map_or(Ok(everywhere), |host| resolve(host, arguments.port))?;

@@ -4,7 +4,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::process::{ExitCode, Output};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,8 @@ const LARGE: usize = 64 << 10;
 const ECHO: u8 = b'e';
 const SINK: u8 = b's';
 const HELLO: u8 = b'h';
+/// How long a connection has to get onto a lane.
+const LANE_LIMIT: Duration = Duration::from_secs(5);
 /// Latencies are kept for this many round trips at most.
 const MAX_SAMPLES: usize = 1 << 24;
 
@@ -67,11 +69,10 @@ fn new_socket(address: SocketAddr) -> Result<Socket> {
 }
 
 #[allow(unsafe_code)]
-fn is_on_rdma(socket: &Socket) -> bool {
-    const SOL_RDMA: i32 = 0x10000;
-    let (mut queue_size, mut len) = (0_i32, 4);
+fn option<const N: usize>(fd: RawFd, level: i32, name: i32) -> Option<[u8; N]> {
+    let (mut value, mut len) = ([0; N], N as libc::socklen_t);
     // SAFETY: the value has room for the length given.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), SOL_RDMA, 0, (&raw mut queue_size).cast(), &mut len) == 0 }
+    (unsafe { libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) } == 0).then_some(value)
 }
 
 fn serve(address: SocketAddr) -> Result<()> {
@@ -150,12 +151,25 @@ impl Client {
         })
     }
 
+    fn is_on_fast_path(&self, fd: RawFd, exchange: impl FnOnce() -> Result<()>) -> Result<bool> {
+        const SOL_RDMA: i32 = 0x10000;
+        // In `tcp_info`, the counts of bytes acknowledged and received.
+        let on_tcp = || option::<136>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[120..].to_vec());
+        match self.contender {
+            Contender::Tcp => Ok(true),
+            Contender::Shm | Contender::Rdma => {
+                let before = on_tcp();
+                exchange().map(|()| on_tcp() == before)
+            }
+            _ if option::<4>(fd, SOL_RDMA, 0).is_some() => Ok(true),
+            _ => bail!("the connection fell back to TCP"),
+        }
+    }
+
     fn round_trips(&self, time: Duration) -> Result<(f64, Vec<Duration>)> {
         let mut socket = self.open(ECHO)?;
-        if self.contender != Contender::Tcp && !is_on_rdma(&socket) {
-            bail!("the connection fell back to TCP");
-        }
         socket.set_tcp_nodelay(true)?;
+        let probe = socket.as_raw_fd();
         let (mut message, mut sequence) = ([0; SMALL], 0_u8);
         let mut exchange = || {
             sequence = sequence.wrapping_add(1);
@@ -165,6 +179,10 @@ impl Client {
             Ok(())
         };
         repeat(time / 10, 1, &mut exchange)?;
+        let warm_up = Instant::now();
+        while !self.is_on_fast_path(probe, &mut exchange)? {
+            ensure!(warm_up.elapsed() < LANE_LIMIT, "the connection stayed on TCP");
+        }
         let (start, mut latencies) = (Instant::now(), Vec::new());
         let (mut last, mut count) = (start, 0_u64);
         while count == 0 || last - start < time {

@@ -216,7 +216,8 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
             _ => lane.receive(into, skip, flags, asks_kernel),
         };
         let len = len.inspect_err(|_| is_owed = asks_kernel && lane.has_promised())?;
-        let has_ended = || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Stirred, false) & READ_ENDED != 0;
+        let has_ended =
+            || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Stirred, false) & READ_ENDED != 0;
         Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
     };
     match Call::new(fd, Way::In, flags).run(&mut attempt) {

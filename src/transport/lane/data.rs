@@ -83,7 +83,8 @@ impl Lane {
     /// Whether those can be read now. The promise lapses if so, or if it `is_late`.
     pub fn keep_promise(&self, is_late: bool) -> bool {
         self.with(|driver| {
-            let is_kept = !driver.has_promised || driver.events(READABLE, Hint::Unchanged, false) & (READABLE | ERROR) != 0;
+            let is_kept = !driver.has_promised
+                || driver.events(READABLE, Hint::Unchanged, false) & (READABLE | ERROR) != 0;
             driver.has_promised &= !is_kept && !is_late;
             is_kept
         })

@@ -262,7 +262,8 @@ impl Driver {
     }
 
     fn is_landing(&mut self) -> bool {
-        self.landing = self.landing.filter(|until| Instant::now() < *until && self.tcp.events() & READABLE == 0);
+        self.landing =
+            self.landing.filter(|until| Instant::now() < *until && self.tcp.events() & READABLE == 0);
         self.landing.is_some()
     }
 

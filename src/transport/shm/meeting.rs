@@ -262,7 +262,12 @@ impl Search {
             Some(seat) => seat,
             None => {
                 let board = Board::new(Mapping::adopt(fd(1)?, board::LEN)?, false);
-                ENGINE.get().peers.found(other_name(reply.new_board.get()), board, port, &self.slot.observer)?
+                ENGINE.get().peers.found(
+                    other_name(reply.new_board.get()),
+                    board,
+                    port,
+                    &self.slot.observer,
+                )?
             }
         };
         Ok(ShmLink::new(memory, false, seat, reply.seat.get()))
