@@ -2,13 +2,13 @@
 OUT := ../target/ctests
 LIB := $(abspath ../target/release)
 CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
-BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c
+BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
 
-all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos
+all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos $(OUT)/soak $(OUT)/rogue
 
 # Plain sockets: run bare, it checks the tests against Linux; under the preload, it checks rsock.
-$(OUT)/sockets: $(BOTH) descriptors.c fallback.c children.c exposure.c lanes.c strangers.c harness.h | $(OUT)
+$(OUT)/sockets: $(BOTH) descriptors.c fallback.c children.c exposure.c lanes.c strangers.c odd_calls.c scenarios.c harness.h | $(OUT)
 	$(CC) $(CFLAGS) $(filter %.c,$^) -o $@
 
 # The same cases through the C API, built against rdma-core's header.
@@ -22,7 +22,10 @@ $(OUT)/route-dump: route_dump.c | $(OUT)
 $(OUT)/standalone: standalone.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) -DRSOCK_STANDALONE $< $(OURS) -o $@
 
-$(OUT)/chaos: chaos.c | $(OUT)
+$(OUT)/rogue: harness.c rogue.c harness.h | $(OUT)
+	$(CC) $(CFLAGS) $(filter %.c,$^) -lrdmacm -libverbs -o $@
+
+$(OUT)/chaos $(OUT)/soak: $(OUT)/%: %.c | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 
 $(OUT):

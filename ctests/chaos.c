@@ -191,6 +191,8 @@ int main(int argc, char **argv)
         return 2;
     map_state(state);
     end->side = !server;
+    if (server)
+        close(listener);
     long first = atol(argv[2]), rounds = atol(argv[3]), with_lane = 0, with_both = 0;
     for (long round = first; round < first + rounds; round++) {
         int fd = server ? socket(AF_INET, SOCK_STREAM, 0) : accept(listener, NULL, NULL);

@@ -174,7 +174,6 @@ static void *read_one(void *fd)
     return (void *)(long)(read(FD(fd), &byte, 1) == 1 ? 0 : errno);
 }
 
-/* A known difference: on TCP the call goes on. */
 CASE(close_under_a_blocked_reader, 0)
 {
     pair p = new_pair();
@@ -182,7 +181,8 @@ CASE(close_under_a_blocked_reader, 0)
     sleep_ms(300);
     OK(close(p.server));
     say(p.client, "x");
-    EQUAL(join(reader), on_rdma || on_lane ? EBADF : 0);
+    EQUAL(join(reader), 0);
+    EQUAL(read(p.client, &byte, 1), 0);
 }
 
 CASE(a_second_listener_on_one_port, NO_DATA)

@@ -103,6 +103,22 @@ CASE(urgent_data_has_its_mark, ANCHORED)
     hear(p.server, "after");
 }
 
+CASE(control_data_comes_when_it_is_asked_for, ANCHORED)
+{
+    union {
+        struct cmsghdr header;
+        char space[CMSG_SPACE(sizeof(int))];
+    } control;
+    struct msghdr message = {NULL, 0, &(struct iovec){&(char){0}, 1}, 1, &control, sizeof control, 0};
+    pair p = new_pair();
+    set_int(p.server, IPPROTO_TCP, TCP_INQ, 1);
+    EQUAL(takes_lane(p.client, p.server), on_lane);
+    say(p.client, "abc");
+    await(p.server, POLLIN);
+    CHECK(recvmsg(p.server, &message, 0) == 1 && message.msg_controllen && control.header.cmsg_type == TCP_CM_INQ);
+    OK(memcmp(CMSG_DATA(&control.header), &(int){2}, sizeof(int)));
+}
+
 CASE(posix_aio_reads, ANCHORED)
 {
     unsigned char got[100];

@@ -409,7 +409,7 @@ static const char *run_case(int index)
         return WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "failed";
     if (on_rdma && !(flags & NO_DATA) && rdma_messages() <= messages)
         return "sent nothing over RDMA";
-    if (on_rdma && (tcp_connects() > connects) != !!(flags & USES_TCP))
+    if (on_rdma && !(flags & HAS_ORACLE) && (tcp_connects() > connects) != !!(flags & USES_TCP))
         return flags & USES_TCP ? "made no TCP connection" : "fell back to TCP";
     return NULL;
 }

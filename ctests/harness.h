@@ -59,6 +59,7 @@ enum {
     ANCHORED = 8,  /* it needs a TCP connection underneath: for the kernel and for lanes */
     LANE_ONLY = 16, /* it is about lanes themselves */
     SHM_AS_ROOT = 32, /* it is about shared memory, and needs other users */
+    HAS_ORACLE = 64,  /* it makes TCP connections of its own, past the hooks, to compare with */
 };
 
 void add_case(const char *name, void (*run)(void), int flags);

@@ -1,7 +1,9 @@
-/* Another user's process at the name where the two ends of a connection meet. */
+/* Strangers and bad peers at the name where the two ends of a connection meet on one host. */
 #include "harness.h"
 
 #include <stddef.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 static socklen_t meeting_name(int fd, struct sockaddr_un *name)
@@ -91,4 +93,72 @@ CASE(two_users_share_a_lane, LANE_ONLY | SHM_AS_ROOT)
     int fd = dial(listener);
     for (double end = now_ms() + PATIENCE_MS; !echoes_on_lane(fd); sleep_ms(1))
         CHECK(now_ms() < end);
+}
+
+/* The rest play a peer that does hold the other end, has no shim on it, and breaks the rules of the meeting. */
+static pair pair_with_a_bare_client(void)
+{
+    int listener = listener_at(host_v4, 1), client = syscall(SYS_socket, AF_INET, SOCK_STREAM, 0);
+    OK(connect_to(client, local_name(listener)));
+    return (pair){client, accept(listener, NULL, NULL)};
+}
+
+static void send_reply(int port, pair p, int version, int memory_len, int seals, int count)
+{
+    unsigned char reply[40] = {'r', 'k', 'M', version, [14] = 0xff, 0xff, [39] = 1};
+    address client = local_name(p.client);
+    int fds[2];
+    memcpy(reply + 16, &client.v4.sin_addr, 4);
+    memcpy(reply + 20, &client.v4.sin_port, 2);
+    for (int i = 0; i < 2; i++) {
+        fds[i] = memfd_create("bad", MFD_ALLOW_SEALING);
+        OK(ftruncate(fds[i], i ? 16384 : memory_len) || fcntl(fds[i], F_ADD_SEALS, seals));
+    }
+    union {
+        struct cmsghdr header;
+        char space[CMSG_SPACE(sizeof fds)];
+    } control = {{CMSG_LEN(count * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), fds, sizeof fds);
+    struct msghdr message = {NULL, 0, &(struct iovec){reply, sizeof reply}, 1, &control, count ? control.header.cmsg_len : 0, 0};
+    EQUAL(sendmsg(port, &message, 0), sizeof reply);
+    sleep_ms(50);
+    /* Had it been mapped, the next touch would now raise SIGBUS. */
+    CHECK(ftruncate(fds[0], 0) == 0 || seals & F_SEAL_SHRINK);
+    OK(close(fds[0]) || close(fds[1]));
+}
+
+static bool has_mapped_bad_memory(void)
+{
+    char line[300];
+    bool is_found = false;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (fgets(line, sizeof line, maps))
+        is_found |= !!strstr(line, "memfd:bad");
+    return fclose(maps), is_found;
+}
+
+CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
+{
+    enum { LEN = 4096 + 2 * 262144, SHRINK = F_SEAL_SHRINK };
+    /* The last is a good reply from a host that then never joins; before it, one that never replies. */
+    const int replies[][4] = {{2, LEN, SHRINK, 2}, {1, LEN, 0, 2}, {1, LEN - 4096, SHRINK, 2}, {1, LEN, SHRINK | F_SEAL_WRITE, 2},
+                              {1, LEN, SHRINK, 1}, {1, LEN, SHRINK, 0}, {0}, {1, LEN, SHRINK, 2}};
+    for (int i = 0; i < 8; i++) {
+        struct sockaddr_un name;
+        pair p = pair_with_a_bare_client();
+        int door = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+        socklen_t len = meeting_name(p.client, &name);
+        OK(bind(door, (void *)&name, len) || listen(door, 1));
+        events_now(p.server);
+        int port = accept(door, NULL, NULL);
+        EQUAL(read(port, (char[64]){0}, 64), 40);
+        if (replies[i][0])
+            send_reply(port, p, replies[i][0], replies[i][1], replies[i][2], replies[i][3]);
+        EQUAL(has_mapped_bad_memory(), i == 7);
+        for (int trip = 0; trip < 20; trip++)
+            CHECK(!takes_lane(p.client, p.server) && !takes_lane(p.server, p.client));
+        OK(close(p.server) || close(port) || close(door));
+        EQUAL(read(p.client, &(char){0}, 1), 0);
+    }
+    new_pair();
 }

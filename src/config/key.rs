@@ -30,7 +30,7 @@ impl Key {
         Self::parse(&bytes).ok_or_else(|| io::Error::other(format!("expected {FORMAT} and 64 hex digits")))
     }
 
-    fn parse(bytes: &[u8]) -> Option<Self> {
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
         let mut words = str::from_utf8(bytes).ok()?.trim_start_matches('\u{FEFF}').split_whitespace();
         words.next().filter(|word| word.eq_ignore_ascii_case(FORMAT))?;
         let digits: Vec<u32> =

@@ -217,6 +217,19 @@ pub(crate) fn site_key() -> Option<&'static Key> {
     KEY.get_or_init(read).as_ref()
 }
 
+/// Takes any bytes for every variable, a key file and a socket address.
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub fn fuzz(bytes: &[u8]) {
+    let values =
+        bytes.split(|byte| *byte == 0).map(|value| std::os::unix::ffi::OsStringExt::from_vec(value.to_vec()));
+    let values: Vec<OsString> = values.collect();
+    if let Err(mistake) = Settings::read(|name| values.get(name.len() % 11).cloned()) {
+        assert!(!mistake.to_string().contains(['\n', '\x1b']));
+    }
+    let _ = (Key::parse(bytes), crate::sys::sockaddr::parse(bytes));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 use super::guard;
 use super::notify::Waker;
 use crate::sys::kernel::{self, Bell};
-use crate::sys::process::{self, PerProcess};
+use crate::sys::process::{self, PerProcess, ThreadExitHook};
 use crate::sys::{Errno, Lock, Result, real, signal};
 
 /// How often the progress thread checks that a busy program is still calling in.
@@ -29,6 +29,8 @@ const IDLE_FLUSHES: u32 = 4;
 
 /// How long it is given to finish with connections that have just ended.
 const WINDING_DOWN: Duration = Duration::from_secs(1);
+
+const LAST_THREAD_CHECK: Duration = Duration::from_millis(200);
 
 pub type PollSet = SmallVec<[pollfd; 8]>;
 
@@ -82,6 +84,7 @@ struct Progress {
     hurrying: AtomicBool,
 }
 
+static HAS_MAIN_LEFT: AtomicBool = AtomicBool::new(false);
 static PROGRESS: PerProcess<Progress> = PerProcess::new();
 
 impl Progress {
@@ -174,6 +177,18 @@ pub fn stop_if_idle() {
         && progress.pause(|| progress.is_idle())
     {
         guard::visit(|| progress.resume());
+    }
+}
+
+/// A process ends with its last thread, and ours must not be that one. It matters only once the main
+/// thread, which calls this, has left through `pthread_exit`.
+pub fn follow_main_thread() {
+    extern "C" fn on_exit(_: *mut std::ffi::c_void) {
+        HAS_MAIN_LEFT.store(true, SeqCst);
+        kick();
+    }
+    if process::thread_id() == process::pid() {
+        ThreadExitHook::new(on_exit).iter().for_each(ThreadExitHook::enable_for_this_thread);
     }
 }
 
@@ -274,7 +289,13 @@ impl Worker {
 
     fn run(mut self) -> i32 {
         while !self.progress.stopping.load(SeqCst) {
-            let timeout = guard::run(|| Ok(self.turn())).unwrap_or(Some(TICK));
+            let mut timeout = guard::run(|| Ok(self.turn())).unwrap_or(Some(TICK));
+            if HAS_MAIN_LEFT.load(SeqCst) {
+                if guard::run(|| Ok(process::is_last_thread())) == Ok(true) {
+                    break;
+                }
+                timeout = timeout.into_iter().chain([LAST_THREAD_CHECK]).min();
+            }
             if !self.progress.stopping.load(SeqCst) && real::ppoll(&mut self.fds, timeout, None).is_err() {
                 std::thread::sleep(TICK);
             }

@@ -3,6 +3,7 @@
 //! Each try runs inside the guard and the sleep outside it, with nothing held. A thread can therefore be
 //! cancelled there, or leave through a signal handler's `longjmp`.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
@@ -51,7 +52,10 @@ struct Watching<'a> {
     waker: &'a Arc<Waker>,
     sources: &'a mut Vec<Arc<Source>>,
     fds: &'a mut PollSet,
+    held: &'a mut Option<Held>,
 }
+
+pub type Held = Arc<dyn Any + Send + Sync>;
 
 impl Turn<'_> {
     fn new(checks_kernel: bool) -> Self {
@@ -77,6 +81,14 @@ impl Turn<'_> {
         }
     }
 
+    /// Keeps something from the first sleep until the call ends, or a signal handler may have ended it.
+    #[inline]
+    pub fn hold(&mut self, make: impl FnOnce() -> Held) {
+        if let Some(Watching { held, .. }) = &mut self.before_sleep {
+            **held = Some(make());
+        }
+    }
+
     pub fn watch_fd(&mut self, fd: RawFd, events: i16) {
         if let Some(Watching { fds, .. }) = &mut self.before_sleep {
             fds.push(kernel::interest(fd, events));
@@ -93,6 +105,8 @@ impl Turn<'_> {
 struct Sleeper {
     waker: Option<Arc<Waker>>,
     sources: Vec<Arc<Source>>,
+    /// What the call needs for as long as it goes on.
+    held: Option<Held>,
     is_enlisted: bool,
     spinner: Spinner,
 }
@@ -106,7 +120,8 @@ fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
 }
 
 impl Sleeper {
-    const NEW: Self = Self { waker: None, sources: Vec::new(), is_enlisted: false, spinner: Spinner::NEW };
+    const NEW: Self =
+        Self { waker: None, sources: Vec::new(), held: None, is_enlisted: false, spinner: Spinner::NEW };
 
     fn waker(&mut self) -> Arc<Waker> {
         extern "C" fn on_thread_exit(_: *mut c_void) {
@@ -140,7 +155,14 @@ impl Sleeper {
 
 /// A signal handler is about to run on a sleeping thread, and may not come back.
 pub(super) fn step_aside() {
-    guard::visit(|| with_sleeper(|sleeper| sleeper.get_up(&[])));
+    guard::visit(|| {
+        with_sleeper(|sleeper| sleeper.get_up(&[]));
+        let_go();
+    });
+}
+
+fn let_go() {
+    drop(with_sleeper(|sleeper| sleeper.held.take()));
 }
 
 /// The handler came back. If it ran just before the sleep began, the sleep must not last.
@@ -161,6 +183,7 @@ struct Waiting {
     deadline: Option<Option<Instant>>,
     fds: PollSet,
     has_spun: bool,
+    may_hold: bool,
     /// The kernel ended the sleep for a signal handler.
     was_interrupted: bool,
 }
@@ -177,10 +200,22 @@ pub fn block<T>(
     }
     process::test_cancel();
     THREAD.with(|thread| thread.handled.store(0, Relaxed));
-    let mut waiting =
-        Waiting { deadline: None, fds: PollSet::new(), has_spun: false, was_interrupted: false };
+    let mut waiting = Waiting {
+        deadline: None,
+        fds: PollSet::new(),
+        has_spun: false,
+        may_hold: false,
+        was_interrupted: false,
+    };
     loop {
-        match guard::run(|| waiting.advance(&mut attempt))? {
+        let advance = || {
+            let next = waiting.advance(&mut attempt);
+            if waiting.may_hold && matches!(next, Ok(Next::Return(_)) | Err(_)) {
+                let_go();
+            }
+            next
+        };
+        match guard::run(advance)? {
             Next::Return(value) => return Ok(value),
             Next::Retry => {}
             Next::Sleep(timeout) => {
@@ -266,9 +301,15 @@ impl Waiting {
         // A handler that we could not wrap may have jumped out of an earlier sleep.
         sleeper.get_up(&[]);
         let waker = sleeper.waker();
+        self.may_hold = true;
         self.fds.push(kernel::interest(waker.bell.as_ref().map_or(-1, |bell| bell.0.as_raw_fd()), POLLIN));
         let mut turn = Turn {
-            before_sleep: Some(Watching { waker: &waker, sources: &mut sleeper.sources, fds: &mut self.fds }),
+            before_sleep: Some(Watching {
+                waker: &waker,
+                sources: &mut sleeper.sources,
+                fds: &mut self.fds,
+                held: &mut sleeper.held,
+            }),
             ..Turn::new(false)
         };
         if let Step::Done(value) = attempt(&mut turn)? {

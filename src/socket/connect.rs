@@ -5,8 +5,9 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use super::handle::Handle;
 use super::stream::Stream;
-use super::table::{self, Handle, Kind};
+use super::table::{self, Kind};
 use super::{Control, Mode, Policy, Socket, anchor, kernel_name, lifecycle};
 use crate::config::settings;
 use crate::runtime::wait::{self, Step};
@@ -242,8 +243,7 @@ pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
     let mut handle = Handle::new(fd);
     let mut unfinished = Errno::ALREADY;
     let finished = wait::block(None, |turn| {
-        let socket = handle.socket()?;
-        turn.watch(&socket.file.source);
+        let socket = handle.socket(turn)?;
         let mut control = socket.control.lock();
         if socket.mode() == Mode::Fresh {
             if unfinished == Errno::INPROGRESS {

@@ -28,7 +28,7 @@ pub fn close(fd: RawFd) -> Outcome<()> {
         if is_own(fd) {
             return Err(Errno::BADF.into());
         }
-        table::remove(fd);
+        table::close(fd);
         Err(Stop::Pass)
     })
 }
@@ -45,7 +45,7 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Outcome<()> {
         // An empty range finds out whether the kernel has the call, before anything is forgotten.
         kernel::close_range(u32::MAX, u32::MAX, flags)?;
         let (low, high) = (first as RawFd, last.min(RawFd::MAX as u32) as RawFd);
-        table::within(low, high).for_each(table::remove);
+        table::within(low, high).filter(|fd| !is_own(*fd)).for_each(table::close);
         let mut next = first;
         for own in own_fd::within(low, high).into_iter().map(|fd| fd as u32) {
             if own > next {
@@ -74,7 +74,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
             if is_own(target) {
                 return Err(Errno::BUSY.into());
             }
-            table::remove(target);
+            table::close(target);
         }
         let new = call()?;
         if let Some(entry) = table::get(old) {

@@ -17,7 +17,8 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, POLLIN, epoll_event, sig
 use rustix::event::epoll::{self, CreateFlags};
 
 use super::anchor::{self, Anchor};
-use super::table::{self, Backing, Entry, File, Handle};
+use super::handle::Handle;
+use super::table::{self, Backing, Entry, File};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
@@ -512,8 +513,8 @@ pub fn wait(
 ) -> Outcome<usize> {
     let mut handle = Handle::new(fd);
     let count = wait::block(mask, |turn| {
-        let Entry::Epoll(set) = handle.entry()? else { return Err(Stop::Pass) };
-        turn.watch(&set.file.source);
+        let Entry::Epoll(set) = handle.entry(turn)? else { return Err(Stop::Pass) };
+        let fd = handle.fd;
         turn.watch_fd(fd, POLLIN);
         if set.needs_completions.load(Relaxed) {
             turn.needs_completions();

@@ -9,9 +9,10 @@ use libc::{
 };
 
 use super::file_source::FileSource;
+use super::handle::Handle;
 use super::options::Options;
 use super::stream::Stream;
-use super::table::{self, Handle, Kind};
+use super::table::{self, Kind};
 use super::{Mode, Policy, Socket, anchor, lifecycle};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
@@ -31,7 +32,6 @@ enum Ready<'a> {
 impl Socket {
     #[inline]
     fn for_io(&self, turn: &mut Turn) -> Outcome<Ready<'_>> {
-        turn.watch(&self.file.source);
         match (self.mode(), self.stream.get()) {
             (_, Some(stream)) => {
                 turn.needs_completions();
@@ -90,7 +90,7 @@ struct Fed {
 fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Result<Fed>) -> Outcome<usize> {
     let (mut handle, mut sent) = (Handle::new(fd), 0);
     let outcome = wait::block(None, |turn| {
-        let socket = handle.socket()?;
+        let socket = handle.socket(turn)?;
         let stream = match socket.for_io(turn) {
             Ok(Ready::Stream(stream)) => stream,
             Ok(Ready::Connecting) => return Ok(socket.wait(flags, sent, |options| options.send_timeout)),
@@ -170,7 +170,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
     let take = Take { copy: flags & MSG_TRUNC == 0, consume: flags & MSG_PEEK == 0 };
     let (mut handle, mut got) = (Handle::new(fd), 0);
     let outcome = wait::block(None, |turn| {
-        let socket = handle.socket()?;
+        let socket = handle.socket(turn)?;
         let stream = match socket.for_io(turn)? {
             Ready::Stream(stream) => stream,
             Ready::Connecting => return Ok(socket.wait(flags, got, |options| options.receive_timeout)),

@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{Socket, anchor, epoll, table};
+use super::{Socket, anchor, epoll, handle, table};
 use crate::runtime::notify::READABLE;
-use crate::runtime::{Stop, guard};
+use crate::runtime::{Stop, guard, progress};
 use crate::sys::{Errno, Lock, own_fd, process};
 use crate::transport::rdma;
 
@@ -40,6 +40,7 @@ fn watch_forks<const SET: u8>() {
 /// A fork runs only the handlers that existed when it began, so some must precede the first socket.
 pub fn on_load() {
     watch_forks::<0>();
+    progress::follow_main_thread();
 }
 
 /// Comes before each new socket or epoll set, outside the guard. The second set of fork handlers takes
@@ -90,6 +91,7 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
     if FORKING.get() == Some(SET) {
         FORKING.set(None);
         guard::reopen(true, || {
+            handle::pinned().for_each(table::remove);
             own_fd::close_in_child();
             epoll::after_fork_in_child();
             for socket in pending() {

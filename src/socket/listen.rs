@@ -11,7 +11,8 @@ use libc::POLLIN;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::net::SocketFlags;
 
-use super::table::{self, Entry, Handle, Kind};
+use super::handle::Handle;
+use super::table::{self, Entry, Kind};
 use super::{Control, Mode, Policy, Socket, anchor, kernel_name, kernel_socket, lifecycle};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
@@ -147,9 +148,8 @@ pub fn accept(fd: RawFd, flags: i32) -> Outcome<Accepted> {
     }
     let (mut handle, flags) = (Handle::new(fd), SocketFlags::from_bits_retain(flags as u32));
     let accepted = wait::block(None, |turn| {
-        let socket = handle.socket()?;
-        turn.watch(&socket.file.source);
-        let listener = socket.listener().ok_or(Stop::Pass)?;
+        let socket = handle.socket(turn)?;
+        let (fd, listener) = (handle.fd, socket.listener().ok_or(Stop::Pass)?);
         let has_tcp = socket.policy == Policy::Fallback;
         // Another process that holds the listener may have changed the flag.
         let is_nonblocking = kernel::is_nonblocking(fd)?;

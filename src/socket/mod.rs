@@ -12,6 +12,7 @@ pub mod connect;
 pub mod descriptor;
 pub mod epoll;
 pub mod file_source;
+mod handle;
 pub mod io;
 pub mod lifecycle;
 pub mod listen;

@@ -3,12 +3,13 @@
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use smallvec::SmallVec;
 
 use super::anchor::{Anchor, Phase};
 use super::epoll::{Epoll, Item};
+use super::handle::Pin;
 use super::{Mode, Socket};
 use crate::runtime::notify::{ANY, Events, Source};
 use crate::runtime::{Outcome, Stop};
@@ -62,12 +63,20 @@ pub(super) struct File {
     pub fds: Lock<SmallVec<[RawFd; 2]>>,
     /// Its places in epoll sets.
     pub items: Lock<Vec<Arc<Item>>>,
+    /// Alive while calls sleep on it.
+    pub pin: Lock<Weak<Pin>>,
 }
 
 impl File {
     pub fn new(source: Arc<Source>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self { serial: NEXT.fetch_add(1, Relaxed), source, fds: Lock::default(), items: Lock::default() }
+        Self {
+            serial: NEXT.fetch_add(1, Relaxed),
+            source,
+            fds: Lock::default(),
+            items: Lock::default(),
+            pin: Lock::default(),
+        }
     }
 
     pub fn backing_changed(&self) {
@@ -202,6 +211,12 @@ pub(super) fn remove_closed(fd: RawFd) {
     remove(fd);
 }
 
+/// Forgets a descriptor that the program is about to close. Calls that sleep on it go on.
+pub(super) fn close(fd: RawFd) {
+    get(fd).into_iter().for_each(|entry| Pin::keep_open(fd, entry));
+    remove(fd);
+}
+
 /// Forgets a descriptor that is about to be closed, and closes its file if it was the last.
 pub(super) fn remove(fd: RawFd) {
     let Some(slot) = slot(fd) else { return };
@@ -232,36 +247,4 @@ pub(super) fn within(first: RawFd, last: RawFd) -> impl Iterator<Item = RawFd> {
     let pages = TABLE.get().into_iter().flatten().enumerate().filter(|(_, page)| page.get().is_some());
     let fds = pages.flat_map(|(number, _)| (number * PAGE) as RawFd..((number + 1) * PAGE) as RawFd);
     fds.filter(move |fd| (first..=last).contains(fd) && is_tracked(*fd))
-}
-
-/// A blocking call's hold on a descriptor. It owns nothing, so nothing leaks if the call never returns.
-pub(super) struct Handle {
-    pub fd: RawFd,
-    serial: Option<u64>,
-}
-
-impl Handle {
-    pub fn new(fd: RawFd) -> Self {
-        Self { fd, serial: None }
-    }
-
-    /// EBADF if another thread has closed the descriptor since the first look.
-    #[inline]
-    pub fn entry(&mut self) -> Outcome<Entry> {
-        match (get(self.fd), self.serial) {
-            (None, None) => Err(Stop::Pass),
-            (Some(entry), _) if *self.serial.get_or_insert(entry.file().serial) == entry.file().serial => {
-                Ok(entry)
-            }
-            _ => Err(Errno::BADF.into()),
-        }
-    }
-
-    #[inline]
-    pub fn socket(&mut self) -> Outcome<Arc<Socket>> {
-        match self.entry()? {
-            Entry::Socket(socket) => Ok(socket),
-            _ => Err(Stop::Pass),
-        }
-    }
 }

@@ -73,6 +73,12 @@ pub fn thread_id() -> i32 {
     unsafe { libc::gettid() }
 }
 
+/// Whether the caller is the only thread but for a main one that has ended, and which still counts.
+pub fn is_last_thread() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
+}
+
 /// A thread that has been joined still counts in the kernel for a moment.
 pub fn has_thread(id: i32) -> bool {
     // SAFETY: signal 0 sends nothing.

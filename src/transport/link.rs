@@ -1,7 +1,6 @@
 //! What a lane needs from shared memory or RDMA. No call blocks.
 
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use super::Take;
 use crate::proto::lane::{Notes, View};
@@ -25,8 +24,8 @@ pub trait Link: Send {
     /// Whether [`Self::view`] may have changed.
     fn has_news(&self) -> bool;
     fn view(&mut self) -> View;
-    /// When to call [`Self::view`] again at the latest.
-    fn deadline(&self) -> Option<Instant>;
+    /// It has failed and is being set up again. Until then, call [`Self::view`] now and then.
+    fn is_down(&self) -> bool;
     fn publish(&mut self, notes: Notes);
     /// The TCP connection shows that the peer has gone.
     fn lose(&mut self);

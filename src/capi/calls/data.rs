@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
-use crate::socket::io;
+use crate::socket::{anchor, io};
 use crate::sys::Errno;
 
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
@@ -182,6 +182,9 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outc
     // SAFETY: the caller's contract.
     unsafe {
         let message = message.as_mut().ok_or(Stop::Pass)?;
+        if message.msg_controllen > 0 {
+            anchor::before_control_data(fd);
+        }
         let got = scatter(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags)?;
         (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
         if !message.msg_name.is_null() {

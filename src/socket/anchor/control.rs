@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_TCP, POLLIN, SOL_SOCKET};
 use rustix::fs::{OFlags, fcntl_getfl};
@@ -19,15 +20,28 @@ use crate::transport::rdma::{self, RouteQuery};
 const KERNEL_ONLY: &[(i32, i32, i32)] = &[
     (SOL_SOCKET, libc::SO_RCVLOWAT, 1),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1),
-    (SOL_SOCKET, libc::SO_TIMESTAMP, 0),
-    (SOL_SOCKET, libc::SO_TIMESTAMPNS, 0),
     (SOL_SOCKET, libc::SO_TIMESTAMPING, 0),
     (SOL_SOCKET, SO_ZEROCOPY, 0),
-    (IPPROTO_TCP, libc::TCP_INQ, 0),
     (IPPROTO_TCP, libc::TCP_REPAIR, 0),
     (IPPROTO_TCP, libc::TCP_ULP, 0),
 ];
 const SO_ZEROCOPY: i32 = 60;
+/// Options that matter only to a read with room for control data.
+const ADD_CONTROL_DATA: &[(i32, i32)] =
+    &[(SOL_SOCKET, libc::SO_TIMESTAMP), (SOL_SOCKET, libc::SO_TIMESTAMPNS), (IPPROTO_TCP, libc::TCP_INQ)];
+
+pub(super) fn adds_control_data(fd: RawFd) -> bool {
+    ADD_CONTROL_DATA
+        .iter()
+        .any(|(level, name)| kernel::get_int(fd, *level, *name).is_ok_and(|value| value != 0))
+}
+
+/// Comes before a read with room for control data, which only the kernel can give.
+pub fn before_control_data(fd: RawFd) {
+    if guard::run(|| Ok(anchor(fd)?.blocking.adds_control_data.load(Relaxed))) == Ok(true) {
+        expose::socket(fd, Reason::Exposed(Exposure::Option));
+    }
+}
 
 pub(super) fn needs_kernel(fd: RawFd) -> bool {
     let is_set = |(level, name, harmless): &(i32, i32, i32)| {
@@ -58,7 +72,9 @@ pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()>
     if KERNEL_ONLY.iter().any(is_needed) {
         expose::socket(fd, Reason::Exposed(Exposure::Option));
     }
-    if level != SOL_SOCKET || !matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | libc::SO_LINGER) {
+    let is_noted =
+        level == SOL_SOCKET && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | libc::SO_LINGER);
+    if !is_noted && !ADD_CONTROL_DATA.contains(&(level, name)) {
         return Err(Stop::Pass);
     }
     guard::run(|| {

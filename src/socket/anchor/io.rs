@@ -14,20 +14,22 @@ use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
 use crate::socket::file_source::{self, FileSource};
+use crate::socket::handle::Handle;
 use crate::socket::io::{conclude, signal_broken_pipe};
 use crate::socket::options::timeout;
-use crate::socket::table::{self, Entry, Handle};
+use crate::socket::table::{self, Entry};
 use crate::sys::{Errno, Result, kernel};
 use crate::transport::lane::{Hint, Lane, Path, Way};
 
 const PROMISE_LIMIT: Duration = Duration::from_secs(1);
 
-/// How the socket's calls wait, as the kernel last said.
+/// How the socket's calls behave, as the kernel last said.
 #[derive(Default)]
 pub(super) struct Blocking {
     is_nonblocking: AtomicBool,
     /// In microseconds by [`Way`], with 0 for none.
     timeouts: [AtomicU64; 2],
+    pub adds_control_data: AtomicBool,
     /// A write has had its wait for the lane.
     has_written: AtomicBool,
 }
@@ -35,6 +37,7 @@ pub(super) struct Blocking {
 impl Blocking {
     pub fn read(&self, fd: RawFd) {
         self.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
+        self.adds_control_data.store(super::control::adds_control_data(fd), Relaxed);
         for (micros, name) in self.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
             let time = timeout(fd, name).ok().flatten().unwrap_or_default();
             micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
@@ -71,10 +74,9 @@ impl Call {
     #[inline]
     fn run(mut self, mut attempt: impl FnMut(&Lane, usize, bool) -> Result<(usize, bool)>) -> Outcome<usize> {
         let outcome = wait::block(None, |turn| {
-            let Entry::Anchor(anchor) = self.handle.entry()? else { return Err(Stop::Pass) };
+            let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
             let lane = self.lane_of(&anchor)?;
             let timeout = anchor.blocking.timeout(self.way, self.flags);
-            turn.watch(&anchor.file.source);
             anchor.prepare(lane, turn);
             // An empty peek would otherwise end every sleep at once.
             let is_peeking = self.flags & MSG_PEEK != 0 && self.done > 0;
@@ -162,10 +164,9 @@ fn await_lane(fd: RawFd) {
     }
     let (mut handle, mut is_first) = (Handle::new(fd), false);
     let _ = wait::block(None, |turn| {
-        let Entry::Anchor(anchor) = handle.entry()? else { return Err(Stop::Pass) };
+        let Entry::Anchor(anchor) = handle.entry(turn)? else { return Err(Stop::Pass) };
         is_first = is_first || !anchor.blocking.has_written.swap(true, Relaxed);
         let lane = anchor.managing_lane().filter(|_| is_first).ok_or(Stop::Pass)?;
-        turn.watch(&anchor.file.source);
         anchor.prepare(lane, turn);
         // The peer may be waiting in just this way.
         lane.events(READABLE, Hint::Quiet, false);

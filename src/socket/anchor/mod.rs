@@ -17,7 +17,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-pub use control::{dissolve, get_option, route, set_option, shutdown, stop_watching, unread, with_new_flags};
+pub use control::{
+    before_control_data, dissolve, get_option, route, set_option, shutdown, stop_watching, unread,
+    with_new_flags,
+};
 
 use super::table::{self, Entry, File};
 use super::{kernel_name, lifecycle};

@@ -75,7 +75,7 @@ impl Lane {
         })
     }
 
-    /// Whether the program has been told of bytes on the lane, and has read none since.
+    /// Whether the program has been told of bytes to read, and has read none since.
     pub fn has_promised(&self) -> bool {
         self.with(|driver| driver.has_promised)
     }
@@ -347,11 +347,11 @@ impl Driver {
             Source::Lane { .. } if self.has_caught_up() => {
                 let has_unread =
                     wanted & READABLE != 0 && self.link.as_mut().is_some_and(|link| link.unread() > 0);
-                self.has_promised |= has_unread;
                 when(has_unread, READABLE) | kernel & (READ_ENDED | HUNG_UP)
             }
             Source::Lane { .. } => kernel & (INPUT | HUNG_UP),
         };
+        self.has_promised |= input & wanted & READABLE != 0;
         let output = match self.life.sink() {
             _ if self.is_write_shut => WRITABLE | when(input & READ_ENDED != 0, HUNG_UP),
             Sink::Tcp => kernel & WRITABLE,

@@ -20,6 +20,7 @@ const JOIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a retirement waits for the first resent bytes to reach the kernel's queue.
 const LANDING_LIMIT: Duration = Duration::from_millis(500);
 const RESEND_RETRY: Duration = Duration::from_millis(5);
+const DOWN_RETRY: Duration = Duration::from_millis(250);
 /// No honest peer makes one step take more rounds than this.
 const MAX_PASSES: usize = 16;
 
@@ -65,7 +66,7 @@ pub struct Driver {
 
     /// The program has been seen to read through us, since the last round if there was one.
     pub has_reader: bool,
-    /// The program has been told of bytes on the lane, and has read none since.
+    /// The program has been told of bytes to read, and has read none since.
     pub has_promised: bool,
     pub is_blocked: bool,
     pub stall: Option<Stall>,
@@ -148,8 +149,11 @@ impl Driver {
         });
         let join = (self.peer.sending.stage == Stage::Absent && !self.is_leaving)
             .then(|| self.linked_at + JOIN_LIMIT);
+        let down = link.is_down().then(|| {
+            self.deadline.filter(|at| *at > now).map_or(now + DOWN_RETRY, |at| at.min(now + DOWN_RETRY))
+        });
         let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
-        [hurry, join, resend, self.landing, self.stall.map(|stall| stall.until), link.deadline()]
+        [hurry, join, resend, self.landing, self.stall.map(|stall| stall.until), down]
             .into_iter()
             .flatten()
             .min()
@@ -215,6 +219,14 @@ impl Driver {
             self.stir(WRITABLE);
         }
         self.mind_writer();
+    }
+
+    /// A step for when the program is not calling. TCP may know that a link is down because its peer is dead.
+    pub fn review(&mut self) {
+        self.step();
+        if self.link.as_ref().is_some_and(|link| link.is_down()) {
+            self.ask_kernel();
+        }
     }
 
     /// One turn of the state machine. True if anything changed.

@@ -124,7 +124,7 @@ impl Lane {
     fn attend(&self) {
         self.is_due.store(false, SeqCst);
         let has_changed = self.with(|driver| {
-            driver.step();
+            driver.review();
             if matches!(driver.standing(), Standing::Missed(_) | Standing::Over(_)) {
                 keeper::remove(self.id);
             }

@@ -238,8 +238,8 @@ impl Link for RdmaLink {
         }
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        self.redial.as_ref().map(|(_, deadline)| *deadline)
+    fn is_down(&self) -> bool {
+        self.redial.is_some()
     }
 
     fn publish(&mut self, notes: Notes) {

@@ -1,7 +1,5 @@
 //! A lane's two rings, and its calls to the peer.
 
-use std::time::Instant;
-
 use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
 use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
@@ -70,8 +68,8 @@ impl Link for ShmLink {
         }
     }
 
-    fn deadline(&self) -> Option<Instant> {
-        None
+    fn is_down(&self) -> bool {
+        false
     }
 
     fn publish(&mut self, notes: Notes) {

@@ -19,7 +19,7 @@ use super::peer::{Seat, other_name};
 use crate::proto::lane::board::{self, Board};
 use crate::proto::lane::greeting::{Ends, ShmGreeting};
 use crate::runtime::progress::{self, Place, PollSet};
-use crate::status::Reason;
+use crate::status::{Exposure, Reason};
 use crate::sys::packet::{Credentials, Port};
 use crate::sys::shared::Mapping;
 use crate::sys::{self, Errno, kernel, own_fd, process, tcp};
@@ -171,6 +171,11 @@ impl Search {
         if !own_fd::has_room() {
             self.reason = Reason::OutOfDescriptors;
             return Ok(Step::Start(now + RETRY_WHEN_SHORT));
+        }
+        // The peer would take this process for a stranger.
+        let Ends { local, peer, .. } = self.ends;
+        if tcp::owner(local, peer).is_ok_and(|owner| owner != rustix::process::geteuid().as_raw()) {
+            return Err(Reason::Exposed(Exposure::Credentials));
         }
         match Port::dial(&name) {
             Ok(port) => return self.check(&port).map(|host| self.request(port, host, now, crowd)),

@@ -1,7 +1,5 @@
 //! The bytes of version 1, which later releases must go on speaking, and a peer that scribbles.
 
-use std::cell::RefCell;
-use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use zerocopy::IntoBytes;
@@ -9,6 +7,7 @@ use zerocopy::IntoBytes;
 use super::super::greeting::*;
 use super::super::ring::{End, HEADER};
 use super::super::*;
+use crate::proto::fuzz::Plain;
 
 fn ends(is_client: bool) -> Ends {
     let mut both = ["192.0.2.1:258", "192.0.2.2:80"].map(|text| text.parse().unwrap());
@@ -58,46 +57,13 @@ fn a_proof_holds_for_one_key_role_and_meeting() {
     assert!(!Transcript { mine: Party { nonce: [3; 10], ..b }, ..server }.is_proved(key, &proof));
 }
 
-/// Panics on any access outside it.
-#[derive(Clone)]
-struct Plain(Rc<RefCell<Vec<u8>>>);
-
-impl Shared for Plain {
-    fn load(&self, word: usize, _: Ordering) -> u64 {
-        u64::from_ne_bytes(self.0.borrow()[word..word + 8].try_into().unwrap())
-    }
-    fn store(&self, word: usize, value: u64, _: Ordering) {
-        self.write(word, &value.to_ne_bytes())
-    }
-    fn set_bits(&self, word: usize, bits: u64) -> u64 {
-        let old = self.load(word, Ordering::SeqCst);
-        self.store(word, old | bits, Ordering::SeqCst);
-        old
-    }
-    fn clear_bits(&self, word: usize, bits: u64) -> u64 {
-        let old = self.load(word, Ordering::SeqCst);
-        self.store(word, old & !bits, Ordering::SeqCst);
-        old
-    }
-    fn replace(&self, word: usize, old: u64, new: u64) -> bool {
-        (self.load(word, Ordering::SeqCst) == old).then(|| self.store(word, new, Ordering::SeqCst)).is_some()
-    }
-    fn fence(&self) {}
-    fn read(&self, at: usize, into: &mut [u8]) {
-        into.copy_from_slice(&self.0.borrow()[at..at + into.len()])
-    }
-    fn write(&self, at: usize, from: &[u8]) {
-        self.0.borrow_mut()[at..at + from.len()].copy_from_slice(from)
-    }
-}
-
 #[test]
 fn scribbling_never_takes_an_end_outside_its_rings() {
     const SIZE: usize = 64;
     let mut noticed = 0;
     for seed in 0..2000 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let memory = Plain(Rc::new(RefCell::new(vec![0; HEADER + 2 * SIZE])));
+        let memory = Plain::new(HEADER + 2 * SIZE);
         let (mut end, mut life) = (End::new(memory.clone(), rng.bool(), SIZE), Life::default());
         life.grant();
         life.take(0);

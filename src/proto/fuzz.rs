@@ -1,0 +1,245 @@
+//! What `scripts/fuzz` feeds, and the tests feed too: each function takes any bytes, and panics on a fault.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use zerocopy::FromBytes;
+
+use super::lane::board::{self, Board};
+use super::lane::greeting::{Ends, RdmaGreeting, ShmGreeting};
+use super::lane::ring::{End, HEADER};
+use super::lane::{Action, Health, Life, Patience, Report, Shared, Sink, View};
+use super::route::Route;
+use super::rsocket::{Access, Arrival, Block, Config, Endian, Hello, Memory, Mode, Region, Stream};
+
+/// Gives zeros once it has run out.
+struct Input<'a>(&'a [u8]);
+
+impl Input<'_> {
+    fn take<const N: usize>(&mut self) -> [u8; N] {
+        std::array::from_fn(|_| self.0.split_off_first().copied().unwrap_or(0))
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        usize::from(u16::from_le_bytes(self.take())) % limit
+    }
+}
+
+/// Memory that panics on any access outside it.
+#[derive(Clone)]
+pub struct Plain(Rc<RefCell<Vec<u8>>>);
+
+impl Plain {
+    pub fn new(len: usize) -> Self {
+        Self(Rc::new(RefCell::new(vec![0; len])))
+    }
+
+    fn update(&self, word: usize, change: impl FnOnce(u64) -> u64) -> u64 {
+        let old = self.load(word, Ordering::SeqCst);
+        self.store(word, change(old), Ordering::SeqCst);
+        old
+    }
+}
+
+impl Shared for Plain {
+    fn load(&self, word: usize, _: Ordering) -> u64 {
+        u64::from_ne_bytes(Input(&self.0.borrow()[word..word + 8]).take())
+    }
+    fn store(&self, word: usize, value: u64, _: Ordering) {
+        Shared::write(self, word, &value.to_ne_bytes());
+    }
+    fn set_bits(&self, word: usize, bits: u64) -> u64 {
+        self.update(word, |old| old | bits)
+    }
+    fn clear_bits(&self, word: usize, bits: u64) -> u64 {
+        self.update(word, |old| old & !bits)
+    }
+    fn replace(&self, word: usize, expected: u64, new: u64) -> bool {
+        self.update(word, |old| if old == expected { new } else { old }) == expected
+    }
+    fn fence(&self) {}
+    fn read(&self, at: usize, into: &mut [u8]) {
+        into.copy_from_slice(&self.0.borrow()[at..at + into.len()]);
+    }
+    fn write(&self, at: usize, from: &[u8]) {
+        self.0.borrow_mut()[at..at + from.len()].copy_from_slice(from);
+    }
+}
+
+impl Block for Plain {
+    fn local(&self) -> Region {
+        Region { addr: 0, key: 0, len: self.0.borrow().len() as u32 }
+    }
+    fn remote_key(&self) -> u32 {
+        0
+    }
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        Shared::read(self, offset, into);
+    }
+    fn write(&mut self, offset: usize, from: &[u8]) {
+        Shared::write(self, offset, from);
+    }
+}
+
+/// Hands out blocks, of which the first is a stream's control block.
+#[derive(Clone, Default)]
+struct Heap(Rc<RefCell<Option<Plain>>>);
+
+impl Memory for Heap {
+    type Block = Plain;
+
+    fn allocate(&mut self, size: usize, _: Access) -> Option<Plain> {
+        let block = Plain::new(size);
+        self.0.borrow_mut().get_or_insert_with(|| block.clone());
+        Some(block)
+    }
+
+    fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Plain> {
+        self.allocate(size, access)
+    }
+}
+
+pub fn parsers(bytes: &[u8]) {
+    if let Ok(hello) = Hello::parse(bytes) {
+        assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
+    }
+    if let Some(report) = Report::parse(Input(bytes).take()) {
+        assert_eq!(Report::parse(report.to_bytes()), Some(report));
+    }
+    if let Ok(route) = Route::parse(bytes) {
+        assert_eq!(route.as_bytes(), bytes);
+    }
+    if let Some((_, rest)) = RdmaGreeting::parse(bytes) {
+        assert_eq!(rest.len() + size_of::<RdmaGreeting>(), bytes.len());
+    }
+    let address = ([127, 0, 0, 1], 1).into();
+    let is_greeting = |greeting: ShmGreeting| {
+        greeting.is_from_peer(&Ends { local: address, peer: address, is_client: true })
+    };
+    assert!(!ShmGreeting::read_from_bytes(bytes).is_ok_and(is_greeting) || bytes.starts_with(b"rkM\x01"));
+}
+
+/// One end of a shared-memory lane, whose peer writes anything to any word.
+pub fn ring(bytes: &[u8]) {
+    const SIZE: usize = 256;
+    let (mut input, memory, marks) = (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(board::LEN));
+    let is_host = input.below(2) == 0;
+    let (mut end, board, mut life) =
+        (End::new(memory.clone(), is_host, SIZE), Board::new(marks.clone(), is_host), Life::default());
+    let mut buffer = [0; 2 * SIZE];
+    while !input.0.is_empty() {
+        match input.below(8) {
+            0..=2 => {
+                let word = [0, 8, 16, 128, 256][input.below(5)] + 512 * input.below(2);
+                Shared::write(&memory, word + input.below(4) * 2, &input.take::<2>());
+            }
+            3 if life.sink() == Sink::Lane => {
+                assert!(end.write(&buffer[..input.below(2 * SIZE)]) <= SIZE);
+                end.commit();
+            }
+            4 => {
+                let unread = end.unread(SIZE);
+                end.peek(0, &mut buffer[..unread]);
+                end.consume(input.below(unread + 1));
+            }
+            5 => [Life::leave, Life::retire_inbound, Life::retire_outbound][input.below(3)](&mut life),
+            6 => {
+                Shared::write(&marks, input.below(board::LEN - 1), &input.take::<2>());
+                board.mark(input.below(usize::MAX));
+                board.collect(|mark| assert!(mark < board::MARKS));
+            }
+            _ => {}
+        }
+        end.publish(life.notes());
+        let (peer, has_pending) = (end.peer(), end.unread(0) > 0);
+        let health = if end.is_spoiled() { Health::Broken } else { Health::Up };
+        let patience = Patience::Fresh;
+        match life.step(&View {
+            is_delivered: true,
+            peer,
+            health,
+            has_pending,
+            has_unread: has_pending,
+            is_immediate: true,
+            patience,
+        }) {
+            Some(Action::Resend) => {
+                end.recall(&mut buffer[..end.unacknowledged()]);
+                life.handle_resent();
+            }
+            Some(Action::Skip) => end.skip(),
+            Some(Action::Reset) => return,
+            None if life.can_grant(&peer) => life.grant(),
+            None if life.can_take(&peer) => life.take(0),
+            None => {}
+        }
+        end.publish(life.notes());
+    }
+}
+
+/// One end of an rsocket stream, whose peer sends any hello, messages and table entries.
+pub fn stream(bytes: &[u8]) {
+    const LIMIT: usize = 64 << 10;
+    let (mut input, heap) = (Input(bytes), Heap::default());
+    let mode = [Mode::Immediate, Mode::Message][input.below(2)];
+    let config = Config {
+        mode,
+        endian: Endian::Little,
+        send_depth: 8,
+        credits: 16,
+        send_buffer: LIMIT,
+        receive_buffer: LIMIT,
+    };
+    let mut hello: [u8; 40] = input.take();
+    (hello[0], hello[23]) = (1, hello[23] | 2);
+    let (Some(mut stream), Ok(hello)) = (Stream::new(heap.clone(), config), Hello::parse(&hello)) else {
+        return;
+    };
+    let Some(control) = heap.0.borrow().clone() else { return };
+    let mut buffer = vec![0; LIMIT];
+    stream.handle_hello(hello);
+    stream.handle_established();
+    while !input.0.is_empty() {
+        match input.below(10) {
+            0 => stream.handle_arrival(Arrival::Immediate {
+                word: u32::from_le_bytes(input.take()),
+                len: input.below(2) as u32,
+            }),
+            1 => stream.handle_arrival(Arrival::Immediate {
+                word: (input.below(8) << 29 | input.below(9000)) as u32,
+                len: 16,
+            }),
+            2 => stream.handle_arrival(Arrival::Send { len: input.below(6) as u32 }),
+            3 => Shared::write(&control, input.below(control.size() / 16) * 16, &input.take::<16>()),
+            4 => _ = stream.write(&buffer[..input.below(LIMIT)]),
+            5 => {
+                let got = stream.peek(0, &mut buffer[..input.below(LIMIT)]);
+                assert_eq!(stream.consume(got), got);
+            }
+            6 => stream.set_note(input.take()),
+            7 if input.below(8) == 0 => stream.close(Instant::now(), false),
+            _ => stream.handle_sent(),
+        }
+        while let Some(post) = stream.poll_post(true) {
+            assert!(post.source.addr + u64::from(post.source.len) <= LIMIT as u64);
+        }
+        assert!(
+            stream
+                .poll_receives()
+                .all(|region| (region.addr + u64::from(region.len)) as usize <= control.size())
+        );
+        assert!(stream.unread() <= 2 * LIMIT);
+    }
+}
+
+#[test]
+fn every_target_takes_seeded_noise() {
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let largest = rng.choice([1, 3, 255]).unwrap();
+        let bytes: Vec<u8> = (0..rng.usize(..600)).map(|_| rng.u8(..=largest)).collect();
+        [parsers, ring, stream].into_iter().for_each(|target| target(&bytes));
+    }
+}
