@@ -83,7 +83,7 @@ static void misbehave(rogue *r, int how)
         return message(r, 4U << 29, table, table_key, 16);
     case 4: /* more advertisements than the table holds */
         entry[0] = 4096, entry[1] = 4096ULL << 32;
-        for (int i = 0; i < 9; i++)
+        for (int i = 0; i < 9; i++, sleep_ms(50))
             message(r, 4U << 29, table + i % 8 * 16, table_key, 16);
         return;
     case 5: post(r, IBV_WR_SEND, 0, 0, 0, 0); return;

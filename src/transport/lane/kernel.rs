@@ -10,7 +10,7 @@ use rustix::net::sockopt::{set_socket_linger, socket_linger};
 use smallvec::SmallVec;
 
 use super::{Traffic, Way};
-use crate::runtime::notify::{ANY, ERROR, Events, URGENT};
+use crate::runtime::notify::{ANY, ERROR, Events, READABLE, URGENT};
 use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, tcp};
 use crate::transport::parts::{window, window_mut};
@@ -84,12 +84,21 @@ impl Tcp {
         count.map(|count| count == self.traffic.moved(way))
     }
 
+    /// A call that has moved `skip` bytes reports those, and must leave a reset for the next one to find.
     pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32) -> Result<usize> {
+        if skip > 0 && self.events() & ERROR != 0 {
+            return Err(Errno::PIPE);
+        }
         let parts: SmallVec<[IoSlice; 8]> = window(data, skip, usize::MAX).map(IoSlice::new).collect();
         tcp::send(self.fd, &parts, flags).inspect(|sent| self.traffic.count(Way::Out, *sent))
     }
 
+    /// Likewise. It gives 0 for whatever ends such a call.
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, limit: usize, flags: i32) -> Result<usize> {
+        if skip > 0 && self.unread() == 0 {
+            let has_ended = self.events() & READABLE != 0 && self.unread() == 0;
+            return if has_ended { Ok(0) } else { Err(Errno::AGAIN) };
+        }
         let mut parts: SmallVec<[IoSliceMut; 8]> =
             window_mut(into, skip, limit).map(IoSliceMut::new).collect();
         let got = tcp::receive(self.fd, &mut parts, flags & (libc::MSG_PEEK | libc::MSG_TRUNC))?;

@@ -206,6 +206,8 @@ impl RdmaLink {
 impl Drop for RdmaLink {
     fn drop(&mut self) {
         self.connection.source().clear();
+        // A close with bytes unread would look like a failure, and be dialled again.
+        self.connection.shutdown(false);
         self.connection.close(false);
     }
 }
