@@ -79,6 +79,16 @@ CASE(a_tiny_send_buffer_takes_a_whole_lane_back, ANCHORED)
     EQUAL(get_int(p.client, IPPROTO_TCP, TCP_NOTSENT_LOWAT), 1000);
 }
 
+CASE(tiny_buffers_hold_the_writer_back, ANCHORED)
+{
+    int listener = new_listener();
+    set_int(listener, SOL_SOCKET, SO_RCVBUF, 4096);
+    int client = dial(listener), server = accept(listener, NULL, NULL);
+    set_int(client, SOL_SOCKET, SO_SNDBUF, 4096);
+    events_now(server);
+    CHECK(fill(client) < 64000);
+}
+
 CASE(vectors_with_flags, 0)
 {
     pair p = new_pair();
@@ -216,6 +226,16 @@ CASE(an_edge_comes_for_each_arrival_and_each_room, 0)
             EQUAL(epoll_wait(set, &event, 1, PATIENCE_MS), 1);
         while (!(event.events & EPOLLOUT));
     }
+}
+
+CASE(the_coming_of_a_lane_is_no_edge, ANCHORED)
+{
+    struct epoll_event event = {EPOLLIN | EPOLLOUT | EPOLLET, {0}};
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL), set = epoll_create1(0);
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, client, &event));
+    events_now(server);
+    EQUAL(epoll_wait(set, &event, 1, PATIENCE_MS), 1);
+    EQUAL(epoll_wait(set, &event, 1, 500), 0);
 }
 
 /* A set that had the socket before its lane, and still has it afterwards. */

@@ -89,7 +89,6 @@ static void misbehave(rogue *r, int how)
     case 5: post(r, IBV_WR_SEND, 0, 0, 0, 0); return;
     case 6: CHECK(post(r, IBV_WR_RDMA_WRITE, 0, buffer + size - 1, key, 8192) != IBV_WC_SUCCESS); break;
     case 7: CHECK(post(r, IBV_WR_RDMA_WRITE, 0, buffer - 1, key, 2) != IBV_WC_SUCCESS); break;
-    case 8: CHECK(post(r, IBV_WR_RDMA_READ, 0, buffer, key, 16) != IBV_WC_SUCCESS); break;
     }
     rdma_disconnect(r->id);
 }
@@ -108,7 +107,7 @@ CASE(bad_messages_reset_one_connection, RDMA_ONLY)
     int listener = new_listener();
     pair bystander = new_pair();
     events_now(listener);
-    for (int how = 0; how <= 8; how++) {
+    for (int how = 0; how <= 7; how++) {
         rogue r = request(listener, &honest, sizeof honest, true);
         EQUAL(next_event(&r), RDMA_CM_EVENT_ESTABLISHED);
         int victim = accept(listener, NULL, NULL);

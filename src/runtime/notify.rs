@@ -16,7 +16,7 @@ pub const READ_ENDED: Events = libc::EPOLLRDHUP as Events;
 pub const HUNG_UP: Events = libc::EPOLLHUP as Events;
 pub const ERROR: Events = libc::EPOLLERR as Events;
 pub const URGENT: Events = libc::EPOLLPRI as Events;
-/// Not for programs: a lane's notes have changed, or been delivered.
+/// A lane's notes have changed, or been delivered. It wakes our own waits, and is no edge for a program.
 pub const NOTED: Events = 1 << 20;
 pub const ANY: Events = READABLE | WRITABLE | READ_ENDED | HUNG_UP | ERROR;
 

@@ -79,12 +79,8 @@ pub unsafe fn reading_many(
     real: impl FnOnce() -> c_int,
 ) -> c_int {
     // SAFETY: the caller's contract.
-    transfer(
-        (fd, &[Way::In]),
-        offer,
-        real,
-        |count| if counts(flags) { unsafe { total(messages, count) } } else { 0 },
-    )
+    let moved = |count| unsafe { total(messages, if counts(flags) { count } else { 0 }) };
+    transfer((fd, &[Way::In]), offer, real, moved)
 }
 
 pub unsafe fn writing_many(

@@ -26,6 +26,8 @@ const KERNEL_ONLY: &[(i32, i32, i32)] = &[
     (IPPROTO_TCP, libc::TCP_ULP, 0),
 ];
 const SO_ZEROCOPY: i32 = 60;
+/// A program that asks for a smaller SO_RCVBUF wants its peer held back, which a lane would not do.
+const LEAST_RECEIVE_BUFFER: i32 = 16 << 10;
 /// Options that matter only to a read with room for control data.
 const ADD_CONTROL_DATA: &[(i32, i32)] =
     &[(SOL_SOCKET, libc::SO_TIMESTAMP), (SOL_SOCKET, libc::SO_TIMESTAMPNS), (IPPROTO_TCP, libc::TCP_INQ)];
@@ -47,7 +49,11 @@ pub(super) fn needs_kernel(fd: RawFd) -> bool {
     let is_set = |(level, name, harmless): &(i32, i32, i32)| {
         kernel::get_int(fd, *level, *name).is_ok_and(|value| value > *harmless)
     };
-    KERNEL_ONLY.iter().any(is_set)
+    // The kernel doubles what it is asked for.
+    let is_tight =
+        kernel::get_int(fd, SOL_SOCKET, libc::SO_RCVBUF).is_ok_and(|size| size < 2 * LEAST_RECEIVE_BUFFER);
+    is_tight
+        || KERNEL_ONLY.iter().any(is_set)
         || fcntl_getfl(kernel::borrow(fd)).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
 }
 
@@ -69,7 +75,9 @@ pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()>
         (*known_level, *known) == (level, name)
             && (number > *harmless || (number < 0 && name == libc::SO_RCVLOWAT))
     };
-    if KERNEL_ONLY.iter().any(is_needed) {
+    let is_tight =
+        (level, name) == (SOL_SOCKET, libc::SO_RCVBUF) && (0..LEAST_RECEIVE_BUFFER).contains(&number);
+    if is_tight || KERNEL_ONLY.iter().any(is_needed) {
         expose::socket(fd, Reason::Exposed(Exposure::Option));
     }
     let is_noted =

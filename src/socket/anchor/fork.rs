@@ -15,7 +15,10 @@ pub fn before_fork() {
     for (fd, anchor) in anchors() {
         let is_linked = anchor.lane().is_some_and(|lane| lane.has_link());
         let made = match (anchor.traffic.claim.get(), &mut claims) {
-            (None, Some(Ok(claims))) => Ok(drop(anchor.traffic.claim.set(claims.next(is_linked)))),
+            (None, Some(Ok(claims))) => {
+                anchor.traffic.claim.get_or_init(|| claims.next(is_linked));
+                Ok(())
+            }
             (None, Some(Err(errno))) => Err(*errno),
             _ => Ok(()),
         };

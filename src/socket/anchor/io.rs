@@ -120,10 +120,8 @@ impl Call {
                 table::follow_phase(self.handle.fd, anchor, phase);
                 return Err(Stop::Pass);
             }
-            if !anchor.traffic.are_sets_clear.load(Relaxed)
-                || anchor.busy_at.load(Relaxed) != u64::MAX
-                || !anchor.is_busy()
-            {
+            // It counts only towards another meeting, or a report.
+            if anchor.busy_at.load(Relaxed) != u64::MAX || !anchor.is_busy() {
                 anchor.count_call(0);
             }
         }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::driver::{Driver, Stall};
 use super::{Lane, Path, Way};
 use crate::proto::lane::{Sink, Source, WINDOW};
-use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
+use crate::runtime::notify::{ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, URGENT, WRITABLE};
 use crate::status::Reason;
 use crate::sys::{Errno, Result};
 use crate::transport::Take;
@@ -198,7 +198,7 @@ impl Driver {
                 self.allowance =
                     self.link.as_mut().filter(|_| room < WINDOW).map(|link| (link.acknowledged(), room));
                 // Others may be waiting for the kernel's socket to have room.
-                self.stir(WRITABLE);
+                self.stir(if self.tcp.events() & WRITABLE == 0 { WRITABLE } else { NOTED });
             }
         }
     }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::kernel::Tcp;
 use super::{Path, Standing, Way, keeper};
 use crate::proto::lane::{Action, Health, Life, Notes, Patience, Sink, Source, Stage, View};
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, WRITABLE};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, WRITABLE};
 use crate::status::Reason;
-use crate::sys::{Result, process};
+use crate::sys::Result;
 use crate::transport::link::{Link, Meeting};
 
 /// How long a retirement waits: before it goes on unanswered where that is safe, before it resets when
@@ -49,15 +49,15 @@ pub struct Driver {
     /// As of the last step.
     pub peer: Notes,
     /// Why there is no link, or soon will be none.
-    reason: Option<Reason>,
-    is_for_good: bool,
+    pub reason: Option<Reason>,
+    pub is_for_good: bool,
     told: Standing,
     linked_at: Instant,
 
     /// Since when somebody has been waiting for a retirement.
-    hurry: Option<Instant>,
-    is_leaving: bool,
-    is_closed: bool,
+    pub hurry: Option<Instant>,
+    pub is_leaving: bool,
+    pub is_closed: bool,
     /// Resent bytes are on their way, and are waited for until then.
     pub landing: Option<Instant>,
     pub is_read_shut: bool,
@@ -76,7 +76,6 @@ pub struct Driver {
     pub has_stirred: bool,
     events: Events,
     deadline: Option<Instant>,
-    is_patient: bool,
 }
 
 impl Driver {
@@ -108,7 +107,6 @@ impl Driver {
             has_stirred: false,
             events: 0,
             deadline: None,
-            is_patient: true,
         }
     }
 
@@ -196,7 +194,7 @@ impl Driver {
                 Ok(link) => self.join(link),
                 Err(reason) => self.reason = Some(reason),
             }
-            self.stir(ANY);
+            self.stir(NOTED);
         }
         if self.link.is_none() {
             return;
@@ -204,7 +202,7 @@ impl Driver {
         if self.tcp.traffic.claim.get().is_some_and(|claim| claim.is_contested()) {
             self.begin_leaving(Reason::SharedWithAnotherProcess, true);
         }
-        let before = (self.life.source(), self.life.sink());
+        let before = (self.life.source(), self.life.sink(), self.life, self.peer);
         for _ in 0..MAX_PASSES {
             if !self.pass() {
                 break;
@@ -215,8 +213,11 @@ impl Driver {
         if source != before.0 && source != Source::Granted {
             self.stir(READABLE | READ_ENDED);
         }
-        if sink != before.1 || (self.life.can_take(&self.peer) && !std::mem::take(&mut self.is_patient)) {
+        if sink != before.1 {
             self.stir(WRITABLE);
+        }
+        if (self.life, self.peer) != (before.2, before.3) {
+            self.stir(NOTED);
         }
         self.mind_writer();
     }
@@ -349,7 +350,6 @@ impl Driver {
     /// Whether the first write should go on waiting for the lane. It is told when that changes.
     pub fn is_worth_waiting_for(&mut self) -> bool {
         self.step();
-        self.is_patient = false;
         let may_come =
             self.meeting.is_some() || (self.link.is_some() && !self.life.notes().sending.is_retired);
         may_come && self.life.notes().sending.round == 0 && !self.life.can_take(&self.peer)
@@ -394,7 +394,7 @@ impl Driver {
     }
 
     /// The TCP connection is over. Only the bytes that have already arrived are of any use.
-    fn give_up(&mut self, reason: Reason) {
+    pub fn give_up(&mut self, reason: Reason) {
         self.reason.get_or_insert(reason);
         self.tcp.forgive();
         self.has_sent_fin = true;
@@ -412,7 +412,7 @@ impl Driver {
         self.tcp.shutdown(false, true)
     }
 
-    fn end(&mut self) {
+    pub fn end(&mut self) {
         if self.link.take().is_some() {
             if self.is_write_shut && !self.has_sent_fin {
                 let _ = self.send_fin();
@@ -426,7 +426,7 @@ impl Driver {
         }
     }
 
-    fn begin_leaving(&mut self, reason: Reason, has_next_reader: bool) {
+    pub fn begin_leaving(&mut self, reason: Reason, has_next_reader: bool) {
         self.reason.get_or_insert(reason);
         self.life.retire_outbound();
         if !has_next_reader {
@@ -438,91 +438,5 @@ impl Driver {
         if !std::mem::replace(&mut self.is_leaving, true) {
             self.hurry = Some(Instant::now());
         }
-    }
-
-    pub fn retire(&mut self, reason: Reason) {
-        self.stir(ANY);
-        if self.link.is_none() {
-            self.reason = Some(self.reason.filter(|_| self.is_for_good).unwrap_or(reason));
-            return self.end();
-        }
-        self.begin_leaving(reason, true);
-        self.step();
-    }
-
-    pub fn close(&mut self, is_exiting: bool) {
-        if self.link.is_some() {
-            self.step();
-        }
-        self.stir(0);
-        let is_shared = self.tcp.traffic.claim.get().is_some();
-        let is_on_lane = self.life.source() != Source::Tcp;
-        match &mut self.link {
-            None => _ = self.reason.get_or_insert(Reason::PeerHasNoRsock),
-            Some(link) => {
-                if !is_shared && is_on_lane && link.unread() > 0 {
-                    self.tcp.reset_at_close();
-                }
-                self.begin_leaving(Reason::Closed, is_shared);
-                self.step();
-            }
-        }
-        if !is_exiting && self.link.is_some() && self.tcp.keep().is_err() {
-            // With no descriptor to keep the socket by, the close has to wait. `OVER` bounds that.
-            while self.link.is_some() {
-                process::nap(Duration::from_millis(1));
-                self.step();
-            }
-        }
-        self.is_closed = !is_exiting;
-        if self.link.is_none() {
-            self.end();
-        }
-    }
-
-    pub fn abort(&mut self) {
-        self.is_leaving = true;
-        if self.link.is_some() {
-            // First, so that the peer does not take the end of the link for the end of the stream.
-            self.tcp.abort();
-        }
-        self.give_up(Reason::Closed);
-    }
-
-    pub fn stop_reading(&mut self) -> bool {
-        self.step();
-        let Some(link) = &mut self.link else { return false };
-        let has_unread = self.life.source() != Source::Tcp && link.unread() > 0;
-        self.life.retire_inbound();
-        self.hurry.get_or_insert_with(Instant::now);
-        self.step();
-        has_unread
-    }
-
-    pub fn shutdown(&mut self, read: bool, write: bool) -> Result<()> {
-        self.is_read_shut |= read;
-        if read && self.link.is_some() && !self.life.notes().reading.is_retired {
-            self.stop_reading();
-        }
-        if write && self.link.is_some() {
-            self.life.retire_outbound();
-            self.step();
-        }
-        self.stir(ANY);
-        let may_end = self.link.as_mut().is_none_or(|link| self.life.may_end_stream(&link.view()));
-        self.is_write_shut |= write;
-        self.has_sent_fin |= write && may_end;
-        self.tcp.shutdown(read, write && may_end)
-    }
-
-    /// Whether it is on its way back to TCP, and has not arrived.
-    pub fn is_leaving(&mut self) -> bool {
-        self.step();
-        self.is_leaving && self.link.is_some()
-    }
-
-    pub fn is_settled(&mut self, wholly: bool) -> bool {
-        self.step();
-        self.link.is_none() || (!wholly && self.life.source() == Source::Tcp && self.landing.is_none())
     }
 }

@@ -9,6 +9,7 @@ mod data;
 mod driver;
 mod keeper;
 mod kernel;
+mod leaving;
 mod path;
 mod traffic;
 

@@ -6,25 +6,31 @@
 //!
 //! While a set holds nothing but the kernel's descriptors and watched sockets, the kernel does the waiting.
 
+mod item;
+mod visit;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, POLLIN, epoll_event, sigset_t};
 use rustix::event::epoll::{self, CreateFlags};
 
+pub(super) use item::Item;
+use item::ItemState;
+pub use visit::{Visit, after_fork_in_child};
+
 use super::anchor::{self, Anchor};
 use super::handle::Handle;
 use super::table::{self, Backing, Entry, File};
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
+use crate::runtime::notify::{ANY, Events, READABLE, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::kernel::{self, Bell};
 use crate::sys::{Errno, Lock, Result, process};
-use crate::transport::lane::Hint;
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
@@ -51,152 +57,6 @@ pub(super) struct Epoll {
     recall: Lock<Option<Bell>>,
     /// A forked child has not used it yet.
     is_inherited: AtomicBool,
-}
-
-pub(super) struct Item {
-    set: Weak<Epoll>,
-    target: Entry,
-    fd: RawFd,
-    /// The events to report now: 0 for a one-shot that has fired, or an item that is gone.
-    armed: AtomicU32,
-    is_queued: AtomicBool,
-    /// The kernel has reported its token since the last look.
-    is_stirred: AtomicBool,
-    /// The kernel reports it, so it has no place on our ready list.
-    is_kernels: AtomicBool,
-    state: Lock<ItemState>,
-}
-
-struct ItemState {
-    events: Events,
-    data: u64,
-    /// What the kernel's set was last made to match; `None` once the item is gone.
-    backing: Option<Backing>,
-    token: Option<u64>,
-    /// What the kernel reports the token for.
-    token_events: Events,
-}
-
-impl Watcher for Item {
-    fn notify(self: Arc<Self>, events: Events) {
-        if events & self.armed.load(SeqCst) != 0
-            && !self.is_kernels.load(SeqCst)
-            && let Some(set) = self.set.upgrade()
-            && !self.is_queued.swap(true, SeqCst)
-        {
-            set.ready.lock().push_back(self);
-            set.file.source.notify(READABLE);
-        }
-    }
-}
-
-impl Item {
-    /// Moves the item into or out of the kernel's set, after its socket has changed mode.
-    pub fn follow_backing(self: &Arc<Self>) {
-        let Some(set) = self.set.upgrade() else { return };
-        let mut state = self.state.lock();
-        // The number may by now be another file's, if the program closed it and kept a duplicate.
-        let is_open = self.target.file().fds.lock().contains(&self.fd);
-        // Only the kernel knows whether a one-shot has fired there, so an anchor's moves when it is next armed.
-        let must_wait = state.events & ONE_SHOT != 0 && matches!(self.target, Entry::Anchor(_));
-        if is_open && state.backing.is_some() && !must_wait {
-            let _ = self.place(&set, &mut state, self.target.backing());
-        }
-    }
-
-    /// Whether every thread that waits for it hears from us.
-    pub fn is_managed(&self) -> bool {
-        self.state.lock().backing != Some(Backing::Kernel)
-            && self.set.upgrade().is_none_or(|set| set.visitors.load(SeqCst) == 0)
-    }
-
-    /// A token that fires for nothing would make the set itself look ready.
-    fn token_events(&self, state: &ItemState) -> Events {
-        let is_anchor = matches!(self.target, Entry::Anchor(_));
-        READABLE | EDGE | if is_anchor { state.events & (ANY | URGENT) } else { 0 }
-    }
-
-    fn place(self: &Arc<Self>, set: &Epoll, state: &mut ItemState, backing: Backing) -> Result<()> {
-        if self.target.needs_completions() {
-            set.needs_completions.store(true, Relaxed);
-        }
-        if state.backing == Some(backing) {
-            let events = self.token_events(state);
-            if let Some(token) = state.token.filter(|_| events & !state.token_events != 0) {
-                state.token_events |= events;
-                set.tell_kernel(EPOLL_CTL_MOD, self.fd, state.token_events, token)?;
-            }
-            return Ok(());
-        }
-        if state.backing.replace(Backing::Library) != Some(Backing::Library) {
-            state.token.take().into_iter().for_each(|token| set.remove_token(token));
-            set.tell_kernel(EPOLL_CTL_DEL, self.fd, 0, 0)?;
-        }
-        match backing {
-            Backing::Library => {}
-            Backing::Kernel => {
-                let events = if self.armed.load(SeqCst) == 0 { state.events & !ANY } else { state.events };
-                set.tell_kernel(EPOLL_CTL_ADD, self.fd, events, state.data)?;
-            }
-            Backing::Both => {
-                let token = *state.token.insert(set.add_token(self));
-                state.token_events = self.token_events(state);
-                set.tell_kernel(EPOLL_CTL_ADD, self.fd, state.token_events, token)?;
-                set.recall_visitors();
-            }
-        }
-        state.backing = Some(backing);
-        self.is_kernels.store(backing == Backing::Kernel, SeqCst);
-        Ok(())
-    }
-
-    /// Drops every reference to the item. The kernel's set is left as it is.
-    pub fn forget(self: &Arc<Self>) {
-        if let Some(set) = self.set.upgrade() {
-            let (mut items, key) = (set.items.lock(), (self.fd, self.target.file().serial));
-            if items.get(&key).is_some_and(|item| Arc::ptr_eq(item, self)) {
-                items.remove(&key);
-            }
-        }
-        self.detach();
-    }
-
-    fn detach(self: &Arc<Self>) {
-        let mut state = self.state.lock();
-        state.backing = None;
-        self.armed.store(0, SeqCst);
-        if let Some((set, token)) = self.set.upgrade().zip(state.token.take()) {
-            set.remove_token(token);
-        }
-        let file = self.target.file();
-        file.source.unsubscribe(self);
-        file.items.lock().retain(|item| !Arc::ptr_eq(item, self));
-    }
-
-    fn arm(self: &Arc<Self>, events: Events) {
-        self.armed.store(events & (ANY | URGENT) | ERROR | HUNG_UP, SeqCst);
-        self.clone().notify(ANY);
-    }
-
-    /// The events to report, for an item that has been taken off the ready list.
-    fn look(&self, state: &ItemState) -> Events {
-        let armed = self.armed.load(SeqCst);
-        armed
-            & match state.backing {
-                _ if armed == 0 => 0,
-                Some(Backing::Library) => self.target.events(),
-                Some(Backing::Both) => self.look_at_both(armed),
-                Some(Backing::Kernel) | None => 0,
-            }
-    }
-
-    fn look_at_both(&self, armed: Events) -> Events {
-        let from_kernel = |events: Events| Events::from(kernel::events_now(self.fd, events as i16) as u16);
-        let Entry::Anchor(anchor) = &self.target else { return self.target.events() | from_kernel(READABLE) };
-        let is_stirred = self.is_stirred.load(Relaxed) && self.is_stirred.swap(false, SeqCst);
-        let hint = if is_stirred { Hint::Stirred } else { Hint::Unchanged };
-        anchor.managing_lane().map_or_else(|| from_kernel(armed), |lane| lane.events(armed, hint, true))
-    }
 }
 
 impl Epoll {
@@ -437,72 +297,6 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
             _ => Err(Stop::Pass),
         }
     })
-}
-
-/// The threads that were waiting are gone, and the parent may have lanes for what is in the sets.
-pub(super) fn after_fork_in_child() {
-    for entry in table::within(0, RawFd::MAX).filter_map(table::get) {
-        if let Entry::Epoll(set) = entry {
-            set.visitors.store(0, Relaxed);
-            set.is_inherited.store(true, Relaxed);
-            *set.recall.lock() = None;
-        }
-    }
-}
-
-/// A thread's wait in the kernel. It ends when dropped, by cancellation too.
-pub struct Visit(Option<Arc<Epoll>>);
-
-impl Visit {
-    /// `None` if the wait is ours to carry out.
-    pub fn begin(fd: RawFd) -> Option<Self> {
-        let mut inherited = Vec::new();
-        loop {
-            let visit = guard::run(|| {
-                let Some(Entry::Epoll(set)) = table::get(fd) else { return Err(Stop::Pass) };
-                if set.is_inherited.load(Relaxed) && set.is_inherited.swap(false, Relaxed) {
-                    inherited = set.anchors().into_iter().map(|(fd, _)| fd).collect();
-                } else if !set.is_managed() {
-                    set.visitors.fetch_add(1, SeqCst);
-                    let mut visit = Self(Some(set));
-                    visit.0.as_ref().is_some_and(|set| set.is_managed()).then(|| visit.end());
-                    return Ok(visit.0.is_some().then_some(visit));
-                }
-                Ok(None)
-            });
-            if inherited.is_empty() {
-                return visit.unwrap_or(Some(Self(None)));
-            }
-            inherited.drain(..).for_each(anchor::visit::touch);
-        }
-    }
-
-    /// Takes our tokens out of what the kernel gave. Returns how many events are left.
-    pub fn finish(mut self, events: &mut [epoll_event]) -> usize {
-        let sift = || {
-            let count = self.0.as_ref().map_or(events.len(), |set| set.sift(events));
-            self.end();
-            Ok(count)
-        };
-        guard::run(sift).unwrap_or(events.len())
-    }
-
-    fn end(&mut self) {
-        if let Some(set) = self.0.take()
-            && set.visitors.fetch_sub(1, SeqCst) > 1
-            && set.is_managed()
-        {
-            set.recall_visitors();
-        }
-    }
-}
-
-impl Drop for Visit {
-    fn drop(&mut self) {
-        if self.0.is_some() {
-            guard::visit(|| self.end());
-        }
-    }
 }
 
 pub fn wait(

@@ -1,0 +1,78 @@
+//! Waits that the kernel carries out, while a set has nothing in it that only we could report.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use libc::epoll_event;
+
+use super::Epoll;
+use crate::runtime::{Stop, guard};
+use crate::socket::anchor;
+use crate::socket::table::{self, Entry};
+
+/// The threads that were waiting are gone, and the parent may have lanes for what is in the sets.
+pub fn after_fork_in_child() {
+    for entry in table::within(0, RawFd::MAX).filter_map(table::get) {
+        if let Entry::Epoll(set) = entry {
+            set.visitors.store(0, Relaxed);
+            set.is_inherited.store(true, Relaxed);
+            *set.recall.lock() = None;
+        }
+    }
+}
+
+/// A thread's wait in the kernel. It ends when dropped, by cancellation too.
+pub struct Visit(Option<Arc<Epoll>>);
+
+impl Visit {
+    /// `None` if the wait is ours to carry out.
+    pub fn begin(fd: RawFd) -> Option<Self> {
+        let mut inherited = Vec::new();
+        loop {
+            let visit = guard::run(|| {
+                let Some(Entry::Epoll(set)) = table::get(fd) else { return Err(Stop::Pass) };
+                if set.is_inherited.load(Relaxed) && set.is_inherited.swap(false, Relaxed) {
+                    inherited = set.anchors().into_iter().map(|(fd, _)| fd).collect();
+                } else if !set.is_managed() {
+                    set.visitors.fetch_add(1, SeqCst);
+                    let mut visit = Self(Some(set));
+                    visit.0.as_ref().is_some_and(|set| set.is_managed()).then(|| visit.end());
+                    return Ok(visit.0.is_some().then_some(visit));
+                }
+                Ok(None)
+            });
+            if inherited.is_empty() {
+                return visit.unwrap_or(Some(Self(None)));
+            }
+            inherited.drain(..).for_each(anchor::visit::touch);
+        }
+    }
+
+    /// Takes our tokens out of what the kernel gave. Returns how many events are left.
+    pub fn finish(mut self, events: &mut [epoll_event]) -> usize {
+        let sift = || {
+            let count = self.0.as_ref().map_or(events.len(), |set| set.sift(events));
+            self.end();
+            Ok(count)
+        };
+        guard::run(sift).unwrap_or(events.len())
+    }
+
+    fn end(&mut self) {
+        if let Some(set) = self.0.take()
+            && set.visitors.fetch_sub(1, SeqCst) > 1
+            && set.is_managed()
+        {
+            set.recall_visitors();
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            guard::visit(|| self.end());
+        }
+    }
+}
