@@ -54,6 +54,7 @@ static long server_kib(void)
     long kib = 0;
     snprintf(line, sizeof line, "/proc/%d/status", server);
     FILE *status = fopen(line, "r");
+    CHECK(status);
     while (fgets(line, sizeof line, status))
         sscanf(line, "VmRSS: %ld", &kib);
     return fclose(status), kib;

@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 
 use super::process::Birth;
@@ -38,10 +39,16 @@ fn floor() -> RawFd {
     ceiling - ceiling / 8
 }
 
-/// Whether optional work may take a few more descriptors: ours stay within an eighth of the limit.
-pub fn has_room() -> bool {
-    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (LISTED.lock().len() as u64) < limit / 8
+/// How many more descriptors optional work may take. Ours stay within an eighth of the limit, and take
+/// no more than a quarter of what the program has left.
+pub fn spare() -> usize {
+    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let lowest_free = eventfd(0, EventfdFlags::CLOEXEC).map_or(limit, |probe| probe.as_raw_fd() as usize);
+    let listed = LISTED.lock();
+    let above = listed.range(lowest_free.min(RawFd::MAX as usize) as RawFd..).count();
+    (limit / 8)
+        .saturating_sub(listed.len())
+        .min((limit.saturating_sub(lowest_free) / 4).saturating_sub(above))
 }
 
 impl Listing {

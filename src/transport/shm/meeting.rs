@@ -168,7 +168,7 @@ impl Search {
 
     fn start(&mut self, now: Instant, crowd: &mut Crowd) -> Result<Step, Reason> {
         let name = self.ends.meeting_name();
-        if !own_fd::has_room() {
+        if own_fd::spare() == 0 {
             self.reason = Reason::OutOfDescriptors;
             return Ok(Step::Start(now + RETRY_WHEN_SHORT));
         }
