@@ -1,4 +1,5 @@
-/* Echoes one connection: with read and write, or through an io_uring if built with -DURING. */
+/* Echoes one connection: with read and write, or through an io_uring if built with -DURING.
+ * With no port to listen on, the connection is its standard input. */
 #include <arpa/inet.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -32,10 +33,10 @@ int main(int argc, char **argv)
     if (io_uring_queue_init(4, &ring, 0))
         return 3;
 #endif
-    if (bind(listener, (void *)&address, sizeof address) || listen(listener, 1))
+    if (argc > 1 && (bind(listener, (void *)&address, sizeof address) || listen(listener, 1)))
         return 2;
     ssize_t len;
-    for (int fd = accept(listener, NULL, NULL); (len = read(fd, buffer, 65536)) > 0;)
+    for (int fd = argc > 1 ? accept(listener, NULL, NULL) : 0; (len = read(fd, buffer, 65536)) > 0;)
         if (write(fd, buffer, len) != len)
             return 1;
     return len != 0;

@@ -161,7 +161,8 @@ pub(super) fn step_aside() {
     });
 }
 
-fn let_go() {
+/// Drops what this thread's last wait held, which is over even if it never returned.
+pub fn let_go() {
     drop(with_sleeper(|sleeper| sleeper.held.take()));
 }
 

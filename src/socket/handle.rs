@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::Socket;
 use super::table::{self, Entry};
 use crate::runtime::notify::ANY;
-use crate::runtime::wait::Turn;
+use crate::runtime::wait::{self, Turn};
 use crate::runtime::{Outcome, Stop};
 use crate::sys::Errno;
 use crate::sys::own_fd::{self, OwnFd};
@@ -18,6 +18,7 @@ pub(super) struct Pin(OnceLock<OwnFd>);
 
 impl Pin {
     pub fn keep_open(fd: RawFd, entry: Entry) {
+        wait::let_go();
         let pin = entry.file().pin.lock().upgrade();
         if let Some(pin) = pin.filter(|pin| pin.0.get().is_none())
             && let Ok(own) = OwnFd::duplicate(fd)

@@ -96,6 +96,7 @@ impl Item {
         if state.backing.replace(Backing::Library) != Some(Backing::Library) {
             state.token.take().into_iter().for_each(|token| set.remove_token(token));
             set.tell_kernel(EPOLL_CTL_DEL, self.fd, 0, 0)?;
+            set.moves.fetch_add(1, SeqCst);
         }
         match backing {
             Backing::Library => {}

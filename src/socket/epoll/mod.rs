@@ -52,6 +52,8 @@ pub(super) struct Epoll {
     /// The kernel alone cannot tell when it is ready: always, or while it has tokens.
     is_always_managed: AtomicBool,
     has_tokens: AtomicBool,
+    /// Counts the items that have left the kernel's care.
+    moves: AtomicU32,
     /// Threads that wait in the kernel, and the bell that calls them out.
     visitors: AtomicU32,
     recall: Lock<Option<Bell>>,
@@ -70,6 +72,7 @@ impl Epoll {
             kernel_first: AtomicBool::new(false),
             is_always_managed: AtomicBool::new(!anchor::is_enabled()),
             has_tokens: AtomicBool::new(false),
+            moves: AtomicU32::new(0),
             visitors: AtomicU32::new(0),
             recall: Lock::default(),
             is_inherited: AtomicBool::new(false),
@@ -201,9 +204,9 @@ impl Epoll {
         self.ready.lock().pop_front().inspect(|item| item.is_queued.store(false, SeqCst))
     }
 
-    fn collect_ours(&self, into: &mut [epoll_event]) -> usize {
+    fn collect_ours(&self, must_wait: impl FnOnce() -> bool, into: &mut [epoll_event]) -> usize {
         let (mut count, queued) = (0, self.ready.lock().len());
-        for _ in 0..queued {
+        for _ in 0..if must_wait() { 0 } else { queued } {
             let Some(item) = (count < into.len()).then(|| self.next_ready()).flatten() else { break };
             let state = item.state.lock();
             let events = item.look(&state);
@@ -320,14 +323,17 @@ pub fn wait(
             let has_priority = set.kernel_first.fetch_xor(true, Relaxed);
             let reserved = if has_priority { 0 } else { set.ready.lock().len().min(into.len()) };
             let room = into.len() - reserved;
+            let moves = set.moves.load(SeqCst);
             count = set.collect_kernel(fd, &mut into[..room])?;
-            count += set.collect_ours(&mut into[count..]);
+            // An item that the kernel has just reported may be ours by now, and must not come twice.
+            let has_moved = || count > 0 && set.moves.load(SeqCst) != moves;
+            count += set.collect_ours(has_moved, &mut into[count..]);
             if count == 0 && room == 0 {
                 count = set.collect_kernel(fd, into)?;
             }
         }
         if count == 0 {
-            count = set.collect_ours(into);
+            count = set.collect_ours(|| false, into);
         }
         Ok(if count == 0 { Step::Wait { timeout, restarts: false } } else { Step::Done(count) })
     });

@@ -182,6 +182,8 @@ impl Driver {
         if self.is_read_shut {
             self.life.abandon_inbound();
         }
+        // For epoll sets that looked before there was a link to ask.
+        link.want(true, false);
         (self.link, self.is_for_good, self.linked_at) = (Some(link), true, Instant::now());
     }
 

@@ -152,9 +152,8 @@ impl Peers {
 
     #[inline]
     pub fn collect(&self) {
-        if let Some(list) = self.list.try_lock() {
-            list.iter().filter(|peer| peer.board.has_marks()).for_each(|peer| peer.collect());
-        }
+        // It waits for another thread's round, or a mark that the other has just cleared would be missed.
+        self.list.lock().iter().filter(|peer| peer.board.has_marks()).for_each(|peer| peer.collect());
     }
 
     pub fn arm(&self, doorbells: &mut PollSet) {
