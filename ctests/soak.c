@@ -111,11 +111,12 @@ static void expect(int fd, long number)
     CHECK(recv(fd, &got, sizeof got, MSG_WAITALL) == sizeof got && got == number);
 }
 
+/* Received, and sent. */
 static long tcp_bytes(int fd)
 {
-    long info[17];
+    long info[26];
     CHECK(!getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){sizeof info}));
-    return info[15] + info[16];
+    return info[16] + info[25];
 }
 
 /* One request on each connection. Returns how many of them TCP carried. */

@@ -27,7 +27,7 @@ use crate::transport::{Peer, Take, Transport, Tuning};
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// How long one dial or one answer may take.
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// Dials under way at once, since each holds a queue pair.
 const MAX_DIALS: usize = 16;
 
@@ -259,6 +259,8 @@ impl Manager {
                 self.add_attempt(key, attempt);
                 self.timers.set(meeting, Some(Instant::now() + ATTEMPT_LIMIT));
             }
+            // The dialler has given up meanwhile.
+            Err(Errno::INVAL) => self.try_again(meeting, Reason::NoAnswer),
             Err(errno) => self.try_again(meeting, errno.into()),
         }
     }

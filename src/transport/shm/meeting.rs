@@ -90,6 +90,10 @@ impl Drop for Handle {
 struct Crowd {
     hosting: usize,
     founding: Vec<Credentials>,
+    /// Descriptors that they may still take, counted once a turn.
+    spare: Option<usize>,
+    /// Those that wait for one all try again together.
+    retry_at: Instant,
 }
 
 pub(super) fn service(
@@ -97,10 +101,12 @@ pub(super) fn service(
     polled: &[pollfd],
     watch: &mut PollSet,
 ) -> Option<Instant> {
-    let (now, mut crowd) = (Instant::now(), Crowd { hosting: 0, founding: Vec::new() });
+    let now = Instant::now();
+    let mut crowd = Crowd { hosting: 0, founding: Vec::new(), spare: None, retry_at: now + RETRY_WHEN_SHORT };
     for search in all.values() {
         match search.step {
             Step::Hosting(_) => crowd.hosting += 1,
+            Step::Start(at) if at > now + RETRY_WHEN_SHORT / 2 => crowd.retry_at = at,
             Step::AwaitingReply(_, host, None) => crowd.founding.push(host),
             _ => {}
         }
@@ -167,11 +173,17 @@ impl Search {
     }
 
     fn start(&mut self, now: Instant, crowd: &mut Crowd) -> Result<Step, Reason> {
-        let name = self.ends.meeting_name();
-        if own_fd::spare() == 0 {
+        let spare = crowd.spare.get_or_insert_with(own_fd::spare);
+        let Some(left) = spare.checked_sub(1) else {
             self.reason = Reason::OutOfDescriptors;
-            return Ok(Step::Start(now + RETRY_WHEN_SHORT));
-        }
+            return if crowd.hosting == 0 && own_fd::spare() == 0 {
+                Err(self.reason)
+            } else {
+                Ok(Step::Start(crowd.retry_at))
+            };
+        };
+        (*spare, self.reason) = (left, Reason::PeerHasNoRsock);
+        let name = self.ends.meeting_name();
         // The peer would take this process for a stranger.
         let Ends { local, peer, .. } = self.ends;
         if tcp::owner(local, peer).is_ok_and(|owner| owner != rustix::process::geteuid().as_raw()) {
@@ -180,7 +192,7 @@ impl Search {
         match Port::dial(&name) {
             Ok(port) => return self.check(&port).map(|host| self.request(port, host, now, crowd)),
             Err(Errno::CONNREFUSED) if crowd.hosting < MAX_HOSTING => {}
-            Err(Errno::CONNREFUSED | Errno::AGAIN) => return Ok(Step::Start(now + RETRY_WHEN_SHORT)),
+            Err(Errno::CONNREFUSED | Errno::AGAIN) => return Ok(Step::Start(crowd.retry_at)),
             Err(errno) => return Err(errno.into()),
         }
         match Port::listen(&name) {
