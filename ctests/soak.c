@@ -143,7 +143,8 @@ static void many(long count)
     for (int i = 0; i < 50; i++)
         sweep(fds, count, false);
     double each = (seconds(CLOCK_MONOTONIC) - ready) / 50 / count;
-    sleep(1);
+    /* Those without a lane go on looking for one for ten seconds. */
+    sleep(on_tcp ? 11 : 1);
     double used = cpu_seconds(server) + cpu_seconds(getpid());
     sleep(5);
     used = (cpu_seconds(server) + cpu_seconds(getpid()) - used) / 5;

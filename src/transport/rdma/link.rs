@@ -22,7 +22,7 @@ use crate::transport::{Peer, Take, Transport};
 
 /// A reader reports its cursor after this many bytes.
 const REPORT_EVERY: u32 = WINDOW as u32 / 4;
-/// How long a failed link is dialled again; and how long, once the peer's host is known to be reachable.
+/// How long a failed link is dialled again; and how long if the peer may have died unnoticed.
 const REDIAL_LIMIT: Duration = Duration::from_secs(120);
 const REDIAL_LIMIT_IN_REACH: Duration = Duration::from_secs(15);
 const CONSUME: Take = Take { copy: true, consume: true };
@@ -186,7 +186,8 @@ impl RdmaLink {
                 Handle::start(self.ends, deadline, true, slot).ok().map(|handle| (handle, deadline));
         }
         let Some((handle, deadline)) = &mut self.redial else { return self.lose() };
-        if self.connection.is_peer_in_reach() {
+        // TCP tells of a peer's death, unless the peer has sent its FIN already.
+        if self.connection.is_peer_in_reach() && self.peer.notes.sending.is_retired {
             *deadline = (now + REDIAL_LIMIT_IN_REACH).min(*deadline);
         }
         match handle.slot.take() {
