@@ -108,6 +108,7 @@ impl Item {
                 let token = *state.token.insert(set.add_token(self));
                 state.token_events = self.token_events(state);
                 set.tell_kernel(EPOLL_CTL_ADD, self.fd, state.token_events, token)?;
+                set.has_new_tokens.store(true, SeqCst);
                 set.recall_visitors();
             }
         }

@@ -52,6 +52,8 @@ pub(super) struct Epoll {
     /// The kernel alone cannot tell when it is ready: always, or while it has tokens.
     is_always_managed: AtomicBool,
     has_tokens: AtomicBool,
+    /// The kernel may still have a new token's first event, which is no edge of its own.
+    has_new_tokens: AtomicBool,
     /// Counts the items that have left the kernel's care.
     moves: AtomicU32,
     /// Threads that wait in the kernel, and the bell that calls them out.
@@ -72,6 +74,7 @@ impl Epoll {
             kernel_first: AtomicBool::new(false),
             is_always_managed: AtomicBool::new(!anchor::is_enabled()),
             has_tokens: AtomicBool::new(false),
+            has_new_tokens: AtomicBool::new(false),
             moves: AtomicU32::new(0),
             visitors: AtomicU32::new(0),
             recall: Lock::default(),
@@ -225,7 +228,11 @@ impl Epoll {
 
     fn collect_kernel(&self, fd: RawFd, into: &mut [epoll_event]) -> Result<usize> {
         let got = if into.is_empty() { 0 } else { kernel::epoll_now(fd, into)? };
-        Ok(self.sift(&mut into[..got]))
+        let count = self.sift(&mut into[..got]);
+        if count > 0 || got < into.len() {
+            self.has_new_tokens.store(false, SeqCst);
+        }
+        Ok(count)
     }
 
     /// Takes the tokens out of the kernel's events. Returns how many are left.
@@ -320,7 +327,7 @@ pub fn wait(
         let mut count = 0;
         if turn.checks_kernel {
             // The kernel goes first, since its tokens add to our list, but in turn leaves us room.
-            let has_priority = set.kernel_first.fetch_xor(true, Relaxed);
+            let has_priority = set.kernel_first.fetch_xor(true, Relaxed) || set.has_new_tokens.load(SeqCst);
             let reserved = if has_priority { 0 } else { set.ready.lock().len().min(into.len()) };
             let room = into.len() - reserved;
             let moves = set.moves.load(SeqCst);
