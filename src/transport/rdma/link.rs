@@ -48,12 +48,19 @@ struct Relay {
     is_discarding: AtomicBool,
 }
 
+impl Relay {
+    fn tell_data(&self) {
+        self.observer.upgrade().into_iter().for_each(|observer| observer.handle_data());
+    }
+}
+
 impl Watcher for Relay {
     fn notify(self: Arc<Self>, events: Events) {
-        if events & READABLE != 0 {
-            self.observer.upgrade().into_iter().for_each(|observer| observer.handle_data());
+        let is_discarding = self.is_discarding.load(SeqCst);
+        if events & READABLE != 0 && !is_discarding {
+            self.tell_data();
         }
-        if events != READABLE || self.is_discarding.load(SeqCst) {
+        if events != READABLE || is_discarding {
             self.has_news.store(true, SeqCst);
             tell_change(&self.observer);
         }
@@ -136,7 +143,7 @@ impl RdmaLink {
     /// Takes from the connection what comes before our cursor. True if the next byte is ours to read.
     #[inline]
     fn align(&mut self) -> bool {
-        if self.head == Some(self.mine.consumed) {
+        if self.head == Some(self.mine.consumed) && !self.relay.is_discarding.load(SeqCst) {
             return true;
         }
         self.relay.is_discarding.store(true, SeqCst);
@@ -150,6 +157,9 @@ impl RdmaLink {
         }
         let is_aligned = self.head == Some(self.mine.consumed);
         self.relay.is_discarding.store(!is_aligned, SeqCst);
+        if is_aligned && self.connection.status().unread > 0 {
+            self.relay.tell_data();
+        }
         is_aligned
     }
 
