@@ -26,6 +26,8 @@ use crate::transport::{Peer, Take, Transport, Tuning};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A first write is waiting for the lane, and a long pause would use its time up.
+const LONGEST_PAUSE_IF_AWAITED: Duration = Duration::from_millis(150);
 /// How long one dial or one answer may take.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// Dials under way at once, since each holds a queue pair.
@@ -333,8 +335,10 @@ impl Manager {
             meeting.reason = reason;
         }
         if may_pass {
+            let is_awaited = settings().upgrade_after == 0 && !meeting.is_redial;
+            let longest = if is_awaited { LONGEST_PAUSE_IF_AWAITED } else { LONGEST_PAUSE };
             let next = (now + meeting.pause).min(meeting.deadline);
-            meeting.pause = (meeting.pause * 3).min(LONGEST_PAUSE);
+            meeting.pause = (meeting.pause * 3).min(longest);
             if reason == Reason::FailedProof {
                 crate::status::warn_of_failed_proof(meeting.ends.peer);
             }
