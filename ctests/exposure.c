@@ -173,6 +173,22 @@ CASE(a_write_past_the_hooks_on_a_lane_resets, LANE_ONLY)
     FAILS(read(p.server, &(char){0}, 1), ECONNRESET);
 }
 
+CASE(a_read_past_the_hooks_gets_its_bytes_in_the_end, ANCHORED)
+{
+    unsigned char got[SENT];
+    pair p = half_read_pair();
+    EQUAL(raw(SYS_read, p.server, (long)got, 100), 100);
+    expect_bytes(got, READ, 100);
+    expect_the_rest(p, READ + 100);
+}
+
+CASE(a_close_past_the_hooks_ends_the_stream, ANCHORED)
+{
+    pair p = new_pair();
+    OK(raw(SYS_close, p.client, 0, 0));
+    CHECK(read(p.server, &(char){0}, 1) == 0 || (on_rdma_lane && errno == ECONNRESET));
+}
+
 /* The child does something to itself with unread bytes waiting, and then echoes. */
 static void (*change)(void);
 

@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <linux/sockios.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 
@@ -34,6 +35,35 @@ CASE(nothing_is_queued_once_it_has_arrived, 0)
     for (double end = now_ms() + PATIENCE_MS; queued && now_ms() < end; sleep_ms(1))
         OK(ioctl(p.client, SIOCOUTQ, &queued));
     EQUAL(queued, 0);
+}
+
+CASE(a_wild_pointer_is_loud, NO_DATA)
+{
+    int status;
+    pid_t child = fork();
+    if (!child) {
+        void *volatile wild = (void *)8;
+        OK(setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}));
+        FAILS(write(new_pair().client, wild, 8), EFAULT);
+        _exit(0);
+    }
+    EQUAL(waitpid(child, &status, 0), child);
+    if (on_lane || on_rdma)
+        EQUAL(WTERMSIG(status), SIGSEGV);
+    else /* It may have a lane all the same. */
+        CHECK(!status || (getenv("LD_PRELOAD") && WTERMSIG(status) == SIGSEGV));
+}
+
+CASE(own_descriptors_cannot_be_replaced, LANE_ONLY)
+{
+    int refused = 0;
+    pair p = new_pair();
+    for (int fd = 20; fd < getdtablesize() && fd < 70000; fd++)
+        if (dup2(0, fd) < 0)
+            refused += errno == EBUSY;
+        else
+            OK(close(fd));
+    CHECK(refused > 0 && takes_lane(p.client, p.server));
 }
 
 CASE(linger_reads_back_and_delivers, 0)

@@ -26,6 +26,8 @@ pub trait Link: Send {
     fn view(&mut self) -> View;
     /// It has failed and is being set up again. Until then, call [`Self::view`] now and then.
     fn is_down(&self) -> bool;
+    /// It fails so often that TCP would do better.
+    fn is_unreliable(&self) -> bool;
     fn publish(&mut self, notes: Notes);
     /// The TCP connection shows that the peer has gone.
     fn lose(&mut self);
@@ -37,6 +39,9 @@ pub trait Link: Send {
     fn is_writable(&mut self) -> bool;
     /// The peer's cursor, which moves when it consumes.
     fn acknowledged(&mut self) -> u32;
+    /// Whether the peer is known to have bytes that it has not consumed. `None` until it has said, which this
+    /// call asks it to.
+    fn has_unconsumed(&mut self) -> Option<bool>;
     /// The bytes that the peer had not consumed, as of the last view.
     fn recall(&self) -> Vec<u8>;
 

@@ -47,6 +47,7 @@ pub struct Notes {
 const ROUND_SHIFT: u32 = 32;
 const STATE_SHIFT: u32 = 48;
 const RETIRED: u64 = 1 << 56;
+const TOGGLE: u64 = 1 << 57;
 pub(super) const OPEN: u64 = 1 << STATE_SHIFT;
 
 #[inline]
@@ -98,20 +99,24 @@ pub struct Report {
     pub notes: Notes,
     pub written: u32,
     pub consumed: u32,
+    /// A sender flips its question to ask for the reader's cursor, which comes with an equal answer.
+    pub question: bool,
+    pub answer: bool,
 }
 
 impl Report {
     pub fn to_bytes(self) -> [u8; NOTES_LEN] {
         let Notes { sending, reading } = self.notes;
-        zerocopy::transmute!(
-            [sending.to_word(self.written), sending.tcp_start, reading.to_word(self.consumed)].map(U64::new)
-        )
+        let first = sending.to_word(self.written) | if self.question { TOGGLE } else { 0 };
+        let last = reading.to_word(self.consumed) | if self.answer { TOGGLE } else { 0 };
+        zerocopy::transmute!([first, sending.tcp_start, last].map(U64::new))
     }
 
     pub fn parse(bytes: [u8; NOTES_LEN]) -> Option<Self> {
         let words: [U64; 3] = zerocopy::transmute!(bytes);
         let [sending, tcp_start, reading] = words.map(U64::get);
         let notes = Notes { sending: Sending::parse(sending, tcp_start)?, reading: Reading::parse(reading) };
-        Some(Self { notes, written: sending as u32, consumed: reading as u32 })
+        let [question, answer] = [sending, reading].map(|word| word & TOGGLE != 0);
+        Some(Self { notes, written: sending as u32, consumed: reading as u32, question, answer })
     }
 }

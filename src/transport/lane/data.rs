@@ -159,6 +159,9 @@ impl Driver {
         if let Some((_, allowed)) = &mut self.allowance {
             *allowed -= sent;
         }
+        if self.neglect.is_none() {
+            self.expect_reading();
+        }
         // The reader may have frozen meanwhile, and counts on this call to see it.
         if self.has_news() {
             self.step();

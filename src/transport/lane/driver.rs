@@ -21,6 +21,8 @@ const JOIN_LIMIT: Duration = Duration::from_secs(10);
 const LANDING_LIMIT: Duration = Duration::from_millis(500);
 const RESEND_RETRY: Duration = Duration::from_millis(5);
 const DOWN_RETRY: Duration = Duration::from_millis(250);
+/// Bytes that lie unread for this long go back to TCP, where a read that passes no hook finds them.
+const NEGLECT_LIMIT: Duration = Duration::from_secs(2);
 /// No honest peer makes one step take more rounds than this.
 const MAX_PASSES: usize = 16;
 
@@ -32,7 +34,7 @@ pub struct News {
     pub has_new_standing: bool,
 }
 
-/// A writer has found the lane full.
+/// A time by which the reader's cursor should have moved.
 #[derive(Clone, Copy)]
 pub struct Stall {
     pub until: Instant,
@@ -69,7 +71,9 @@ pub struct Driver {
     /// The program has been told of bytes to read, and has read none since.
     pub has_promised: bool,
     pub is_blocked: bool,
+    /// Since a writer found the lane full, and since one last wrote.
     pub stall: Option<Stall>,
+    pub neglect: Option<Stall>,
     /// Until the reader's cursor moves from this value, TCP has room for only so many more lane bytes.
     pub allowance: Option<(u32, usize)>,
 
@@ -103,6 +107,7 @@ impl Driver {
             has_promised: false,
             is_blocked: false,
             stall: None,
+            neglect: None,
             allowance: None,
             has_stirred: false,
             events: 0,
@@ -151,7 +156,8 @@ impl Driver {
             self.deadline.filter(|at| *at > now).map_or(now + DOWN_RETRY, |at| at.min(now + DOWN_RETRY))
         });
         let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
-        [hurry, join, resend, self.landing, self.stall.map(|stall| stall.until), down]
+        let [stall, neglect] = [self.stall, self.neglect].map(|stall| stall.map(|stall| stall.until));
+        [hurry, join, resend, self.landing, stall, neglect, down]
             .into_iter()
             .flatten()
             .min()
@@ -205,6 +211,7 @@ impl Driver {
             self.begin_leaving(Reason::SharedWithAnotherProcess, true);
         }
         let before = (self.life.source(), self.life.sink(), self.life, self.peer);
+        self.mind_reader();
         for _ in 0..MAX_PASSES {
             if !self.pass() {
                 break;
@@ -238,6 +245,11 @@ impl Driver {
         let Some(mut view) = self.link.as_mut().map(|link| link.view()) else { return false };
         (view.patience, self.peer) = (self.patience(&view), view.peer);
         let before = self.life;
+        // With no deadline, which such a link might miss.
+        if self.link.as_ref().is_some_and(|link| link.is_unreliable()) {
+            self.reason.get_or_insert(Reason::Unreliable);
+            self.life.retire_outbound();
+        }
         match self.life.step(&view) {
             Some(Action::Resend) => self.start_resend(&view),
             Some(Action::Skip) => {
@@ -324,6 +336,24 @@ impl Driver {
                 Some(false) => self.begin_leaving(Reason::Bypassed, true),
                 None => {}
             }
+        }
+    }
+
+    #[cold]
+    pub fn expect_reading(&mut self) {
+        let until = Instant::now() + NEGLECT_LIMIT;
+        self.neglect = self.link.as_mut().map(|link| Stall { until, acknowledged: link.acknowledged() });
+        self.stir(0);
+    }
+
+    /// Ends a round whose bytes nobody reads.
+    fn mind_reader(&mut self) {
+        let due = self.neglect.take_if(|neglect| Instant::now() >= neglect.until);
+        let (Some(neglect), Some(link), Sink::Lane) = (due, &mut self.link, self.life.sink()) else { return };
+        match link.has_unconsumed() {
+            Some(false) => {}
+            Some(true) if link.acknowledged() == neglect.acknowledged => self.life.leave(),
+            _ => self.expect_reading(),
         }
     }
 

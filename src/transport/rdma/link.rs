@@ -25,6 +25,9 @@ const REPORT_EVERY: u32 = WINDOW as u32 / 4;
 /// How long a failed link is dialled again; and how long if the peer may have died unnoticed.
 const REDIAL_LIMIT: Duration = Duration::from_secs(120);
 const REDIAL_LIMIT_IN_REACH: Duration = Duration::from_secs(15);
+/// A link is unreliable once it has failed this often, each time within so long of being set up.
+const MAX_FAILURES: u32 = 2;
+const STEADY: Duration = Duration::from_secs(30);
 const CONSUME: Take = Take { copy: true, consume: true };
 
 struct First(Handle, Ends);
@@ -74,6 +77,10 @@ struct RdmaLink {
     /// While the connection is down: the search for a new one, and when to give it up.
     redial: Option<(Handle, Instant)>,
     is_broken: bool,
+    connected_at: Instant,
+    failures: u32,
+    /// What we had written when we last asked for the peer's cursor.
+    asked_at: Option<u32>,
 
     /// Our notes and cursors; and the last of them that the connection was given.
     mine: Report,
@@ -101,6 +108,9 @@ impl RdmaLink {
             connection,
             redial: None,
             is_broken: false,
+            connected_at: Instant::now(),
+            failures: 0,
+            asked_at: None,
             mine: Report::default(),
             reported: Report::default(),
             peer: Report::default(),
@@ -115,6 +125,7 @@ impl RdmaLink {
 
     fn begin(&mut self) {
         (self.posted, self.head) = (self.mine.written.wrapping_sub(self.kept.len() as u32), None);
+        self.connected_at = Instant::now();
         self.relay.is_discarding.store(true, SeqCst);
         self.connection.source().subscribe(self.relay.clone());
         self.is_broken |= self.connection.send(&[&self.posted.to_be_bytes()], 0).0 != 4;
@@ -177,6 +188,9 @@ impl RdmaLink {
             return self.lose();
         }
         self.peer = report;
+        if std::mem::replace(&mut self.mine.answer, report.question) != report.question {
+            self.report();
+        }
     }
 
     fn mind_connection(&mut self) {
@@ -191,6 +205,7 @@ impl RdmaLink {
         }
         if self.redial.is_none() {
             status::log(format_args!("lost the RDMA link to {}; dialling again", self.ends.peer));
+            self.failures = if now - self.connected_at < STEADY { self.failures + 1 } else { 1 };
             let (deadline, slot) = (now + REDIAL_LIMIT, Mailslot::new(self.relay.observer.clone()));
             self.redial =
                 Handle::start(self.ends, deadline, true, slot).ok().map(|handle| (handle, deadline));
@@ -255,6 +270,10 @@ impl Link for RdmaLink {
         self.redial.is_some()
     }
 
+    fn is_unreliable(&self) -> bool {
+        self.failures >= MAX_FAILURES
+    }
+
     fn publish(&mut self, notes: Notes) {
         self.mine.notes = notes;
         if !notes.sending.is_on_lane() {
@@ -290,6 +309,19 @@ impl Link for RdmaLink {
 
     fn acknowledged(&mut self) -> u32 {
         self.acknowledged
+    }
+
+    fn has_unconsumed(&mut self) -> Option<bool> {
+        if self.peer.answer != self.mine.question {
+            return None;
+        }
+        match self.asked_at.take() {
+            _ if self.acknowledged == self.mine.written => return Some(false),
+            Some(written) if past(written, self.acknowledged) > 0 => return Some(true),
+            _ => (self.asked_at, self.mine.question) = (Some(self.mine.written), !self.mine.question),
+        }
+        self.report();
+        None
     }
 
     fn recall(&self) -> Vec<u8> {

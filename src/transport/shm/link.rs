@@ -72,6 +72,10 @@ impl Link for ShmLink {
         false
     }
 
+    fn is_unreliable(&self) -> bool {
+        false
+    }
+
     fn publish(&mut self, notes: Notes) {
         self.end.publish(notes);
         self.make_calls();
@@ -109,6 +113,10 @@ impl Link for ShmLink {
     fn acknowledged(&mut self) -> u32 {
         self.end.room(usize::MAX);
         self.end.acknowledged()
+    }
+
+    fn has_unconsumed(&mut self) -> Option<bool> {
+        Some(self.end.room(usize::MAX) < WINDOW)
     }
 
     fn recall(&self) -> Vec<u8> {

@@ -21,8 +21,8 @@ fn a_report_has_these_bytes() {
         sending: Sending { round: 0x0102, stage: Stage::Leaving, is_retired: true, tcp_start: 0x0A0B },
         reading: Reading { round: 0x0304, is_open: true, is_retired: false },
     };
-    let report = Report { notes, written: 5, consumed: 6 };
-    let mut bytes = [1, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 0, 1, 3, 4, 0, 0, 0, 6];
+    let report = Report { notes, written: 5, consumed: 6, question: false, answer: true };
+    let mut bytes = [1, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 2, 1, 3, 4, 0, 0, 0, 6];
     assert_eq!((report.to_bytes(), Report::parse(bytes)), (bytes, Some(report)));
     bytes[1] = 5;
     assert_eq!(Report::parse(bytes), None);
