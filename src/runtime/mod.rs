@@ -5,7 +5,7 @@ pub mod notify;
 pub mod progress;
 #[allow(unsafe_code)]
 pub mod signals;
-mod spin;
+pub mod spin;
 pub mod timers;
 pub mod wait;
 

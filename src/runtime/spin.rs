@@ -4,11 +4,13 @@
 //! with the machine, so a spin is measured in system calls as well as in time. After its first moments
 //! it offers the CPU between tries, since the peer or a software device may need this very one.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use crate::config::settings;
 use crate::sys::process;
+use crate::sys::shared::Probe;
 
 /// A round trip on RDMA hardware fits in this, and is not worth a system call.
 const WITHOUT_YIELDING: Duration = Duration::from_micros(10);
@@ -20,36 +22,88 @@ const CROWDED: Duration = Duration::from_millis(1);
 const MAX_PENALTY: u32 = 32;
 const CROWDED_PENALTY: u32 = 256;
 
+/// Looks at a probe between two tries: about a microsecond.
+const GLANCES: u32 = 64;
+/// Once a yield has helped, so many spins yield from the start. Then the thread checks that others did run.
+const POLITE_SPINS: u32 = 32;
+/// After this many small reads in a row, reads are spaced out by so much.
+const TRICKLE_READS: u32 = 8;
+const TRICKLE_GAP: Duration = Duration::from_micros(2);
+
+thread_local! {
+    /// Small reads since the thread did anything else, and when the last of them began.
+    static TRICKLE: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
+}
+
+/// Notes a small read, or any other call that moved bytes.
+#[inline]
+pub fn count_read(is_small: bool) {
+    let next = |(reads, last): (u32, _)| if is_small { (reads.saturating_add(1), last) } else { (0, None) };
+    TRICKLE.with(|trickle| trickle.set(next(trickle.get())));
+}
+
+/// A reader that keeps pace with small writes takes the cursor's cache line from the writer after each one.
+#[inline]
+pub fn let_trickle_gather() {
+    if let (reads @ TRICKLE_READS.., last) = TRICKLE.get()
+        && !settings().spin.is_zero()
+    {
+        let is_due = |now: &Instant| last.is_none_or(|last| *now - last >= TRICKLE_GAP);
+        TRICKLE.set((reads, std::iter::repeat_with(Instant::now).find(is_due)));
+    }
+}
+
 /// One thread's recent luck.
-pub struct Spinner {
+pub(super) struct Spinner {
     failures: u32,
     skips: u32,
+    /// Spins left that yield from the start, and the thread's count of preemptions before them.
+    polite: u32,
+    preemptions: u64,
 }
 
 impl Spinner {
-    pub const NEW: Self = Self { failures: 0, skips: 0 };
+    pub const NEW: Self = Self { failures: 0, skips: 0, polite: 0, preemptions: 0 };
 
-    /// Calls `attempt` with a count of the tries, until it finds something or it is time to sleep.
+    /// Whether the thread seems to share its CPU with the one that it waits for.
+    #[inline]
+    fn is_polite(&mut self) -> bool {
+        if self.polite == 1 {
+            let before = std::mem::replace(&mut self.preemptions, process::preemptions());
+            if self.preemptions.saturating_sub(before) >= u64::from(POLITE_SPINS / 2) {
+                self.polite += POLITE_SPINS;
+            }
+        }
+        self.polite = self.polite.saturating_sub(1);
+        self.polite > 0
+    }
+
+    /// Calls `attempt` with a count of the tries and a place for the next probe, until it finds something or
+    /// it is time to sleep.
     #[inline]
     pub fn spin<T>(
         &mut self,
         deadline: Option<Instant>,
-        mut attempt: impl FnMut(u32) -> Option<T>,
+        mut probe: Option<Probe>,
+        mut attempt: impl FnMut(u32, &mut Option<Probe>) -> Option<T>,
     ) -> Option<T> {
         static HAS_OTHER_CPU: LazyLock<bool> = LazyLock::new(|| process::online_cpus() > 1);
         let limit = settings().spin;
-        if self.skips > 0 || limit.is_zero() || !*HAS_OTHER_CPU {
+        if self.skips > 0 || limit.is_zero() {
             self.skips = self.skips.saturating_sub(1);
             return None;
         }
+        let yields_after = if self.is_polite() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
         let start = Instant::now();
         let (mut last, mut yields) = (start, 0);
         for tries in 1.. {
-            if last - start >= WITHOUT_YIELDING {
+            if last - start >= yields_after {
                 std::thread::yield_now();
                 yields += 1;
+            } else if let Some(probe) = &probe {
+                (0..GLANCES).take_while(|_| !probe.has_moved()).for_each(|_| std::hint::spin_loop());
             }
-            let found = attempt(tries);
+            let found = attempt(tries, &mut probe);
             if found.is_some() && yields == 0 {
                 self.failures = 0;
                 return found;
@@ -61,6 +115,9 @@ impl Spinner {
                 return found;
             }
             if found.is_some() {
+                if self.polite == 0 && yields <= 2 {
+                    (self.polite, self.preemptions) = (POLITE_SPINS, process::preemptions());
+                }
                 self.failures = 0;
                 return found;
             }

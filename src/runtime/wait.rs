@@ -20,6 +20,7 @@ use super::progress::{self, PollSet};
 use super::spin::Spinner;
 use super::{Outcome, Stop, signals};
 use crate::sys::process::{self, ThreadExitHook};
+use crate::sys::shared::Probe;
 use crate::sys::{self, Errno, kernel, real};
 
 /// How long a thread sleeps at a time when it could get no descriptor to be woken by.
@@ -45,6 +46,7 @@ pub struct Turn<'a> {
     pub has_slept: bool,
     needs_completions: bool,
     naps: bool,
+    probe: Option<Probe>,
     before_sleep: Option<Watching<'a>>,
 }
 
@@ -59,13 +61,22 @@ pub type Held = Arc<dyn Any + Send + Sync>;
 
 impl Turn<'_> {
     fn new(checks_kernel: bool) -> Self {
-        Self { checks_kernel, has_slept: false, needs_completions: false, naps: false, before_sleep: None }
+        let (has_slept, needs_completions, naps) = Default::default();
+        Self { checks_kernel, has_slept, needs_completions, naps, probe: None, before_sleep: None }
     }
 
     /// Whether this is the try whose watches count.
     #[inline]
     pub fn is_before_sleep(&self) -> bool {
         self.before_sleep.is_some()
+    }
+
+    /// Until this moves, a spin need not try again.
+    #[inline]
+    pub fn spin_on(&mut self, probe: impl FnOnce() -> Option<Probe>) {
+        if !self.is_before_sleep() {
+            self.probe = probe();
+        }
     }
 
     /// Nothing can be watched for what the wait needs, so it must look again soon.
@@ -259,8 +270,11 @@ impl Waiting {
         }
         with_sleeper(|sleeper| {
             if turn.needs_completions && !std::mem::replace(&mut self.has_spun, true) {
-                let found = sleeper.spinner.spin(deadline, |tries| {
-                    match attempt(&mut Turn::new(tries % KERNEL_EVERY == 0)) {
+                let found = sleeper.spinner.spin(deadline, turn.probe.take(), |tries, probe| {
+                    let mut turn = Turn::new(tries % KERNEL_EVERY == 0);
+                    let step = attempt(&mut turn);
+                    *probe = turn.probe;
+                    match step {
                         Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.load(Relaxed)) == 0 => {
                             None
                         }

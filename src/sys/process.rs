@@ -182,6 +182,16 @@ pub fn online_cpus() -> usize {
     usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
 }
 
+/// How often this thread has lost its CPU to another, by yielding too.
+pub fn preemptions() -> u64 {
+    // SAFETY: all-zero is a valid `rusage`, and it is writable.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw as u64
+    }
+}
+
 /// Bytes that this process may pin; `None` if there is no limit.
 pub fn pin_limit() -> Option<usize> {
     use rustix::process::{Resource, geteuid, getrlimit};

@@ -2,7 +2,9 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
@@ -81,6 +83,29 @@ impl Mapping {
     pub fn copy_in(&self, at: usize, from: &[u8]) {
         // SAFETY: the span lies in the mapping.
         unsafe { self.span(at, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+    }
+}
+
+/// A cursor that a thread can spin on with no lock held. It is only a hint.
+pub struct Probe {
+    pub memory: Arc<Mapping>,
+    pub word: usize,
+    pub seen: u32,
+    /// What will be read once the cursor moves.
+    pub next: usize,
+}
+
+impl Probe {
+    #[inline]
+    pub fn has_moved(&self) -> bool {
+        // So that the bytes cross between the cores beside the cursor, and not after it.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch touches nothing.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.memory.span(self.next, 0).cast());
+        }
+        self.memory.word(self.word).load(Relaxed) as u32 != self.seen
     }
 }
 

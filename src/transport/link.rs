@@ -7,6 +7,7 @@ use crate::proto::lane::{Notes, View};
 use crate::proto::route::Route;
 use crate::status::Reason;
 use crate::sys::Lock;
+use crate::sys::shared::Probe;
 
 /// The lane, as its link sees it. The caller holds locks, so these only take note.
 pub trait Observer: Send + Sync {
@@ -33,6 +34,10 @@ pub trait Link: Send {
     fn lose(&mut self);
     /// Asks to be told once there is more data, or room. Look again afterwards.
     fn want(&self, data: bool, room: bool);
+    /// What to spin on for data, or else for room, where there is such a thing.
+    fn probe(&self, _for_data: bool) -> Option<Probe> {
+        None
+    }
 
     /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize;

@@ -56,14 +56,13 @@ unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t
     io::receive(fd, &mut parts, flags).map(|got| got as ssize_t)
 }
 
-fn one(buffer: *const c_void, len: size_t) -> [iovec; 1] {
-    [iovec { iov_base: buffer.cast_mut(), iov_len: len }]
-}
-
 #[inline]
 pub unsafe fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
-    on(fd, || unsafe { gather(fd, &one(buffer, len), flags) })
+    on(fd, || match unsafe { slice(buffer.cast(), len) } {
+        Ok(data) => io::send(fd, &[data], flags).map(|sent| sent as ssize_t),
+        Err(_) => Err(bad_buffer(fd, Errno::FAULT)),
+    })
 }
 
 #[inline]
@@ -139,7 +138,11 @@ pub unsafe fn sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size
 #[inline]
 pub unsafe fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
-    on(fd, || unsafe { scatter(fd, &one(buffer, len), flags) })
+    on(fd, || match unsafe { slice_mut(buffer.cast(), len) } {
+        Ok(into) => io::receive(fd, &mut [into], flags).map(|got| got as ssize_t),
+        // SAFETY: the caller's contract.
+        Err(_) => unsafe { scatter(fd, &[iovec { iov_base: buffer, iov_len: len }], flags) },
+    })
 }
 
 /// Unlike `recv`, it returns at once when asked for nothing.

@@ -218,6 +218,21 @@ impl<S: Shared> End<S> {
         self.size as usize - self.unacknowledged()
     }
 
+    pub fn memory(&self) -> &S {
+        &self.memory
+    }
+
+    /// The word that will show more data, its cursor as of the last look, and where that data will be.
+    pub fn next_data(&self) -> (usize, u32, usize) {
+        let at = self.arrived.wrapping_sub(self.in_base) & (self.size - 1);
+        (self.theirs + SENDING, self.arrived, self.in_ring + at as usize)
+    }
+
+    /// Likewise for room.
+    pub fn next_room(&self) -> (usize, u32, usize) {
+        (self.theirs + READING, self.acknowledged, self.theirs + READING)
+    }
+
     /// A writer is woken when it has this much room.
     pub fn writable_room(&self) -> usize {
         (self.size as usize / 4).max(1)

@@ -12,16 +12,18 @@ use super::{Anchor, Phase, expose};
 use crate::config::settings;
 use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
-use crate::runtime::{Outcome, Stop, progress};
+use crate::runtime::{Outcome, Stop, progress, spin};
 use crate::socket::file_source::{self, FileSource};
 use crate::socket::handle::Handle;
 use crate::socket::io::{conclude, signal_broken_pipe};
 use crate::socket::options::timeout;
 use crate::socket::table::{self, Entry};
 use crate::sys::{Errno, Result, kernel};
-use crate::transport::lane::{Hint, Lane, Path, Way};
+use crate::transport::lane::{Effort, Hint, Lane, Path, Way};
 
 const PROMISE_LIMIT: Duration = Duration::from_secs(1);
+/// A read that empties the lane and gets less than this is keeping pace with small writes.
+const TRICKLE: usize = 8 << 10;
 
 /// How the socket's calls behave, as the kernel last said.
 #[derive(Default)]
@@ -69,14 +71,18 @@ impl Call {
         Self { handle: Handle::new(fd), way, flags, done: 0, has_begun: false }
     }
 
-    /// Calls `attempt` with the count so far and whether to ask the kernel, until it has all that it
+    /// Calls `attempt` with the count so far, until it has all that it
     /// wants. It returns the new count, and whether that is enough.
     #[inline]
-    fn run(mut self, mut attempt: impl FnMut(&Lane, usize, bool) -> Result<(usize, bool)>) -> Outcome<usize> {
+    fn run(mut self, mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>) -> Outcome<usize> {
         let outcome = wait::block(None, |turn| {
             let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
+            let is_first = !self.has_begun;
             let lane = self.lane_of(&anchor)?;
             let timeout = anchor.blocking.timeout(self.way, self.flags);
+            if is_first && self.way == Way::In && timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
+                spin::let_trickle_gather();
+            }
             anchor.prepare(lane, turn);
             // An empty peek would otherwise end every sleep at once.
             let is_peeking = self.flags & MSG_PEEK != 0 && self.done > 0;
@@ -88,7 +94,8 @@ impl Call {
             }
             loop {
                 let asks_kernel = turn.has_slept || (timeout == Some(Duration::ZERO) && self.done == 0);
-                match attempt(lane, self.done, asks_kernel) {
+                let announces = timeout.is_some() || turn.is_before_sleep();
+                match attempt(lane, self.done, Effort { asks_kernel, announces }) {
                     Ok((done, is_enough)) => {
                         let is_stuck = std::mem::replace(&mut self.done, done) == done;
                         if is_enough {
@@ -105,6 +112,9 @@ impl Call {
                         return Err(errno.into());
                     }
                 }
+            }
+            if timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
+                turn.spin_on(|| lane.probe(self.way));
             }
             Ok(Step::Wait { timeout, restarts: timeout.is_none() && self.done == 0 })
         });
@@ -177,25 +187,26 @@ fn await_lane(fd: RawFd) {
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total: usize = data.iter().map(|part| part.len()).sum();
     await_lane(fd);
-    let sent = Call::new(fd, Way::Out, flags).run(|lane, sent, asks_kernel| {
-        lane.send(data, sent, flags, asks_kernel).map(|len| (sent + len, sent + len == total))
+    spin::count_read(false);
+    let sent = Call::new(fd, Way::Out, flags).run(|lane, sent, effort| {
+        lane.send(data, sent, flags, effort).map(|len| (sent + len, sent + len == total))
     });
     signal_broken_pipe(sent, flags)
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     await_lane(fd);
-    let sent = Call::new(fd, Way::Out, 0).run(|lane, sent, asks_kernel| {
+    let sent = Call::new(fd, Way::Out, 0).run(|lane, sent, effort| {
         // Reading even without room is what finds the end of the file, or a bad descriptor.
         let has_room = lane.events(WRITABLE, Hint::Unchanged, false) & WRITABLE != 0;
         let chunk = match file.read(sent, if has_room { file_source::CHUNK } else { 1 }) {
             Err(_) if sent > 0 => return Ok((sent, true)),
             chunk => chunk?,
         };
-        if !has_room && !chunk.is_empty() && (sent > 0 || !asks_kernel) {
+        if !has_room && !chunk.is_empty() && (sent > 0 || !effort.asks_kernel) {
             return Err(Errno::AGAIN);
         }
-        let (sent, is_end) = (sent + lane.send(&[&chunk], 0, 0, asks_kernel)?, chunk.is_empty());
+        let (sent, is_end) = (sent + lane.send(&[&chunk], 0, 0, effort)?, chunk.is_empty());
         file.advance(sent).map(|left| (sent, is_end || left == 0))
     });
     signal_broken_pipe(sent, 0)
@@ -208,20 +219,20 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
     }
     let total: usize = into.iter().map(|part| part.len()).sum();
     let mut is_owed = false;
-    let mut attempt = |lane: &Lane, got: usize, asks_kernel: bool| {
+    let mut attempt = |lane: &Lane, got: usize, effort: Effort| {
         let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
         let len = match total {
-            0 => lane.receive(&mut [&mut [0]], 0, MSG_PEEK, asks_kernel).map(|_| 0),
-            _ => lane.receive(into, skip, flags, asks_kernel),
+            0 => lane.receive(&mut [&mut [0]], 0, MSG_PEEK, effort).map(|_| 0),
+            _ => lane.receive(into, skip, flags, effort),
         };
-        let len = len.inspect_err(|_| is_owed = asks_kernel && lane.has_promised())?;
+        let len = len.inspect_err(|_| is_owed = effort.asks_kernel && lane.has_promised())?;
         let has_ended =
             || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Stirred, false) & READ_ENDED != 0;
         Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
     };
     match Call::new(fd, Way::In, flags).run(&mut attempt) {
         Err(Stop::Fail(Errno::AGAIN)) if is_owed && await_promise(fd) => receive(fd, into, flags),
-        result => result,
+        result => result.inspect(|got| spin::count_read(*got < total.min(TRICKLE))),
     }
 }
 

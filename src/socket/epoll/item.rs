@@ -35,6 +35,8 @@ pub(super) struct ItemState {
     pub(super) token: Option<u64>,
     /// What the kernel reports the token for.
     pub(super) token_events: Events,
+    /// The program has removed it. Its token stays with the kernel, since event loops soon add it again.
+    pub(super) is_parked: bool,
 }
 
 impl Watcher for Item {
@@ -59,7 +61,9 @@ impl Item {
         let is_open = self.target.file().fds.lock().contains(&self.fd);
         // Only the kernel knows whether a one-shot has fired there, so an anchor's moves when it is next armed.
         let must_wait = state.events & ONE_SHOT != 0 && matches!(self.target, Entry::Anchor(_));
-        if is_open && state.backing.is_some() && !must_wait {
+        if is_open && state.backing.is_some() && state.is_parked {
+            let _ = self.place(&set, &mut state, Backing::Library);
+        } else if is_open && state.backing.is_some() && !must_wait {
             let _ = self.place(&set, &mut state, self.target.backing());
         }
     }

@@ -118,7 +118,7 @@ impl Epoll {
 
     pub fn anchors(&self) -> Vec<(RawFd, Arc<Anchor>)> {
         let anchor = |item: &Arc<Item>| match &item.target {
-            Entry::Anchor(anchor) => Some((item.fd, anchor.clone())),
+            Entry::Anchor(anchor) if !item.state.lock().is_parked => Some((item.fd, anchor.clone())),
             _ => None,
         };
         self.items.lock().values().filter_map(anchor).collect()
@@ -151,6 +151,7 @@ impl Epoll {
                 backing: Some(Backing::Library),
                 token: None,
                 token_events: 0,
+                is_parked: false,
             });
             if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
                 self.recall_visitors();
@@ -179,14 +180,19 @@ impl Epoll {
         };
         let mut state = item.state.lock();
         match operation {
-            EPOLL_CTL_ADD => return Err(Errno::EXIST.into()),
+            EPOLL_CTL_ADD if !state.is_parked => return Err(Errno::EXIST.into()),
+            EPOLL_CTL_MOD | EPOLL_CTL_DEL if state.is_parked => return Err(Errno::NOENT.into()),
             EPOLL_CTL_MOD if (events | state.events) & EXCLUSIVE != 0 => return Err(Errno::INVAL.into()),
-            EPOLL_CTL_MOD => {
+            EPOLL_CTL_DEL if matches!(target, Entry::Anchor(_)) && target.backing() == Backing::Both && state.token.is_some() => {
+                state.is_parked = true;
+                item.armed.store(0, SeqCst);
+            }
+            EPOLL_CTL_ADD | EPOLL_CTL_MOD => {
                 let backing = item.target.backing();
                 if state.backing == Some(Backing::Kernel) && backing == Backing::Kernel {
                     self.tell_kernel(operation, fd, events, data)?;
                 }
-                (state.events, state.data) = (events, data);
+                (state.events, state.data, state.is_parked) = (events, data, false);
                 item.arm(events);
                 item.place(self, &mut state, backing)?;
                 item.clone().notify(ANY);

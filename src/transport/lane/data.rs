@@ -7,6 +7,7 @@ use super::{Lane, Path, Way};
 use crate::proto::lane::{Sink, Source, WINDOW};
 use crate::runtime::notify::{ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, URGENT, WRITABLE};
 use crate::status::Reason;
+use crate::sys::shared::Probe;
 use crate::sys::{Errno, Result};
 use crate::transport::Take;
 
@@ -25,24 +26,38 @@ pub enum Hint {
     Unchanged,
 }
 
+/// How far one try at a read or write goes.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    /// A killed peer and a reset show only then.
+    pub asks_kernel: bool,
+    /// A writer that finds the lane full is notified of room.
+    pub announces: bool,
+}
+
 impl Lane {
     /// Takes what it can of `data` after its first `skip` bytes, or gives EAGAIN.
     #[inline]
-    pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, asks_kernel: bool) -> Result<usize> {
-        self.with(|driver| driver.send(data, skip, flags, asks_kernel))
+    pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
+        self.with(|driver| driver.send(data, skip, flags, effort))
     }
 
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
-    /// A killed peer and a reset show only if it `asks_kernel`.
     #[inline]
     pub fn receive(
         &self,
         into: &mut [&mut [u8]],
         skip: usize,
         flags: i32,
-        asks_kernel: bool,
+        effort: Effort,
     ) -> Result<usize> {
-        self.with(|driver| driver.receive(into, skip, flags, asks_kernel))
+        self.with(|driver| driver.receive(into, skip, flags, effort.asks_kernel))
+    }
+
+    /// What to spin on after a try that found no data, or no room.
+    #[inline]
+    pub fn probe(&self, way: Way) -> Option<Probe> {
+        self.driver.lock().link.as_ref()?.probe(way == Way::In)
     }
 
     /// Readiness. With `announces`, a later change is notified.
@@ -123,7 +138,7 @@ impl Driver {
     }
 
     #[inline]
-    fn send(&mut self, data: &[&[u8]], skip: usize, flags: i32, mut asks_kernel: bool) -> Result<usize> {
+    fn send(&mut self, data: &[&[u8]], skip: usize, flags: i32, mut effort: Effort) -> Result<usize> {
         let left = data.iter().map(|part| part.len()).sum::<usize>() - skip;
         loop {
             self.catch_up();
@@ -132,7 +147,10 @@ impl Driver {
             }
             match self.life.sink() {
                 Sink::Lane => {
-                    let sent = self.write(data, skip, left);
+                    let sent = self.write(data, skip);
+                    if sent < left && effort.announces && self.life.sink() == Sink::Lane {
+                        self.block();
+                    }
                     if sent > 0 || left == 0 {
                         return Ok(sent);
                     }
@@ -143,7 +161,7 @@ impl Driver {
                 Sink::Wait => {}
             }
             let before = self.life.sink();
-            if std::mem::take(&mut asks_kernel) {
+            if std::mem::take(&mut effort.asks_kernel) {
                 self.ask_kernel();
             }
             if self.life.sink() == before && before != Sink::Tcp {
@@ -153,7 +171,7 @@ impl Driver {
     }
 
     #[inline]
-    fn write(&mut self, data: &[&[u8]], skip: usize, len: usize) -> usize {
+    fn write(&mut self, data: &[&[u8]], skip: usize) -> usize {
         let limit = self.allowed();
         let sent = self.link.as_mut().map_or(0, |link| link.write(data, skip, limit));
         if let Some((_, allowed)) = &mut self.allowance {
@@ -165,9 +183,6 @@ impl Driver {
         // The reader may have frozen meanwhile, and counts on this call to see it.
         if self.has_news() {
             self.step();
-        }
-        if sent < len && self.life.sink() == Sink::Lane {
-            self.block();
         }
         sent
     }

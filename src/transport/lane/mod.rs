@@ -20,7 +20,7 @@ use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 pub use claim::{Claim, Claims, Use};
-pub use data::Hint;
+pub use data::{Effort, Hint};
 pub use keeper::{answer_claims, for_each};
 pub use path::{Path, prepare};
 pub use traffic::{Traffic, Way};

@@ -1,10 +1,12 @@
 //! A lane's two rings, and its calls to the peer.
 
+use std::sync::Arc;
+
 use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
 use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
 use crate::proto::route::Route;
-use crate::sys::shared::Mapping;
+use crate::sys::shared::{Mapping, Probe};
 use crate::transport::Take;
 use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
@@ -12,14 +14,14 @@ use crate::transport::parts::{window, window_mut};
 pub const MAPPING_LEN: usize = ring::HEADER + 2 * WINDOW;
 
 pub struct ShmLink {
-    end: End<Mapping>,
+    end: End<Arc<Mapping>>,
     seat: Seat,
     their_seat: u16,
 }
 
 impl ShmLink {
     pub fn new(memory: Mapping, is_host: bool, seat: Seat, their_seat: u16) -> Self {
-        Self { end: End::new(memory, is_host, WINDOW), seat, their_seat }
+        Self { end: End::new(Arc::new(memory), is_host, WINDOW), seat, their_seat }
     }
 
     #[inline]
@@ -87,6 +89,11 @@ impl Link for ShmLink {
 
     fn want(&self, data: bool, room: bool) {
         self.end.want(data, room);
+    }
+
+    fn probe(&self, for_data: bool) -> Option<Probe> {
+        let (word, seen, next) = if for_data { self.end.next_data() } else { self.end.next_room() };
+        Some(Probe { memory: self.end.memory().clone(), word, seen, next })
     }
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {

@@ -258,7 +258,7 @@ impl Search {
         {
             return Ok(None);
         }
-        let seat = peers.found(name, Board::new(board, true), port, observer)?;
+        let seat = peers.found(name, Board::new(Arc::new(board), true), port, observer)?;
         Ok(Some(ShmLink::new(memory, true, seat, 0)))
     }
 
@@ -278,7 +278,7 @@ impl Search {
         let seat = match seat.filter(|seat| other_name(seat.peer.name) == reply.board.get()) {
             Some(seat) => seat,
             None => {
-                let board = Board::new(Mapping::adopt(fd(1)?, board::LEN)?, false);
+                let board = Board::new(Arc::new(Mapping::adopt(fd(1)?, board::LEN)?), false);
                 ENGINE.get().peers.found(
                     other_name(reply.new_board.get()),
                     board,

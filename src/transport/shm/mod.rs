@@ -8,6 +8,7 @@ mod meeting;
 mod peer;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, SeqCst};
 use std::time::Instant;
 
@@ -57,7 +58,7 @@ impl Backend for Engine {
     }
 }
 
-impl Shared for Mapping {
+impl Shared for Arc<Mapping> {
     #[inline]
     fn load(&self, word: usize, order: Ordering) -> u64 {
         self.word(word).load(order)

@@ -30,7 +30,7 @@ pub struct Peer {
     /// This side's name for the board. See [`other_name`].
     pub name: u64,
     pub credentials: Credentials,
-    board: Board<Mapping>,
+    board: Board<Arc<Mapping>>,
     port: Port,
     is_gone: AtomicBool,
     seats: Lock<Seats>,
@@ -124,7 +124,7 @@ impl Peers {
     pub fn found(
         &self,
         name: u64,
-        board: Board<Mapping>,
+        board: Board<Arc<Mapping>>,
         port: Port,
         observer: &Weak<dyn Observer>,
     ) -> Result<Seat> {
