@@ -68,4 +68,5 @@ static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
     rsock::hooks::is_active();
+    rsock::hooks::expect_word_of_cancel();
 }

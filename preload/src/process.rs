@@ -41,6 +41,8 @@ wrappers! {
     fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
     fn sigset(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
 
+    fn pthread_cancel(thread: libc::pthread_t) -> c_int = |real| { ours::before_cancel(); real() };
+
     fn setuid(user: uid_t) -> c_int = |real| ours::set_credentials(real);
     fn seteuid(user: uid_t) -> c_int = |real| ours::set_credentials(real);
     fn setreuid(user: uid_t, effective: uid_t) -> c_int = |real| ours::set_credentials(real);

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 const FREE_WRITES: u32 = 3;
 /// A burst is held for this many times the cost of a post, which bounds posting's share of the time.
 const HOLD_FACTOR: u32 = 16;
+/// Within a burst, the clock is read at one write in this many.
+const UNTIMED: u32 = 8;
 /// No write is held longer than this, however slow the device.
 const MAX_HOLD: Duration = Duration::from_millis(1);
 
@@ -17,6 +19,10 @@ const MAX_HOLD: Duration = Duration::from_millis(1);
 pub struct Pacer {
     /// Writes since the program last read from this connection or waited.
     streak: u32,
+    /// Writes that may still join the burst untimed.
+    untimed: u32,
+    /// Writes between two readings of the clock.
+    span: u32,
     post_cost: Duration,
     /// When the last timed post ended, and when the program was last handed back control.
     times: Option<(Instant, Instant)>,
@@ -29,25 +35,32 @@ impl Pacer {
         self.streak > FREE_WRITES
     }
 
+    /// Whether this write joins a burst with no look at the clock.
+    pub fn joins_burst(&mut self) -> bool {
+        self.untimed.checked_sub(1).map(|left| self.untimed = left).is_some()
+    }
+
     /// Whether the write made at `now` belongs to a burst that is still being collected.
     pub fn should_hold(&mut self, now: Instant) -> bool {
         let limit = self.hold_time();
         let Some((posted, returned)) = &mut self.times else { return false };
         let gap = now.saturating_duration_since(std::mem::replace(returned, now));
-        gap < self.post_cost && now.saturating_duration_since(*posted) < limit
+        let holds = gap < self.post_cost * self.span && now.saturating_duration_since(*posted) < limit;
+        self.untimed = if holds && gap * UNTIMED < self.post_cost * self.span { UNTIMED - 1 } else { 0 };
+        self.span = self.untimed + 1;
+        holds
     }
 
     pub fn handle_post(&mut self, start: Instant, end: Instant) {
         // A post that was preempted says little about the next, so the estimate at most doubles.
         let sample = end.saturating_duration_since(start);
         self.post_cost = if self.post_cost.is_zero() { sample } else { sample.min(self.post_cost * 2) };
-        self.times = Some((end, end));
+        (self.times, self.untimed, self.span) = (Some((end, end)), 0, 1);
     }
 
     /// The program has turned to something else; its next write starts afresh.
     pub fn handle_pause(&mut self) {
-        self.streak = 0;
-        self.times = None;
+        (self.streak, self.untimed, self.times) = (0, 0, None);
     }
 
     /// How long a burst is collected.
@@ -66,7 +79,7 @@ mod tests {
         for write in 1..=1000 {
             now += gap;
             let timed = pacer.count_write();
-            if !(timed && pacer.should_hold(now)) {
+            if !(timed && (pacer.joins_burst() || pacer.should_hold(now))) {
                 posts += 1;
                 if timed {
                     pacer.handle_post(now, now + cost);
@@ -85,6 +98,7 @@ mod tests {
     #[test]
     fn a_fast_writer_is_merged() {
         assert_eq!(posts(US, 10 * US, u32::MAX), 10);
+        assert_eq!(posts(US, 50 * US, u32::MAX), 5);
     }
 
     #[test]

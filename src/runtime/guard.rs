@@ -46,6 +46,10 @@ struct Counter(AtomicU32);
 static OCCUPANTS: [Counter; 32] = [const { Counter(AtomicU32::new(0)) }; 32];
 static NEXT_COUNTER: AtomicUsize = AtomicUsize::new(0);
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// No thread has been cancelled, and [`before_cancel`] will say when one is.
+static IS_CANCEL_UNUSED: AtomicBool = AtomicBool::new(false);
+static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
+const CANCEL_UNTOUCHED: i32 = -1;
 
 impl Thread {
     pub fn is_inside(&self) -> bool {
@@ -55,12 +59,19 @@ impl Thread {
     fn step_in(&self) {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
-        self.cancel_state.store(process::disable_cancel(), Relaxed);
+    }
+
+    #[inline]
+    fn bar_cancel(&self) {
+        let state = if IS_CANCEL_UNUSED.load(SeqCst) { CANCEL_UNTOUCHED } else { process::disable_cancel() };
+        self.cancel_state.store(state, Relaxed);
     }
 
     /// Deferred handlers run here, and may never return.
     fn step_out(&self) {
-        process::restore_cancel(self.cancel_state.load(Relaxed));
+        if let state @ 0.. = self.cancel_state.load(Relaxed) {
+            process::restore_cancel(state);
+        }
         compiler_fence(SeqCst);
         self.inside.store(false, Relaxed);
         compiler_fence(SeqCst);
@@ -105,6 +116,7 @@ pub fn run<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
         let errno = sys::errno();
         thread.step_in();
         let counter = thread.occupy();
+        thread.bar_cancel();
         let outcome = catch_unwind(AssertUnwindSafe(operation)).unwrap_or_else(|_| Err(Errno::IO.into()));
         counter.fetch_sub(1, Release);
         sys::set_errno(errno);
@@ -125,6 +137,7 @@ pub fn visit(work: impl FnOnce()) {
 pub fn close(work: impl FnOnce()) {
     THREAD.with(Thread::step_in);
     wait_until(|| !CLOSED.swap(true, SeqCst));
+    THREAD.with(Thread::bar_cancel);
     wait_until(|| OCCUPANTS.iter().all(|counter| counter.0.load(SeqCst) == 0));
     contain(work);
 }
@@ -137,6 +150,27 @@ pub fn reopen(in_child: bool, work: impl FnOnce()) {
     }
     CLOSED.store(false, SeqCst);
     THREAD.with(Thread::step_out);
+}
+
+/// The preload sees every `pthread_cancel`, so until the first one the door need not turn it off.
+pub fn expect_word_of_cancel() {
+    IS_CANCEL_UNUSED.store(!HAS_CANCELLED.load(SeqCst), SeqCst);
+}
+
+/// Waits until every thread inside has cancellation turned off.
+pub fn before_cancel() {
+    if !HAS_CANCELLED.load(SeqCst) && !is_inside() {
+        close(|| IS_CANCEL_UNUSED.store(false, SeqCst));
+        reopen(false, || HAS_CANCELLED.store(true, SeqCst));
+    }
+}
+
+/// A cancellation point.
+#[inline]
+pub fn test_cancel() {
+    if !IS_CANCEL_UNUSED.load(Relaxed) {
+        process::test_cancel();
+    }
 }
 
 fn contain(work: impl FnOnce()) {

@@ -19,7 +19,7 @@ use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
 use super::spin::Spinner;
 use super::{Outcome, Stop, signals};
-use crate::sys::process::{self, ThreadExitHook};
+use crate::sys::process::ThreadExitHook;
 use crate::sys::shared::Probe;
 use crate::sys::{self, Errno, kernel, real};
 
@@ -210,7 +210,7 @@ pub fn block<T>(
     if guard::is_inside() {
         return Err(Stop::Pass);
     }
-    process::test_cancel();
+    guard::test_cancel();
     THREAD.with(|thread| thread.handled.store(0, Relaxed));
     let mut waiting = Waiting {
         deadline: None,

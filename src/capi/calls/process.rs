@@ -6,6 +6,7 @@ use libc::sighandler_t;
 
 use super::finish;
 use crate::config::Transport;
+pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 use crate::runtime::{progress, signals};
 use crate::socket::{self, anchor, lifecycle};
 use crate::sys;

@@ -12,7 +12,7 @@ use super::{Anchor, Phase, expose};
 use crate::config::settings;
 use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
-use crate::runtime::{Outcome, Stop, progress, spin};
+use crate::runtime::{Outcome, Stop, guard, progress, spin};
 use crate::socket::file_source::{self, FileSource};
 use crate::socket::handle::Handle;
 use crate::socket::io::{conclude, signal_broken_pipe};
@@ -186,9 +186,21 @@ fn await_lane(fd: RawFd) {
 #[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total: usize = data.iter().map(|part| part.len()).sum();
-    await_lane(fd);
     spin::count_read(false);
-    let sent = Call::new(fd, Way::Out, flags).run(|lane, sent, effort| {
+    guard::test_cancel();
+    let at_once = guard::run(|| match table::get(fd) {
+        Some(Entry::Anchor(anchor)) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
+            Ok(anchor.managing_lane().map_or(0, |lane| lane.send_at_once(data)))
+        }
+        _ => Ok(0),
+    })?;
+    if at_once == total && total > 0 {
+        return Ok(total);
+    } else if at_once == 0 {
+        await_lane(fd);
+    }
+    let call = Call { done: at_once, has_begun: at_once > 0, ..Call::new(fd, Way::Out, flags) };
+    let sent = call.run(|lane, sent, effort| {
         lane.send(data, sent, flags, effort).map(|len| (sent + len, sent + len == total))
     });
     signal_broken_pipe(sent, flags)

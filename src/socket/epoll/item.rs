@@ -43,6 +43,7 @@ impl Watcher for Item {
     fn notify(self: Arc<Self>, events: Events) {
         if events & self.armed.load(SeqCst) != 0
             && !self.is_kernels.load(SeqCst)
+            && !self.is_queued.load(SeqCst)
             && let Some(set) = self.set.upgrade()
             && !self.is_queued.swap(true, SeqCst)
         {

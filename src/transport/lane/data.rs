@@ -42,6 +42,13 @@ impl Lane {
         self.with(|driver| driver.send(data, skip, flags, effort))
     }
 
+    /// Takes what it can of `data`, if writes go to the lane and nothing else needs doing.
+    #[inline]
+    pub fn send_at_once(&self, data: &[&[u8]]) -> usize {
+        let is_steady = |driver: &Driver| driver.life.sink() == Sink::Lane && !driver.has_news();
+        self.with(|driver| if is_steady(driver) && !driver.wants_to_grant() { driver.write(data, 0) } else { 0 })
+    }
+
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
     pub fn receive(

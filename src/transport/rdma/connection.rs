@@ -192,6 +192,36 @@ impl Connection {
         self.inner.lock().stream.notes()
     }
 
+    #[inline]
+    pub fn send_up_to(&self, data: &[&[u8]], skip: usize, limit: usize) -> (usize, Status) {
+        let mut inner = self.inner.lock();
+        let (was_spent, mut sent) = (inner.is_spent(), 0);
+        'parts: for mut rest in window(data, skip, limit) {
+            while !rest.is_empty() {
+                if inner.stream.unposted() >= MERGE_LIMIT {
+                    inner.transmit(true);
+                }
+                match inner.stream.write(rest) {
+                    0 => break 'parts,
+                    taken => (sent, rest) = (sent + taken, &rest[taken..]),
+                }
+            }
+        }
+        if inner.stream.unposted() > 0 {
+            self.push(&mut inner);
+        }
+        let status = inner.status();
+        inner.is_blocked |= !status.is_writable;
+        self.account(&mut inner, was_spent);
+        // A program that only writes would otherwise never see its completions or the peer's credits.
+        if std::mem::take(&mut inner.should_reap) {
+            drop(inner);
+            progress::attend();
+            self.engine.drive();
+        }
+        (sent, status)
+    }
+
     /// Consumes up to `len` bytes unread.
     pub fn discard(&self, len: usize) -> usize {
         self.update(|inner| inner.stream.consume(len))
@@ -289,6 +319,9 @@ impl Connection {
         if !inner.pacer.count_write() {
             return inner.transmit(true);
         }
+        if inner.is_held && is_small && inner.pacer.joins_burst() {
+            return;
+        }
         let now = Instant::now();
         if (inner.pacer.should_hold(now) || inner.stream.is_congested()) && is_small {
             if !std::mem::replace(&mut inner.is_held, true) {
@@ -376,32 +409,7 @@ fn to_request(post: Post) -> SendRequest {
 
 impl Transport for Connection {
     fn send(&self, data: &[&[u8]], skip: usize) -> (usize, Status) {
-        let mut inner = self.inner.lock();
-        let (was_spent, mut sent) = (inner.is_spent(), 0);
-        'parts: for mut rest in window(data, skip, usize::MAX) {
-            while !rest.is_empty() {
-                if inner.stream.unposted() >= MERGE_LIMIT {
-                    inner.transmit(true);
-                }
-                match inner.stream.write(rest) {
-                    0 => break 'parts,
-                    taken => (sent, rest) = (sent + taken, &rest[taken..]),
-                }
-            }
-        }
-        if inner.stream.unposted() > 0 {
-            self.push(&mut inner);
-        }
-        let status = inner.status();
-        inner.is_blocked |= !status.is_writable;
-        self.account(&mut inner, was_spent);
-        // A program that only writes would otherwise never see its completions or the peer's credits.
-        if std::mem::take(&mut inner.should_reap) {
-            drop(inner);
-            progress::attend();
-            self.engine.drive();
-        }
-        (sent, status)
+        self.send_up_to(data, skip, usize::MAX)
     }
 
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status) {

@@ -294,9 +294,8 @@ impl Link for RdmaLink {
             return 0;
         }
         let room = limit.min(WINDOW - self.kept.len());
-        let parts: smallvec::SmallVec<[&[u8]; 8]> = window(data, skip, room).collect();
-        let sent = self.connection.send(&parts, 0).0;
-        window(&parts, 0, sent).for_each(|part| self.kept.extend(part));
+        let sent = self.connection.send_up_to(data, skip, room).0;
+        window(data, skip, sent).for_each(|part| self.kept.extend(part));
         self.posted = self.posted.wrapping_add(sent as u32);
         self.mine.written = self.posted;
         sent
