@@ -1,26 +1,43 @@
 //! Sockets over RDMA and shared memory, compatible with rdma-core's rsocket in its C API and on the wire.
 //!
-//! This crate builds `librsock.so`, and is the engine inside `librsock_preload.so`.
-//! docs/architecture.md explains the layers; each imports only from those after it in this list:
-//! `capi`, `socket`, `transport`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
+//! - [`net`] has a stream and a listener like std's.
+//! - [`cm`] is the connection manager, for programs with queue pairs of their own.
+//! - [`resolve`] finds paths and the addresses behind GIDs.
+//!
+//! This crate also builds `librsock.so`, and is the engine inside `librsock_preload.so`. docs/architecture.md
+//! explains the layers; each imports only from those after it in this list: `capi` and `net`, `socket`,
+//! `transport`, `resolve`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
 
 #[allow(unsafe_code)]
 mod capi;
-mod cm;
+pub mod cm;
 pub mod config;
+pub mod net;
 mod proto;
+pub mod resolve;
 mod runtime;
 mod socket;
 mod status;
 mod sys;
 mod transport;
 
+pub use proto::route::{Path, Route, RouteError};
+
 /// The fuzz targets.
 #[cfg(fuzzing)]
 #[allow(missing_docs)]
 pub mod fuzz {
     pub use crate::config::fuzz as settings;
-    pub use crate::proto::fuzz::{parsers, ring, stream};
+    pub use crate::proto::fuzz::{acm, netlink, parsers, ring, sdp, stream};
+    pub use crate::resolve::fuzz as acm_files;
+}
+
+/// What the `rsock` command reads from other processes. It is not part of this crate's API.
+#[doc(hidden)]
+pub mod observed {
+    pub use crate::status::{Exposure, Reason, board, tally, text_of};
+    pub use crate::sys::rdmacm::is_present as has_rdma;
+    pub use crate::sys::tcp::byte_counts;
 }
 
 /// What the preload is built from. It is not part of this crate's API.

@@ -52,7 +52,7 @@ wrappers! {
     fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t = |real|
         writing(fd, flags, || ours::send(fd, buffer, len, flags), real);
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        -> ssize_t = |real| writing(fd, flags, || ours::send(fd, buffer, len, flags), real);
+        -> ssize_t = |real| writing(fd, flags, || ours::sendto(fd, buffer, len, flags, to, to_len), real);
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t = |real| {
         ours::before_message(fd, message);
         writing(fd, flags, || ours::sendmsg(fd, message, flags), real)

@@ -25,6 +25,9 @@ wrappers! {
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |real|
         ours::ioctl(fd, request, argument, real).unwrap_or_else(real);
 
+    // The C library makes its ioctl past the hook.
+    fn sockatmark(fd: c_int) -> c_int = |real| ours::sockatmark(fd).unwrap_or_else(real);
+
     // These close descriptors inside the C library, where no hook sees it.
     fn fclose(stream: *mut FILE) -> c_int = |real| { forget(stream); real() };
     fn freopen(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE = |real|

@@ -1,7 +1,13 @@
 //! The C boundary. `calls` translates between C and the socket layer for both libraries, and `rsocket`
-//! exports it under the names of <rdma/rsocket.h>.
+//! exports it under the names of <rdma/rsocket.h>. `cm` and `resolve` export the rest of rsock.h.
+
+#[macro_use]
+mod export;
 
 pub mod calls;
+mod cm;
+mod outcome;
+mod resolve;
 mod rsocket;
 
 #[used]

@@ -2,69 +2,14 @@
 //!
 //! The whole family is defined, so that no call can reach librdmacm with one of our descriptors.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::null;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{
     epoll_event, fd_set, iovec, msghdr, nfds_t, off_t, pollfd, size_t, sockaddr, socklen_t, ssize_t, timeval,
 };
 
 use super::calls::{self, refuse};
-
-const UNKNOWN: usize = usize::MAX;
-
-/// The preload's definition of `name`, if the preload is loaded and is not this very library.
-///
-/// With both libraries in a process, it must be the preload's engine that gets every call.
-fn in_preload(name: &str) -> usize {
-    let library_of = |address: *const c_void| {
-        // SAFETY: all-zero is a valid `Dl_info`, and dladdr only looks the address up.
-        unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            (libc::dladdr(address, &mut info) != 0).then_some(info)
-        }
-    };
-    let errno = crate::sys::errno();
-    // SAFETY: the names are C strings, and RTLD_NOLOAD loads nothing.
-    let found = unsafe {
-        let marker = libc::dlsym(libc::RTLD_DEFAULT, c"rsock_preload_marker".as_ptr());
-        let own = library_of(in_preload as *const c_void).map(|info| info.dli_fbase);
-        library_of(marker).filter(|preload| Some(preload.dli_fbase) != own).and_then(|preload| {
-            let handle = libc::dlopen(preload.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let name = CStr::from_bytes_with_nul(name.as_bytes()).ok().filter(|_| !handle.is_null())?;
-            Some(libc::dlsym(handle, name.as_ptr()).expose_provenance())
-        })
-    };
-    crate::sys::set_errno(errno);
-    found.unwrap_or(0)
-}
-
-/// `fn name(arguments) -> result = ours, else the C library's;`
-macro_rules! api {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $ours:expr, else $otherwise:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
-            // Not a `OnceLock`, which a fork could catch half way.
-            static PRELOAD: AtomicUsize = AtomicUsize::new(UNKNOWN);
-            if PRELOAD.load(Relaxed) == UNKNOWN {
-                PRELOAD.store(in_preload(concat!(stringify!($name), "\0")), Relaxed);
-            }
-            let forward = PRELOAD.load(Relaxed);
-            // SAFETY: the caller keeps the C function's contract, and the preload's has the same type.
-            unsafe {
-                match std::mem::transmute::<usize, Option<unsafe extern "C-unwind" fn($($type),*) -> $result>>(forward) {
-                    Some(function) => function($($arg),*),
-                    None => match $ours {
-                        Some(result) => result,
-                        None => $otherwise,
-                    },
-                }
-            }
-        }
-    )*};
-}
 
 api! {
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int =
@@ -94,7 +39,7 @@ api! {
     fn rsend(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t =
         calls::send(fd, buffer, len, flags), else libc::send(fd, buffer, len, flags);
     fn rsendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        -> ssize_t = calls::send(fd, buffer, len, flags), else libc::sendto(fd, buffer, len, flags, to, to_len);
+        -> ssize_t = calls::sendto(fd, buffer, len, flags, to, to_len), else libc::sendto(fd, buffer, len, flags, to, to_len);
     fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t =
         calls::sendmsg(fd, message, flags), else libc::sendmsg(fd, message, flags);
     fn rwrite(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t =
@@ -124,21 +69,11 @@ api! {
     // Variadic in C. Linux passes such an argument like any other on x86-64 and AArch64.
     fn rfcntl(fd: c_int, command: c_int, argument: usize) -> c_int =
         calls::fcntl(fd, command, || libc::fcntl(fd, command, argument)), else libc::fcntl(fd, command, argument);
-}
 
-// Direct data placement is not supported.
-
-#[unsafe(no_mangle)]
-extern "C" fn riomap(_: c_int, _: *mut c_void, _: size_t, _: c_int, _: c_int, _: off_t) -> off_t {
-    refuse(libc::ENOTSUP)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn riounmap(_: c_int, _: *mut c_void, _: size_t) -> c_int {
-    refuse(libc::ENOTSUP)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn riowrite(_: c_int, _: *const c_void, _: size_t, _: off_t, _: c_int) -> size_t {
-    refuse::<ssize_t>(libc::ENOTSUP) as size_t
+    fn riomap(fd: c_int, buffer: *mut c_void, len: size_t, protection: c_int, _flags: c_int, offset: off_t) -> off_t =
+        calls::iomap(fd, buffer, len, protection, offset), else refuse(libc::EBADF);
+    fn riounmap(fd: c_int, buffer: *mut c_void, len: size_t) -> c_int = calls::iounmap(fd, buffer, len), else refuse(libc::EBADF);
+    // Its result is a size_t in C, of the same bits.
+    fn riowrite(fd: c_int, buffer: *const c_void, len: size_t, offset: off_t, flags: c_int) -> ssize_t =
+        calls::iowrite(fd, buffer, len, offset, flags), else refuse(libc::EBADF);
 }

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use super::Endpoints;
+use super::endpoints::Endpoints;
 use crate::proto::route::Route;
-use crate::sys::rdmacm::{Event, EventKind, Id, QpState};
-use crate::sys::verbs::QueuePair;
+use crate::sys::rdmacm::{Event, EventKind, Id, Parameters, QpState};
+use crate::sys::verbs::Transition;
 use crate::sys::{Errno, Result, to_errno};
 
 /// Long enough for the kernel's three neighbour probes.
@@ -23,9 +23,9 @@ enum State {
 /// What the owner must do next.
 pub enum Progress {
     Wait,
-    /// Make a queue pair on this device, then call `initialise`, post receives, and call `request`.
+    /// Make a queue pair on this device, take it through `first_step`, post receives, and call `request`.
     Routed(Box<Endpoints>),
-    /// Check the peer's private data, then call `establish` or drop the connector.
+    /// Check the peer's private data, take the queue pair through `last_steps` and call `establish`; or drop the connector.
     Replied(Vec<u8>),
 }
 
@@ -34,19 +34,20 @@ pub struct Connector {
     state: State,
     /// Used in place of route resolution, unless it is empty.
     route: Route,
+    asked: Parameters,
 }
 
 impl Connector {
     pub fn start(mut id: Id, peer: SocketAddr, route: Route) -> Result<Self> {
         id.resolve_address(peer, RESOLVE_TIMEOUT_MS)?;
-        Ok(Self { id, state: State::ResolvingAddress, route })
+        Ok(Self { id, state: State::ResolvingAddress, route, asked: Parameters::NO_READS })
     }
 
     /// Starts from any port of a local address.
-    pub fn from_address(mut id: Id, mut local: SocketAddr, peer: SocketAddr) -> Result<Self> {
+    pub fn from_address(mut id: Id, mut local: SocketAddr, peer: SocketAddr, route: Route) -> Result<Self> {
         local.set_port(0);
         id.bind(local)?;
-        Self::start(id, peer, Route::default())
+        Self::start(id, peer, route)
     }
 
     /// An error is the one that `connect` should give.
@@ -81,25 +82,28 @@ impl Connector {
         }
     }
 
-    /// Takes a new queue pair to the state in which receives can be posted.
-    pub fn initialise(&mut self, queue_pair: &QueuePair) -> Result<()> {
-        queue_pair.modify(self.id.transition(QpState::Init)?)
+    fn step(&mut self, state: QpState) -> Result<Transition> {
+        Ok(self.id.transition(state)?.limited(self.asked.responder_resources, self.asked.initiator_depth))
     }
 
-    pub fn request(&mut self, queue_pair: u32, data: &[u8]) -> Result<()> {
-        self.state = State::Requested;
-        self.id.connect(queue_pair, data)
+    /// What takes a new queue pair to the state in which receives can be posted.
+    pub fn first_step(&mut self) -> Result<Transition> {
+        self.step(QpState::Init)
     }
 
-    /// Activates the queue pair and confirms the connection. No further event follows on this side.
-    pub fn establish(&mut self, queue_pair: &QueuePair) -> Result<()> {
-        if self.id.is_iwarp() {
-            return Ok(());
-        }
-        // Only this second `Init` grants the peer write access.
-        for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
-            queue_pair.modify(self.id.transition(state)?)?;
-        }
-        self.id.establish()
+    pub fn request(&mut self, queue_pair: u32, asked: &Parameters, data: &[u8]) -> Result<()> {
+        (self.state, self.asked) = (State::Requested, *asked);
+        self.id.connect(queue_pair, asked, data)
+    }
+
+    /// What activates it after the reply. Only this second INIT grants the peer any access. iWARP needs none.
+    pub fn last_steps(&mut self) -> Result<Vec<Transition>> {
+        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
+        states[..if self.id.is_iwarp() { 0 } else { 3 }].iter().map(|state| self.step(*state)).collect()
+    }
+
+    /// Confirms the connection. No further event follows on this side.
+    pub fn establish(&mut self) -> Result<()> {
+        if self.id.is_iwarp() { Ok(()) } else { self.id.establish() }
     }
 }

@@ -24,7 +24,7 @@ pub struct Endpoints {
 
 impl Endpoints {
     pub fn of(id: &Id) -> Result<Self> {
-        let (local, peer) = (id.local_address(), id.peer_address());
+        let (local, peer) = (id.local_address()?.into(), id.peer_address()?.into());
         let mut endpoints = Self { device: id.device_name()?, local, peer, ..Self::new_zeroed() };
         for (path, record) in endpoints.paths.iter_mut().zip(id.paths()) {
             *path = to_path(record);
@@ -45,9 +45,10 @@ impl Endpoints {
         Route(self.paths.iter().take(self.path_count as usize).copied().collect())
     }
 
-    /// Whether both ends are one port. Unlike the addresses, the peer cannot simply claim this.
-    pub fn is_same_port(&self) -> bool {
-        self.path_count > 0 && self.paths[0].dgid == self.paths[0].sgid
+    /// Whether a listener at this address may take the request. The kernel treats a loopback address like a
+    /// wildcard, and would let the whole fabric in. Unlike its address, the peer cannot simply claim its GID.
+    pub fn may_reach(&self, listener: SocketAddr) -> bool {
+        !listener.ip().is_loopback() || (self.path_count > 0 && self.paths[0].dgid == self.paths[0].sgid)
     }
 }
 

@@ -2,13 +2,13 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Endpoints;
-use crate::sys::Result;
-use crate::sys::rdmacm::{Id, QpState};
-use crate::sys::verbs::{QueuePair, Transition};
+use super::endpoints::Endpoints;
+use crate::sys::rdmacm::{Event, EventKind, Id, Parameters, QpState};
+use crate::sys::verbs::Transition;
+use crate::sys::{Errno, Result};
 
-/// The most private data that a request between IP addresses carries on InfiniBand or RoCE.
-const REQUEST_DATA: usize = 56;
+/// The most private data that a request carries on any fabric, rounded up.
+const REQUEST_DATA: usize = 256;
 
 /// All that it takes to prepare an answer, in plain bytes that can be passed to a worker process.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -25,14 +25,9 @@ impl Offer {
         &self.data[..REQUEST_DATA.min(self.data_len as usize)]
     }
 
-    /// Takes a new queue pair to the state in which receives can be posted.
-    pub fn initialise(&self, queue_pair: &QueuePair) -> Result<()> {
-        queue_pair.modify(self.steps[0])
-    }
-
-    /// Takes it on to the state in which it sends.
-    pub fn activate(&self, queue_pair: &QueuePair) -> Result<()> {
-        self.steps[1..].iter().try_for_each(|step| queue_pair.modify(*step))
+    /// What takes a new queue pair to INIT, where receives are posted, and on to RTR and RTS.
+    pub fn steps(&self, granted: &Parameters) -> [Transition; 3] {
+        self.steps.map(|step| step.limited(granted.responder_resources, granted.initiator_depth))
     }
 }
 
@@ -40,11 +35,15 @@ impl Offer {
 pub struct Request {
     id: Option<Id>,
     pub offer: Offer,
+    pub asked: Parameters,
+    /// The number of the peer's queue pair.
+    pub queue_pair: u32,
 }
 
 impl Request {
     /// `key` is what the connection's events will carry.
-    pub fn new(mut id: Id, key: u64, data: &[u8]) -> Result<Self> {
+    pub fn new(event: Event, key: u64) -> Result<Self> {
+        let Event { kind: EventKind::Request(mut id), data, parameters: asked, queue_pair, .. } = event else { return Err(Errno::INVAL) };
         id.set_key(key);
         let steps =
             [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| id.transition(state));
@@ -56,7 +55,7 @@ impl Request {
             data_len: len as u64,
         };
         offer.data[..len].copy_from_slice(&data[..len]);
-        Ok(Self { id: Some(id), offer })
+        Ok(Self { id: Some(id), offer, asked, queue_pair })
     }
 
     pub fn id_mut(&mut self) -> Option<&mut Id> {
@@ -64,16 +63,22 @@ impl Request {
     }
 
     /// Sends the reply for an activated queue pair. It fails if the peer has given up meanwhile.
-    pub fn accept(mut self, queue_pair: u32, data: &[u8]) -> Result<Id> {
-        let mut id = self.id.take().ok_or(crate::sys::Errno::INVAL)?;
-        id.accept(queue_pair, data).map(|()| id)
+    pub fn accept(mut self, queue_pair: u32, granted: &Parameters, data: &[u8]) -> Result<Id> {
+        let mut id = self.id.take().ok_or(Errno::INVAL)?;
+        let responder_resources = granted.responder_resources.min(self.asked.responder_resources);
+        let initiator_depth = granted.initiator_depth.min(self.asked.initiator_depth);
+        id.accept(queue_pair, &Parameters { responder_resources, initiator_depth, ..*granted }, data).map(|()| id)
+    }
+
+    pub fn reject(mut self, data: &[u8]) -> Result<()> {
+        self.id.take().ok_or(Errno::INVAL)?.reject(data)
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         if let Some(id) = &mut self.id {
-            id.reject();
+            let _ = id.reject(&[]);
         }
     }
 }

@@ -1,20 +1,31 @@
-//! Settings, read once from the environment. docs/usage.md lists them.
+//! Settings, read once: stock's files, the system's file, the user's, and then the environment.
+//! docs/settings.md lists them.
 
+mod fields;
+mod file;
 mod key;
+mod rule;
+mod stock;
 mod subnet;
+#[cfg(test)]
+mod tests;
+mod transport;
 
 use std::ffi::OsString;
 use std::fmt;
 use std::io::ErrorKind;
 use std::net::IpAddr;
-use std::path::PathBuf;
-use std::str::FromStr;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::sys::process;
+use fields::{FIELDS, Field};
+pub use file::read_text;
 pub use key::Key;
+pub use rule::{PathPolicy, Rule};
 pub use subnet::Subnet;
+pub use transport::Transport;
 
 /// The variable that names the transport.
 pub const TRANSPORT_VARIABLE: &str = "RSOCK_TRANSPORT";
@@ -27,63 +38,14 @@ pub const KEY_VARIABLE: &str = "RSOCK_KEY_FILE";
 /// The variable that says how busy a connection must be to get a lane.
 pub const UPGRADE_VARIABLE: &str = "RSOCK_UPGRADE_AFTER";
 
-/// How a preloaded program's TCP sockets are carried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    /// TCP, and then a lane: shared memory on one host, and otherwise RDMA.
-    Auto,
-    /// TCP, and then a shared-memory lane.
-    Shm,
-    /// TCP, and then an RDMA lane.
-    Rdma,
-    /// Native RDMA connections in rsocket's wire format, and TCP where that fails.
-    Rsocket,
-    /// Kernel TCP, untouched.
-    Tcp,
-}
-
-impl Transport {
-    /// Every transport.
-    pub const ALL: &[Self] = &[Self::Auto, Self::Shm, Self::Rdma, Self::Rsocket, Self::Tcp];
-
-    /// Whether its connections are TCP connections with a lane beside them.
-    pub const fn is_anchored(self) -> bool {
-        matches!(self, Self::Auto | Self::Shm | Self::Rdma)
-    }
-
-    /// The name that settings use.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Shm => "shm",
-            Self::Rdma => "rdma",
-            Self::Rsocket => "rsocket",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Transport {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let named = |transport: &&Self| transport.name().eq_ignore_ascii_case(text);
-        Self::ALL.iter().find(named).copied().ok_or("expected auto, shm, rdma, rsocket or tcp")
-    }
-}
+/// The variable that names a file to read in place of the user's.
+pub const CONFIG_VARIABLE: &str = "RSOCK_CONFIG";
 
 /// The settings of one process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// What the preload does with TCP sockets.
+    /// What the preload does with TCP sockets for which there is no rule.
     pub transport: Transport,
     /// Report each busy connection that stays on TCP; on a native transport, fail it.
     pub strict: bool,
@@ -99,19 +61,81 @@ pub struct Settings {
     pub trusted: Vec<Subnet>,
     /// `None` if there is no home folder to keep it in.
     pub key_file: Option<PathBuf>,
+    /// The first that matches and has something to say counts. The user's come before the system's.
+    pub rules: Vec<Rule>,
+    /// The files that were read.
+    pub files: Vec<PathBuf>,
+    pub(crate) sizes: Sizes,
+    /// Stock's scheme for servers that accept and then fork.
+    pub(crate) fork_scheme: bool,
+    filters: Vec<stock::Filter>,
+    origins: Vec<(&'static str, Origin)>,
 }
 
-/// A variable whose value makes no sense.
+/// What a native connection starts with, unless the program says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sizes {
+    pub send_queue: u16,
+    pub receive_queue: u16,
+    pub inline: u16,
+    pub iomap_size: u16,
+    /// Bytes that the send ring and the receive buffers may each grow to. They are pinned.
+    pub send_buffer: usize,
+    pub receive_buffer: usize,
+}
+
+impl Sizes {
+    pub const DEFAULT: Self = Self {
+        send_queue: 384,
+        receive_queue: 384,
+        inline: 64,
+        iomap_size: 0,
+        send_buffer: 256 << 10,
+        receive_buffer: 1 << 20,
+    };
+    pub const MAX_QUEUE: u32 = 65534;
+    pub const MAX_BUFFER: usize = 64 << 20;
+}
+
+/// Where a value came from.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct BadSetting {
-    name: &'static str,
-    value: OsString,
-    problem: &'static str,
+#[non_exhaustive]
+pub enum Origin {
+    /// Nothing set it.
+    Default,
+    /// A file, and a line counted from 1.
+    File(PathBuf, usize),
+    /// The environment.
+    Variable(&'static str),
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::File(path, line) => write!(f, "{}:{line}", path.to_string_lossy().escape_debug()),
+            Self::Variable(name) => f.write_str(name),
+        }
+    }
+}
+
+/// A setting that makes no sense. Its message is one line, and says where the setting is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadSetting(String);
+
+impl BadSetting {
+    fn new(origin: &Origin, key: &str, value: &str, problem: &str) -> Self {
+        let value: String = value.chars().take(80).collect();
+        Self(match origin {
+            Origin::Variable(name) => format!("{name}={value:?}: {problem}"),
+            _ => format!("{origin}: {} = {value:?}: {problem}", key.escape_debug()),
+        })
+    }
 }
 
 impl fmt::Display for BadSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={:?}: {}", self.name, self.value, self.problem)
+        f.write_str(&self.0)
     }
 }
 
@@ -127,59 +151,72 @@ impl Settings {
         upgrade_after: 32,
         trusted: Vec::new(),
         key_file: None,
+        rules: Vec::new(),
+        files: Vec::new(),
+        sizes: Sizes::DEFAULT,
+        fork_scheme: false,
+        filters: Vec::new(),
+        origins: Vec::new(),
     };
 
-    /// Reads the settings through `variable`. One that is unset or empty keeps its default.
+    /// Reads the files, and the environment through `variable`. One that is empty counts as unset.
     pub fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Self, BadSetting> {
-        fn set<T>(
-            field: &mut T,
-            (name, value): (&'static str, Option<OsString>),
-            parse: impl Fn(&str) -> Result<T, &'static str>,
-        ) -> Result<(), BadSetting> {
-            let value = value.unwrap_or_default();
-            match value.to_string_lossy().trim() {
-                "" => {}
-                text => {
-                    *field =
-                        parse(text).map_err(|problem| BadSetting { name, value: value.clone(), problem })?
-                }
+        Self::read_under(Path::new("/"), variable)
+    }
+
+    /// The same for a process that has another root.
+    pub fn read_under(root: &Path, variable: impl Fn(&str) -> Option<OsString>) -> Result<Self, BadSetting> {
+        let variable = |name: &str| variable(name).filter(|value| !value.to_string_lossy().trim().is_empty());
+        let path = |name| variable(name).map(PathBuf::from);
+        let rooted = |path: PathBuf| path.strip_prefix("/").map_or(path.clone(), |rest| root.join(rest));
+        let folder = path("XDG_CONFIG_HOME").filter(|path| path.is_absolute());
+        let (home, mut all) = (path("HOME"), Self::DEFAULT);
+        let folder = folder.or_else(|| Some(home.as_ref()?.join(".config"))).map(|path| path.join("rsock"));
+        all.key_file = folder.as_ref().map(|folder| folder.join("key"));
+
+        stock::read_files(&mut all, &root.join("etc/rdma/rsocket"));
+        file::read(&mut all, &root.join("etc/rsock/config.toml"), home.as_deref(), &[ErrorKind::NotFound])?;
+        // A server that has changed its user often keeps the home of the one that started it.
+        let absent = [ErrorKind::NotFound, ErrorKind::NotADirectory, ErrorKind::PermissionDenied];
+        match (path(CONFIG_VARIABLE), folder) {
+            (Some(named), _) => file::read(&mut all, &rooted(named), home.as_deref(), &[])?,
+            (None, Some(folder)) => {
+                file::read(&mut all, &rooted(folder.join("config.toml")), home.as_deref(), &absent)?
             }
-            Ok(())
+            (None, None) => {}
         }
-        let (mut all, get) = (Self::DEFAULT, |name| (name, variable(name)));
-        set(&mut all.transport, get(TRANSPORT_VARIABLE), str::parse)?;
-        set(&mut all.strict, get(STRICT_VARIABLE), switch)?;
-        set(&mut all.log, get("RSOCK_LOG"), switch)?;
-        set(&mut all.spin, get("RSOCK_SPIN_US"), |text| number(text).map(Duration::from_micros))?;
-        set(&mut all.connect_timeout, get("RSOCK_CONNECT_TIMEOUT_MS"), |text| {
-            number(text).map(Duration::from_millis)
-        })?;
-        set(&mut all.upgrade_after, get(UPGRADE_VARIABLE), number)?;
-        set(&mut all.trusted, get(TRUST_VARIABLE), |text| {
-            text.split([',', ' ', '\t']).filter(|word| !word.is_empty()).map(str::parse).collect()
-        })?;
-        let path = |name| variable(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let folder = || path("XDG_CONFIG_HOME").filter(|path| path.is_absolute());
-        let folder = || folder().or_else(|| Some(path("HOME")?.join(".config")));
-        all.key_file = path(KEY_VARIABLE).or_else(|| Some(folder()?.join("rsock/key")));
+        stock::read_variables(&mut all, variable);
+        for field in FIELDS {
+            if let Some(value) = variable(field.variable) {
+                all.set(field, value.to_string_lossy().trim(), Origin::Variable(field.variable))?;
+            }
+        }
+        // It need not be text.
+        all.key_file = path(KEY_VARIABLE).or(all.key_file);
+        if variable(TRANSPORT_VARIABLE).is_some() {
+            let keeps_udp = all.transport != Transport::Tcp;
+            all.rules.iter_mut().filter(|rule| !(rule.is_udp && keeps_udp)).for_each(|rule| rule.transport = None);
+        }
         Ok(all)
+    }
+
+    fn set(&mut self, field: &Field, value: &str, origin: Origin) -> Result<(), BadSetting> {
+        (field.set)(self, value).map_err(|problem| BadSetting::new(&origin, field.key, value, problem))?;
+        self.origins.push((field.key, origin));
+        Ok(())
+    }
+
+    /// Each setting's key, its value, and where that came from.
+    pub fn listing(&self) -> impl Iterator<Item = (&'static str, String, Origin)> {
+        FIELDS.iter().map(|field| {
+            let origin = self.origins.iter().rfind(|(key, _)| *key == field.key);
+            (field.key, (field.show)(self), origin.map_or(Origin::Default, |(_, origin)| origin.clone()))
+        })
     }
 
     pub(crate) fn trusts(&self, peer: IpAddr) -> bool {
         self.trusted.iter().any(|subnet| subnet.contains(peer))
     }
-}
-
-fn switch(text: &str) -> Result<bool, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("expected 1 or 0"),
-    }
-}
-
-fn number(text: &str) -> Result<u64, &'static str> {
-    text.parse().ok().filter(|number| *number <= 1_000_000).ok_or("expected a whole number up to 1000000")
 }
 
 /// This process's settings. After a mistake in them, the program runs on TCP.
@@ -190,10 +227,10 @@ pub(crate) fn settings() -> &'static Settings {
         let is_stock =
             |name: &str| name == TRANSPORT_VARIABLE && process::library_name().starts_with(b"librspreload.");
         let variable = |name: &str| {
-            let value = std::env::var_os(name).filter(|value| !value.is_empty());
+            let value = std::env::var_os(name).filter(|value| !value.is_empty() && !process::is_privileged());
             value.or_else(|| is_stock(name).then(|| Transport::Rsocket.name().into()))
         };
-        Settings::read(variable).unwrap_or_else(|mistake| {
+        Settings::read(variable).map(|all| all.for_program(&process::program_name())).unwrap_or_else(|mistake| {
             crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
             Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
         })
@@ -217,58 +254,16 @@ pub(crate) fn site_key() -> Option<&'static Key> {
     KEY.get_or_init(read).as_ref()
 }
 
-/// Takes any bytes for every variable, a key file and a socket address.
-#[cfg(fuzzing)]
+/// Takes any bytes for every variable, each kind of file and a socket address.
+#[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {
-    let values =
-        bytes.split(|byte| *byte == 0).map(|value| std::os::unix::ffi::OsStringExt::from_vec(value.to_vec()));
-    let values: Vec<OsString> = values.collect();
-    if let Err(mistake) = Settings::read(|name| values.get(name.len() % 11).cloned()) {
-        assert!(!mistake.to_string().contains(['\n', '\x1b']));
+    let (text, mut all) = (String::from_utf8_lossy(bytes), Settings::DEFAULT);
+    let values = FIELDS.iter().zip(text.split('\0'));
+    let mistakes: Vec<_> = values.map(|(field, value)| all.set(field, value, Origin::Variable(field.variable))).collect();
+    for mistake in mistakes.into_iter().chain([file::parse(&mut all, &text, Path::new("/f"), None)]) {
+        assert!(!mistake.is_err_and(|mistake| mistake.0.contains(['\n', '\x1b'])));
     }
-    let _ = (Key::parse(bytes), crate::sys::sockaddr::parse(bytes));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn read(pairs: &[(&str, &str)]) -> Result<Settings, String> {
-        Settings::read(|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
-            .map_err(|mistake| mistake.to_string())
-    }
-
-    #[test]
-    fn case_and_blanks_do_not_matter() {
-        let settings = read(&[("RSOCK_TRANSPORT", " TCP\r"), ("RSOCK_STRICT", "Yes"), ("RSOCK_LOG", "")]);
-        assert_eq!(settings, Ok(Settings { transport: Transport::Tcp, strict: true, ..Settings::DEFAULT }));
-        assert_eq!(read(&[("RSOCK_SPIN_US", "0")]).unwrap().spin, Duration::ZERO);
-    }
-
-    #[test]
-    fn the_key_is_in_the_config_folder_unless_it_is_named() {
-        let places = [("RSOCK_KEY_FILE", "/k"), ("XDG_CONFIG_HOME", "/x"), ("HOME", "/h")];
-        let found = [0, 1, 2, 3].map(|first| read(&places[first..]).unwrap().key_file);
-        let expected = [Some("/k"), Some("/x/rsock/key"), Some("/h/.config/rsock/key"), None];
-        assert_eq!(found, expected.map(|path| path.map(PathBuf::from)));
-    }
-
-    #[test]
-    fn trust_is_a_list() {
-        let settings = read(&[("RSOCK_TRUST", "192.0.2.0/24, 2001:db8::/32,")]).unwrap();
-        let trusts = |ip: &str| settings.trusts(ip.parse().unwrap());
-        assert_eq!(["192.0.2.7", "2001:db8::7", "192.0.3.7"].map(trusts), [true, true, false]);
-    }
-
-    #[test]
-    fn a_mistake_names_its_variable_and_stays_text() {
-        assert_eq!(
-            read(&[("RSOCK_TRANSPORT", "a\n\x1b")]),
-            Err(r#"RSOCK_TRANSPORT="a\n\u{1b}": expected auto, shm, rdma, rsocket or tcp"#.into())
-        );
-        for value in ["-1", "1e3", "1000001"] {
-            assert!(read(&[("RSOCK_CONNECT_TIMEOUT_MS", value)]).unwrap_err().contains("whole number"));
-        }
-    }
+    all.filters = stock::parse_filters(&text, Path::new("/f"));
+    let _ = (all.for_program(&text), Key::parse(bytes), crate::sys::sockaddr::parse(bytes));
 }

@@ -20,6 +20,11 @@ fn bits(address: IpAddr) -> (u128, u32) {
 }
 
 impl Subnet {
+    /// Every address of this one's family.
+    pub(super) fn family_of(address: IpAddr) -> Self {
+        Self { address, length: 0 }
+    }
+
     /// Whether the address, which may be v4-mapped, is in the range.
     pub fn contains(&self, address: IpAddr) -> bool {
         let (own, other) = (bits(self.address), bits(address.to_canonical()));

@@ -2,9 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+pub mod acm;
+pub mod datagram;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod lane;
+pub mod netlink;
 pub mod pacer;
+pub mod queue;
 pub mod route;
 pub mod rsocket;
+pub mod sdp;

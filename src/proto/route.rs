@@ -15,6 +15,7 @@ pub const EXACTLY: u8 = 0x80;
 /// One `struct ibv_path_data`. Only `flags` is in host order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
+#[allow(missing_docs)]
 pub struct Path {
     pub flags: native_endian::U32,
     pub reserved: [u8; 4],
@@ -38,6 +39,16 @@ pub struct Path {
 }
 
 impl Path {
+    /// The flow label.
+    pub fn flow_label(&self) -> u32 {
+        self.flow_label_hop_limit.get() >> 8 & 0xF_FFFF
+    }
+
+    /// The hop limit.
+    pub fn hop_limit(&self) -> u8 {
+        self.flow_label_hop_limit.get() as u8
+    }
+
     /// The path MTU in bytes, if its code is one of the five defined.
     pub fn mtu_bytes(&self) -> Option<u32> {
         let code = self.mtu & 0x3F;
@@ -74,6 +85,7 @@ impl Route {
         Ok(Self(paths.to_vec()))
     }
 
+    /// The value for `RDMA_ROUTE`.
     pub fn as_bytes(&self) -> &[u8] {
         self.0.as_bytes()
     }

@@ -125,6 +125,42 @@ pub fn run<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     })
 }
 
+/// [`run`], for work that is ours to do wherever the thread is.
+pub fn within<T>(operation: impl FnOnce() -> sys::Result<T>) -> sys::Result<T> {
+    if is_inside() {
+        return operation();
+    }
+    run(|| Ok(operation()?)).map_err(|stop| if let Stop::Fail(errno) = stop { errno } else { Errno::IO })
+}
+
+/// Whether a signal handler or a fork is waiting for this thread to leave.
+pub fn is_awaited() -> bool {
+    CLOSED.load(Relaxed) || THREAD.with(|thread| thread.deferred.load(Relaxed)) != 0
+}
+
+/// A value that takes the library's locks when it is dropped, and that a program may drop anywhere.
+pub struct Guarded<T>(Option<T>);
+
+impl<T> Guarded<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T> std::ops::Deref for Guarded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only the drop takes it")
+    }
+}
+
+impl<T> Drop for Guarded<T> {
+    fn drop(&mut self) {
+        let _ = within(|| Ok(self.0.take().map(drop)));
+    }
+}
+
 /// [`run`], for work that has no result.
 pub fn visit(work: impl FnOnce()) {
     let _ = run(|| {

@@ -1,5 +1,6 @@
 //! Living inside another program: entering the library, waiting, signals and the progress thread.
 
+pub mod callback;
 pub mod guard;
 pub mod notify;
 pub mod progress;

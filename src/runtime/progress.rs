@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use libc::{POLLIN, pollfd};
 use smallvec::SmallVec;
 
-use super::guard;
+use super::{callback, guard};
 use super::notify::Waker;
 use crate::sys::kernel::{self, Bell};
 use crate::sys::process::{self, PerProcess, ThreadExitHook};
-use crate::sys::{Errno, Lock, Result, real, signal};
+use crate::sys::{Lock, Result, real};
 
 /// How often the progress thread checks that a busy program is still calling in.
 const TICK: Duration = Duration::from_millis(20);
@@ -56,6 +56,7 @@ pub trait Backend: Sync {
 /// Back ends are called in this order, so that lanes act on what the others have just found.
 #[derive(Clone, Copy)]
 pub enum Place {
+    Resolve,
     Rdma,
     Shm,
     Lanes,
@@ -71,7 +72,7 @@ struct Sleepers {
 
 #[derive(Default)]
 struct Progress {
-    backends: [OnceLock<&'static dyn Backend>; 3],
+    backends: [OnceLock<&'static dyn Backend>; 4],
     bell: OnceLock<Bell>,
     /// It returns its id in the kernel.
     thread: Lock<Option<JoinHandle<i32>>>,
@@ -108,12 +109,8 @@ impl Progress {
         if self.bell.get().is_none() {
             let _ = self.bell.set(Bell::new()?);
         }
-        // The thread inherits the mask, and so never takes a signal meant for the program.
-        let mask = signal::block(!0);
         let builder = std::thread::Builder::new().name("rsock".into()).stack_size(256 << 10);
-        let spawned = builder.spawn(move || Worker::new(self).run());
-        signal::set_mask(mask);
-        *thread = Some(spawned.map_err(|_| Errno::NOMEM)?);
+        *thread = Some(callback::spawn(builder, move || Worker::new(self).run())?);
         Ok(())
     }
 

@@ -1,20 +1,21 @@
 //! `bind`, `connect`, `shutdown` and a socket's names.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::handle::Handle;
-use super::stream::Stream;
+use super::stream::{Stream, UrgentSignal};
 use super::table::{self, Kind};
-use super::{Control, Mode, Policy, Socket, anchor, kernel_name, lifecycle};
+use super::{Control, Mode, Policy, Socket, anchor, datagram, lifecycle, plan, report};
 use crate::config::settings;
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::{self, Reason};
+use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, kernel, sockaddr, tcp};
-use crate::transport::Transport;
+use crate::transport::{Protocol, Transport};
 use crate::transport::rdma::{self, Dial, Local, Reservation, Target};
 
 /// A connect in progress.
@@ -32,11 +33,15 @@ pub(super) struct Attempt {
 impl Socket {
     /// The address from the program's bytes, if it is one that this socket's family takes.
     fn own_family(&self, address: &[u8]) -> Option<SocketAddr> {
-        sockaddr::parse(address).ok().filter(|address| address.is_ipv6() == self.is_v6)
+        sockaddr::parse(address).ok().filter(|address| Family::of(*address) == self.family)
     }
 
     fn bound_address(&self, fd: RawFd, control: &Control) -> Result<SocketAddr> {
-        control.reservation.as_ref().map_or_else(|| kernel_name(fd), |reservation| Ok(reservation.address))
+        match &control.reservation {
+            Some(reservation) => Ok(reservation.address),
+            None if self.family == Family::Ib => Ok(sockaddr::of_gid([0; 16], 0, 0xFFFF)),
+            None => sockaddr::name_of(fd),
+        }
     }
 
     pub(super) fn local(&self, fd: RawFd, control: &Control) -> Result<Local> {
@@ -45,13 +50,15 @@ impl Socket {
 
     fn local_at(&self, fd: RawFd, address: SocketAddr) -> Local {
         let is_on = |level, name| kernel::get_int(fd, level, name).is_ok_and(|value| value != 0);
+        let options = self.options.lock();
         Local {
             address: sockaddr::unmapped(address),
             // Under the preload, the kernel's TCP bind has already said who may have the port.
             reuse_address: address.port() != 0
                 && (self.policy != Policy::Api || is_on(libc::SOL_SOCKET, libc::SO_REUSEADDR)),
-            v6_only: self.is_v6 && is_on(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY),
-            type_of_service: self.options.lock().type_of_service,
+            v6_only: self.is_v6() && is_on(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY),
+            type_of_service: options.type_of_service,
+            protocol: options.tuning.protocol,
         }
     }
 
@@ -76,7 +83,8 @@ impl Socket {
     /// `Err(Pass)` once the socket has been left to TCP.
     fn start_connect(self: &Arc<Self>, fd: RawFd, address: &[u8], control: &mut Control) -> Outcome<()> {
         // The kernel gives the right error for a bad address, and connects nothing.
-        let peer = self.own_family(address).ok_or(Stop::Pass)?;
+        let wrong = if self.family == Family::Ib { Errno::AFNOSUPPORT.into() } else { Stop::Pass };
+        let peer = self.own_family(address).ok_or(wrong)?;
         if !Self::is_unused_in_kernel(fd) {
             self.set_mode(Mode::Tcp);
             return Err(Stop::Pass);
@@ -91,7 +99,7 @@ impl Socket {
             Err(objection) => objection,
         };
         status::log(format_args!("connect to {peer}: tcp ({reason})"));
-        self.set_mode(Mode::Tcp);
+        self.leave_to_tcp(fd, Some(peer), reason);
         Err(Stop::Pass)
     }
 
@@ -139,7 +147,7 @@ impl Socket {
         control.attempt.take().inspect(|_| lifecycle::note_settled(self))
     }
 
-    fn finish_connect(&self, identity: &Arc<()>, outcome: Result<Arc<dyn Transport>>) {
+    fn finish_connect(self: &Arc<Self>, identity: &Arc<()>, outcome: Result<Arc<dyn Transport>>) {
         let mut control = self.control.lock();
         let is_current =
             control.attempt.as_ref().is_some_and(|attempt| Arc::ptr_eq(&attempt.identity, identity));
@@ -151,13 +159,14 @@ impl Socket {
         drop(dial);
         match outcome {
             Ok(transport) => {
-                status::log(format_args!("connect to {peer}: rsocket"));
+                status::log(format_args!("connect to {peer}: {}", transport.description().tuning.protocol.transport()));
+                self.file.fds.lock().first().into_iter().for_each(|fd| report::show(*fd, &*transport));
                 self.attach(transport, false);
             }
             Err(errno) if self.policy == Policy::Fallback => {
                 status::log(format_args!("connect to {peer}: tcp ({})", Reason::from(errno)));
                 match self.connect_in_kernel(peer, is_named.then_some(local.port())) {
-                    Ok(()) | Err(Errno::INPROGRESS) => self.set_mode(Mode::Tcp),
+                    Ok(fd) => self.leave_to_tcp(fd, Some(peer), errno.into()),
                     Err(errno) => self.fail(errno),
                 }
             }
@@ -166,26 +175,31 @@ impl Socket {
     }
 
     /// Starts a TCP connect on the program's own socket, which keeps its bind and its options.
-    fn connect_in_kernel(&self, peer: SocketAddr, port: Option<u16>) -> Result<()> {
+    fn connect_in_kernel(&self, peer: SocketAddr, port: Option<u16>) -> Result<RawFd> {
         let fds = self.file.fds.lock();
         let fd = *fds.first().ok_or(Errno::BADF)?;
         if let Some(port) = port {
-            let _ = rustix::net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6, port));
+            let _ = rustix::net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6(), port));
         }
         let was_nonblocking = kernel::is_nonblocking(fd)?;
         kernel::set_nonblocking(fd, true)?;
         let started = rustix::net::connect(kernel::borrow(fd), &peer);
-        kernel::set_nonblocking(fd, was_nonblocking).and(started)
+        kernel::set_nonblocking(fd, was_nonblocking)?;
+        started.or_else(|errno| if errno == Errno::INPROGRESS { Ok(()) } else { Err(errno) }).map(|()| fd)
     }
 
-    pub(super) fn attach(&self, transport: Arc<dyn Transport>, was_accepted: bool) {
-        let keepalive = {
+    pub(super) fn attach(self: &Arc<Self>, transport: Arc<dyn Transport>, was_accepted: bool) {
+        let (keepalive, is_urgent_inline) = {
             let mut options = self.options.lock();
             options.route = Default::default();
-            options.keepalive
+            (options.keepalive, options.is_urgent_inline)
         };
         if keepalive.is_some() {
             transport.set_keepalive(keepalive);
+        }
+        if transport.description().tuning.protocol == Protocol::Sdp {
+            transport.set_urgent_inline(is_urgent_inline);
+            transport.source().subscribe(Arc::new(UrgentSignal(Arc::downgrade(self))));
         }
         let _ = self.stream.set(Stream::new(transport, was_accepted));
         self.set_mode(Mode::Connected);
@@ -214,6 +228,9 @@ impl Socket {
 
 /// Only a socket of the C API binds through us. A preloaded one takes a TCP port from the kernel.
 pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
+    if table::kind(fd) == Kind::Datagram {
+        return datagram::bind(fd, address);
+    }
     guard::run(|| {
         let socket = table::socket(fd)?;
         let mut control = socket.control.lock();
@@ -233,6 +250,11 @@ pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
 
 pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
     let is_dissolving = sockaddr::family(address) == Some(libc::AF_UNSPEC);
+    match table::kind(fd) {
+        Kind::Datagram => return datagram::connect(fd, address),
+        Kind::Native => plan::choose(fd, true, || sockaddr::parse(address).ok()),
+        _ => {}
+    }
     if table::kind(fd) != Kind::Native {
         is_dissolving.then(|| anchor::dissolve(fd));
         return Err(Stop::Pass);
@@ -317,28 +339,14 @@ pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
             stream.transport.description().local
         } else if let Some(attempt) = &mut control.attempt {
             attempt.is_named = true;
-            source_for(attempt.local, sockaddr::unmapped(attempt.peer))
+            sockaddr::source_for(attempt.local, sockaddr::unmapped(attempt.peer))
         } else if let Some(listener) = socket.listener() {
             listener.local.address
         } else {
-            control.reservation.as_ref().ok_or(Stop::Pass)?.address
+            (control.reservation.is_some() || socket.family == Family::Ib).then(|| socket.bound_address(fd, &control)).ok_or(Stop::Pass)??
         };
-        Ok(sockaddr::as_seen_by(socket.is_v6, address))
+        Ok(sockaddr::as_seen_by(socket.is_v6(), address))
     })
-}
-
-/// Fills in a wildcard with the address that routing picks. Connecting a UDP socket sends nothing.
-fn source_for(mut local: SocketAddr, peer: SocketAddr) -> SocketAddr {
-    let probe = || {
-        let socket = UdpSocket::bind(sockaddr::wildcard(peer.is_ipv6(), 0))?;
-        socket.connect(peer).and_then(|()| socket.local_addr())
-    };
-    if local.ip().is_unspecified()
-        && let Ok(routed) = probe()
-    {
-        local.set_ip(routed.ip());
-    }
-    local
 }
 
 /// `getpeername`. Without a connection the kernel's socket gives the right error.
@@ -349,6 +357,6 @@ pub fn peer_name(fd: RawFd) -> Outcome<SocketAddr> {
         if stream.transport.is_here() && stream.is_over(&stream.transport.status()) {
             return Err(Errno::NOTCONN.into());
         }
-        Ok(sockaddr::as_seen_by(socket.is_v6, stream.transport.description().peer))
+        Ok(sockaddr::as_seen_by(socket.is_v6(), stream.transport.description().peer))
     })
 }

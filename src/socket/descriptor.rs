@@ -65,6 +65,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     if target == Some(old) {
         return Err(Stop::Pass);
     }
+    super::fork_scheme::before_use(old);
     let new = run_as_owner(|| {
         if is_own(old) {
             return Err(Errno::BADF.into());

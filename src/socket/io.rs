@@ -13,14 +13,17 @@ use super::handle::Handle;
 use super::options::Options;
 use super::stream::Stream;
 use super::table::{self, Kind};
-use super::{Mode, Policy, Socket, anchor, lifecycle};
+use super::{Mode, Policy, Socket, anchor, datagram, fork_scheme, lifecycle};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, progress};
 use crate::sys::{Errno, Result, signal};
-use crate::transport::{Peer, Status, Take};
+use crate::transport::parts::window;
+use crate::transport::{Peer, Protocol, Status, Take};
 
 /// The most that a write to a closed peer appears to send, as if into the kernel's send buffer.
 const BOUNCE_LIMIT: usize = 64 << 10;
+/// A shorter write is not worth offering as a loan.
+const LARGE: usize = 64 << 10;
 
 enum Ready<'a> {
     Stream(&'a Stream),
@@ -43,7 +46,7 @@ impl Socket {
         }
     }
 
-    fn wait<T>(&self, flags: i32, done: usize, timeout: fn(&Options) -> Option<Duration>) -> Step<T> {
+    pub(super) fn wait<T>(&self, flags: i32, done: usize, timeout: fn(&Options) -> Option<Duration>) -> Step<T> {
         let is_nonblocking = flags & MSG_DONTWAIT != 0 || self.is_nonblocking.load(Relaxed);
         let timeout = if is_nonblocking { Some(Duration::ZERO) } else { timeout(&self.options.lock()) };
         Step::Wait { timeout, restarts: timeout.is_none() && done == 0 }
@@ -87,7 +90,8 @@ struct Fed {
 
 /// Calls `feed` with the count sent so far, until it has no more.
 #[inline]
-fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Result<Fed>) -> Outcome<usize> {
+fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Socket, &Stream, usize) -> Result<Fed>) -> Outcome<usize> {
+    fork_scheme::before_use(fd);
     let (mut handle, mut sent) = (Handle::new(fd), 0);
     let outcome = wait::block(None, |turn| {
         let socket = handle.socket(turn)?;
@@ -101,12 +105,12 @@ fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Resu
             }
             Err(stop) => return Err(stop),
         };
-        if flags & MSG_OOB != 0 {
+        if flags & MSG_OOB != 0 && stream.transport.description().tuning.protocol != Protocol::Sdp {
             return Err(Errno::OPNOTSUPP.into());
         }
         let mut has_reaped = false;
         loop {
-            let Fed { len, left, status } = feed(stream, sent)?;
+            let Fed { len, left, status } = feed(&socket, stream, sent)?;
             sent += len;
             if len == 0 && stream.has_write_ended(&status) {
                 let error = if sent == 0 { stream.take_error(&status) } else { None };
@@ -133,21 +137,49 @@ fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Stream, usize) -> Resu
 
 #[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
-    if table::kind(fd) != Kind::Native {
-        return anchor::io::send(fd, data, flags);
+    match table::kind(fd) {
+        Kind::Native => {}
+        Kind::Datagram => return datagram::send(fd, data, flags, &[]),
+        _ => return anchor::io::send(fd, data, flags),
     }
     let total: usize = data.iter().map(|part| part.len()).sum();
-    send_with(fd, flags, |stream, sent| {
-        let (len, status) = stream.transport.send(data, sent);
+    send_with(fd, flags, |socket, stream, sent| {
+        let (len, status) = match total - sent {
+            1.. if flags & MSG_OOB != 0 => send_urgently(stream, data, sent)?,
+            LARGE.. => send_large(socket, stream, data, sent, flags),
+            _ => stream.transport.send(data, sent),
+        };
         Ok(Fed { len, left: total - sent - len, status })
     })
 }
 
-pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
-    if table::kind(fd) != Kind::Native {
-        return anchor::io::send_file(fd, file);
+/// The last byte is the urgent one.
+#[cold]
+fn send_urgently(stream: &Stream, data: &[&[u8]], sent: usize) -> Result<(usize, Status)> {
+    let mut parts: Vec<&[u8]> = data.iter().copied().filter(|part| !part.is_empty()).collect();
+    let byte = *parts.last_mut().and_then(|last| last.split_off_last()).ok_or(Errno::INVAL)?;
+    if parts.iter().map(|part| part.len()).sum::<usize>() > sent {
+        return Ok(stream.transport.send(&parts, sent));
     }
-    send_with(fd, 0, |stream, sent| {
+    Ok((stream.transport.send_urgent(byte)?.into(), stream.transport.status()))
+}
+
+/// Only a call that may block can lend its buffer.
+fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> (usize, Status) {
+    let may_lend = matches!(socket.wait::<()>(flags, 0, |options| options.send_timeout), Step::Wait { timeout: None, .. });
+    match window(data, sent, usize::MAX).next().filter(|_| may_lend).map_or(0, |part| stream.transport.lend(part)) {
+        0 => stream.transport.send(data, sent),
+        len => (len, stream.transport.status()),
+    }
+}
+
+pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
+    match table::kind(fd) {
+        Kind::Native => {}
+        Kind::Datagram => return datagram::refuse_file(fd),
+        _ => return anchor::io::send_file(fd, file),
+    }
+    send_with(fd, 0, |_, stream, sent| {
         // Reading even without room is what finds the end of the file, or a bad descriptor.
         let chunk = file.read(sent, stream.transport.status().room)?;
         let (len, status) = stream.transport.send(&[&chunk], 0);
@@ -160,8 +192,10 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
 
 #[inline]
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
-    if table::kind(fd) != Kind::Native {
-        return anchor::io::receive(fd, into, flags);
+    match table::kind(fd) {
+        Kind::Native => fork_scheme::before_use(fd),
+        Kind::Datagram => return datagram::receive(fd, into, flags).map(|received| received.len),
+        _ => return anchor::io::receive(fd, into, flags),
     }
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Pass);
@@ -176,15 +210,18 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
             Ready::Connecting => return Ok(socket.wait(flags, got, |options| options.receive_timeout)),
             Ready::Dead => return Ok(Step::Done(())),
         };
-        if flags & MSG_OOB != 0 {
-            return Err(Errno::INVAL.into());
-        }
         progress::drive();
+        if flags & MSG_OOB != 0 {
+            let byte = stream.transport.receive_urgent(take.consume).ok_or(Errno::INVAL)?;
+            got = into.iter_mut().find_map(|part| part.first_mut()).map(|first| *first = byte).map_or(0, |()| 1);
+            return Ok(Step::Done(()));
+        }
         let skip = if take.consume { got } else { 0 };
         let (len, status) = stream.transport.receive(into, skip, take);
         got = skip + len;
         let enough = if flags & MSG_WAITALL != 0 { total } else { socket.low_water.load(Relaxed).min(total) };
-        if got >= enough.max(1) || (total == 0 && status.unread > 0) {
+        let is_at_mark = got > 0 && status.mark.is_some_and(|mark| mark.ahead == if take.consume { 0 } else { got });
+        if got >= enough.max(1) || is_at_mark || (total == 0 && status.unread > 0) {
             return Ok(Step::Done(()));
         }
         if stream.has_read_ended(&status) {

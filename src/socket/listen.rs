@@ -13,7 +13,7 @@ use rustix::net::SocketFlags;
 
 use super::handle::Handle;
 use super::table::{self, Entry, Kind};
-use super::{Control, Mode, Policy, Socket, anchor, kernel_name, kernel_socket, lifecycle};
+use super::{Control, Mode, Policy, Socket, anchor, kernel_socket, lifecycle, plan, report};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{self, Reason};
@@ -48,13 +48,14 @@ impl Socket {
             return Ok(None);
         }
         // First, so that a process with no descriptor to spare leaves the connection in the queue.
-        let fd = kernel_socket(self.is_v6, flags)?;
+        let fd = kernel_socket(self.is_v6(), flags)?;
         let Some(transport) = listener.accept() else { return Ok(None) };
         let options = self.options.lock().inherit(fd.as_raw_fd());
-        let peer = sockaddr::as_seen_by(self.is_v6, transport.description().peer);
-        status::log(format_args!("accept from {peer}: rsocket"));
+        let peer = sockaddr::as_seen_by(self.is_v6(), transport.description().peer);
+        status::log(format_args!("accept from {peer}: {}", options.tuning.protocol.transport()));
+        report::show(fd.as_raw_fd(), &*transport);
         let is_nonblocking = flags.contains(SocketFlags::NONBLOCK);
-        let socket = Self::new(self.is_v6, self.policy, is_nonblocking, transport.source().clone(), options);
+        let socket = Self::new(self.family, self.policy, is_nonblocking, transport.source().clone(), options);
         socket.attach(transport, true);
         let fd = table::adopt(fd, Entry::Socket(socket.clone())).inspect_err(|_| socket.close())?;
         Ok(Some((fd, peer)))
@@ -85,10 +86,17 @@ fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Opt
     let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
     status::log(format_args!("accept from {peer}: tcp ({})", Reason::ClientUsedTcp));
     table::remove_closed(new.as_raw_fd());
+    // A rule may give this client a lane.
+    if anchor::is_enabled() {
+        anchor::new_entry(new.as_raw_fd(), false, None).map(|anchor| table::insert(new.as_raw_fd(), anchor));
+    }
     Ok(Some((kernel::release(new), peer)))
 }
 
 pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
+    if table::kind(fd) == Kind::Native {
+        plan::choose(fd, false, || sockaddr::name_of(fd).ok());
+    }
     if table::kind(fd) != Kind::Native {
         anchor::stop_watching(fd);
         return Err(Stop::Pass);
@@ -108,8 +116,8 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
         }
         match socket.policy {
             Policy::Fallback => rustix::net::listen(kernel::borrow(fd), requested)?,
-            Policy::Strict if kernel_name(fd)?.port() == 0 => {
-                rustix::net::bind(kernel::borrow(fd), &kernel_name(fd)?)?
+            Policy::Strict if sockaddr::name_of(fd)?.port() == 0 => {
+                rustix::net::bind(kernel::borrow(fd), &sockaddr::name_of(fd)?)?
             }
             Policy::Strict | Policy::Api => {}
         }
@@ -131,10 +139,10 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
                 socket.set_mode(Mode::Tcp);
                 return Ok(());
             }
-            (Ok(()), Policy::Fallback) => (Mode::ListeningOnBoth, "rsocket and tcp"),
-            (Ok(()), _) => (Mode::ListeningOnRdma, "rsocket"),
+            (Ok(()), Policy::Fallback) => (Mode::ListeningOnBoth, " and tcp"),
+            (Ok(()), _) => (Mode::ListeningOnRdma, ""),
         };
-        status::log(format_args!("listen on {address}: {paths}"));
+        status::log(format_args!("listen on {address}: {}{paths}", socket.options.lock().tuning.protocol.transport()));
         socket.set_mode(mode);
         Ok(())
     })

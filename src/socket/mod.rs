@@ -9,19 +9,23 @@
 
 pub mod anchor;
 pub mod connect;
+pub mod datagram;
 pub mod descriptor;
 pub mod epoll;
 pub mod file_source;
+pub mod fork_scheme;
 mod handle;
 pub mod io;
 pub mod lifecycle;
 pub mod listen;
 pub mod options;
+pub mod placement;
+pub mod plan;
 pub mod poll;
+mod report;
 mod stream;
 pub mod table;
 
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
@@ -29,10 +33,13 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-use crate::config::{Transport, settings};
+use crate::config::Transport;
 use crate::runtime::notify::{ANY, ERROR, Events, READABLE, Source};
 use crate::runtime::{Outcome, Stop, guard};
-use crate::sys::{Errno, Lock, Result, kernel, process};
+use crate::status::Reason;
+use crate::status::board::Card;
+use crate::sys::sockaddr::Family;
+use crate::sys::{Errno, Lock, Result, process};
 use crate::transport::rdma::{self, Listener, Reservation};
 use connect::Attempt;
 use options::Options;
@@ -48,29 +55,6 @@ pub enum Policy {
     Strict,
     /// From `socket()`: RDMA, or TCP where that cannot be had.
     Fallback,
-}
-
-/// What becomes of a preloaded program's TCP sockets on this host.
-#[inline]
-pub fn preload_transport() -> Transport {
-    static TRANSPORT: OnceLock<Transport> = OnceLock::new();
-    if let Some(transport) = TRANSPORT.get() {
-        return *transport;
-    }
-    let choose = || match settings().transport {
-        Transport::Rsocket if !settings().strict && !rdma::is_available() => {
-            crate::status::log(format_args!("every socket: tcp (this host has no RDMA device)"));
-            Transport::Tcp
-        }
-        transport => transport,
-    };
-    guard::run(|| Ok(*TRANSPORT.get_or_init(choose))).unwrap_or(Transport::Tcp)
-}
-
-/// The policy for a preloaded program's TCP sockets, if they are to be native.
-pub fn preload_policy() -> Option<Policy> {
-    let policy = || if settings().strict { Policy::Strict } else { Policy::Fallback };
-    (preload_transport() == Transport::Rsocket).then(policy)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +74,7 @@ enum Mode {
 
 pub struct Socket {
     file: File,
-    is_v6: bool,
+    family: Family,
     policy: Policy,
     mode: AtomicU8,
     is_nonblocking: AtomicBool,
@@ -101,6 +85,9 @@ pub struct Socket {
     stream: OnceLock<Stream>,
     listener: Lock<Option<Arc<Listener>>>,
     options: Lock<Options>,
+    /// Why it is on TCP, and its row that says so.
+    fallback: OnceLock<(Reason, Card)>,
+    is_tallied: AtomicBool,
     /// Held during every change of mode.
     control: Lock<Control>,
 }
@@ -110,11 +97,12 @@ struct Control {
     /// Under `Policy::Api`, the address given to `bind`.
     reservation: Option<Reservation>,
     attempt: Option<Attempt>,
+    switch: fork_scheme::Step,
 }
 
 impl Socket {
     fn new(
-        is_v6: bool,
+        family: Family,
         policy: Policy,
         is_nonblocking: bool,
         source: Arc<Source>,
@@ -122,7 +110,7 @@ impl Socket {
     ) -> Arc<Self> {
         Arc::new(Self {
             file: File::new(source),
-            is_v6,
+            family,
             policy,
             mode: AtomicU8::new(Mode::Fresh as u8),
             is_nonblocking: AtomicBool::new(is_nonblocking),
@@ -131,8 +119,15 @@ impl Socket {
             stream: OnceLock::new(),
             listener: Lock::default(),
             options: Lock::new(options),
+            fallback: OnceLock::new(),
+            is_tallied: AtomicBool::new(false),
             control: Lock::default(),
         })
+    }
+
+    /// Whether the kernel's socket is.
+    fn is_v6(&self) -> bool {
+        self.family != Family::V4
     }
 
     #[inline]
@@ -199,10 +194,6 @@ fn kernel_socket(is_v6: bool, flags: SocketFlags) -> Result<std::os::fd::OwnedFd
     )
 }
 
-fn kernel_name(fd: RawFd) -> Result<SocketAddr> {
-    rustix::net::getsockname(kernel::borrow(fd))?.try_into()
-}
-
 const CREATION_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 
 /// Whether these arguments of `socket` ask for TCP over IP.
@@ -214,7 +205,8 @@ pub fn is_tcp(domain: i32, kind: i32, protocol: i32) -> bool {
 /// `socket` and `rsocket`, for a native connection. Anything but TCP over IP is passed on.
 pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<RawFd> {
     let flags = kind & CREATION_FLAGS;
-    if !is_tcp(domain, kind, protocol) {
+    let is_ib = domain == libc::AF_IB && policy == Policy::Api;
+    if !is_tcp(if is_ib { libc::AF_INET6 } else { domain }, kind, protocol) {
         return Err(Stop::Pass);
     }
     lifecycle::on_use();
@@ -225,16 +217,27 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
         if policy == Policy::Api && !rdma::is_available() {
             return Err(Errno::NODEV.into());
         }
-        let (is_v6, flags) = (domain == libc::AF_INET6, SocketFlags::from_bits_retain(flags as u32));
-        let fd = kernel_socket(is_v6, flags)?;
+        let family = if is_ib { Family::Ib } else if domain == libc::AF_INET6 { Family::V6 } else { Family::V4 };
+        let flags = SocketFlags::from_bits_retain(flags as u32);
+        let fd = kernel_socket(family != Family::V4, flags)?;
         let is_nonblocking = flags.contains(SocketFlags::NONBLOCK);
-        let socket = Socket::new(is_v6, policy, is_nonblocking, Arc::default(), Options::default());
+        let socket = Socket::new(family, policy, is_nonblocking, Arc::default(), Options::default());
         Ok(table::adopt(fd, Entry::Socket(socket))?)
     })
 }
 
+/// What carries the bytes of `fd` now.
+pub fn transport_of(fd: RawFd) -> Transport {
+    let find = || match table::get(fd) {
+        Some(Entry::Socket(socket)) => socket.stream.get().map(|stream| stream.transport.description().tuning.protocol.transport()),
+        Some(Entry::Anchor(anchor)) => anchor.managing_lane().filter(|lane| lane.has_link()).map(|lane| lane.path.transport()),
+        _ => None,
+    };
+    guard::run(|| Ok(find())).ok().flatten().unwrap_or(Transport::Tcp)
+}
+
 /// Whether `fd` is a connection that a transport carries.
 pub fn is_connected(fd: RawFd) -> bool {
-    table::kind(fd) == table::Kind::Managed
+    matches!(table::kind(fd), table::Kind::Managed | table::Kind::Datagram)
         || guard::run(|| Ok(table::socket(fd)?.mode() == Mode::Connected)) == Ok(true)
 }

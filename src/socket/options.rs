@@ -7,25 +7,27 @@ use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 
+use super::plan::Plan;
 use super::stream::Stream;
 use super::table::{self, Kind};
-use super::{Mode, Socket, anchor, preload_transport};
-use crate::config::Transport;
+use super::{Mode, Socket, anchor, datagram};
+use crate::config::Sizes;
 use crate::proto::route::Route;
+use crate::proto::rsocket::round_iomap_size;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Outcome, Stop, guard, progress};
+use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, kernel};
-use crate::transport::Tuning;
+use crate::transport::{Protocol, Tuning};
 
 pub const SOL_RDMA: i32 = 0x10000;
 const RDMA_SQSIZE: i32 = 0;
 const RDMA_RQSIZE: i32 = 1;
 const RDMA_INLINE: i32 = 2;
 const RDMA_IOMAPSIZE: i32 = 3;
-const RDMA_ROUTE: i32 = 4;
-const MAX_QUEUE: u32 = 65534;
-/// SO_SNDBUF and SO_RCVBUF are cut to this, since the memory is pinned.
-const MAX_BUFFER: usize = 64 << 20;
+pub const RDMA_ROUTE: i32 = 4;
+/// Ours: 0 for rsocket's protocol, and 1 for SDP.
+pub const RSOCK_PROTOCOL: i32 = 0x100;
 /// The peer can always get this much to a program that is not reading, so SO_RCVLOWAT is cut to it.
 const MAX_LOW_WATER: usize = 8 << 10;
 
@@ -72,6 +74,7 @@ pub(super) struct Options {
     pub keepalive: Option<Duration>,
     pub low_water: usize,
     pub aborts_on_close: bool,
+    pub is_urgent_inline: bool,
     pub type_of_service: u8,
     pub is_bound_to_interface: bool,
     /// What the program has set of [`INHERITED`].
@@ -81,13 +84,14 @@ pub(super) struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            tuning: Tuning::default(),
+            tuning: Tuning::from_settings(),
             route: Route::default(),
             receive_timeout: None,
             send_timeout: None,
             keepalive: None,
             low_water: 1,
             aborts_on_close: false,
+            is_urgent_inline: false,
             type_of_service: 0,
             is_bound_to_interface: false,
             to_inherit: Vec::new(),
@@ -108,15 +112,16 @@ impl Options {
     fn note(&mut self, fd: RawFd, level: i32, name: i32, value: &[u8]) -> Result<()> {
         let read = |level, name| kernel::get_int(fd, level, name);
         // The kernel doubles these too, but its own limits are about other memory.
-        let buffer_size = || int(value).map(|size| (size as u32 as usize * 2).min(MAX_BUFFER));
+        let buffer_size = || int(value).map(|size| (size as u32 as usize * 2).min(Sizes::MAX_BUFFER));
         match (level, name) {
             (SOL_SOCKET, libc::SO_RCVTIMEO) => self.receive_timeout = timeout(fd, name)?,
             (SOL_SOCKET, libc::SO_SNDTIMEO) => self.send_timeout = timeout(fd, name)?,
             (SOL_SOCKET, libc::SO_RCVLOWAT) => {
                 self.low_water = (read(level, name)? as usize).clamp(1, MAX_LOW_WATER)
             }
-            (SOL_SOCKET, libc::SO_SNDBUF) => self.tuning.send_buffer = buffer_size()?,
-            (SOL_SOCKET, libc::SO_RCVBUF) => self.tuning.receive_buffer = buffer_size()?,
+            (SOL_SOCKET, libc::SO_SNDBUF) => self.tuning.sizes.send_buffer = buffer_size()?,
+            (SOL_SOCKET, libc::SO_RCVBUF) => self.tuning.sizes.receive_buffer = buffer_size()?,
+            (SOL_SOCKET, libc::SO_OOBINLINE) => self.is_urgent_inline = read(level, name)? != 0,
             (SOL_SOCKET, libc::SO_LINGER) => {
                 self.aborts_on_close = int(value)? != 0 && int(&value[4..])? == 0
             }
@@ -140,37 +145,43 @@ impl Options {
         Ok(())
     }
 
-    fn set_rdma(&mut self, name: i32, value: &[u8]) -> Result<()> {
-        let size = || int(value).map(|size| (size as u32).min(MAX_QUEUE) as u16);
+    /// The protocol decides the port space, so it cannot change once the socket `has_port`.
+    fn set_rdma(&mut self, name: i32, value: &[u8], has_port: bool) -> Result<()> {
         match name {
-            RDMA_SQSIZE => self.tuning.send_queue = size()?,
-            RDMA_RQSIZE => self.tuning.receive_queue = size()?,
-            RDMA_INLINE => self.tuning.inline = size()?,
-            // The wire has one byte for it: exact up to 128, and in steps of 256 above.
-            RDMA_IOMAPSIZE => {
-                self.tuning.iomap_size = match size()? {
-                    size @ ..256 => size.min(128),
-                    size => (size / 256).min(127) * 256,
-                }
-            }
             RDMA_ROUTE => self.route = Route::parse(value).map_err(|_| Errno::INVAL)?,
-            _ => return Err(Errno::NOPROTOOPT),
+            RSOCK_PROTOCOL => {
+                let protocol = [Protocol::Rsocket, Protocol::Sdp].get(int(value)? as usize).filter(|_| !has_port);
+                self.tuning.protocol = *protocol.ok_or(Errno::INVAL)?;
+            }
+            _ => set_size(&mut self.tuning.sizes, name, value)?,
         }
         Ok(())
     }
+}
+
+fn set_size(sizes: &mut Sizes, name: i32, value: &[u8]) -> Result<()> {
+    let size = || int(value).map(|size| (size as u32).min(Sizes::MAX_QUEUE) as u16);
+    match name {
+        RDMA_SQSIZE => sizes.send_queue = size()?,
+        RDMA_RQSIZE => sizes.receive_queue = size()?,
+        RDMA_INLINE => sizes.inline = size()?,
+        RDMA_IOMAPSIZE => sizes.iomap_size = round_iomap_size(size()?),
+        _ => return Err(Errno::NOPROTOOPT),
+    }
+    Ok(())
 }
 
 fn int(value: &[u8]) -> Result<i32> {
     value.first_chunk().map(|bytes| i32::from_ne_bytes(*bytes)).ok_or(Errno::INVAL)
 }
 
-pub(super) fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {
+pub fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {
     use rustix::net::sockopt::{Timeout, socket_timeout};
     socket_timeout(kernel::borrow(fd), if name == libc::SO_RCVTIMEO { Timeout::Recv } else { Timeout::Send })
 }
 
 /// Like the kernel, cuts the value to fit.
-pub(super) fn give(value: &[u8], into: &mut [u8]) -> usize {
+pub fn give(value: &[u8], into: &mut [u8]) -> usize {
     let len = value.len().min(into.len());
     into[..len].copy_from_slice(&value[..len]);
     len
@@ -178,10 +189,11 @@ pub(super) fn give(value: &[u8], into: &mut [u8]) -> usize {
 
 fn get_rdma(name: i32, tuning: &Tuning, route: &Route, into: &mut [u8]) -> Result<usize> {
     let size = match name {
-        RDMA_SQSIZE => tuning.send_queue,
-        RDMA_RQSIZE => tuning.receive_queue,
-        RDMA_INLINE => tuning.inline,
-        RDMA_IOMAPSIZE => tuning.iomap_size,
+        RDMA_SQSIZE => tuning.sizes.send_queue,
+        RDMA_RQSIZE => tuning.sizes.receive_queue,
+        RDMA_INLINE => tuning.sizes.inline,
+        RDMA_IOMAPSIZE => tuning.sizes.iomap_size,
+        RSOCK_PROTOCOL => (tuning.protocol == Protocol::Sdp).into(),
         RDMA_ROUTE => return Ok(give(route.fit(into.len()).ok_or(Errno::INVAL)?, into)),
         _ => return Err(Errno::NOPROTOOPT),
     };
@@ -189,18 +201,21 @@ fn get_rdma(name: i32, tuning: &Tuning, route: &Route, into: &mut [u8]) -> Resul
 }
 
 pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
-    if table::kind(fd) != Kind::Native {
-        return anchor::set_option(fd, level, name, value);
+    match table::kind(fd) {
+        Kind::Native => {}
+        Kind::Datagram if level == SOL_RDMA => return datagram::with_sizes(fd, |sizes| set_size(sizes, name, value)),
+        _ => return anchor::set_option(fd, level, name, value),
     }
     guard::run(|| {
         let socket = table::socket(fd)?;
-        let _control = socket.control.lock();
+        let control = socket.control.lock();
         let mode = socket.mode();
+        let has_port = mode != Mode::Fresh || control.reservation.is_some() || socket.family == Family::Ib;
         let mut options = socket.options.lock();
         let keepalive = options.keepalive;
         match (level, mode) {
             (SOL_RDMA, Mode::Fresh | Mode::ListeningOnRdma | Mode::ListeningOnBoth) => {
-                options.set_rdma(name, value)?
+                options.set_rdma(name, value, has_port)?
             }
             (SOL_RDMA, _) => return Err(Errno::INVAL.into()),
             (_, Mode::Tcp) => return Err(Stop::Pass),
@@ -213,10 +228,11 @@ pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
         if let Some(listener) = socket.listener() {
             listener.adjust(None, options.tuning);
         }
-        if let Some(stream) = socket.stream.get().filter(|stream| stream.transport.is_here())
-            && options.keepalive != keepalive
-        {
-            stream.transport.set_keepalive(options.keepalive);
+        if let Some(stream) = socket.stream.get().filter(|stream| stream.transport.is_here()) {
+            stream.transport.set_urgent_inline(options.is_urgent_inline);
+            if options.keepalive != keepalive {
+                stream.transport.set_keepalive(options.keepalive);
+            }
         }
         Ok(())
     })
@@ -224,16 +240,24 @@ pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
 
 /// Returns the length of the value.
 pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> {
+    if table::kind(fd) == Kind::Datagram {
+        let tuning = |sizes: &Sizes| Tuning { protocol: Protocol::Rsocket, sizes: *sizes };
+        return match (level, name) {
+            (SOL_RDMA, _) => datagram::with_sizes(fd, |sizes| get_rdma(name, &tuning(sizes), &Route::default(), into)),
+            (SOL_SOCKET, libc::SO_ERROR) => Ok(give(&datagram::take_error(fd)?.raw_os_error().to_ne_bytes(), into)),
+            _ => Err(Stop::Pass),
+        };
+    }
     let is_anchored = !matches!(table::kind(fd), Kind::Foreign | Kind::Native);
     if is_anchored && level != SOL_RDMA {
         return anchor::get_option(fd, level, name, into);
     }
     let route = if is_anchored && name == RDMA_ROUTE { anchor::route(fd)? } else { Route::default() };
-    let is_preloaded = level == SOL_RDMA && preload_transport() != Transport::Tcp;
+    let is_preloaded = level == SOL_RDMA && (is_anchored || Plan::get().is_active());
     guard::run(|| match table::socket(fd) {
         Ok(socket) => socket.get_option(fd, level, name, into),
         Err(_) if is_preloaded && kernel::get_int(fd, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP) => {
-            Ok(get_rdma(name, &Tuning::default(), &route, into)?)
+            Ok(get_rdma(name, &Tuning::FOR_LANES, &route, into)?)
         }
         Err(stop) => Err(stop),
     })
@@ -298,7 +322,9 @@ impl Socket {
 
 /// FIONREAD when `incoming`, else SIOCOUTQ.
 pub fn queued(fd: RawFd, incoming: bool) -> Outcome<usize> {
-    if table::kind(fd) != Kind::Native {
+    if table::kind(fd) == Kind::Datagram && incoming {
+        return datagram::next_len(fd);
+    } else if table::kind(fd) != Kind::Native {
         // What is on a lane has reached the peer.
         return if incoming { anchor::unread(fd) } else { Err(Stop::Pass) };
     }
@@ -312,6 +338,15 @@ pub fn queued(fd: RawFd, incoming: bool) -> Outcome<usize> {
         progress::drive();
         let status = stream.transport.status();
         Ok(if incoming { status.unread } else { status.unsent })
+    })
+}
+
+/// SIOCATMARK.
+pub fn is_at_mark(fd: RawFd) -> Outcome<bool> {
+    guard::run(|| {
+        progress::drive();
+        let status = table::socket(fd)?.stream.get().ok_or(Stop::Pass)?.here()?.transport.status();
+        Ok(status.mark.is_some_and(|mark| mark.ahead == 0))
     })
 }
 

@@ -37,6 +37,10 @@ fn events(fd: &pollfd, entry: &Entry, from_kernel: i16, turn: &mut Turn) -> i16 
             }
             None => return from_kernel,
         },
+        Entry::Datagram(socket) if entry.backing() == Backing::Both => {
+            turn.needs_completions();
+            socket.events()
+        }
         _ => {
             if entry.needs_completions() {
                 turn.needs_completions();
@@ -49,6 +53,7 @@ fn events(fd: &pollfd, entry: &Entry, from_kernel: i16, turn: &mut Turn) -> i16 
 
 pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Option<&sigset_t>) -> Outcome<usize> {
     let mut is_ours = false;
+    super::fork_scheme::before_wait(fds.iter().map(|fd| fd.fd));
     let ready = wait::block(mask, |turn| {
         progress::drive();
         let entries: SmallVec<[Option<Entry>; 16]> = fds.iter().map(|fd| table::get(fd.fd)).collect();

@@ -1,12 +1,13 @@
 //! A connected socket: turns a transport's state into the readiness and errors that TCP would give.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Weak};
 
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, WRITABLE};
+use super::Socket;
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE, Watcher};
 use crate::status;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, kernel};
 use crate::transport::{Peer, Status, Transport};
 
 const READ_SHUT: u8 = 1;
@@ -19,6 +20,17 @@ const ERROR_TAKEN: u8 = 8;
 const CONNECT_REPORTED: u8 = 16;
 /// The program dissolved the connection with `connect(AF_UNSPEC)`.
 const ABORTED: u8 = 32;
+
+/// Sends SIGURG when urgent data arrives.
+pub(super) struct UrgentSignal(pub Weak<Socket>);
+
+impl Watcher for UrgentSignal {
+    fn notify(self: Arc<Self>, events: Events) {
+        if let Some(socket) = (events & URGENT != 0).then(|| self.0.upgrade()).flatten() {
+            socket.file.fds.lock().first().into_iter().for_each(|fd| kernel::signal_owner(*fd, libc::SIGURG));
+        }
+    }
+}
 
 pub struct Stream {
     pub transport: Arc<dyn Transport>,
@@ -138,6 +150,7 @@ impl Stream {
         let (read_ended, write_ended) = (self.has_read_ended(&status), self.has_write_ended(&status));
         let when = |condition: bool, events: Events| if condition { events } else { 0 };
         when(status.unread >= low_water, READABLE)
+            | when(status.mark.is_some_and(|mark| mark.byte.is_some()), URGENT)
             | when(read_ended, READABLE | READ_ENDED)
             | when(status.is_writable || write_ended || status.peer == Peer::Closed, WRITABLE)
             | when(read_ended && write_ended, HUNG_UP)

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use smallvec::SmallVec;
 
 use super::anchor::{Anchor, Phase};
+use super::datagram::Datagram;
 use super::epoll::{Epoll, Item};
 use super::handle::Pin;
 use super::{Mode, Socket};
@@ -33,6 +34,7 @@ pub enum Kind {
     Managed,
     /// An anchored socket that is the kernel's for good.
     Plain,
+    Datagram,
 }
 
 #[derive(Default)]
@@ -89,6 +91,7 @@ impl File {
 pub(super) enum Entry {
     Socket(Arc<Socket>),
     Anchor(Arc<Anchor>),
+    Datagram(Arc<Datagram>),
     Epoll(Arc<Epoll>),
 }
 
@@ -97,6 +100,7 @@ impl Entry {
         match self {
             Self::Socket(socket) => &socket.file,
             Self::Anchor(anchor) => &anchor.file,
+            Self::Datagram(socket) => &socket.file,
             Self::Epoll(set) => &set.file,
         }
     }
@@ -104,6 +108,7 @@ impl Entry {
     pub fn backing(&self) -> Backing {
         match self {
             Self::Socket(socket) => socket.backing(),
+            Self::Datagram(socket) => socket.backing(),
             Self::Anchor(anchor) if anchor.phase() != Phase::Managed => Backing::Kernel,
             Self::Anchor(_) | Self::Epoll(_) => Backing::Both,
         }
@@ -113,7 +118,8 @@ impl Entry {
     pub fn events(&self) -> Events {
         match self {
             Self::Socket(socket) => socket.events(),
-            Self::Anchor(_) => 0,
+            Self::Datagram(socket) if socket.backing() == Backing::Both => socket.events(),
+            Self::Anchor(_) | Self::Datagram(_) => 0,
             Self::Epoll(set) => set.events(),
         }
     }
@@ -123,6 +129,7 @@ impl Entry {
         match self {
             Self::Socket(socket) => socket.mode() == Mode::Connected,
             Self::Anchor(anchor) => anchor.phase() == Phase::Managed,
+            Self::Datagram(socket) => socket.backing() == Backing::Both,
             Self::Epoll(_) => true,
         }
     }
@@ -142,7 +149,8 @@ pub fn kind(fd: RawFd) -> Kind {
         1 => Kind::Native,
         2 => Kind::Watched,
         3 => Kind::Managed,
-        _ => Kind::Plain,
+        4 => Kind::Plain,
+        _ => Kind::Datagram,
     }
 }
 
@@ -191,7 +199,11 @@ pub(super) fn insert(fd: RawFd, entry: Entry) -> Result<()> {
     let slot = &page.get_or_init(|| (0..PAGE).map(|_| Slot::default()).collect())[fd as usize % PAGE];
     // The number may have been closed in a way that no hook sees.
     remove_closed(fd);
-    let kind = if matches!(entry, Entry::Anchor(_)) { Kind::Watched } else { Kind::Native };
+    let kind = match entry {
+        Entry::Anchor(_) => Kind::Watched,
+        Entry::Datagram(_) => Kind::Datagram,
+        Entry::Socket(_) | Entry::Epoll(_) => Kind::Native,
+    };
     entry.file().fds.lock().push(fd);
     *slot.entry.lock() = Some(entry);
     slot.kind.store(kind as u8, Release);
@@ -222,8 +234,10 @@ pub(super) fn remove(fd: RawFd) {
     let Some(slot) = slot(fd) else { return };
     let Some(entry) = slot.entry.lock().take() else { return };
     slot.kind.store(Kind::Foreign as u8, Release);
-    if let Entry::Anchor(anchor) = &entry {
-        anchor.release(fd);
+    match &entry {
+        Entry::Anchor(anchor) => anchor.release(fd),
+        Entry::Socket(socket) if socket.file.fds.lock().len() == 1 => socket.tally(fd),
+        _ => {}
     }
     let file = entry.file();
     let mut fds = file.fds.lock();
@@ -236,6 +250,7 @@ pub(super) fn remove(fd: RawFd) {
         match &entry {
             Entry::Socket(socket) => socket.close(),
             Entry::Anchor(_) => {}
+            Entry::Datagram(socket) => socket.close(),
             Entry::Epoll(set) => set.close(),
         }
         file.source.notify(ANY);

@@ -22,6 +22,23 @@ pub fn close(fd: RawFd) {
     unsafe { rustix::io::close(fd) }
 }
 
+/// Makes `target`, which is the program's, stand for the file of `fd`.
+pub fn duplicate_onto(fd: RawFd, target: RawFd) -> Result<()> {
+    // SAFETY: the caller replaces the program's file on its behalf.
+    check(unsafe { libc::dup2(fd, target) }).map(drop)
+}
+
+/// Sends a signal to the process or group that has asked for a socket's with F_SETOWN.
+pub fn signal_owner(fd: RawFd, signal: i32) {
+    // SAFETY: neither call takes a pointer.
+    unsafe {
+        let owner = libc::fcntl(fd, libc::F_GETOWN);
+        if !matches!(owner, 0 | -1) {
+            libc::kill(owner, signal);
+        }
+    }
+}
+
 /// Hands a new descriptor to the program.
 pub fn release(fd: OwnedFd) -> RawFd {
     fd.into_raw_fd()

@@ -8,15 +8,21 @@ use libc::sockaddr;
 use super::bindings::*;
 use super::{Errno, Result};
 
+type QueryGidTable = unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Library {
+            /// From rdma-core 32 on.
+            pub _ibv_query_gid_table: Option<QueryGidTable>,
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Library {
             fn find(handle: *mut c_void) -> Option<Self> {
-                Some(Self {$(
+                // SAFETY: as below.
+                let _ibv_query_gid_table = unsafe { std::mem::transmute::<*mut c_void, Option<QueryGidTable>>(libc::dlsym(handle, c"_ibv_query_gid_table".as_ptr())) };
+                Some(Self { _ibv_query_gid_table, $(
                     // SAFETY: the name is a C string, and the type is the one in rdma-core's header.
                     $name: unsafe {
                         std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>(
@@ -35,6 +41,12 @@ functions! {
     fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     fn ibv_close_device(*mut ibv_context) -> c_int;
     fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+    fn ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
+    fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+    fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
+    fn ibv_ack_async_event(*mut ibv_async_event);
+    fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
     fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
@@ -59,7 +71,6 @@ functions! {
     fn rdma_bind_addr(*mut rdma_cm_id, *const sockaddr) -> c_int;
     fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
     fn rdma_resolve_addr(*mut rdma_cm_id, *const sockaddr, *const sockaddr, c_int) -> c_int;
-    fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
     fn rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
     fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
     fn rdma_establish(*mut rdma_cm_id) -> c_int;
@@ -100,6 +111,10 @@ fn protect_queues_from_fork(handle: *mut c_void) {
 
 /// The name of a device, padded with zeros.
 pub type DeviceName = [u8; 64];
+
+pub fn device_text(name: &DeviceName) -> &str {
+    str::from_utf8(name).unwrap_or("?").trim_end_matches('\0')
+}
 
 pub fn device_name(device: &ibv_device) -> DeviceName {
     let mut ended = false;

@@ -6,6 +6,7 @@
 mod bindings;
 pub mod kernel;
 mod library;
+pub mod netlink;
 pub mod own_fd;
 pub mod packet;
 pub mod process;

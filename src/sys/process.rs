@@ -39,6 +39,10 @@ pub fn confine() {
     IS_CONFINED.store(true, Relaxed);
 }
 
+pub fn is_confined() -> bool {
+    IS_CONFINED.load(Relaxed)
+}
+
 /// The file name under which this library was loaded.
 pub fn library_name() -> &'static [u8] {
     // SAFETY: all-zero is a valid `Dl_info`. The name lives as long as this library, which is never unloaded.
@@ -49,6 +53,21 @@ pub fn library_name() -> &'static [u8] {
         if is_found { std::ffi::CStr::from_ptr(info.dli_fname).to_bytes() } else { &[] }
     };
     path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+}
+
+/// The last part of the name by which the program was run.
+pub fn program_name() -> String {
+    unsafe extern "C" {
+        static program_invocation_short_name: *const std::ffi::c_char;
+    }
+    // SAFETY: the C library sets it to a C string before any other code runs.
+    unsafe { std::ffi::CStr::from_ptr(program_invocation_short_name) }.to_string_lossy().into_owned()
+}
+
+/// Whether the program is setuid or the like, and so must not trust its environment.
+pub fn is_privileged() -> bool {
+    // SAFETY: getauxval has no preconditions.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
 }
 
 /// Whether the program or one of its libraries exports this symbol.

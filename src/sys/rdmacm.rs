@@ -2,25 +2,43 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{NonNull, null, null_mut};
 use std::sync::Arc;
 
-use zerocopy::FromZeros;
+use zerocopy::IntoBytes;
 
 pub use super::bindings::ibv_sa_path_rec as PathRecord;
 use super::bindings::*;
 use super::library::{DeviceName, Library, device_name, library};
 use super::own_fd::{AtFork, Listing};
 use super::process::Birth;
-use super::sockaddr::RawAddress;
+use super::sockaddr::{self, RawAddress};
 use super::verbs::{self, Transition};
 use super::{Errno, Lock, Result, check, check_pointer, kernel};
 
 /// About 0.6 ms. The kernel's default makes a peer that finds no receive posted wait 655 ms.
 const RNR_TIMER: u8 = 12;
-/// Seven is the most for both retry counts, and for "receiver not ready" it means "for ever".
-const RETRIES: u8 = 7;
+
+/// What an end asks for in its request, or grants in its reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parameters {
+    /// RDMA reads and atomics that the peer may have outstanding here.
+    pub responder_resources: u8,
+    /// Those that this end may have outstanding at the peer.
+    pub initiator_depth: u8,
+    /// How often a packet is sent again, up to 7. The request's counts for both ends.
+    pub retry_count: u8,
+    /// How often the peer tries again when no receive is posted here. 7 means for ever.
+    pub rnr_retry_count: u8,
+    /// Whether the queue pair has a shared receive queue.
+    pub uses_srq: bool,
+}
+
+impl Parameters {
+    /// Sends and writes only, with the most retries.
+    pub const NO_READS: Self = Self { responder_resources: 0, initiator_depth: 0, retry_count: 7, rnr_retry_count: 7, uses_srq: false };
+}
 
 /// Whether the kernel offers the connection manager and a device. It loads nothing.
 pub fn is_present() -> bool {
@@ -50,6 +68,8 @@ pub struct Event {
     pub data: Vec<u8>,
     /// In a request or a reply, the number of the peer's queue pair.
     pub queue_pair: u32,
+    /// There too, from our point of view.
+    pub parameters: Parameters,
 }
 
 pub enum EventKind {
@@ -114,7 +134,9 @@ impl Channel {
                 (data, len) => std::slice::from_raw_parts(data.cast(), len.into()).to_vec(),
             };
             let (key, queue_pair) = (id.as_ref().context.addr() as u64, event.param.conn.qp_num);
-            let event = Event { key, kind, status: event.status, data, queue_pair };
+            let rdma_conn_param { responder_resources, initiator_depth, retry_count, rnr_retry_count, srq, .. } = event.param.conn;
+            let parameters = Parameters { responder_resources, initiator_depth, retry_count, rnr_retry_count, uses_srq: srq != 0 };
+            let event = Event { key, kind, status: event.status, data, queue_pair, parameters };
             (self.library.rdma_ack_cm_event)(raw);
             Ok(event)
         }
@@ -150,9 +172,15 @@ pub enum QpState {
 
 /// Each has ports of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PortSpace {
-    Rsocket,
-    Lanes,
+    /// `RDMA_PS_TCP`, where rsocket and most other programs are.
+    Tcp,
+    /// `RDMA_PS_IB`, where rsock's lanes and SDP are.
+    Ib,
+    /// `RDMA_PS_UDP`, which has no connections.
+    #[doc(hidden)]
+    Udp,
 }
 
 /// A listener or one end of a connection.
@@ -167,7 +195,7 @@ unsafe impl Send for Id {}
 
 impl Id {
     pub fn new(channel: &Arc<Channel>, key: u64, space: PortSpace) -> Result<Self> {
-        let (mut raw, space) = (null_mut(), if space == PortSpace::Lanes { RDMA_PS_IB } else { RDMA_PS_TCP });
+        let (mut raw, space) = (null_mut(), [RDMA_PS_TCP, RDMA_PS_IB, RDMA_PS_UDP][space as usize]);
         // SAFETY: the channel exists.
         check(unsafe {
             (channel.library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, null_mut(), space)
@@ -229,10 +257,10 @@ impl Id {
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
-        let address = RawAddress::from(address);
+        let address = RawAddress::from(address).encode();
         // SAFETY: the address is as long as its family says.
         let result =
-            self.call(|library, id| unsafe { (library.rdma_bind_addr)(id, (&raw const address).cast()) });
+            self.call(|library, id| unsafe { (library.rdma_bind_addr)(id, address.as_ptr().cast()) });
         adopt_context(self.raw);
         result
     }
@@ -243,62 +271,69 @@ impl Id {
     }
 
     pub fn resolve_address(&mut self, peer: SocketAddr, timeout_ms: i32) -> Result<()> {
-        let peer = RawAddress::from(peer);
+        let peer = RawAddress::from(peer).encode();
         // SAFETY: the address is as long as its family says.
         self.call(|library, id| unsafe {
-            (library.rdma_resolve_addr)(id, null(), (&raw const peer).cast(), timeout_ms)
+            (library.rdma_resolve_addr)(id, null(), peer.as_ptr().cast(), timeout_ms)
         })
     }
 
+    /// librdmacm would first ask any ibacm on this host, and wait for it without limit, or die of SIGPIPE with
+    /// it. So the command goes straight to the kernel, which on InfiniBand asks ibacm itself, with a deadline.
     pub fn resolve_route(&mut self, timeout_ms: i32) -> Result<()> {
-        // SAFETY: the id exists.
-        self.call(|library, id| unsafe { (library.rdma_resolve_route)(id, timeout_ms) })
+        const RESOLVE_ROUTE: u32 = 4;
+        let bytes = [RESOLVE_ROUTE.as_bytes(), [8_u16, 0].as_bytes(), self.handle()?.as_bytes(), timeout_ms.as_bytes()].concat();
+        rustix::io::write(kernel::borrow(self.channel.fd()), &bytes).map(drop)
     }
 
+    /// The kernel's number for the id, which librdmacm keeps to itself but writes into every command.
+    fn handle(&mut self) -> Result<u32> {
+        const SET_OPTION: u32 = 14;
+        let (reader, writer) = std::io::pipe().map_err(|_| Errno::MFILE)?;
+        let (mut stand_in, mut command) = (rdma_event_channel { fd: writer.as_raw_fd() }, [0_u32; 5]);
+        // SAFETY: the id exists and is ours alone, and has its own channel back before anything else uses it.
+        let written = unsafe {
+            self.raw.as_mut().channel = &mut stand_in;
+            let written = self.set_type_of_service(0);
+            self.raw.as_mut().channel = self.channel.raw.as_ptr();
+            written
+        };
+        written.and_then(|()| rustix::io::read(&reader, command.as_mut_bytes()))?;
+        if command[0] == SET_OPTION { Ok(command[4]) } else { Err(Errno::PROTO) }
+    }
+
+    /// It allows whatever reads and atomics the peer has asked for.
     pub fn transition(&mut self, state: QpState) -> Result<Transition> {
-        let (mut step, mut mask) = (Transition::new_zeroed(), 0);
-        let attributes = step.attributes.as_mut_ptr().cast::<ibv_qp_attr>();
-        // SAFETY: the buffer has the size and alignment of the attributes, which are integers only.
-        self.call(|library, id| unsafe {
-            (*attributes).qp_state = match state {
-                QpState::Init => IBV_QPS_INIT,
-                QpState::ReadyToReceive => IBV_QPS_RTR,
-                QpState::ReadyToSend => IBV_QPS_RTS,
-            };
-            let result = (library.rdma_init_qp_attr)(id, attributes, &mut mask);
-            (*attributes).min_rnr_timer = RNR_TIMER;
-            // The peer may ask for reads and atomics in its request; the protocol uses neither.
-            (*attributes).qp_access_flags &= !(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC);
-            ((*attributes).max_rd_atomic, (*attributes).max_dest_rd_atomic) = (0, 0);
-            result
-        })?;
-        step.mask = mask.into();
+        let (mut step, mut mask) = (Transition::to([IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS][state as usize], 0), 0);
+        // SAFETY: the id exists, and both results are writable.
+        self.call(|library, id| unsafe { (library.rdma_init_qp_attr)(id, step.fields(), &mut mask) })?;
+        (step.fields().min_rnr_timer, step.mask) = (RNR_TIMER, mask.into());
         Ok(step)
     }
 
-    fn parameters(&self, queue_pair: u32, data: &[u8]) -> Result<rdma_conn_param> {
+    fn parameters(&self, queue_pair: u32, wanted: &Parameters, data: &[u8]) -> Result<rdma_conn_param> {
         Ok(rdma_conn_param {
             private_data: data.as_ptr().cast(),
             private_data_len: data.len().try_into().map_err(|_| Errno::INVAL)?,
             // iWARP's own handshake needs one read.
-            initiator_depth: self.is_iwarp().into(),
-            responder_resources: self.is_iwarp().into(),
+            initiator_depth: wanted.initiator_depth.max(self.is_iwarp().into()),
+            responder_resources: wanted.responder_resources.max(self.is_iwarp().into()),
             flow_control: 1,
-            retry_count: RETRIES,
-            rnr_retry_count: RETRIES,
-            srq: 0,
+            retry_count: wanted.retry_count,
+            rnr_retry_count: wanted.rnr_retry_count,
+            srq: wanted.uses_srq.into(),
             qp_num: queue_pair,
         })
     }
 
-    pub fn connect(&mut self, queue_pair: u32, data: &[u8]) -> Result<()> {
-        let mut parameters = self.parameters(queue_pair, data)?;
+    pub fn connect(&mut self, queue_pair: u32, wanted: &Parameters, data: &[u8]) -> Result<()> {
+        let mut parameters = self.parameters(queue_pair, wanted, data)?;
         // SAFETY: the parameters and the data live for the call.
         self.call(|library, id| unsafe { (library.rdma_connect)(id, &mut parameters) })
     }
 
-    pub fn accept(&mut self, queue_pair: u32, data: &[u8]) -> Result<()> {
-        let mut parameters = self.parameters(queue_pair, data)?;
+    pub fn accept(&mut self, queue_pair: u32, granted: &Parameters, data: &[u8]) -> Result<()> {
+        let mut parameters = self.parameters(queue_pair, granted, data)?;
         // SAFETY: the parameters and the data live for the call.
         self.call(|library, id| unsafe { (library.rdma_accept)(id, &mut parameters) })
     }
@@ -314,11 +349,24 @@ impl Id {
         self.call(|library, id| unsafe { (library.rdma_disconnect)(id) })
     }
 
-    pub fn reject(&mut self) {
-        if self.birth.is_here() {
-            // SAFETY: the id exists, and no data goes with the rejection.
-            let _ = self.call(|library, id| unsafe { (library.rdma_reject)(id, null(), 0) });
-        }
+    pub fn reject(&mut self, data: &[u8]) -> Result<()> {
+        let len = u8::try_from(data.len()).ok().filter(|_| self.birth.is_here()).ok_or(Errno::INVAL)?;
+        // SAFETY: the id exists, and the data lives for the call.
+        self.call(|library, id| unsafe { (library.rdma_reject)(id, data.as_ptr().cast(), len) })
+    }
+
+    /// The address of librdmacm's own `struct ibv_context` for the device, which stays open; or 0.
+    pub fn verbs(&self) -> usize {
+        self.fields().verbs.expose_provenance()
+    }
+
+    /// The most reads and atomics that the device can have outstanding on a queue pair: for the peer, and its own.
+    pub fn read_limits(&self) -> Result<[u8; 2]> {
+        let (context, mut limits) = (check_pointer(self.fields().verbs).map_err(|_| Errno::NODEV)?, ibv_device_attr::default());
+        // SAFETY: the context is open.
+        let code = unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) };
+        // A forked child may not use that context. The kernel then has the last word.
+        Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom].map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))
     }
 
     fn device(&self) -> Option<&ibv_device> {
@@ -335,14 +383,14 @@ impl Id {
         self.device().is_some_and(|device| device.transport_type == IBV_TRANSPORT_IWARP)
     }
 
-    pub fn local_address(&self) -> RawAddress {
+    pub fn local_address(&self) -> Result<SocketAddr> {
         // SAFETY: the union is a zero-initialised `sockaddr_storage`, longer than what is read.
-        unsafe { (&raw const self.fields().route.addr.__bindgen_anon_1).cast::<RawAddress>().read() }
+        sockaddr::parse(&unsafe { (&raw const self.fields().route.addr.__bindgen_anon_1).cast::<[u8; sockaddr::IB_LEN]>().read() })
     }
 
-    pub fn peer_address(&self) -> RawAddress {
+    pub fn peer_address(&self) -> Result<SocketAddr> {
         // SAFETY: as above.
-        unsafe { (&raw const self.fields().route.addr.__bindgen_anon_2).cast::<RawAddress>().read() }
+        sockaddr::parse(&unsafe { (&raw const self.fields().route.addr.__bindgen_anon_2).cast::<[u8; sockaddr::IB_LEN]>().read() })
     }
 
     pub fn paths(&self) -> &[PathRecord] {

@@ -29,8 +29,12 @@ const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 impl Mapping {
     /// Zeroed memory of a size that cannot change, and the descriptor through which to share it.
-    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
-        let fd = fs::memfd_create(c"rsock", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    pub fn create(name: &std::ffi::CStr, len: usize) -> Result<(Self, OwnedFd)> {
+        // The kernel would answer with SIGXFSZ.
+        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+            return Err(Errno::FBIG);
+        }
+        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&fd, len as u64)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::adopt(&fd, len)?, fd))
@@ -38,6 +42,14 @@ impl Mapping {
 
     /// Maps a peer's memory. Any that could shrink, or is made of huge pages, could raise SIGBUS.
     pub fn adopt(fd: impl AsFd, len: usize) -> Result<Self> {
+        let mut mapping = Self::adopt_for_children(fd, len)?;
+        mapping.birth = Some(Birth::now());
+        // SAFETY: the range is the new mapping.
+        unsafe { mm::madvise(mapping.start.as_ptr().cast(), len, Advice::LinuxDontFork) }.map(|()| mapping)
+    }
+
+    /// Likewise, for the children that this process forks too.
+    pub fn adopt_for_children(fd: impl AsFd, len: usize) -> Result<Self> {
         let is_sealed = fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK);
         let is_plain = fs::fstatfs(&fd)?.f_type == libc::TMPFS_MAGIC;
         if !is_sealed || !is_plain || fs::fstat(&fd)?.st_size != len as i64 {
@@ -45,20 +57,18 @@ impl Mapping {
         }
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED, fd, 0) }?;
-        let mapping = Self::own(start.cast(), len, Some(Birth::now()))?;
-        // SAFETY: the range is the new mapping.
-        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map(|()| mapping)
+        Self::own(start.cast(), len)
     }
 
     /// Zeroed memory that this process shares with the children that it forks.
     pub fn for_children(len: usize) -> Result<Self> {
-        // SAFETY: as in `adopt`.
+        // SAFETY: as in `adopt_for_children`.
         let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED) }?;
-        Self::own(start.cast(), len, None)
+        Self::own(start.cast(), len)
     }
 
-    fn own(start: *mut u8, len: usize, birth: Option<Birth>) -> Result<Self> {
-        Ok(Self { start: NonNull::new(start).ok_or(Errno::NOMEM)?, len, birth })
+    fn own(start: *mut u8, len: usize) -> Result<Self> {
+        Ok(Self { start: NonNull::new(start).ok_or(Errno::NOMEM)?, len, birth: None })
     }
 
     #[inline]

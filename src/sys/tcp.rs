@@ -4,12 +4,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::netlink::Netlink;
 use super::{Errno, Result, check, kernel};
 
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ESTABLISHED: u8 = 1;
 const FIN_WAIT1: u8 = 4;
 const FIN_WAIT2: u8 = 5;
@@ -30,6 +32,11 @@ impl Info {
         let mut info = Self::new_zeroed();
         let len = kernel::get_option(fd, IPPROTO_TCP, libc::TCP_INFO, info.as_mut_bytes())?;
         if len == size_of::<Self>() { Ok(info) } else { Err(Errno::NOPROTOOPT) }
+    }
+
+    /// Bytes both ways, within one or two.
+    pub fn moved(&self) -> u64 {
+        (self.bytes_acked + self.bytes_received).saturating_sub(2)
     }
 
     pub fn can_send(&self) -> bool {
@@ -137,6 +144,14 @@ struct Question {
     id: SocketId,
 }
 
+impl Question {
+    fn new(family: i32, id: SocketId) -> Self {
+        let (len, flags) = (size_of::<Self>() as u32, libc::NLM_F_REQUEST as u16);
+        let header = Header { len, kind: SOCK_DIAG_BY_FAMILY, flags, _sequence_and_sender: [0; 2] };
+        Self { header, family_and_protocol: [family as u8, IPPROTO_TCP as u8, 0, 0], states: !0, id }
+    }
+}
+
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct Answer {
@@ -151,7 +166,6 @@ struct Answer {
 /// The user who owns this network namespace's socket at `local` that is connected to `peer`.
 /// ENOENT if there is none, and EAGAIN if no program holds it, as before it is accepted.
 pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
-    const SOCK_DIAG_BY_FAMILY: u16 = 20;
     let octets = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => zerocopy::transmute!([ip.octets(), [0; 4], [0; 4], [0; 4]]),
         IpAddr::V6(ip) => ip.octets(),
@@ -161,30 +175,47 @@ pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
         SocketAddr::V6(address) => (libc::AF_INET6, address.scope_id()),
     };
     let ports = [local.port().into(), peer.port().into()];
-    let question = Question {
-        header: Header {
-            len: size_of::<Question>() as u32,
-            kind: SOCK_DIAG_BY_FAMILY,
-            flags: libc::NLM_F_REQUEST as u16,
-            _sequence_and_sender: [0; 2],
-        },
-        family_and_protocol: [family as u8, IPPROTO_TCP as u8, 0, 0],
-        states: !0,
-        id: SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] },
-    };
-    let protocol = Some(net::netlink::SOCK_DIAG);
-    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
-    // Once connected to the kernel, it takes nobody else's messages.
-    net::connect(&socket, &net::netlink::SocketAddrNetlink::new(0, 0))?;
-    net::send(&socket, question.as_bytes(), SendFlags::DONTWAIT)?;
-    let mut answer = Answer::new_zeroed();
-    net::recv(&socket, answer.as_mut_bytes(), RecvFlags::DONTWAIT)?;
+    let id = SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] };
+    let question = Question::new(family, id);
+    let socket = Netlink::socket_diagnostics()?;
+    socket.send(question.as_bytes())?;
+    let (answer, _) = Answer::read_from_prefix(&socket.receive()?).map_err(|_| Errno::NOENT)?;
     // Without an exact match the kernel gives a listener on that port.
     match answer.header.kind == SOCK_DIAG_BY_FAMILY && answer.id.ports == ports {
         false => Err(Errno::NOENT),
         true if answer.inode == 0 => Err(Errno::AGAIN),
         true => Ok(answer.user),
     }
+}
+
+/// The bytes that each TCP socket of this network namespace has received and sent, by inode.
+pub fn byte_counts() -> Result<std::collections::BTreeMap<u64, [u64; 2]>> {
+    const DUMP: u16 = 0x300;
+    const INFO: u8 = 2;
+    /// Where `tcp_info` has the bytes received, sent, and sent again.
+    const FIELDS: [usize; 3] = [128, 200, 208];
+    let (socket, mut counts) = (Netlink::socket_diagnostics()?, std::collections::BTreeMap::new());
+    for family in [libc::AF_INET, libc::AF_INET6] {
+        let mut question = Question::new(family, SocketId::new_zeroed());
+        (question.header.flags, question.family_and_protocol[2]) = (question.header.flags | DUMP, 1 << (INFO - 1));
+        socket.send(question.as_bytes())?;
+        while let Ok(bytes) = socket.receive() {
+            let mut rest = &bytes[..];
+            while let Ok((answer, _)) = Answer::read_from_prefix(rest)
+                && let Some(mut attributes) = rest.get(size_of::<Answer>()..answer.header.len as usize)
+            {
+                while let Ok(([len @ (4..), kind], value)) = <[u16; 2]>::read_from_prefix(attributes) {
+                    let field = |at: usize| u64::read_from_prefix(value.get(at..usize::from(len) - 4)?).ok().map(|(count, _)| count);
+                    if let (true, [Some(received), Some(sent), Some(again)]) = (kind == INFO.into(), FIELDS.map(field)) {
+                        counts.insert(answer.inode.into(), [received, sent.saturating_sub(again)]);
+                    }
+                    attributes = attributes.get(usize::from(len).next_multiple_of(4)..).unwrap_or_default();
+                }
+                rest = rest.get((answer.header.len as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+    Ok(counts)
 }
 
 #[cfg(test)]
@@ -209,6 +240,8 @@ mod tests {
         server.write_all(b"x").unwrap();
         let [client, server] = [client.as_raw_fd(), server.as_raw_fd()];
         assert_eq!((written(client, true), consumed(server)), (Some(5), Some(3)));
+        let inode = rustix::fs::fstat(kernel::borrow(client)).unwrap().st_ino;
+        assert_eq!(byte_counts().unwrap()[&inode], [1, 5]);
         assert_eq!((written(server, false), consumed(client)), (Some(1), Some(0)));
     }
 }

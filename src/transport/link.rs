@@ -2,9 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use super::Take;
+use super::{Description, Take};
 use crate::proto::lane::{Notes, View};
-use crate::proto::route::Route;
 use crate::status::Reason;
 use crate::sys::Lock;
 use crate::sys::shared::Probe;
@@ -56,8 +55,8 @@ pub trait Link: Send {
     /// Discards all that the peer had written, as of the last view.
     fn skip(&mut self);
 
-    /// `None` where the link knows of no RDMA path.
-    fn route(&self) -> Option<Route>;
+    /// `None` where the link is not an RDMA connection.
+    fn description(&self) -> Option<&Description>;
 }
 
 /// The search for the other end, on the progress thread. Dropping it gives up.

@@ -1,8 +1,9 @@
 //! The back ends that carry a connected socket's bytes.
 
+pub mod datagram;
 pub mod lane;
 mod link;
-mod parts;
+pub mod parts;
 pub mod rdma;
 mod shm;
 
@@ -10,9 +11,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::{self, Sizes};
+pub use crate::proto::queue::Peer;
 use crate::proto::route::Route;
-pub use crate::proto::rsocket::Peer;
+pub use crate::proto::sdp::Mark;
 use crate::runtime::notify::Source;
+use crate::status::board::Card;
+use crate::sys::Result;
+use crate::sys::verbs::{DeviceName, UserMemory};
 
 /// A stream's state at one moment. The socket layer turns it into readiness and error numbers.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +30,8 @@ pub struct Status {
     pub room: usize,
     pub is_writable: bool,
     pub peer: Peer,
+    /// Where the urgent byte is. Once it is next and not inline, `unread` leaves it out.
+    pub mark: Option<Mark>,
 }
 
 /// What a receive does with the bytes.
@@ -38,50 +46,85 @@ pub struct Take {
 pub struct Description {
     pub local: SocketAddr,
     pub peer: SocketAddr,
+    pub device: DeviceName,
     pub route: Route,
     /// The sizes in force, which the device may have changed from those asked for.
     pub tuning: Tuning,
 }
 
-/// Sizes that a program can choose before it connects or listens.
-#[derive(Clone, Copy, Debug)]
-pub struct Tuning {
-    pub send_queue: u16,
-    pub receive_queue: u16,
-    pub inline: u16,
-    pub iomap_size: u16,
-    /// Bytes that the send ring and the receive buffers may each grow to. They are pinned.
-    pub send_buffer: usize,
-    pub receive_buffer: usize,
+/// What a native connection speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Rsocket,
+    Sdp,
 }
 
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            send_queue: 384,
-            receive_queue: 384,
-            inline: 64,
-            iomap_size: 0,
-            send_buffer: 256 << 10,
-            receive_buffer: 1 << 20,
-        }
+impl Protocol {
+    pub fn transport(self) -> config::Transport {
+        if self == Self::Sdp { config::Transport::Sdp } else { config::Transport::Rsocket }
     }
 }
 
-/// A reliable byte stream. No call blocks, and every change is announced on [`Self::source`].
+/// What a program can choose before it connects or listens.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    pub protocol: Protocol,
+    pub sizes: Sizes,
+}
+
+impl Tuning {
+    /// A lane's window counts on these.
+    pub const FOR_LANES: Self = Self { protocol: Protocol::Rsocket, sizes: Sizes::DEFAULT };
+
+    pub fn from_settings() -> Self {
+        Self { sizes: config::settings().sizes, ..Self::FOR_LANES }
+    }
+}
+
+/// A write to one of the peer's regions.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed {
+    pub len: usize,
+    /// It leaves from the program's memory, which must not change until this is back.
+    pub loan: Option<u64>,
+}
+
+/// Direct data placement. What is not over yet is announced on the transport's source.
+pub trait Placement {
+    /// Registers memory, and publishes it under `offset` if the peer may write it.
+    fn map(&self, memory: UserMemory, offset: u64) -> Result<()>;
+    /// Takes a region back. Returns the fence that [`Self::release`] needs.
+    fn unmap(&self, address: usize, len: usize) -> Result<u64>;
+    /// Ends the registration if no write can be on its way, or if it `is_late`.
+    fn release(&self, fence: u64, is_late: bool) -> bool;
+    /// EINVAL if the peer has no region at `offset`.
+    fn place(&self, data: &[u8], offset: u64) -> Result<Placed>;
+    fn is_back(&self, loan: u64) -> Result<bool>;
+}
+
+/// A reliable byte stream. Only `lend` waits, and every change is announced on [`Self::source`].
 pub trait Transport: Send + Sync {
     /// Takes what it can of `data` after its first `skip` bytes.
     fn send(&self, data: &[&[u8]], skip: usize) -> (usize, Status);
     /// Fills what it can of `into` after its first `skip` bytes.
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status);
     fn status(&self) -> Status;
+    /// Sends a first part of a large buffer with no copy, where the protocol can. It waits briefly for the peer.
+    fn lend(&self, data: &[u8]) -> usize;
+    /// False if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
+    fn send_urgent(&self, byte: u8) -> Result<bool>;
+    /// The urgent byte, unless it has been taken or is inline.
+    fn receive_urgent(&self, consume: bool) -> Option<u8>;
+    fn set_urgent_inline(&self, is_inline: bool);
+    fn placement(&self) -> &dyn Placement;
     /// Ends the outgoing stream; with `reading_too`, the peer may stop sending.
     fn shutdown(&self, reading_too: bool);
     /// Ends the connection in the background. With `abort` the peer sees a reset.
     fn close(&self, abort: bool);
     fn set_keepalive(&self, interval: Option<Duration>);
     fn description(&self) -> &Description;
+    fn card(&self) -> &Card;
     fn source(&self) -> &Arc<Source>;
-    /// False in a forked child that cannot use the stream. Only the two calls above may then be made.
+    /// False in a forked child that cannot use the stream. Only the three calls above may then be made.
     fn is_here(&self) -> bool;
 }

@@ -8,19 +8,20 @@ use libc::{sockaddr, socklen_t};
 use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{
-    self, Policy, anchor, connect as connection, descriptor, listen as listener, options, table,
+    self, Policy, anchor, connect as connection, datagram, descriptor, fork_scheme, listen as listener, options, plan::Plan, table,
 };
 use crate::sys::Errno;
 use crate::sys::sockaddr::RawAddress;
 
 /// `real` makes the call itself.
 pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -> c_int) -> c_int {
-    let native =
-        socket::preload_policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
-    native.unwrap_or_else(|| {
+    let plan = Plan::get();
+    let native = plan.policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
+    let udp = || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
+    native.or_else(udp).unwrap_or_else(|| {
         let fd = real();
         if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchor::is_enabled() {
-            anchor::watch(fd, None);
+            anchor::watch(fd, None, None);
         }
         fd
     })
@@ -28,17 +29,17 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -
 
 /// Completes an `accept` of the C library's, which has returned `fd`.
 pub fn after_accept(listener: c_int, fd: c_int) -> c_int {
-    if fd >= 0 && anchor::is_enabled() {
-        anchor::watch(fd, Some(listener));
+    if fd >= 0 && !fork_scheme::adopt(listener, fd) && anchor::is_enabled() {
+        anchor::watch(fd, Some(listener), None);
     }
     fd
 }
 
 pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
-    finish(socket::create(domain, kind, protocol, Policy::Api))
+    finish(socket::create(domain, kind, protocol, Policy::Api)).or_else(|| finish(datagram::create(domain, kind, protocol, Policy::Api)))
 }
 
-unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
+pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
     if len as usize > size_of::<libc::sockaddr_storage>() {
         return Err(Stop::Pass);
     }
@@ -47,13 +48,12 @@ unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'
 }
 
 /// Cuts the address to fit, and reports its full length.
-unsafe fn address_out(address: SocketAddr, into: *mut sockaddr, len: *mut socklen_t) -> Outcome<c_int> {
+pub(in crate::capi) unsafe fn address_out(address: SocketAddr, into: *mut sockaddr, len: *mut socklen_t) -> Outcome<c_int> {
     // SAFETY: the caller's contract.
     let (into, len) = unsafe { sized_buffer(into.cast(), len) }?;
-    let raw = RawAddress::from(address);
-    let count = into.len().min(raw.bytes().len());
-    into[..count].copy_from_slice(&raw.bytes()[..count]);
-    *len = raw.bytes().len() as socklen_t;
+    let raw = RawAddress::from(address).encode();
+    options::give(&raw, into);
+    *len = raw.len() as socklen_t;
     Ok(0)
 }
 
@@ -152,20 +152,26 @@ pub unsafe fn ioctl(
     real: impl FnOnce() -> c_int,
 ) -> Option<c_int> {
     const SIOCOUTQNSD: u32 = 0x894B;
+    const SIOCATMARK: u32 = 0x8905;
     // The kernel looks at the low half only, and programs pass it as an int.
     let is = |known: libc::Ioctl| request as u32 == known as u32;
     on(fd, || {
         if is(libc::FIONBIO) || is(libc::FIOASYNC) {
             return options::change_flags(fd, || checked(real()));
         }
-        if !is(libc::FIONREAD) && !is(libc::TIOCOUTQ) && request as u32 != SIOCOUTQNSD {
-            return Err(Stop::Pass);
-        }
-        let count = options::queued(fd, is(libc::FIONREAD))?;
+        let count = match request as u32 {
+            SIOCATMARK => options::is_at_mark(fd)?.into(),
+            _ if is(libc::FIONREAD) || is(libc::TIOCOUTQ) || is(SIOCOUTQNSD as _) => options::queued(fd, is(libc::FIONREAD))?,
+            _ => return Err(Stop::Pass),
+        };
         // SAFETY: these requests take a pointer to an int.
         *unsafe { argument.cast::<c_int>().as_mut() }.ok_or(Errno::FAULT)? = count as c_int;
         Ok(0)
     })
+}
+
+pub fn sockatmark(fd: c_int) -> Option<c_int> {
+    on(fd, || options::is_at_mark(fd).map(c_int::from))
 }
 
 /// Any of the `dup` family; `target` is the number asked for, and `real` makes the call itself.

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use libc::{iovec, mmsghdr, msghdr, off64_t, size_t, sockaddr, socklen_t, ssize_t, timespec};
 use smallvec::SmallVec;
 
+use super::connection::{address_in, address_out};
 use super::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
-use crate::socket::{anchor, io};
+use crate::socket::table::{self, Kind};
+use crate::socket::{anchor, datagram, io};
 use crate::sys::Errno;
 
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
@@ -34,26 +36,56 @@ unsafe fn vectors<'a>(fd: c_int, start: *const iovec, count: usize, too_many: Er
 }
 
 #[inline]
-unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
+unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int, (to, to_len): (*const sockaddr, socklen_t)) -> Outcome<ssize_t> {
     // SAFETY: the caller's contract covers each vector.
     let parts = vectors.iter().map(|vector| unsafe { slice(vector.iov_base.cast::<u8>(), vector.iov_len) });
     let parts: SmallVec<[&[u8]; 8]> =
         parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
-    io::send(fd, &parts, flags).map(|sent| sent as ssize_t)
+    match table::kind(fd) {
+        // SAFETY: the caller's contract.
+        Kind::Datagram if !to.is_null() => datagram::send(fd, &parts, flags, unsafe { address_in(to, to_len) }?),
+        _ => io::send(fd, &parts, flags),
+    }
+    .map(|sent| sent as ssize_t)
 }
 
 #[inline]
-unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
-    // With MSG_TRUNC nothing is copied, and programs pass no buffer.
+unsafe fn buffers<'a>(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<SmallVec<[&'a mut [u8]; 8]>> {
+    // With MSG_TRUNC a stream copies nothing, and programs pass no buffer.
     let start = |vector: &iovec| match vector.iov_base.cast::<u8>() {
-        start if start.is_null() && flags & libc::MSG_TRUNC != 0 => std::ptr::dangling_mut(),
+        start if start.is_null() && flags & libc::MSG_TRUNC != 0 && table::kind(fd) != Kind::Datagram => std::ptr::dangling_mut(),
         start => start,
     };
     // SAFETY: the caller's contract covers each vector; with MSG_TRUNC only the lengths are used.
     let parts = vectors.iter().map(|vector| unsafe { slice_mut(start(vector), vector.iov_len) });
-    let mut parts: SmallVec<[&mut [u8]; 8]> =
-        parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
-    io::receive(fd, &mut parts, flags).map(|got| got as ssize_t)
+    parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))
+}
+
+#[inline]
+unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
+    // SAFETY: the caller's contract.
+    io::receive(fd, &mut unsafe { buffers(fd, vectors, flags) }?, flags).map(|got| got as ssize_t)
+}
+
+/// Also gives the flags of `recvmsg`. TCP reports no sender.
+#[inline]
+unsafe fn scatter_from(fd: c_int, vectors: &[iovec], flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> Outcome<(ssize_t, c_int)> {
+    let wants_sender = !from.is_null() && !from_len.is_null();
+    // SAFETY: the caller's contract.
+    unsafe {
+        if table::kind(fd) != Kind::Datagram {
+            return scatter(fd, vectors, flags).inspect(|_| _ = wants_sender.then(|| *from_len = 0)).map(|got| (got, 0));
+        }
+        let received = datagram::receive(fd, &mut buffers(fd, vectors, flags)?, flags)?;
+        wants_sender.then(|| address_out(received.from, from, from_len)).transpose()?;
+        Ok((received.len as ssize_t, if received.is_cut { libc::MSG_TRUNC } else { 0 }))
+    }
+}
+
+#[inline]
+pub unsafe fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    on(fd, || unsafe { gather(fd, &[iovec { iov_base: buffer.cast_mut(), iov_len: len }], flags, (to, to_len)) })
 }
 
 #[inline]
@@ -71,7 +103,7 @@ pub unsafe fn writev(fd: c_int, start: *const iovec, count: c_int, flags: c_int)
     on(fd, || match unsafe { vectors(fd, start, count as usize, Errno::INVAL) }? {
         vectors if vectors.iter().all(|vector| vector.iov_len == 0) => Err(Stop::Pass),
         // SAFETY: the caller's contract.
-        vectors => unsafe { gather(fd, vectors, flags) },
+        vectors => unsafe { gather(fd, vectors, flags, (std::ptr::null(), 0)) },
     })
 }
 
@@ -80,7 +112,7 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Outco
     // SAFETY: the caller's contract.
     unsafe {
         let message = message.as_ref().ok_or(Stop::Pass)?;
-        gather(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags)
+        gather(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags, (message.msg_name.cast(), message.msg_namelen))
     }
 }
 
@@ -162,7 +194,6 @@ pub unsafe fn readv(fd: c_int, start: *const iovec, count: c_int, flags: c_int) 
     })
 }
 
-/// TCP reports no sender.
 pub unsafe fn recvfrom(
     fd: c_int,
     buffer: *mut c_void,
@@ -172,13 +203,7 @@ pub unsafe fn recvfrom(
     address_len: *mut socklen_t,
 ) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
-    unsafe {
-        let got = recv(fd, buffer, len, flags)?;
-        if got >= 0 && !address.is_null() && !address_len.is_null() {
-            *address_len = 0;
-        }
-        Some(got)
-    }
+    on(fd, || unsafe { Ok(scatter_from(fd, &[iovec { iov_base: buffer, iov_len: len }], flags, address, address_len)?.0) })
 }
 
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outcome<ssize_t> {
@@ -188,11 +213,9 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outc
         if message.msg_controllen > 0 {
             anchor::before_control_data(fd);
         }
-        let got = scatter(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags)?;
-        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
-        if !message.msg_name.is_null() {
-            message.msg_namelen = 0;
-        }
+        let vectors = vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?;
+        let (got, cut) = scatter_from(fd, vectors, flags, message.msg_name.cast(), &mut message.msg_namelen)?;
+        (message.msg_controllen, message.msg_flags) = (0, flags & (libc::MSG_CMSG_CLOEXEC | libc::MSG_OOB) | cut);
         Ok(got)
     }
 }

@@ -9,6 +9,7 @@
 mod connection;
 mod data;
 mod exposure;
+mod placement;
 mod process;
 mod readiness;
 mod visits;
@@ -18,6 +19,7 @@ use std::ffi::{c_int, c_void};
 pub use connection::*;
 pub use data::*;
 pub use exposure::*;
+pub use placement::*;
 pub use process::*;
 pub use readiness::*;
 pub use visits::*;
@@ -59,7 +61,7 @@ fn checked(result: c_int) -> sys::Result<c_int> {
 
 /// The caller's array. With a null pointer the call is the kernel's, which knows which error comes first.
 #[inline]
-unsafe fn slice<'a, T>(start: *const T, len: usize) -> Outcome<&'a [T]> {
+pub(super) unsafe fn slice<'a, T>(start: *const T, len: usize) -> Outcome<&'a [T]> {
     match len {
         0 => Ok(&[]),
         _ if start.is_null() || len > isize::MAX as usize / size_of::<T>() => Err(Stop::Pass),
@@ -69,7 +71,7 @@ unsafe fn slice<'a, T>(start: *const T, len: usize) -> Outcome<&'a [T]> {
 }
 
 #[inline]
-unsafe fn slice_mut<'a, T>(start: *mut T, len: usize) -> Outcome<&'a mut [T]> {
+pub(super) unsafe fn slice_mut<'a, T>(start: *mut T, len: usize) -> Outcome<&'a mut [T]> {
     match len {
         0 => Ok(&mut []),
         _ if start.is_null() || len > isize::MAX as usize / size_of::<T>() => Err(Stop::Pass),

@@ -5,15 +5,15 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 
 use super::finish;
-use crate::config::Transport;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 use crate::runtime::{progress, signals};
-use crate::socket::{self, anchor, lifecycle};
+use crate::socket::plan::Plan;
+use crate::socket::{anchor, lifecycle};
 use crate::sys;
 
 /// Whether the preload takes any interest in this process. The first call reads the settings.
 pub fn is_active() -> bool {
-    socket::preload_transport() != Transport::Tcp
+    Plan::get().is_active()
 }
 
 pub unsafe fn sigaction(

@@ -24,7 +24,7 @@ fn transfer<R: Copy>(
     let visit = match table::kind(fd) {
         Kind::Foreign | Kind::Plain => return real(),
         Kind::Watched => visit::begin(std::iter::once((fd, ways))),
-        Kind::Native | Kind::Managed => None,
+        Kind::Native | Kind::Datagram | Kind::Managed => None,
     };
     let Some(visit) = visit else { return offer().unwrap_or_else(real) };
     let result = real();

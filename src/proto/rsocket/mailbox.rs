@@ -1,8 +1,8 @@
 //! Short notes beside the stream, for lanes. A note needs no credit and no room, so it reaches the peer's
 //! memory even while the peer is stopped. Only the latest counts.
 
-use super::{Block, Region};
 use crate::proto::lane::NOTES_LEN;
+use crate::proto::queue::{Block, Region};
 
 pub type Note = [u8; NOTES_LEN];
 

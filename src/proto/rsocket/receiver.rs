@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Access, Block, Memory, Region, Violation};
+use crate::proto::queue::{Access, Block, Memory, Region, Violation};
 
 const FIRST_BUFFER: usize = 8 << 10;
 const MAX_BUFFER: usize = 256 << 10;

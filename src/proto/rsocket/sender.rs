@@ -5,35 +5,38 @@
 
 use std::collections::VecDeque;
 
-use super::{Access, Block, Hello, Memory, Region, Violation};
+use super::Hello;
+use crate::proto::queue::{Block, Memory, Region, Ring, Violation};
 
 /// Entries in the table where the peer advertises its buffers.
 pub const TABLE_ENTRIES: usize = 8;
 /// The largest data message. A long write is posted in pieces, so the device starts during the copy.
 pub const MAX_SEGMENT: usize = 64 << 10;
-const FIRST_RING: usize = 8 << 10;
 /// Stock posts no more receives than it grants credits, so our control messages need some left over.
 const MAX_CREDIT_RESERVE: u16 = 8;
 /// "Writable" promises room for this much, unless the peer's buffers are too small for it.
 const WRITABLE_ROOM: u64 = 16 << 10;
 
-/// Bytes that are contiguous both in the ring and at the peer: one data message.
+/// Bytes that are contiguous both here and at the peer: one work request.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     pub source: Region,
     pub target: Region,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Bytes of the stream.
+    Data,
+    /// A write to one of the peer's iomap regions: from the ring, or from the program's own memory.
+    Copied,
+    Lent,
 }
 
 pub struct Sender<B> {
-    ring: B,
-    /// Stream offset of the first byte that went into `ring`.
-    ring_start: u64,
-    /// Outgrown rings, each with the stream offset at which the device is done with it.
-    old_rings: Vec<(u64, B)>,
-    max_ring: usize,
-    written: u64,
+    ring: Ring<B>,
     posted: u64,
-    completed: u64,
     queue: VecDeque<Segment>,
     /// The peer's buffers. The front one shrinks as it is used.
     targets: VecDeque<Region>,
@@ -50,13 +53,8 @@ pub struct Sender<B> {
 impl<B: Block> Sender<B> {
     pub fn new(memory: &mut impl Memory<Block = B>, max_ring: usize) -> Option<Self> {
         Some(Self {
-            ring: memory.allocate(FIRST_RING, Access::Local)?,
-            ring_start: 0,
-            old_rings: Vec::new(),
-            max_ring,
-            written: 0,
+            ring: Ring::new(memory, max_ring)?,
             posted: 0,
-            completed: 0,
             queue: VecDeque::with_capacity(4),
             targets: VecDeque::with_capacity(2),
             tail_is_open: false,
@@ -95,37 +93,28 @@ impl<B: Block> Sender<B> {
 
     /// The device is done with every byte before `offset`.
     pub fn handle_completed(&mut self, offset: u64) {
-        self.completed = offset;
-        self.old_rings.retain(|(end, _)| *end > offset);
+        self.ring.handle_completed(offset);
     }
 
     /// Takes as much of `data` as fits one segment; 0 when there is no room or no credit.
     pub fn write(&mut self, memory: &mut impl Memory<Block = B>, data: &[u8]) -> usize {
         let Some(&target) = self.targets.front() else { return 0 };
-        let wanted = data.len().min(target.len as usize).min(MAX_SEGMENT);
-        if wanted > self.ring_free() {
-            self.grow(memory, wanted);
-        }
-        // Ring sizes are powers of two.
-        let at = (self.written - self.ring_start) as usize & (self.ring.size() - 1);
-        let mut len = wanted.min(self.ring_free()).min(self.ring.size() - at);
-        let has_credit = self.has_credit();
+        let mut len = self.ring.make_room(memory, data.len().min(target.len as usize).min(MAX_SEGMENT));
+        let (has_credit, may_join) = (self.has_credit(), self.tail_is_open && self.ring.position() > 0);
         match self.queue.back_mut() {
             _ if len == 0 => return 0,
-            Some(tail) if self.tail_is_open && at > 0 && (tail.source.len as usize) < MAX_SEGMENT => {
+            Some(tail) if may_join && (tail.source.len as usize) < MAX_SEGMENT => {
                 len = len.min(MAX_SEGMENT - tail.source.len as usize);
-                tail.source.len += len as u32;
+                tail.source.len += self.ring.put(&data[..len]).len;
                 tail.target.len += len as u32;
             }
             _ if has_credit => {
                 self.count = self.count.wrapping_add(1);
-                let source = self.ring.local().slice(at, len);
-                self.queue.push_back(Segment { source, target: target.slice(0, len) });
+                let source = self.ring.put(&data[..len]);
+                self.queue.push_back(Segment { source, target: target.slice(0, len), kind: Kind::Data });
             }
             _ => return 0,
         }
-        self.ring.write(at, &data[..len]);
-        self.written += len as u64;
         self.window -= len as u64;
         self.targets[0] = target.slice(len, target.len as usize - len);
         self.tail_is_open = self.targets[0].len > 0;
@@ -135,58 +124,57 @@ impl<B: Block> Sender<B> {
         len
     }
 
-    fn grow(&mut self, memory: &mut impl Memory<Block = B>, wanted: usize) {
-        let size = (wanted * 4).next_power_of_two().max(self.ring.size() * 2).min(self.max_ring);
-        if size > self.ring.size()
-            && let Some(ring) = memory.allocate_extra(size, Access::Local)
-        {
-            let old = std::mem::replace(&mut self.ring, ring);
-            if self.completed < self.written {
-                self.old_rings.push((self.written, old));
-            }
-            self.ring_start = self.written;
+    /// Queues as much of `data` as fits the ring and `target`, outside the stream. It needs no credit.
+    pub fn place(&mut self, memory: &mut impl Memory<Block = B>, data: &[u8], target: Region) -> usize {
+        let len = self.ring.make_room(memory, data.len().min(target.len as usize).min(MAX_SEGMENT));
+        if len > 0 {
+            let source = self.ring.put(&data[..len]);
+            self.queue_placement(source, target, Kind::Copied);
         }
+        len
+    }
+
+    pub fn queue_placement(&mut self, source: Region, target: Region, kind: Kind) {
+        self.queue.push_back(Segment { source, target: target.slice(0, source.len as usize), kind });
+        self.tail_is_open = false;
     }
 
     pub fn poll_segment(&mut self) -> Option<Segment> {
         let segment = self.queue.pop_front()?;
-        self.posted += u64::from(segment.source.len);
+        self.posted += if segment.kind == Kind::Lent { 0 } else { segment.source.len.into() };
         Some(segment)
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.queue.is_empty()
     }
 
     /// Forgets what is queued, for a peer that will never read it.
     pub fn discard(&mut self) {
         self.queue.clear();
-        self.written = self.posted;
+        self.ring.written = self.posted;
         self.targets.clear();
         self.window = 0;
     }
 
     pub fn is_writable(&self) -> bool {
-        self.window >= self.writable_room && self.has_credit() && self.ring_free() >= self.ring.size() / 4
+        self.window >= self.writable_room && self.has_credit() && self.ring.free() >= self.ring.size() / 4
     }
 
     pub fn window(&self) -> u64 {
         self.window
     }
 
-    pub fn posted(&self) -> u64 {
-        self.posted
+    /// How far the ring has been posted, and its size.
+    pub fn progress(&self) -> (u64, usize) {
+        (self.posted, self.ring.size())
     }
 
     pub fn unposted(&self) -> usize {
-        (self.written - self.posted) as usize
-    }
-
-    pub fn ring_size(&self) -> usize {
-        self.ring.size()
+        (self.ring.written - self.posted) as usize
     }
 
     fn has_credit(&self) -> bool {
         self.limit.wrapping_sub(self.count) > self.credit_reserve
-    }
-
-    fn ring_free(&self) -> usize {
-        self.ring.size() - self.written.saturating_sub(self.completed.max(self.ring_start)) as usize
     }
 }

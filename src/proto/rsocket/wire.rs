@@ -3,8 +3,11 @@
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::proto::queue::Region;
+
 pub const HELLO_LEN: usize = size_of::<RawHello>();
 pub const ENTRY_LEN: usize = 16;
+pub const IOMAP_ENTRY_LEN: usize = 24;
 
 const VERSION: u8 = 1;
 const FLAG_BIG_ENDIAN: u8 = 0x01;
@@ -12,7 +15,7 @@ const FLAG_IOMAP: u8 = 0x02;
 /// Stock ignores this flag and the three reserved bytes. Nothing assigns them to us, hence the magic.
 const FLAG_EXTENDED: u8 = 0x80;
 const EXTENSION_MAGIC: [u8; 2] = *b"rk";
-/// Version of rsock's additions. 1: the RESET message.
+/// Version of rsock's additions. 1: the messages RESET, FENCE and FENCED.
 pub const EXTENSION: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,23 +36,7 @@ impl Endian {
     }
 }
 
-/// A span of registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Region {
-    pub addr: u64,
-    pub key: u32,
-    pub len: u32,
-}
-
 impl Region {
-    pub fn slice(self, offset: usize, len: usize) -> Self {
-        Self { addr: self.addr + offset as u64, key: self.key, len: len as u32 }
-    }
-
-    pub fn wraps(self) -> bool {
-        self.addr.checked_add(self.len.into()).is_none()
-    }
-
     /// A table entry, in the byte order of the table's owner.
     pub fn to_entry(self, owner: Endian) -> [u8; ENTRY_LEN] {
         zerocopy::transmute!(RawEntry {
@@ -67,6 +54,41 @@ impl Region {
             len: u32::from_le_bytes(owner.order(raw.len)),
         }
     }
+}
+
+/// An iomap entry: a region, and the number by which the program names its first byte.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    pub offset: u64,
+    pub region: Region,
+}
+
+impl Window {
+    pub fn to_entry(self, owner: Endian) -> [u8; IOMAP_ENTRY_LEN] {
+        zerocopy::transmute!(RawWindow(owner.order(self.offset.to_le_bytes()), self.region.to_entry(owner)))
+    }
+
+    pub fn parse(entry: [u8; IOMAP_ENTRY_LEN], owner: Endian) -> Self {
+        let RawWindow(offset, region) = zerocopy::transmute!(entry);
+        Self { offset: u64::from_le_bytes(owner.order(offset)), region: Region::from_entry(region, owner) }
+    }
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct RawWindow([u8; 8], [u8; ENTRY_LEN]);
+
+/// The wire has one byte for an iomap table's size: exact up to 128, and in steps of 256 above.
+fn iomap_code(size: u16) -> u8 {
+    if size <= 128 { size as u8 } else { 128 + (size / 256).min(127) as u8 }
+}
+
+fn iomap_size(code: u8) -> u16 {
+    if code <= 128 { code.into() } else { u16::from(code - 128) * 256 }
+}
+
+pub fn round_iomap_size(size: u16) -> u16 {
+    iomap_size(iomap_code(size))
 }
 
 #[derive(FromBytes, IntoBytes)]
@@ -104,6 +126,8 @@ pub struct Hello {
     pub extension: u8,
     /// Where the other end writes its advertisements. `len` counts entries, not bytes.
     pub table: Region,
+    /// Entries of the iomap table, which follows that one.
+    pub iomap_size: u16,
     /// The first receive buffer, which may be empty.
     pub first: Region,
 }
@@ -136,8 +160,23 @@ impl Hello {
             credits: raw.credits.get(),
             extension: if extended { raw.extension } else { 0 },
             table,
+            iomap_size: if raw.flags & FLAG_IOMAP != 0 { iomap_size(raw.iomap_size) } else { 0 },
             first,
         })
+    }
+
+    /// How far into a request's private data it lies. With AF_IB addresses, room is left for the header that the
+    /// kernel otherwise adds and strips by itself.
+    const fn offset(has_ib_addresses: bool) -> usize {
+        if has_ib_addresses { 36 } else { 0 }
+    }
+
+    pub fn to_request(self, has_ib_addresses: bool) -> Vec<u8> {
+        [&vec![0; Self::offset(has_ib_addresses)], &self.to_bytes()[..]].concat()
+    }
+
+    pub fn parse_request(bytes: &[u8], has_ib_addresses: bool) -> Result<Self, HelloError> {
+        Self::parse(bytes.get(Self::offset(has_ib_addresses)..).unwrap_or_default())
     }
 
     pub fn to_bytes(self) -> [u8; HELLO_LEN] {
@@ -150,7 +189,7 @@ impl Hello {
             credits: self.credits.into(),
             magic,
             extension: self.extension,
-            iomap_size: 0,
+            iomap_size: iomap_code(self.iomap_size),
             table_addr: self.table.addr.into(),
             table_key: self.table.key.into(),
             table_entries: self.table.len.into(),
@@ -178,6 +217,9 @@ pub enum Message {
     Reset,
     /// A note has been written to the next slot. Only lanes send it.
     Note,
+    /// The sender has withdrawn an iomap entry. The answer follows every write made before. Only rsock sends them.
+    Fence,
+    Fenced,
     /// A word that every implementation skips.
     Ignored,
 }
@@ -195,6 +237,8 @@ impl Message {
             (7, 2) => Self::Shutdown,
             (7, 3) => Self::Reset,
             (7, 4) => Self::Note,
+            (7, 5) => Self::Fence,
+            (7, 6) => Self::Fenced,
             (2 | 7, _) => Self::Ignored,
             _ => return None,
         })
@@ -210,6 +254,8 @@ impl Message {
             Self::Shutdown => (7, 2),
             Self::Reset => (7, 3),
             Self::Note => (7, 4),
+            Self::Fence => (7, 5),
+            Self::Fenced => (7, 6),
         };
         opcode << PAYLOAD_BITS | payload
     }

@@ -178,8 +178,8 @@ pub fn route(fd: RawFd) -> Outcome<Route> {
     let found = wait::block(None, |turn| {
         if query.is_none() {
             let Some(Entry::Anchor(anchor)) = table::get(fd) else { return Err(Stop::Pass) };
-            if let Some(route) = anchor.lane().and_then(|lane| lane.route()) {
-                return Ok(Step::Done(route));
+            if let Some(description) = anchor.lane().and_then(|lane| lane.description()) {
+                return Ok(Step::Done(description.route));
             }
             let ends = ends_of(fd, anchor.is_client)
                 .ok()

@@ -9,6 +9,7 @@ mod control;
 pub mod expose;
 pub mod fork;
 pub mod io;
+mod report;
 pub mod visit;
 
 use std::os::fd::RawFd;
@@ -23,13 +24,14 @@ pub use control::{
 };
 
 use super::table::{self, Entry, File};
-use super::{kernel_name, lifecycle};
-use crate::config::settings;
+use super::lifecycle;
+use super::plan::Plan;
+use crate::config::{Transport, settings};
 use crate::proto::lane::greeting::Ends;
 use crate::runtime::guard;
 use crate::status::{self, Exposure, Reason};
 use crate::sys::{Lock, Result, kernel, process, sockaddr, tcp};
-use crate::transport::lane::{self, Holder, Lane, Standing, Traffic};
+use crate::transport::lane::{self, Holder, Lane, Path, Standing, Traffic};
 
 /// This many bytes make a connection as busy as one call does.
 const BYTES_PER_CALL: u64 = 8 << 10;
@@ -55,6 +57,8 @@ pub(super) enum Phase {
 pub(super) struct Anchor {
     pub file: File,
     is_client: bool,
+    /// What the program has asked for, in place of the settings.
+    transport: Option<Transport>,
     phase: AtomicU8,
     traffic: Arc<Traffic>,
     /// In bytes, with each call counted as [`BYTES_PER_CALL`]; and at how much to look for the peer.
@@ -75,50 +79,52 @@ struct Control {
     has_had_lane: bool,
     /// The last reason that the user was given.
     said: Option<Reason>,
+    /// Bytes that went on TCP before the lane.
+    early_bytes: u64,
+    is_tallied: bool,
 }
 
 /// Whether the preload gives this process's TCP connections lanes.
 #[inline]
 pub fn is_enabled() -> bool {
-    super::preload_transport().is_anchored()
+    Plan::get().has_lanes
 }
 
 /// Starts watching a socket that the kernel has just made, or taken from this listener.
-pub fn watch(fd: RawFd, listener: Option<RawFd>) {
-    if IS_BARRED.load(Relaxed) {
-        return guard::visit(|| table::remove_closed(fd));
+pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
+    if !IS_BARRED.load(Relaxed) {
+        lifecycle::on_use();
     }
-    lifecycle::on_use();
     guard::visit(|| {
-        if process::is_borrowed() {
-            return;
-        }
         let is_tcp = || kernel::get_int(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
-        if listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
-            return table::remove_closed(fd);
+        if IS_BARRED.load(Relaxed) || listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
+            table::remove_closed(fd);
+        } else if !process::is_borrowed() {
+            new_entry(fd, listener.is_none(), transport).map(|entry| table::insert(fd, entry));
         }
-        lane::prepare();
-        let anchor = Anchor {
-            file: File::new(Arc::default()),
-            is_client: listener.is_none(),
-            phase: AtomicU8::new(Phase::Watched as u8),
-            traffic: Arc::default(),
-            activity: AtomicU64::new(0),
-            busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
-            lane: OnceLock::new(),
-            blocking: io::Blocking::default(),
-            control: Lock::new(Control {
-                bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)),
-                ..Control::default()
-            }),
-        };
-        let _ = table::insert(fd, Entry::Anchor(Arc::new(anchor)));
     });
 }
 
+/// `None` once no socket of this process gets a lane any more.
+pub(super) fn new_entry(fd: RawFd, is_client: bool, transport: Option<Transport>) -> Option<Entry> {
+    (!IS_BARRED.load(Relaxed)).then(lane::prepare)?;
+    Some(Entry::Anchor(Arc::new(Anchor {
+        file: File::new(Arc::default()),
+        is_client,
+        transport,
+        phase: AtomicU8::new(Phase::Watched as u8),
+        traffic: Arc::default(),
+        activity: AtomicU64::new(0),
+        busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
+        lane: OnceLock::new(),
+        blocking: io::Blocking::default(),
+        control: Lock::new(Control { bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)), ..Control::default() }),
+    })))
+}
+
 fn ends_of(fd: RawFd, is_client: bool) -> Result<Ends> {
-    let peer = rustix::net::getpeername(kernel::borrow(fd))?.ok_or(crate::sys::Errno::NOTCONN)?.try_into()?;
-    Ok(Ends { local: sockaddr::unmapped(kernel_name(fd)?), peer: sockaddr::unmapped(peer), is_client })
+    let [local, peer] = [sockaddr::name_of(fd)?, sockaddr::peer_of(fd)?].map(sockaddr::unmapped);
+    Ok(Ends { local, peer, is_client })
 }
 
 impl Anchor {
@@ -190,6 +196,7 @@ impl Anchor {
         if control.is_read_shut {
             let _ = lane.shutdown(true, false);
         }
+        self.show(Err(Reason::Meeting));
         lane.meet();
         if settings().upgrade_after == 0 {
             self.manage();
@@ -217,7 +224,8 @@ impl Anchor {
             return Err(Reason::Exposed(Exposure::Option));
         }
         let (holder, source) = (Arc::downgrade(self) as Weak<dyn Holder>, self.file.source.clone());
-        let lane = Lane::new(fd, ends_of(fd, self.is_client)?, self.traffic.clone(), source, holder)?;
+        let ends = ends_of(fd, self.is_client)?;
+        let lane = Lane::new(fd, ends, Path::choose(&ends, self.transport)?, self.traffic.clone(), source, holder);
         Ok(Some(self.lane.get_or_init(|| lane).clone()))
     }
 
@@ -232,28 +240,8 @@ impl Anchor {
     fn end(&self, control: &mut Control, reason: Reason) {
         let reason = *control.bar.get_or_insert(reason);
         self.set_phase(Phase::Plain);
+        self.show(Err(reason));
         self.report(control, reason);
-    }
-
-    fn ends(&self) -> Option<Ends> {
-        let from_kernel = || {
-            let fds = self.file.fds.lock();
-            let fd = fds.first().filter(|fd| tcp::Info::of(**fd).is_ok())?;
-            ends_of(*fd, self.is_client).ok()
-        };
-        self.lane.get().map(|lane| lane.ends).or_else(from_kernel)
-    }
-
-    /// Says why the connection is on TCP. Under `--strict` that is a warning, if it is busy and never had a lane.
-    fn report(&self, control: &mut Control, reason: Reason) {
-        let is_warning = settings().strict && self.is_busy() && !control.has_had_lane;
-        if (is_warning || settings().log)
-            && control.said.replace(reason) != Some(reason)
-            && !(control.has_had_lane && reason == Reason::Closed)
-            && let Some(Ends { local, peer, .. }) = self.ends()
-        {
-            status::warn(format_args!("{local} to {peer}: tcp ({reason})"));
-        }
     }
 
     /// `fd` is about to be closed. The last descriptor stays listed for now.
@@ -288,10 +276,11 @@ impl Anchor {
                 self.set_phase(Phase::Plain);
             }
         }
-        if self.phase() != Phase::Plain
-            && (claim.is_none_or(|claim| claim.is_mine()) || self.lane().is_some())
-        {
-            self.report(&mut control, reason);
+        if claim.is_none_or(|claim| claim.is_mine()) || self.lane().is_some() {
+            if self.phase() != Phase::Plain {
+                self.report(&mut control, reason);
+            }
+            self.tally(&mut control, reason);
         }
         self.busy_at.store(u64::MAX, Relaxed);
         claim.into_iter().for_each(|claim| claim.release());
@@ -307,17 +296,13 @@ impl Holder for Anchor {
             Standing::Linked => {
                 self.manage();
                 if !std::mem::replace(&mut control.has_had_lane, true) {
-                    status::log(format_args!(
-                        "{} to {}: {}",
-                        lane.ends.local,
-                        lane.ends.peer,
-                        lane.path.name()
-                    ));
+                    self.report_lane(&mut control, lane);
                 }
             }
             Standing::Missed(reason) if control.meetings < MAX_MEETINGS && reason != Reason::FailedProof => {
                 control.next_meeting = Some(Instant::now() + MEETING_PAUSE);
                 self.busy_at.store(self.activity.load(Relaxed) + MEETING_CALLS * BYTES_PER_CALL, Relaxed);
+                self.show(Err(reason));
                 self.report(&mut control, reason);
             }
             Standing::Missed(reason) | Standing::Over(reason) => {

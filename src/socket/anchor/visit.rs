@@ -88,7 +88,7 @@ pub fn begin(fds: impl Iterator<Item = (RawFd, &'static [Way])>) -> Option<Visit
     for (fd, ways) in fds {
         match table::kind(fd) {
             Kind::Foreign | Kind::Plain => {}
-            Kind::Native | Kind::Managed => is_kernels = false,
+            Kind::Native | Kind::Datagram | Kind::Managed => is_kernels = false,
             Kind::Watched => loop {
                 match guard::run(|| visit.enter(fd, ways)) {
                     Ok(is_watched) => break is_kernels &= is_watched,

@@ -164,7 +164,11 @@ impl Item {
 
     fn look_at_both(&self, armed: Events) -> Events {
         let from_kernel = |events: Events| Events::from(kernel::events_now(self.fd, events as i16) as u16);
-        let Entry::Anchor(anchor) = &self.target else { return self.target.events() | from_kernel(READABLE) };
+        let anchor = match &self.target {
+            Entry::Anchor(anchor) => anchor,
+            Entry::Datagram(socket) => return socket.events(),
+            _ => return self.target.events() | from_kernel(READABLE),
+        };
         let is_stirred = self.is_stirred.load(Relaxed) && self.is_stirred.swap(false, SeqCst);
         let hint = if is_stirred { Hint::Stirred } else { Hint::Unchanged };
         anchor.managing_lane().map_or_else(|| from_kernel(armed), |lane| lane.events(armed, hint, true))

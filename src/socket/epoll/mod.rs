@@ -282,6 +282,21 @@ impl Epoll {
     }
 }
 
+/// Has `replace` put `new` behind each descriptor of `old`, and gives it the same places in epoll sets.
+pub(super) fn carry_over(old: &Entry, new: Entry, replace: impl Fn(RawFd, &Entry) -> Result<()>) {
+    let (items, fds) = (old.file().items.lock().clone(), old.file().fds.lock().clone());
+    let place = |item: &Arc<Item>| {
+        let (set, state) = (item.set.upgrade()?, item.state.lock());
+        Some((set, item.fd, state.events, state.data))
+    };
+    let places: Vec<_> = items.iter().filter_map(place).collect();
+    places.iter().for_each(|(set, fd, ..)| _ = set.control(EPOLL_CTL_DEL, *fd, old.clone(), 0, 0));
+    fds.into_iter().for_each(|fd| _ = replace(fd, &new));
+    for (set, fd, events, data) in places {
+        table::get(fd).map(|entry| set.control(EPOLL_CTL_ADD, fd, entry, events, data));
+    }
+}
+
 pub fn create(flags: i32) -> Outcome<RawFd> {
     super::lifecycle::on_use();
     guard::run(|| {
@@ -298,6 +313,7 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
     }
     if operation != EPOLL_CTL_DEL {
         anchor::visit::touch(fd);
+        super::fork_scheme::before_wait([fd].into_iter());
     }
     guard::run(|| {
         let target = table::get(fd).ok_or(Stop::Pass)?;

@@ -116,3 +116,65 @@ impl Drop for Registered {
         }
     }
 }
+
+/// Memory of the program's, and what a device may do with it.
+#[derive(Clone, Copy)]
+pub struct UserMemory {
+    pub address: usize,
+    pub len: usize,
+    rights: u32,
+}
+
+impl UserMemory {
+    /// A source for our own writes. Nothing can change it.
+    pub fn source(address: usize, len: usize) -> Self {
+        Self { address, len, rights: 0 }
+    }
+
+    pub fn for_peer_to_read(bytes: &[u8]) -> Self {
+        Self { address: bytes.as_ptr().expose_provenance(), len: bytes.len(), rights: IBV_ACCESS_REMOTE_READ }
+    }
+
+    /// # Safety
+    /// It must be sound for these bytes to change at any time while they are registered.
+    pub unsafe fn for_peer_to_write(address: usize, len: usize) -> Self {
+        Self { address, len, rights: IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE }
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.rights & IBV_ACCESS_REMOTE_WRITE != 0
+    }
+}
+
+/// The registration of such memory.
+pub struct Lent {
+    domain: Arc<Domain>,
+    raw: NonNull<ibv_mr>,
+    pub memory: UserMemory,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+// SAFETY: as for `Context`.
+unsafe impl Send for Lent {}
+
+impl Lent {
+    pub fn new(domain: &Arc<Domain>, memory: UserMemory) -> Result<Self> {
+        let (register, start) = (domain.context.library.ibv_reg_mr, std::ptr::with_exposed_provenance_mut(memory.address));
+        // SAFETY: the kernel checks the range, and `UserMemory` vouches for the rights.
+        let (raw, region) = unsafe {
+            let raw = check_pointer(register(domain.raw.as_ptr(), start, memory.len, memory.rights as i32))?;
+            (raw, raw.as_ref())
+        };
+        Ok(Self { domain: domain.clone(), raw, memory, local_key: region.lkey, remote_key: region.rkey })
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if self.domain.context.birth.is_here() {
+            // SAFETY: the region is ours.
+            unsafe { (self.domain.context.library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        }
+    }
+}

@@ -1,19 +1,25 @@
 //! Owned verbs objects. Each keeps what it depends on alive, and none is destroyed by a forked child.
 
+mod address;
 mod completion;
 mod memory;
+mod port;
 mod queue_pair;
+mod transition;
 
 use std::os::fd::RawFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub use address::{AddressHandle, Destination, GlobalRoute};
 pub use completion::{Completion, CompletionQueue, Outcome};
-pub use memory::{Domain, Registered};
-pub use queue_pair::{Capacity, Opcode, QueuePair, SendRequest, Span, Transition};
+pub use memory::{Domain, Lent, Registered, UserMemory};
+pub use port::{GidEntry, Port};
+pub use queue_pair::{Capacity, Opcode, QueuePair, SendRequest, Span};
+pub use transition::{Transition, number_of};
 
 use super::bindings::*;
-pub use super::library::DeviceName;
+pub use super::library::{DeviceName, device_text};
 use super::library::{Library, device_name, library};
 use super::own_fd::{AtFork, Listing};
 use super::process::Birth;
@@ -28,6 +34,21 @@ fn check_code(code: i32) -> Result<()> {
     }
 }
 
+fn with_devices<T>(work: impl FnOnce(&[&ibv_device]) -> T) -> Result<T> {
+    let (library, mut count) = (library()?, 0);
+    // SAFETY: the list holds `count` valid devices until it is freed.
+    unsafe {
+        let list = check_pointer((library.ibv_get_device_list)(&mut count))?.as_ptr();
+        let result = work(std::slice::from_raw_parts(list.cast(), count as usize));
+        (library.ibv_free_device_list)(list);
+        Ok(result)
+    }
+}
+
+pub fn device_names() -> Result<Vec<DeviceName>> {
+    with_devices(|devices| devices.iter().map(|device| device_name(device)).collect())
+}
+
 /// This process's own handle on a device, with the channel that all its completion queues signal.
 pub struct Context {
     library: &'static Library,
@@ -38,6 +59,8 @@ pub struct Context {
     pub is_iwarp: bool,
     pub max_queue: u32,
     pub max_completions: u32,
+    pub guid: u64,
+    port_count: u8,
 }
 
 // SAFETY: libibverbs allows its objects to be used from any thread, and locks where it must.
@@ -48,16 +71,11 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(name: &DeviceName) -> Result<Arc<Self>> {
         let library = library()?;
-        let mut count = 0;
-        // SAFETY: the list holds `count` valid devices until it is freed, and an opened one outlives it.
-        let mut raw = unsafe {
-            let list = check_pointer((library.ibv_get_device_list)(&mut count))?.as_ptr();
-            let devices = std::slice::from_raw_parts(list, count as usize);
-            let device = devices.iter().find(|device| device_name(&***device) == *name).ok_or(Errno::NODEV);
-            let opened = device.and_then(|device| check_pointer((library.ibv_open_device)(*device)));
-            (library.ibv_free_device_list)(list);
-            opened?
-        };
+        let mut raw = with_devices(|devices| {
+            let device = devices.iter().find(|device| device_name(device) == *name).ok_or(Errno::NODEV)?;
+            // SAFETY: the device is valid, and once opened it outlives the list.
+            check_pointer(unsafe { (library.ibv_open_device)(std::ptr::from_ref(*device).cast_mut()) })
+        })??;
         // SAFETY: the context is new, so nothing else uses it or has copied its descriptors.
         let fields = unsafe { raw.as_mut() };
         let mut context = Self {
@@ -70,6 +88,8 @@ impl Context {
             is_iwarp: unsafe { (*fields.device).transport_type } == IBV_TRANSPORT_IWARP,
             max_queue: 0,
             max_completions: 0,
+            guid: 0,
+            port_count: 0,
         };
         let mut limits = ibv_device_attr::default();
         // SAFETY: the context is open, and the channel is new.
@@ -78,7 +98,8 @@ impl Context {
             context.channel.insert(check_pointer((library.ibv_create_comp_channel)(raw.as_ptr()))?).as_mut()
         };
         context.listings.push(Listing::relocate(&mut channel.fd, AtFork::Close));
-        kernel::set_nonblocking(channel.fd, true)?;
+        [channel.fd, context.news_fd()].into_iter().try_for_each(|fd| kernel::set_nonblocking(fd, true))?;
+        (context.guid, context.port_count) = (u64::from_be(limits.node_guid), limits.phys_port_cnt);
         context.max_queue = limits.max_qp_wr as u32;
         context.max_completions = limits.max_cqe as u32;
         Ok(Arc::new(context))

@@ -1,14 +1,13 @@
-//! Reliable connected queue pairs.
+//! Queue pairs: reliable connected ones, and those for datagrams.
 
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::super::bindings::*;
 use super::super::{Errno, Result, check_pointer};
-use super::{CompletionQueue, Domain, check_code};
+use super::{AddressHandle, CompletionQueue, Domain, Transition, check_code};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -30,6 +29,9 @@ pub enum Opcode {
     Write,
     WriteWithImmediate(u32),
     SendInline([u8; 4]),
+    Send,
+    /// From the target into the source.
+    Read,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,15 +41,6 @@ pub struct SendRequest {
     pub source: Span,
     pub target: Span,
     pub signalled: bool,
-}
-
-/// The attributes that move a queue pair to one state. They are plain bytes, so that the process that
-/// holds a connection request can pass them to the one that owns the queue pair.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Transition {
-    pub(in crate::sys) attributes: [u64; size_of::<ibv_qp_attr>().div_ceil(8)],
-    pub(in crate::sys) mask: i64,
 }
 
 pub struct QueuePair {
@@ -64,12 +57,15 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub fn new(
-        domain: &Arc<Domain>,
-        completions: &Arc<CompletionQueue>,
-        id: u64,
-        size: Capacity,
-    ) -> Result<Self> {
+    pub fn new(domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
+        Self::of_type(IBV_QPT_RC, domain, completions, id, size)
+    }
+
+    pub fn for_datagrams(domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
+        Self::of_type(IBV_QPT_UD, domain, completions, id, size)
+    }
+
+    fn of_type(qp_type: ibv_qp_type, domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
         let mut attributes = ibv_qp_init_attr {
             send_cq: completions.raw.as_ptr(),
             recv_cq: completions.raw.as_ptr(),
@@ -80,7 +76,7 @@ impl QueuePair {
                 max_recv_sge: 1,
                 max_inline_data: size.inline,
             },
-            qp_type: IBV_QPT_RC,
+            qp_type,
             ..Default::default()
         };
         // SAFETY: the domain and the queue exist, and the new value keeps them alive.
@@ -94,12 +90,20 @@ impl QueuePair {
         unsafe { (*self.raw.as_ptr()).qp_num }
     }
 
-    pub fn modify(&self, mut step: Transition) -> Result<()> {
-        let modify = self.domain.context.library.ibv_modify_qp;
-        // SAFETY: the attributes are integers only, and the buffer has their size and alignment.
-        check_code(unsafe {
-            modify(self.raw.as_ptr(), step.attributes.as_mut_ptr().cast(), step.mask as i32)
-        })
+    pub fn modify(&self, step: Transition) -> Result<()> {
+        // SAFETY: the queue pair exists.
+        unsafe { step.apply(self.raw.as_ptr().cast()) }
+    }
+
+    /// It is signalled. The source and the handle must last until it completes.
+    pub fn post_datagram(&self, source: Span, to: &AddressHandle, queue_pair: u32) -> Result<()> {
+        /// The key of the connection manager's UDP port space.
+        const QUEUE_KEY: u32 = 0x0123_4567;
+        let (mut entry, post) = (scatter(source), self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?);
+        let mut work = ibv_send_wr { wr_id: self.id, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, num_sge: 1, sg_list: &mut entry, ..Default::default() };
+        (work.wr.ud.ah, work.wr.ud.remote_qpn, work.wr.ud.remote_qkey) = (to.raw.as_ptr(), queue_pair, QUEUE_KEY);
+        // SAFETY: the request lives for the call, and the device checks the source against its key.
+        check_code(unsafe { post(self.raw.as_ptr(), &mut work, &mut null_mut()) })
     }
 
     /// Posts all the requests with one ring of the device's doorbell.
@@ -112,6 +116,8 @@ impl QueuePair {
             work.wr.rdma.rkey = request.target.key;
             match &request.opcode {
                 Opcode::Write => {}
+                Opcode::Send => work.opcode = IBV_WR_SEND,
+                Opcode::Read => work.opcode = IBV_WR_RDMA_READ,
                 Opcode::WriteWithImmediate(word) => {
                     work.opcode = IBV_WR_RDMA_WRITE_WITH_IMM;
                     work.__bindgen_anon_1.imm_data = word.to_be();
@@ -122,8 +128,9 @@ impl QueuePair {
                 }
             }
             work.num_sge = (entry.length > 0).into();
+            let is_inline = (1..=self.inline).contains(&entry.length) && work.opcode != IBV_WR_RDMA_READ;
             work.send_flags = if request.signalled { IBV_SEND_SIGNALED } else { 0 }
-                | if (1..=self.inline).contains(&entry.length) { IBV_SEND_INLINE } else { 0 };
+                | if is_inline { IBV_SEND_INLINE } else { 0 };
             chain.push((work, entry));
         }
         let mut next = null_mut();

@@ -184,6 +184,7 @@ impl Driver {
         if let Some((_, allowed)) = &mut self.allowance {
             *allowed -= sent;
         }
+        self.tcp.traffic.card.count(true, sent);
         if self.neglect.is_none() {
             self.expect_reading();
         }
@@ -317,7 +318,11 @@ impl Driver {
             return Err(Errno::AGAIN);
         }
         if got == ahead {
-            got += self.link.as_mut().map_or(0, |link| link.read(into, skip + got, take));
+            let from_lane = self.link.as_mut().map_or(0, |link| link.read(into, skip + got, take));
+            if take.consume && from_lane > 0 {
+                self.tcp.traffic.card.count(false, from_lane);
+            }
+            got += from_lane;
         }
         if self.life.is_finishing() {
             self.step();

@@ -25,9 +25,9 @@ pub use keeper::{answer_claims, for_each};
 pub use path::{Path, prepare};
 pub use traffic::{Traffic, Way};
 
+use super::Description;
 use super::link::Observer;
 use crate::proto::lane::greeting::Ends;
-use crate::proto::route::Route;
 use crate::runtime::notify::{READABLE, Source};
 use crate::status::Reason;
 use crate::sys::process::Birth;
@@ -69,13 +69,13 @@ impl Lane {
     pub fn new(
         fd: RawFd,
         ends: Ends,
+        path: Path,
         traffic: Arc<Traffic>,
         source: Arc<Source>,
         holder: Weak<dyn Holder>,
-    ) -> std::result::Result<Arc<Self>, Reason> {
+    ) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let path = Path::choose(&ends)?;
-        Ok(Arc::new_cyclic(|me| Self {
+        Arc::new_cyclic(|me| Self {
             id: NEXT.fetch_add(1, Relaxed),
             me: me.clone(),
             birth: Birth::now(),
@@ -86,7 +86,7 @@ impl Lane {
             holder,
             is_due: AtomicBool::new(false),
             driver: Lock::new(Driver::new(kernel::Tcp::new(fd, ends.is_client, traffic), path)),
-        }))
+        })
     }
 
     /// False in a forked child, which must not call anything else.
@@ -204,8 +204,8 @@ impl Lane {
         self.driver.lock().tcp.with_own_linger(call)
     }
 
-    pub fn route(&self) -> Option<Route> {
-        self.driver.lock().link.as_ref()?.route()
+    pub fn description(&self) -> Option<Description> {
+        self.driver.lock().link.as_ref()?.description().cloned()
     }
 }
 

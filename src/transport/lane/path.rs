@@ -22,18 +22,24 @@ pub enum Path {
 /// Reads the key, if it may be needed, before the program can drop its privileges or change its root.
 pub fn prepare() {
     static ONCE: Once = Once::new();
-    ONCE.call_once(|| _ = (settings().transport != Transport::Shm && rdma::is_available()).then(site_key));
+    let may_need_key = || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
+    ONCE.call_once(|| _ = (may_need_key() && rdma::is_available()).then(site_key));
 }
 
 impl Path {
-    pub(super) fn choose(ends: &Ends) -> Result<Self, Reason> {
+    /// `chosen` takes the place of the settings' transport.
+    pub fn choose(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
         let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
         let is_near = || {
             peer.is_loopback()
                 || peer == local
                 || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN))
         };
-        match settings.transport {
+        let port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
+        match chosen.unwrap_or_else(|| settings.transport_for(peer, port)) {
+            Transport::Tcp => Err(Reason::Settings),
+            Transport::Rsocket | Transport::Sdp if !rdma::is_available() => Err(Reason::NoDevice),
+            Transport::Rsocket | Transport::Sdp => Err(Reason::ClientUsedTcp),
             _ if ends.local == ends.peer => Err(Reason::PeerHasNoRsock),
             Transport::Auto | Transport::Shm if is_near() => Ok(Self::Shm),
             Transport::Shm => Err(Reason::OtherHost),
@@ -54,8 +60,8 @@ impl Path {
         }
     }
 
-    pub fn name(self) -> &'static str {
-        if self == Self::Shm { Transport::Shm.name() } else { Transport::Rdma.name() }
+    pub fn transport(self) -> Transport {
+        if self == Self::Shm { Transport::Shm } else { Transport::Rdma }
     }
 
     /// How long a first write waits for the lane, when it is to wait at all.

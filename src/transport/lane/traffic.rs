@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::Claim;
+use crate::status::board::Card;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -22,6 +23,7 @@ pub struct Traffic {
     pub are_sets_clear: AtomicBool,
     /// From the first fork on.
     pub claim: OnceLock<Claim>,
+    pub card: Card,
 }
 
 impl Traffic {

@@ -8,12 +8,12 @@ use super::connection::Connection;
 use super::listener::Listener;
 use super::manager::{Control, Manager, Open};
 use super::prefork::Membership;
+use super::wire::Hello;
 use super::{Key, new_key};
-use crate::cm::{Id, Offer, Request};
-use crate::proto::rsocket::Hello;
+use crate::cm::steps::{Event, Id, Offer, Request};
 use crate::runtime::progress;
 use crate::status::{self, Reason};
-use crate::sys::{Errno, Result};
+use crate::sys::Result;
 use crate::transport::{Transport, Tuning};
 
 /// Requests beyond the backlog wait without a queue pair or buffers. More than this are rejected.
@@ -60,10 +60,10 @@ impl Desk {
 
 /// Makes a connection that is ready to send, for a request that this or another process holds.
 pub(super) fn prepare(key: Key, offer: &Offer, tuning: Tuning) -> Result<Arc<Connection>> {
-    let made = Hello::parse(offer.data()).map_err(|_| Errno::PROTO).and_then(|hello| {
-        let connection =
-            Connection::new(key, &offer.endpoints, tuning, Arc::default(), |qp| offer.initialise(qp))?;
-        connection.meet(hello, |qp| offer.activate(qp)).inspect_err(|_| connection.retire())?;
+    let made = Hello::of_request(tuning.protocol, offer.data(), &offer.endpoints).and_then(|hello| {
+        let [first_step, steps @ ..] = offer.steps(&tuning.protocol.parameters());
+        let connection = Connection::new(key, &offer.endpoints, false, tuning, Arc::default(), first_step)?;
+        connection.meet(hello, &steps).inspect_err(|_| connection.retire())?;
         Ok(connection)
     });
     made.inspect_err(|errno| {
@@ -99,15 +99,14 @@ impl Manager {
         }
     }
 
-    pub(super) fn take_request(&mut self, desk_key: Key, id: Id, data: &[u8]) {
-        let key = new_key();
-        let (Some(desk), Ok(request)) = (self.desks.get_mut(&desk_key), Request::new(id, key, data)) else {
+    pub(super) fn take_request(&mut self, event: Event) {
+        let (desk_key, key) = (event.key, new_key());
+        let (Some(desk), Ok(request)) = (self.desks.get_mut(&desk_key), Request::new(event, key)) else {
             return;
         };
-        // The kernel treats a loopback address like a wildcard, and would let the whole fabric in.
-        let is_allowed =
-            !desk.listener.local.address.ip().is_loopback() || request.offer.endpoints.is_same_port();
-        if is_allowed && desk.waiting.len() < MAX_WAITING && Hello::parse(data).is_ok() {
+        let is_allowed = request.offer.endpoints.may_reach(desk.listener.local.address);
+        let hello = Hello::of_request(desk.listener.local.protocol, request.offer.data(), &request.offer.endpoints);
+        if is_allowed && desk.waiting.len() < MAX_WAITING && hello.is_ok() {
             desk.waiting.push_back(Waiting { key, request, since: Instant::now() });
             self.run_desk(desk_key);
         }
@@ -166,8 +165,8 @@ impl Manager {
         desk: Option<Key>,
     ) -> Result<Arc<Connection>> {
         let connection = prepare(key, &request.offer, tuning)?;
-        let (queue_pair, hello) = connection.greeting();
-        let id = request.accept(queue_pair, &hello).inspect_err(|_| connection.retire())?;
+        let (queue_pair, hello) = &connection.greeting;
+        let id = request.accept(*queue_pair, &tuning.protocol.parameters(), hello).inspect_err(|_| connection.retire())?;
         self.open.insert(key, Open { connection: connection.clone(), control: Control::Own(id), desk });
         Ok(connection)
     }

@@ -10,7 +10,6 @@ use libc::pollfd;
 use smallvec::SmallVec;
 
 use super::Key;
-use super::connection::Connection;
 use super::pool::Pool;
 use crate::sys::verbs::{Completion, CompletionQueue, Context, DeviceName};
 use crate::sys::{Errno, Lock, Result};
@@ -28,6 +27,13 @@ struct Queue {
     free: u32,
 }
 
+/// A queue pair's owner.
+pub trait Member: Send + Sync {
+    fn complete(&self, completions: &[Completion]);
+    /// The device has failed.
+    fn fail(&self);
+}
+
 /// One connection's share of a queue.
 #[derive(Clone, Copy)]
 pub struct Seat {
@@ -38,7 +44,7 @@ pub struct Seat {
 #[derive(Default)]
 struct Queues {
     list: Vec<Queue>,
-    members: BTreeMap<Key, Arc<Connection>>,
+    members: BTreeMap<Key, Arc<dyn Member>>,
 }
 
 pub struct Device {
@@ -105,8 +111,8 @@ impl Device {
         Ok((Seat { queue: index, entries }, list[index].queue.clone()))
     }
 
-    pub fn join(&self, key: Key, connection: Arc<Connection>) {
-        self.queues.lock().members.insert(key, connection);
+    pub fn join(&self, key: Key, member: Arc<dyn Member>) {
+        self.queues.lock().members.insert(key, member);
     }
 
     /// Gives a seat back, once its queue pair is gone.

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::connection::Connection;
 use super::manager::{Control, Local, Manager, Open, Reservation};
+use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
-use crate::cm::{Connector, Event, Progress};
+use crate::cm::steps::{Connector, Event, Progress};
 use crate::proto::route::Route;
-use crate::proto::rsocket::Hello;
+use crate::resolve;
 use crate::runtime::notify::Source;
 use crate::sys::{Errno, Result};
 use crate::transport::{Transport, Tuning};
@@ -53,9 +54,10 @@ impl Dial {
         report: Report,
     ) -> Result<Self> {
         let Target { local, peer, route, tuning, timeout } = target;
+        let route = if route.0.is_empty() { resolve::preferred(local.address, peer) } else { route };
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let id = manager.bind(key, local, reservation)?;
-        let local_port = id.local_address().parse()?.port();
+        let local_port = id.local_address()?.port();
         let connector = Connector::start(id, peer, route)?;
         manager.wake()?;
         manager.timers.set(key, timeout.map(|timeout| Instant::now() + timeout));
@@ -86,16 +88,16 @@ impl Dialing {
         match self.connector.handle(event)? {
             Progress::Wait => Ok(None),
             Progress::Routed(endpoints) => {
-                let initialise = |queue_pair: &_| self.connector.initialise(queue_pair);
-                let connection =
-                    Connection::new(key, &endpoints, self.tuning, self.source.clone(), initialise)?;
-                let (queue_pair, hello) = self.connection.insert(connection).greeting();
-                self.connector.request(queue_pair, &hello).map(|()| None)
+                resolve::remember(&endpoints);
+                let (step, source) = (self.connector.first_step()?, self.source.clone());
+                let connection = Connection::new(key, &endpoints, true, self.tuning, source, step)?;
+                let (queue_pair, hello) = &self.connection.insert(connection).greeting;
+                self.connector.request(*queue_pair, &self.tuning.protocol.parameters(), hello).map(|()| None)
             }
             Progress::Replied(data) => {
-                let hello = Hello::parse(&data).map_err(|_| Errno::PROTO)?;
+                let hello = Hello::of_reply(self.tuning.protocol, &data)?;
                 let connection = self.connection.as_ref().ok_or(Errno::PROTO)?;
-                connection.meet(hello, |queue_pair| self.connector.establish(queue_pair))?;
+                connection.meet(hello, &self.connector.last_steps()?).and_then(|()| self.connector.establish())?;
                 connection.establish();
                 Ok(Some(connection.clone()))
             }
@@ -135,7 +137,10 @@ impl Manager {
                 // It may have failed already, when there was nobody to tell.
                 ENGINE.get().flag(key);
             }
-            Err(_) => dialing.connection.iter().for_each(|connection| connection.retire()),
+            Err(errno) => {
+                dialing.connection.iter().for_each(|connection| connection.retire());
+                (*errno != Errno::CONNREFUSED).then(resolve::doubt);
+            }
         }
         self.outcomes.push((dialing.report, outcome.map(|connection| connection as _)));
     }

@@ -13,12 +13,11 @@ use super::connection::Connection;
 use super::meeting::Handle;
 use crate::proto::lane::greeting::Ends;
 use crate::proto::lane::{Health, Notes, Patience, Report, Stage, View, WINDOW};
-use crate::proto::route::Route;
 use crate::runtime::notify::{Events, READABLE, Watcher};
 use crate::status::{self, Reason};
 use crate::transport::link::{Link, Mailslot, Meeting, Observer, tell_change};
 use crate::transport::parts::window;
-use crate::transport::{Peer, Take, Transport};
+use crate::transport::{Description, Peer, Take, Transport};
 
 /// A reader reports its cursor after this many bytes.
 const REPORT_EVERY: u32 = WINDOW as u32 / 4;
@@ -26,8 +25,10 @@ const REPORT_EVERY: u32 = WINDOW as u32 / 4;
 const REDIAL_LIMIT: Duration = Duration::from_secs(120);
 const REDIAL_LIMIT_IN_REACH: Duration = Duration::from_secs(15);
 /// A link is unreliable once it has failed this often, each time within so long of being set up.
-const MAX_FAILURES: u32 = 2;
+const MAX_FAILURES: u32 = 3;
 const STEADY: Duration = Duration::from_secs(30);
+/// A client's word that its queue pair has failed can be lost with its link, and only the server can dial.
+const PROBE_EVERY: Duration = Duration::from_secs(60);
 const CONSUME: Take = Take { copy: true, consume: true };
 
 struct First(Handle, Ends);
@@ -126,6 +127,7 @@ impl RdmaLink {
     fn begin(&mut self) {
         (self.posted, self.head) = (self.mine.written.wrapping_sub(self.kept.len() as u32), None);
         self.connected_at = Instant::now();
+        self.connection.set_keepalive((!self.ends.is_client).then_some(PROBE_EVERY));
         self.relay.is_discarding.store(true, SeqCst);
         self.connection.source().subscribe(self.relay.clone());
         self.is_broken |= self.connection.send(&[&self.posted.to_be_bytes()], 0).0 != 4;
@@ -349,7 +351,7 @@ impl Link for RdmaLink {
         self.align();
     }
 
-    fn route(&self) -> Option<Route> {
-        Some(self.connection.description().route.clone())
+    fn description(&self) -> Option<&Description> {
+        Some(self.connection.description())
     }
 }

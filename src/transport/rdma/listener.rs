@@ -45,7 +45,7 @@ impl Listener {
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let mut id = manager.bind(key, local, reservation)?;
         id.listen()?;
-        local.address.set_port(id.local_address().parse()?.port());
+        local.address.set_port(id.local_address()?.port());
         manager.wake()?;
         let state =
             State { backlog, tuning, share: None, user: None, has_ready: false, may_have_ticket: false };

@@ -11,17 +11,19 @@ use std::time::{Duration, Instant};
 use libc::{POLLIN, pollfd};
 
 use super::connection::Connection;
+use super::datagram::UdPort;
 use super::desk::Desk;
 use super::dial::{Dialing, Report};
 use super::meeting::{Attempt, Door, Meeting};
 use super::prefork::{Link, Loan};
 use super::{ENGINE, Key, new_key};
-use crate::cm::{Channel, Event, EventKind, Id, PortSpace};
+use crate::cm::steps::{Channel, Event, EventKind, Id, PortSpace};
 use crate::runtime::progress::{self, Place, PollSet};
 use crate::runtime::timers::Timers;
 use crate::status;
+use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, kernel};
-use crate::transport::Transport;
+use crate::transport::{Protocol, Transport};
 
 /// Events handled in one turn, so that a flood of requests cannot keep the lock for long.
 const EVENTS_PER_TURN: usize = 32;
@@ -35,6 +37,7 @@ pub struct Local {
     pub reuse_address: bool,
     pub v6_only: bool,
     pub type_of_service: u8,
+    pub protocol: Protocol,
 }
 
 /// A port that is held until it is used or dropped.
@@ -47,7 +50,7 @@ impl Reservation {
     pub fn new(local: Local) -> Result<Self> {
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let id = manager.bind(key, local, None)?;
-        let address = id.local_address().parse()?;
+        let address = id.local_address()?;
         manager.reserved.insert(key, id);
         Ok(Self { key, address })
     }
@@ -95,6 +98,8 @@ pub(super) struct Manager {
     pub meetings: BTreeMap<Key, Meeting>,
     pub attempts: BTreeMap<Key, Attempt>,
     pub doors: BTreeMap<SocketAddr, Door>,
+    /// Each id is there to hear of the device's removal.
+    pub ports: BTreeMap<Key, (Id, Arc<UdPort>)>,
     /// Failed links whose peer has not confirmed the disconnect.
     parting: BTreeMap<Key, (Id, Arc<Connection>)>,
 }
@@ -115,11 +120,11 @@ impl Manager {
             Some(id) => id,
             None => {
                 self.release_deserted_ports();
-                let mut id = self.new_id(key, PortSpace::Rsocket)?;
+                let mut id = self.new_id(key, local.protocol.port_space())?;
                 if local.reuse_address {
                     id.set_reuse_address()?;
                 }
-                if local.address.is_ipv6() {
+                if Family::of(local.address) == Family::V6 {
                     id.set_one_family(local.v6_only)?;
                 }
                 id.bind(local.address)?;
@@ -183,15 +188,17 @@ impl Manager {
         }
         let door = || self.doors.iter().find(|(_, door)| door.key == key).map(|(address, _)| *address);
         match event.kind {
-            EventKind::Request(id) => match door() {
-                Some(door) => self.take_dial(door, id, &event.data, event.queue_pair),
-                None => self.take_request(key, id, &event.data),
+            EventKind::Request(_) => match door() {
+                Some(door) => self.take_dial(door, event),
+                None => self.take_request(event),
             },
             EventKind::Established => self.established(key),
             EventKind::DeviceRemoved => {
                 self.open.get(&key).into_iter().for_each(|open| open.connection.device.lose());
+                self.ports.get(&key).into_iter().for_each(|(_, port)| port.device.lose());
                 self.doors.retain(|_, door| door.key != key);
                 self.reserved.remove(&key);
+                self.close_port(key);
                 self.lose_port(key);
                 self.end(key);
                 self.parting.remove(&key);
@@ -206,6 +213,11 @@ impl Manager {
             }
             _ => {}
         }
+    }
+
+    pub fn close_port(&mut self, key: Key) {
+        self.ports.remove(&key).into_iter().for_each(|(_, port)| port.retire());
+        ENGINE.get().close_retired_devices();
     }
 
     pub fn established(&mut self, key: Key) {
@@ -264,6 +276,7 @@ impl Manager {
             });
             (self.reserved.values_mut())
                 .chain(open)
+                .chain(self.ports.values_mut().map(|(id, _)| id))
                 .chain(self.dials.values_mut().map(|dial| &mut dial.connector.id))
                 .chain(self.desks.values_mut().flat_map(Desk::ids))
                 .chain(self.loans.values_mut().filter_map(Loan::id))

@@ -12,17 +12,19 @@ use zerocopy::IntoBytes;
 
 use super::connection::Connection;
 use super::manager::{Control, Manager, Open};
+use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
-use crate::cm::{Connector, Endpoints, Event, Id, PortSpace, Progress, Request};
+use crate::cm::steps::{Connector, Endpoints, Event, Id, Parameters, PortSpace, Progress, Request};
 use crate::config::{settings, site_key};
 use crate::proto::lane::greeting::{Ends, Party, Proof, RdmaGreeting, Transcript};
-use crate::proto::rsocket::{HELLO_LEN, Hello};
+use crate::proto::rsocket::HELLO_LEN;
+use crate::resolve;
 use crate::runtime::notify::{Events, Watcher};
 use crate::status::Reason;
-use crate::sys::verbs::QueuePair;
+use crate::sys::verbs::Transition;
 use crate::sys::{self, Errno, Result};
 use crate::transport::link::Mailslot;
-use crate::transport::{Peer, Take, Transport, Tuning};
+use crate::transport::{Peer, Protocol, Take, Transport, Tuning};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -30,6 +32,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE_IF_AWAITED: Duration = Duration::from_millis(150);
 /// How long one dial or one answer may take.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
+/// One short of the most, which Soft-RoCE takes to mean for ever. A lane would rather dial again.
+const RETRIES: u8 = 6;
 /// Dials under way at once, since each holds a queue pair.
 const MAX_DIALS: usize = 16;
 
@@ -110,10 +114,10 @@ impl Attempt {
     /// Our queue pair's number, and the private data up to the proof.
     fn greet(&mut self, connection: Arc<Connection>) -> (u32, Vec<u8>) {
         let Transcript { ends, mine, .. } = &mut self.transcript;
-        let (queue_pair, hello) = self.connection.insert(connection).greeting();
+        let (queue_pair, hello) = self.connection.insert(connection).greeting.clone();
         let server_port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
         mine.queue_pair = queue_pair;
-        (queue_pair, [&hello, RdmaGreeting::new(server_port, mine.nonce).as_bytes()].concat())
+        (queue_pair, [&hello[..], RdmaGreeting::new(server_port, mine.nonce).as_bytes()].concat())
     }
 
     fn accepts(&self, proof: &Proof) -> bool {
@@ -127,9 +131,9 @@ impl Attempt {
         match connector.handle(event)? {
             Progress::Wait => Ok(false),
             Progress::Routed(endpoints) => {
-                let connection = connect(id, &endpoints, |queue_pair| connector.initialise(queue_pair))?;
+                let connection = connect(id, &endpoints, connector.first_step()?)?;
                 let (queue_pair, data) = self.greet(connection);
-                self.connector.as_mut().ok_or(Errno::PROTO)?.request(queue_pair, &data)?;
+                self.connector.as_mut().ok_or(Errno::PROTO)?.request(queue_pair, &Parameters { retry_count: RETRIES, ..Parameters::NO_READS }, &data)?;
                 Ok(false)
             }
             Progress::Replied(data) => {
@@ -140,7 +144,7 @@ impl Attempt {
                 }
                 let (connector, connection) =
                     self.connector.as_mut().zip(self.connection.as_ref()).ok_or(Errno::PROTO)?;
-                connection.meet(hello, |queue_pair| connector.establish(queue_pair))?;
+                connection.meet(hello, &connector.last_steps()?).and_then(|()| connector.establish())?;
                 connection.establish();
                 let proof = self.transcript.proof(key());
                 if connection.send(&[&proof], 0).0 == proof.len() {
@@ -153,17 +157,14 @@ impl Attempt {
     }
 }
 
-fn connect(
-    key: Key,
-    endpoints: &Endpoints,
-    initialise: impl FnOnce(&QueuePair) -> Result<()>,
-) -> Result<Arc<Connection>> {
-    Connection::new(key, endpoints, Tuning::default(), Arc::default(), initialise)
+/// Both ends' hellos have one form.
+fn connect(key: Key, endpoints: &Endpoints, first_step: Transition) -> Result<Arc<Connection>> {
+    Connection::new(key, endpoints, false, Tuning::FOR_LANES, Arc::default(), first_step)
 }
 
 fn parse(data: &[u8]) -> Option<(Hello, RdmaGreeting, &[u8])> {
     let (greeting, rest) = RdmaGreeting::parse(data.get(HELLO_LEN..)?)?;
-    Some((Hello::parse(data).ok()?, greeting, rest))
+    Some((Hello::of_reply(Protocol::Rsocket, data).ok()?, greeting, rest))
 }
 
 impl Manager {
@@ -195,7 +196,7 @@ impl Manager {
     fn open_door(&mut self, address: SocketAddr) -> std::result::Result<(), Reason> {
         if !self.doors.contains_key(&address) {
             let key = new_key();
-            let mut id = self.new_id(key, PortSpace::Lanes)?;
+            let mut id = self.new_id(key, PortSpace::Ib)?;
             id.bind(address).and_then(|()| id.listen())?;
             self.doors.insert(address, Door { key, id });
         }
@@ -205,7 +206,7 @@ impl Manager {
     fn dial_door(&mut self, meeting: Key, ends: Ends) -> Result<()> {
         let (key, mut attempt) = (new_key(), Attempt::new(meeting, ends, Party::default())?);
         attempt.connector =
-            Some(Connector::from_address(self.new_id(key, PortSpace::Lanes)?, ends.local, ends.peer)?);
+            Some(Connector::from_address(self.new_id(key, PortSpace::Ib)?, ends.local, ends.peer, resolve::preferred(ends.local, ends.peer))?);
         self.add_attempt(key, attempt);
         Ok(())
     }
@@ -225,13 +226,10 @@ impl Manager {
     }
 
     /// Answers a dial. The latest one takes the place of any that has not proved itself yet.
-    pub(super) fn take_dial(&mut self, door: SocketAddr, id: Id, event_data: &[u8], queue_pair: u32) {
+    pub(super) fn take_dial(&mut self, door: SocketAddr, event: Event) {
         let key = new_key();
-        let (Ok(request), Some((hello, greeting, _))) =
-            (Request::new(id, key, event_data), parse(event_data))
-        else {
-            return;
-        };
+        let Ok(request) = Request::new(event, key) else { return };
+        let (Some((hello, greeting, _)), queue_pair) = (parse(request.offer.data()), request.queue_pair) else { return };
         let server = (request.offer.endpoints.peer().ip(), greeting.server_port.get());
         let is_meant = |ends: &Ends| {
             ends.is_client && ends.local == door && (ends.peer.ip(), ends.peer.port()) == server
@@ -245,13 +243,14 @@ impl Manager {
         earlier.into_iter().for_each(|earlier| self.drop_attempt(earlier));
         let answer = || {
             let mut attempt = Attempt::new(meeting, ends, Party { nonce: greeting.nonce, queue_pair })?;
-            let connection = connect(key, &request.offer.endpoints, |qp| request.offer.initialise(qp))?;
+            let [first_step, steps @ ..] = request.offer.steps(&Parameters::NO_READS);
+            let connection = connect(key, &request.offer.endpoints, first_step)?;
             connection.source().subscribe(Arc::new(Flagger(key)));
             let (queue_pair, mut data) = attempt.greet(connection.clone());
             data.extend(attempt.transcript.proof(self::key()));
             let accepted = connection
-                .meet(hello, |qp| request.offer.activate(qp))
-                .and_then(|()| request.accept(queue_pair, &data));
+                .meet(hello, &steps)
+                .and_then(|()| request.accept(queue_pair, &Parameters::NO_READS, &data));
             let id = accepted.inspect_err(|_| connection.retire())?;
             Ok::<_, Errno>((attempt, Open { connection, control: Control::Lane(id), desk: None }))
         };

@@ -1,8 +1,9 @@
-//! The rsocket protocol on queue pairs that the connection manager sets up: native connections, and links.
+//! Queue pairs that the connection manager sets up: native connections, links, and datagram ports.
 //!
 //! Locks are taken in this order: manager, device list, device, connection, and then only leaves.
 
 mod connection;
+mod datagram;
 mod desk;
 mod device;
 mod dial;
@@ -13,6 +14,7 @@ mod meeting;
 mod pool;
 mod prefork;
 mod route;
+mod wire;
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -22,6 +24,7 @@ use std::time::Instant;
 
 use libc::{POLLIN, pollfd};
 
+pub use datagram::{Recipient, Target as UdTarget, UdPort};
 pub use dial::{Dial, Target, has_been_silent};
 pub use link::meet;
 pub use listener::Listener;
@@ -160,7 +163,7 @@ impl Backend for Engine {
 
 /// Whether this host could have RDMA connections at all.
 pub fn is_available() -> bool {
-    crate::cm::is_present()
+    crate::cm::steps::is_present()
 }
 
 /// Sends what is held, and says whether closed connections still wait for their last acknowledgement.

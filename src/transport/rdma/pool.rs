@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::proto::rsocket::{Access, Block, Memory, Region};
-use crate::sys::verbs::{Context, Domain, Registered};
+use crate::proto::queue::{Access, Block, Memory, Region};
+use crate::sys::verbs::{Context, Domain, Registered, Span};
 use crate::sys::{Lock, Result, process};
 
 const PAGE: usize = 4096;
@@ -106,6 +106,12 @@ impl Memory for Arc<Lease> {
 
     fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Pooled> {
         self.block(size, access, self.pool.growth_limit)
+    }
+}
+
+impl From<Region> for Span {
+    fn from(Region { addr, key, len }: Region) -> Self {
+        Self { addr, key, len }
     }
 }
 

@@ -21,12 +21,13 @@ use super::desk::{self, REQUEST_LIFETIME, Waiting};
 use super::listener::Listener;
 use super::manager::{Control, Manager, Open};
 use super::{Key, new_key};
-use crate::cm::{Id, Offer, Request};
-use crate::proto::rsocket::HELLO_LEN;
+use crate::cm::steps::{Id, Offer, Request};
+use crate::proto::sdp::wire::HELLO_ACK_LEN;
 use crate::runtime::progress::{self, PollSet};
 use crate::sys::own_fd::AtFork;
 use crate::sys::packet::Port;
 use crate::sys::{Errno, Result, kernel, process};
+use crate::transport::{Protocol, Tuning};
 
 /// Workers let this pass before they bid for the port, so that their master, which outlives them, wins.
 const WORKER_DELAY: Duration = Duration::from_millis(20);
@@ -58,7 +59,9 @@ struct Note {
     kind: u32,
     queue_pair: u32,
     ticket: Key,
-    hello: [u8; HELLO_LEN],
+    is_sdp: u16,
+    hello_len: u16,
+    hello: [u8; HELLO_ACK_LEN],
 }
 
 impl Note {
@@ -205,10 +208,11 @@ impl Manager {
     }
 
     fn hear_worker(&mut self, link: Key, note: Note) {
-        let request = self.claim(note.ticket);
+        let (request, hello) = (self.claim(note.ticket), &note.hello[..HELLO_ACK_LEN.min(note.hello_len.into())]);
+        let granted = if note.is_sdp == 0 { Protocol::Rsocket } else { Protocol::Sdp }.parameters();
         if note.kind != Note::ACCEPT {
             self.loans.remove(&note.ticket);
-        } else if let Some(Ok(id)) = request.map(|request| request.accept(note.queue_pair, &note.hello)) {
+        } else if let Some(Ok(id)) = request.map(|request| request.accept(note.queue_pair, &granted, hello)) {
             self.loans.insert(note.ticket, Loan::Accepted { link, id });
         } else {
             self.tell(link, Note::new(Note::END, note.ticket));
@@ -313,13 +317,16 @@ impl Manager {
         &mut self,
         link_key: Key,
         ticket: &Ticket,
-        tuning: crate::transport::Tuning,
+        tuning: Tuning,
     ) -> Option<Arc<Connection>> {
         let (link, key) = (self.links.get_mut(&link_key)?, new_key());
         let refuse = |_: &Errno| link.send(Note::new(Note::END, ticket.key));
         let connection = desk::prepare(key, &ticket.offer, tuning).inspect_err(refuse).ok()?;
-        let (queue_pair, hello) = connection.greeting();
-        link.send(Note { kind: Note::ACCEPT, queue_pair, ticket: ticket.key, hello });
+        let (queue_pair, hello) = &connection.greeting;
+        let (is_sdp, hello_len) = ((tuning.protocol == Protocol::Sdp).into(), hello.len() as u16);
+        let mut note = Note { queue_pair: *queue_pair, is_sdp, hello_len, ..Note::new(Note::ACCEPT, ticket.key) };
+        note.hello[..hello.len()].copy_from_slice(hello);
+        link.send(note);
         link.borrowed.insert(ticket.key, key);
         let control = Control::Borrowed { link: link_key, ticket: ticket.key };
         self.open.insert(key, Open { connection: connection.clone(), control, desk: None });

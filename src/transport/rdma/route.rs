@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use crate::cm::{Channel, Connector, Id, PortSpace, Progress};
+use crate::cm::steps::{Channel, Connector, Id, PortSpace, Progress};
 use crate::proto::route::Route;
+use crate::resolve;
 use crate::sys::{Errno, Result};
 
 /// It sends nothing to the peer but neighbour probes, and needs no thread.
@@ -17,7 +18,7 @@ pub struct RouteQuery {
 impl RouteQuery {
     pub fn start(local: SocketAddr, peer: SocketAddr) -> Result<Self> {
         let channel = Channel::new()?;
-        let connector = Connector::from_address(Id::new(&channel, 0, PortSpace::Lanes)?, local, peer)?;
+        let connector = Connector::from_address(Id::new(&channel, 0, PortSpace::Ib)?, local, peer, resolve::preferred(local, peer))?;
         Ok(Self { connector, channel })
     }
 

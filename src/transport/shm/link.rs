@@ -5,9 +5,8 @@ use std::sync::Arc;
 use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
 use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
-use crate::proto::route::Route;
 use crate::sys::shared::{Mapping, Probe};
-use crate::transport::Take;
+use crate::transport::{Description, Take};
 use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
 
@@ -156,7 +155,7 @@ impl Link for ShmLink {
         self.end.skip();
     }
 
-    fn route(&self) -> Option<Route> {
+    fn description(&self) -> Option<&Description> {
         None
     }
 }

@@ -244,14 +244,14 @@ impl Search {
             return Err(Reason::PeerHasNoRsock);
         }
         let (peers, observer) = (&ENGINE.get().peers, &self.slot.observer);
-        let (memory, lane_fd) = Mapping::create(MAPPING_LEN)?;
+        let (memory, lane_fd) = Mapping::create(c"rsock", MAPPING_LEN)?;
         if let Some(seat) = peers.join(port.credentials()?, Some(request.board.get()), observer) {
             let reply = ShmGreeting::new(&self.ends, seat.peer.name, seat.index, 0);
             let sent = port.send_fds(&reply, &[lane_fd.as_fd()]);
             return Ok(sent.ok().map(|()| ShmLink::new(memory, true, seat, request.seat.get())));
         }
         let ((board, board_fd), name) =
-            (Mapping::create(board::LEN)?, u64::from_ne_bytes(sys::random()?) | 1);
+            (Mapping::create(c"rsock", board::LEN)?, u64::from_ne_bytes(sys::random()?) | 1);
         if port
             .send_fds(&ShmGreeting::new(&self.ends, 0, 0, name), &[lane_fd.as_fd(), board_fd.as_fd()])
             .is_err()

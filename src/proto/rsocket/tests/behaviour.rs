@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use super::super::stream::LINGER;
 use super::super::wire::Message;
-use super::super::*;
-use super::fabric::{CONFIG, End, Pair};
+use super::*;
 
 fn as_stock(hello: Hello) -> Hello {
     Hello { extension: 0, ..hello }
@@ -68,7 +66,7 @@ fn buffers_grow_to_the_limit_and_shrink_again() {
 
 #[test]
 fn the_accepting_side_is_silent_until_the_peer_is_ready() {
-    let (a, mut b) = (End::new(CONFIG), End::new(CONFIG));
+    let (a, mut b) = (new_end(CONFIG), new_end(CONFIG));
     b.stream.handle_hello(a.stream.hello());
     assert_eq!(b.stream.write(b"hi"), 2);
     assert!(!b.transmit(true));
@@ -78,7 +76,7 @@ fn the_accepting_side_is_silent_until_the_peer_is_ready() {
 
 #[test]
 fn data_may_overtake_the_hello() {
-    let (mut a, b) = (End::new(CONFIG), End::new(CONFIG));
+    let (mut a, b) = (new_end(CONFIG), new_end(CONFIG));
     a.inject(5, 5);
     assert_eq!(a.stream.unread(), 0);
     a.stream.handle_hello(b.stream.hello());
@@ -89,7 +87,7 @@ fn data_may_overtake_the_hello() {
 fn half_close_follows_the_data_and_leaves_the_other_way_open() {
     let mut pair = Pair::new();
     pair.a.stream.write(b"last");
-    pair.a.stream.shutdown();
+    pair.a.stream.shutdown(false);
     assert_eq!(pair.a.stream.write(b"late"), 0);
     pair.settle();
     assert_eq!(messages(&pair.a), [Message::Data(4), Message::Shutdown]);
@@ -143,14 +141,14 @@ fn a_close_that_is_never_acknowledged_times_out() {
 #[test]
 fn keepalive_is_a_signalled_empty_write() {
     let mut pair = Pair::new();
-    pair.a.stream.set_keepalive(pair.now, Some(Duration::from_secs(10)));
+    pair.a.stream.timers().set_keepalive(pair.now, Some(Duration::from_secs(10)));
     for _ in 0..35 {
         pair.advance(Duration::from_secs(1));
         pair.settle();
     }
     assert_eq!(pair.a.log.len(), 3);
     assert!(pair.a.log.iter().all(|p| p.operation == Operation::Write && p.signalled && p.source.len == 0));
-    pair.a.stream.set_keepalive(pair.now, None);
+    pair.a.stream.timers().set_keepalive(pair.now, None);
     assert_eq!(pair.a.stream.poll_timeout(), None);
 }
 
@@ -224,4 +222,21 @@ fn a_peer_that_breaks_the_rules_is_reset() {
         assert_eq!(end.stream.peer(), Peer::Reset { complete: false });
         assert!(end.stream.is_finished() && !end.transmit(true));
     }
+}
+
+#[test]
+fn with_ib_addresses_the_request_leaves_room_for_the_kernels_header() {
+    let (mut client, mut server) = (new_end(CONFIG), new_end(CONFIG));
+    let mut request = client.stream.hello().to_request(true);
+    assert_eq!((request.len(), &request[..37]), (76, &[[0; 36].as_slice(), &[1]].concat()[..]));
+    // InfiniBand pads it, and stock leaves the front uninitialised.
+    request.resize(92, 0);
+    request[..36].fill(0xAA);
+    assert!(Hello::parse_request(&request, false).is_err() && Hello::parse_request(&request[..20], true).is_err());
+    server.stream.handle_hello(Hello::parse_request(&request, true).unwrap());
+    client.stream.handle_hello(Hello::parse(&server.stream.hello().to_bytes()).unwrap());
+    let mut pair = Pair::join(client, server);
+    assert_eq!((pair.a.stream.write(b"up"), pair.b.stream.write(b"down")), (2, 4));
+    pair.settle();
+    assert_eq!((pair.b.read(9), pair.a.read(9)), (b"up".to_vec(), b"down".to_vec()));
 }

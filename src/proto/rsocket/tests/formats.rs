@@ -1,7 +1,7 @@
 //! Exact bytes, so that a mistake made alike at both ends cannot hide.
 
 use super::super::wire::{HelloError, Message};
-use super::super::*;
+use super::*;
 
 const STOCK: [u8; 40] = [
     1, 2, 1, 0x80, 0, 0, 0, 0, 0x11, 0x12, 0x13, 0x14, 0x15, 0x16, 0x17, 0x18, 0x21, 0x22, 0x23, 0x24, 0, 0,
@@ -11,6 +11,7 @@ const STOCK: [u8; 40] = [
 #[test]
 fn a_stock_hello_is_read_and_written() {
     let hello = Hello {
+        iomap_size: 0,
         endian: Endian::Little,
         credits: 384,
         extension: 0,

@@ -1,11 +1,31 @@
 //! The stream's view of registered memory.
 
-use super::Region;
+/// A span of registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Region {
+    pub addr: u64,
+    pub key: u32,
+    pub len: u32,
+}
+
+impl Region {
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        Self { addr: self.addr + offset as u64, key: self.key, len: len as u32 }
+    }
+
+    pub fn wraps(self) -> bool {
+        self.addr.checked_add(self.len.into()).is_none()
+    }
+
+    pub fn offset_of(self, addr: u64) -> Option<usize> {
+        addr.checked_sub(self.addr).filter(|offset| *offset < self.len.into()).map(|offset| offset as usize)
+    }
+}
 
 /// Who writes a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// Only this process; the device reads it.
+    /// Only this process and its device.
     Local,
     /// The peer too, at any time. Whatever is read from it is copied out once and then checked.
     Remote,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::super::*;
+use super::*;
 
 /// One host's registered memory.
 #[derive(Default)]
@@ -89,10 +89,11 @@ enum Completion {
 }
 
 /// A stream with its queue pair.
-pub struct End {
-    pub stream: Stream<SharedHost>,
+pub struct End<S> {
+    pub stream: S,
     pub host: SharedHost,
-    pub config: Config,
+    /// The depths of its send and receive queues.
+    depths: [usize; 2],
     /// Posted and not yet carried out. Source bytes are read late, as a device may.
     pub wire: VecDeque<Post>,
     /// Every request ever posted.
@@ -103,13 +104,13 @@ pub struct End {
     unreported: usize,
 }
 
-impl End {
-    pub fn new(config: Config) -> Self {
+impl<S: Machine> End<S> {
+    pub fn new(depths: [usize; 2], make: impl FnOnce(SharedHost) -> Option<S>) -> Self {
         let host = SharedHost::default();
         let mut end = Self {
-            stream: Stream::new(host.clone(), config).unwrap(),
+            stream: make(host.clone()).unwrap(),
             host,
-            config,
+            depths,
             wire: VecDeque::new(),
             log: Vec::new(),
             receives: VecDeque::new(),
@@ -123,10 +124,10 @@ impl End {
 
     pub fn transmit(&mut self, with_data: bool) -> bool {
         let posts: Vec<Post> = std::iter::from_fn(|| self.stream.poll_post(with_data)).collect();
-        self.receives.extend(self.stream.poll_receives());
+        self.receives.extend(std::iter::from_fn(|| self.stream.poll_receive()));
         self.occupied += posts.len();
-        assert!(self.occupied <= self.config.send_depth.into(), "send queue overflow");
-        assert!(self.receives.len() <= usize::from(self.config.credits + SPARE_RECEIVES));
+        assert!(self.occupied <= self.depths[0], "send queue overflow");
+        assert!(self.receives.len() <= self.depths[1]);
         self.wire.extend(&posts);
         self.log.extend(&posts);
         !posts.is_empty()
@@ -149,24 +150,32 @@ impl End {
     /// Carries out one request. A missing receive is fatal, as on iWARP.
     pub fn deliver(&mut self, to: &mut Self) -> bool {
         let Some(post) = self.wire.pop_front() else { return false };
-        let body = self.host.borrow_mut().bytes(post.source, false).to_vec();
-        to.host.borrow_mut().bytes(post.target, true).copy_from_slice(&body);
-        if post.operation != Operation::Write {
-            let receive = to.receives.pop_front().expect("receiver not ready");
-            to.completions.push_back(Completion::Arrived(match post.operation {
-                Operation::Send(bytes) => {
-                    to.host.borrow_mut().bytes(receive, false).copy_from_slice(&bytes);
-                    Arrival::Send { len: 4 }
-                }
-                Operation::WriteWithImmediate(word) => Arrival::Immediate { word, len: post.source.len },
-                Operation::Write => unreachable!(),
-            }));
+        let mut body = self.host.borrow_mut().bytes(post.source, false).to_vec();
+        match post.operation {
+            Operation::Write => to.host.borrow_mut().bytes(post.target, true).copy_from_slice(&body),
+            Operation::WriteWithImmediate(word) => {
+                to.host.borrow_mut().bytes(post.target, true).copy_from_slice(&body);
+                to.receives.pop_front().expect("receiver not ready");
+                to.completions.push_back(Completion::Arrived(Arrival::Immediate { word, len: post.source.len }));
+            }
+            Operation::SendWord(word) => to.take_send(&word),
+            Operation::Send => to.take_send(&body),
+            Operation::Read => {
+                body.copy_from_slice(to.host.borrow_mut().bytes(post.target, true));
+                self.host.borrow_mut().bytes(post.source, false).copy_from_slice(&body);
+            }
         }
         self.unreported += 1;
         if post.signalled {
             self.completions.push_back(Completion::Sent(std::mem::take(&mut self.unreported)));
         }
         true
+    }
+
+    pub fn take_send(&mut self, body: &[u8]) {
+        let receive = self.receives.pop_front().expect("receiver not ready");
+        self.host.borrow_mut().bytes(receive, false)[..body.len()].copy_from_slice(body);
+        self.completions.push_back(Completion::Arrived(Arrival::Send { len: body.len() as u32 }));
     }
 
     /// A message that no stream sent.
@@ -191,31 +200,15 @@ impl End {
     }
 }
 
-pub const CONFIG: Config = Config {
-    mode: Mode::Immediate,
-    endian: Endian::Little,
-    send_depth: 128,
-    credits: 384,
-    send_buffer: 512 << 10,
-    receive_buffer: 2 << 20,
-};
-
-pub struct Pair {
-    pub a: End,
-    pub b: End,
+pub struct Pair<S> {
+    pub a: End<S>,
+    pub b: End<S>,
     pub now: Instant,
 }
 
-impl Pair {
-    pub fn new() -> Self {
-        Self::with(CONFIG, CONFIG, |hello| hello)
-    }
-
-    /// `edit` changes the hello that `a` receives.
-    pub fn with(a: Config, b: Config, edit: impl Fn(Hello) -> Hello) -> Self {
-        let (mut a, mut b) = (End::new(a), End::new(b));
-        a.stream.handle_hello(Hello::parse(&edit(b.stream.hello()).to_bytes()).unwrap());
-        b.stream.handle_hello(Hello::parse(&a.stream.hello().to_bytes()).unwrap());
+impl<S: Machine> Pair<S> {
+    /// Each must have had the other's hello.
+    pub fn join(mut a: End<S>, mut b: End<S>) -> Self {
         a.stream.handle_established();
         b.stream.handle_established();
         Self { a, b, now: Instant::now() }
@@ -224,7 +217,8 @@ impl Pair {
     /// Runs until nothing moves.
     pub fn settle(&mut self) {
         let Self { a, b, .. } = self;
-        while a.transmit(true) | b.transmit(true) | a.deliver(b) | b.deliver(a) | a.reap(1) | b.reap(1) {}
+        let moves = |_: &u32| a.transmit(true) | b.transmit(true) | a.deliver(b) | b.deliver(a) | a.reap(1) | b.reap(1);
+        assert!((0..100_000).take_while(moves).count() < 100_000, "it never comes to rest");
     }
 
     pub fn advance(&mut self, by: Duration) {

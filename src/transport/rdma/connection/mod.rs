@@ -1,5 +1,8 @@
 //! A stream on a real queue pair: it carries out what the state machine asks, and tells the watchers.
 
+mod loan;
+mod placement;
+
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
@@ -7,26 +10,22 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::device::{Device, Seat};
-use super::pool::Lease;
+use super::device::{Device, Member, Seat};
+use super::wire::{Hello, Wire};
 use super::{ENGINE, Engine, Key};
-use crate::cm::Endpoints;
+use crate::cm::steps::Endpoints;
 use crate::proto::pacer::Pacer;
-use crate::proto::rsocket::{
-    Arrival, Config, Endian, HELLO_LEN, Hello, Mode, Note, Operation, Post, Region, SPARE_RECEIVES, Stream,
-};
-use crate::runtime::notify::{ANY, NOTED, READABLE, Source, WRITABLE};
+use crate::proto::queue::{Arrival, Machine, Operation, Post};
+use crate::proto::rsocket::Note;
+use crate::runtime::notify::{ANY, NOTED, READABLE, Source, URGENT, WRITABLE};
 use crate::runtime::progress::{self, Backend};
-use crate::status;
+use crate::status::{self, board::Card};
 use crate::sys::process::Birth;
-use crate::sys::verbs::{Capacity, Completion, Opcode, Outcome, QueuePair, SendRequest, Span};
+use crate::sys::verbs::{Capacity, Completion, Domain, Opcode, Outcome, QueuePair, SendRequest, Transition};
 use crate::sys::{Errno, Lock, Result};
 use crate::transport::parts::{window, window_mut};
-use crate::transport::{Description, Peer, Status, Take, Transport, Tuning};
+use crate::transport::{Description, Peer, Placement, Status, Take, Transport, Tuning};
 
-const MIN_QUEUE: u32 = 16;
-/// Merging keeps the number of requests in flight low, so a deeper send queue would only cost memory.
-const MAX_SEND_DEPTH: u16 = 96;
 /// Queued data is never held once there is this much.
 const MERGE_LIMIT: usize = 32 << 10;
 
@@ -38,6 +37,10 @@ pub struct Connection {
     birth: Birth,
     source: Arc<Source>,
     description: Description,
+    /// The queue pair's number and our private data.
+    pub greeting: (u32, Vec<u8>),
+    card: Card,
+    domain: Arc<Domain>,
     seat: Seat,
     is_peer_in_reach: AtomicBool,
     inner: Lock<Inner>,
@@ -46,7 +49,13 @@ pub struct Connection {
 struct Inner {
     /// Declared first, so that it is destroyed before the memory that the peer writes through it.
     queue_pair: Option<QueuePair>,
-    stream: Stream<Arc<Lease>>,
+    /// Before the stream, whose domain goes to another connection next.
+    mappings: Vec<placement::Mapping>,
+    stream: Wire,
+    /// A call is waiting for some completion or other.
+    is_awaited: bool,
+    /// How much must have been sent before the next loan.
+    next_loan: u64,
     pacer: Pacer,
     /// It is on the engine's list of connections to flush.
     is_held: bool,
@@ -61,34 +70,26 @@ struct Inner {
 }
 
 impl Connection {
-    /// Makes the queue pair, has `initialise` take it to its first state, and posts the receives.
-    pub fn new(
-        key: Key,
-        endpoints: &Endpoints,
-        tuning: Tuning,
-        source: Arc<Source>,
-        initialise: impl FnOnce(&QueuePair) -> Result<()>,
-    ) -> Result<Arc<Self>> {
+    /// Makes the queue pair, takes it through its first step, and posts the receives.
+    pub fn new(key: Key, endpoints: &Endpoints, is_client: bool, mut tuning: Tuning, source: Arc<Source>, first_step: Transition) -> Result<Arc<Self>> {
         let engine = ENGINE.get();
         let device = engine.device(&endpoints.device)?;
-        let (mut tuning, config) = fit(tuning, &device);
         let lease = device.pool.lease()?;
-        let stream = Stream::new(lease.clone(), config).ok_or(Errno::NOBUFS)?;
-        let capacity = Capacity {
-            sends: config.send_depth.into(),
-            receives: (config.credits + SPARE_RECEIVES).into(),
-            inline: tuning.inline.into(),
-        };
+        let (stream, capacity, greeting) = Wire::new(lease.clone(), &device, &mut tuning, endpoints, is_client)?;
         let (seat, completions) = device.reserve(capacity.sends + capacity.receives)?;
         let create = |capacity| QueuePair::new(&lease.domain, &completions, key, capacity);
         // No query tells how much a device can inline.
         let queue_pair = create(capacity).or_else(|_| create(Capacity { inline: 4, ..capacity }));
-        let queue_pair = queue_pair.and_then(|queue_pair| initialise(&queue_pair).map(|()| queue_pair));
+        let queue_pair = queue_pair.and_then(|queue_pair| queue_pair.modify(first_step).map(|()| queue_pair));
         let queue_pair = queue_pair.inspect_err(|_| device.leave(key, seat))?;
-        tuning.inline = queue_pair.inline.try_into().unwrap_or(u16::MAX);
+        let greeting = (queue_pair.number(), greeting);
+        tuning.sizes.inline = queue_pair.inline.try_into().unwrap_or(u16::MAX);
         let inner = Inner {
             queue_pair: Some(queue_pair),
+            mappings: Vec::new(),
             stream,
+            is_awaited: false,
+            next_loan: 0,
             pacer: Pacer::default(),
             is_held: false,
             is_blocked: true,
@@ -106,9 +107,13 @@ impl Connection {
             description: Description {
                 local: endpoints.local(),
                 peer: endpoints.peer(),
+                device: endpoints.device,
                 route: endpoints.route(),
                 tuning,
             },
+            greeting,
+            card: Card::default(),
+            domain: lease.domain.clone(),
             seat,
             is_peer_in_reach: AtomicBool::new(false),
             inner: Lock::new(inner),
@@ -120,17 +125,12 @@ impl Connection {
         Ok(connection)
     }
 
-    /// The queue pair's number and our private data.
-    pub fn greeting(&self) -> (u32, [u8; HELLO_LEN]) {
-        let inner = self.inner.lock();
-        (inner.queue_pair.as_ref().map_or(0, QueuePair::number), inner.stream.hello().to_bytes())
-    }
-
-    /// Takes in the peer's private data, then has `activate` make the queue pair ready to send.
-    pub fn meet(&self, hello: Hello, activate: impl FnOnce(&QueuePair) -> Result<()>) -> Result<()> {
+    /// Takes in the peer's private data, and makes the queue pair ready to send.
+    pub fn meet(&self, hello: Hello, steps: &[Transition]) -> Result<()> {
         self.update(|inner| {
             inner.stream.handle_hello(hello);
-            activate(inner.queue_pair.as_ref().ok_or(Errno::CONNRESET)?)
+            let queue_pair = inner.queue_pair.as_ref().ok_or(Errno::CONNRESET)?;
+            steps.iter().try_for_each(|step| queue_pair.modify(*step))
         })
     }
 
@@ -145,7 +145,7 @@ impl Connection {
     /// Runs the timers that are due. Returns the next deadline, or `Err` if it is time to `retire`.
     pub fn review(&self, now: Instant) -> std::result::Result<Option<Instant>, ()> {
         self.update(|inner| inner.stream.handle_timeout(now));
-        let inner = self.inner.lock();
+        let mut inner = self.inner.lock();
         if inner.is_spent() { Err(()) } else { Ok(inner.stream.poll_timeout()) }
     }
 
@@ -184,12 +184,12 @@ impl Connection {
     }
 
     pub fn set_note(&self, note: Note) {
-        self.update(|inner| inner.stream.set_note(note));
+        self.update(|inner| inner.stream.rsocket().map(|stream| stream.set_note(note)));
     }
 
     /// Whether our last note has been delivered, and the peer's latest.
     pub fn notes(&self) -> (bool, Option<Note>) {
-        self.inner.lock().stream.notes()
+        self.inner.lock().notes()
     }
 
     #[inline]
@@ -210,6 +210,7 @@ impl Connection {
         if inner.stream.unposted() > 0 {
             self.push(&mut inner);
         }
+        self.card.count(true, sent);
         let status = inner.status();
         inner.is_blocked |= !status.is_writable;
         self.account(&mut inner, was_spent);
@@ -234,53 +235,25 @@ impl Connection {
         inner.stream.is_writable()
     }
 
-    pub fn fail(&self) {
-        self.update(|inner| inner.has_failed = true);
-    }
-
     pub fn flush(&self) {
         self.update(|inner| inner.is_held = false);
-    }
-
-    pub fn complete(&self, completions: &[Completion]) {
-        self.update(|inner| {
-            let was_established = inner.stream.is_established();
-            for completion in completions {
-                match completion.outcome {
-                    Outcome::Sent => inner.stream.handle_sent(),
-                    Outcome::Received { immediate: Some(word), len } => {
-                        inner.stream.handle_arrival(Arrival::Immediate { word, len });
-                    }
-                    Outcome::Received { immediate: None, len } => {
-                        inner.stream.handle_arrival(Arrival::Send { len })
-                    }
-                    Outcome::Failed(code) if !std::mem::replace(&mut inner.has_failed, true) => {
-                        status::log(format_args!(
-                            "{}: work request failed with status {code}",
-                            self.description.peer
-                        ));
-                    }
-                    Outcome::Failed(_) => {}
-                }
-            }
-            if inner.stream.is_established() != was_established {
-                self.engine.flag(self.key);
-            }
-        });
     }
 
     /// Makes a change, posts all that can be posted, and tells whoever should know.
     #[inline]
     fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = self.inner.lock();
-        let before = (inner.stream.unread(), inner.stream.peer(), inner.is_spent(), inner.stream.notes());
+        let before = (inner.stream.unread(), inner.stream.peer(), inner.is_spent(), inner.notes(), inner.urgent_count());
         let result = change(&mut inner);
         inner.transmit(true);
         let mut events = if inner.stream.peer() == before.1 { 0 } else { ANY };
         if inner.stream.unread() > before.0 {
             events |= READABLE;
         }
-        let notes = inner.stream.notes();
+        if inner.urgent_count() != before.4 {
+            events |= URGENT | READABLE;
+        }
+        let notes = inner.notes();
         if (notes.0 && !before.3.0) || notes.1 != before.3.1 {
             events |= NOTED;
         }
@@ -335,30 +308,54 @@ impl Connection {
     }
 }
 
-/// Brings the sizes asked for within what the device and the protocol allow.
-fn fit(mut tuning: Tuning, device: &Device) -> (Tuning, Config) {
-    let context = &device.context;
-    let room = context.max_completions.saturating_sub(MAX_SEND_DEPTH.into());
-    let largest = context.max_queue.min(room).min(u16::MAX.into()).saturating_sub(SPARE_RECEIVES.into());
-    let clamp = |size: u16| u32::from(size).min(largest).max(MIN_QUEUE) as u16;
-    (tuning.send_queue, tuning.receive_queue) = (clamp(tuning.send_queue), clamp(tuning.receive_queue));
-    if context.is_iwarp {
-        tuning.inline = tuning.inline.max(4);
+impl Member for Connection {
+    fn complete(&self, completions: &[Completion]) {
+        let is_awaited = self.update(|inner| {
+            let was_established = inner.stream.is_established();
+            for completion in completions {
+                match completion.outcome {
+                    Outcome::Sent => inner.stream.handle_sent(),
+                    Outcome::Received { immediate: Some(word), len } => {
+                        inner.stream.handle_arrival(Arrival::Immediate { word, len });
+                    }
+                    Outcome::Received { immediate: None, len } => {
+                        inner.stream.handle_arrival(Arrival::Send { len })
+                    }
+                    Outcome::Failed(code) if !std::mem::replace(&mut inner.has_failed, true) => {
+                        status::log(format_args!(
+                            "{}: work request failed with status {code}",
+                            self.description.peer
+                        ));
+                    }
+                    Outcome::Failed(_) => {}
+                }
+            }
+            if inner.stream.is_established() != was_established {
+                self.engine.flag(self.key);
+            }
+            std::mem::take(&mut inner.is_awaited)
+        });
+        if is_awaited {
+            self.source.notify(NOTED);
+        }
     }
-    let config = Config {
-        mode: if context.is_iwarp { Mode::Message } else { Mode::Immediate },
-        endian: Endian::HOST,
-        send_depth: tuning.send_queue.min(MAX_SEND_DEPTH),
-        credits: tuning.receive_queue,
-        send_buffer: 1 << tuning.send_buffer.max(1).ilog2(),
-        receive_buffer: tuning.receive_buffer,
-    };
-    (tuning, config)
+
+    fn fail(&self) {
+        self.update(|inner| inner.has_failed = true);
+    }
 }
 
 impl Inner {
     fn is_spent(&self) -> bool {
         self.has_failed || self.stream.is_finished()
+    }
+
+    fn notes(&mut self) -> (bool, Option<Note>) {
+        self.stream.rsocket().map_or((true, None), |stream| stream.notes())
+    }
+
+    fn urgent_count(&mut self) -> u32 {
+        self.stream.sdp().map_or(0, |stream| stream.urgent_count)
     }
 
     fn transmit(&mut self, with_data: bool) {
@@ -367,9 +364,8 @@ impl Inner {
         loop {
             requests.extend(std::iter::from_fn(|| self.stream.poll_post(with_data)).take(8).map(to_request));
             self.should_reap |= requests.iter().any(|request| request.signalled);
-            let receives = self.stream.poll_receives();
-            self.has_failed = (receives.len() > 0
-                && queue_pair.post_receives(receives.map(to_span)).is_err())
+            let mut receives = std::iter::from_fn(|| self.stream.poll_receive()).map(Into::into).peekable();
+            self.has_failed = (receives.peek().is_some() && queue_pair.post_receives(receives).is_err())
                 || (!requests.is_empty() && queue_pair.post_sends(&requests).is_err());
             if self.has_failed || requests.len() < 8 {
                 return;
@@ -378,9 +374,12 @@ impl Inner {
         }
     }
 
-    fn status(&self) -> Status {
+    #[inline]
+    fn status(&mut self) -> Status {
+        let (mark, hidden) = self.stream.sdp().map_or((None, 0), |stream| (stream.mark(), stream.hidden()));
         Status {
-            unread: self.stream.unread(),
+            mark,
+            unread: self.stream.unread() - hidden,
             unsent: self.stream.unposted(),
             room: self.stream.window() as usize,
             is_writable: self.stream.is_writable(),
@@ -389,20 +388,18 @@ impl Inner {
     }
 }
 
-fn to_span(Region { addr, key, len }: Region) -> Span {
-    Span { addr, key, len }
-}
-
 fn to_request(post: Post) -> SendRequest {
     let opcode = match post.operation {
         Operation::Write => Opcode::Write,
         Operation::WriteWithImmediate(word) => Opcode::WriteWithImmediate(word),
-        Operation::Send(bytes) => Opcode::SendInline(bytes),
+        Operation::SendWord(bytes) => Opcode::SendInline(bytes),
+        Operation::Send => Opcode::Send,
+        Operation::Read => Opcode::Read,
     };
     SendRequest {
         opcode,
-        source: to_span(post.source),
-        target: to_span(post.target),
+        source: post.source.into(),
+        target: post.target.into(),
         signalled: post.signalled,
     }
 }
@@ -414,16 +411,20 @@ impl Transport for Connection {
 
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status) {
         let mut inner = self.inner.lock();
-        let mut got = 0;
-        for part in window_mut(into, skip, inner.stream.unread()) {
+        let (Status { unread, mark, .. }, mut got) = (inner.status(), 0);
+        let hidden = inner.stream.unread() - unread;
+        // A read stops at the urgent mark.
+        let limit = mark.map(|mark| mark.ahead).filter(|ahead| *ahead > 0 || skip > 0).unwrap_or(unread);
+        for part in window_mut(into, skip, limit) {
             if take.copy {
-                inner.stream.peek(got, part);
+                inner.stream.peek(hidden + got, part);
             }
             got += part.len();
         }
         if take.consume && got > 0 {
             let was_spent = inner.is_spent();
-            inner.stream.consume(got);
+            inner.stream.consume(hidden + got);
+            self.card.count(false, got);
             inner.pacer.handle_pause();
             inner.transmit(true);
             self.account(&mut inner, was_spent);
@@ -435,19 +436,52 @@ impl Transport for Connection {
         self.inner.lock().status()
     }
 
+    fn lend(&self, data: &[u8]) -> usize {
+        self.send_on_loan(data)
+    }
+
+    fn send_urgent(&self, byte: u8) -> Result<bool> {
+        self.update(|inner| {
+            let is_sent = inner.stream.sdp().ok_or(Errno::OPNOTSUPP)?.write_urgent(byte);
+            inner.is_blocked |= !inner.stream.is_writable();
+            Ok(is_sent)
+        })
+    }
+
+    fn receive_urgent(&self, consume: bool) -> Option<u8> {
+        let mut inner = self.inner.lock();
+        let stream = inner.stream.sdp().filter(|stream| !stream.is_urgent_inline)?;
+        stream.mark()?.byte.inspect(|_| _ = consume.then(|| stream.forget_urgent_byte()))
+    }
+
+    fn set_urgent_inline(&self, is_inline: bool) {
+        self.inner.lock().stream.sdp().into_iter().for_each(|stream| stream.is_urgent_inline = is_inline);
+    }
+
+    fn placement(&self) -> &dyn Placement {
+        self
+    }
+
+    fn card(&self) -> &Card {
+        &self.card
+    }
+
     fn shutdown(&self, reading_too: bool) {
-        self.update(|inner| if reading_too { inner.stream.disconnect() } else { inner.stream.shutdown() });
+        self.update(|inner| inner.stream.shutdown(reading_too));
     }
 
     fn close(&self, abort: bool) {
         // Whether data is unread depends on what has arrived, not on what has been noticed.
         self.device.drain();
-        self.update(|inner| inner.stream.close(Instant::now(), abort));
+        self.update(|inner| {
+            inner.mappings.clear();
+            inner.stream.close(Instant::now(), abort);
+        });
         self.engine.flag(self.key);
     }
 
     fn set_keepalive(&self, interval: Option<Duration>) {
-        self.update(|inner| inner.stream.set_keepalive(Instant::now(), interval));
+        self.update(|inner| inner.stream.timers().set_keepalive(Instant::now(), interval));
         self.engine.flag(self.key);
     }
 

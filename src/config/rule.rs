@@ -1,0 +1,156 @@
+//! Rules: what to do for some programs, addresses and ports.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use super::fields::Parsed;
+use super::{Origin, Settings, Subnet, Transport, stock};
+
+/// What a site wants of the RDMA paths to a destination.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathPolicy {
+    /// The IP header's type of service.
+    pub traffic_class: Option<u8>,
+    /// The most bytes in a packet.
+    pub mtu: Option<u32>,
+}
+
+/// One `[[rule]]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    /// Where it was written.
+    pub origin: Origin,
+    /// In lower case. A `*` at the end matches anything.
+    pub(super) program: Option<String>,
+    pub(super) address: Option<Subnet>,
+    ports: Option<RangeInclusive<u16>>,
+    pub(super) is_udp: bool,
+    pub(super) transport: Option<Transport>,
+    path: PathPolicy,
+}
+
+impl Rule {
+    pub(super) fn new(origin: Origin) -> Self {
+        let (program, address, ports, is_udp, transport, path) = Default::default();
+        Self { origin, program, address, ports, is_udp, transport, path }
+    }
+
+    pub(super) fn set(&mut self, key: &str, text: &str) -> Parsed<()> {
+        match key {
+            "program" if text.is_empty() || text.contains(['/', ',']) => return Err("expected one name, without its folder"),
+            "program" => self.program = Some(text.to_lowercase()),
+            "address" => self.address = Some(text.parse()?),
+            "port" => {
+                let (first, last) = text.split_once('-').unwrap_or((text, text));
+                let ports = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+                let ports = ports.filter(|ports| !ports.is_empty());
+                self.ports = Some(ports.ok_or("expected a port, or a range such as \"7000-7010\"")?);
+            }
+            "protocol" if text.eq_ignore_ascii_case("tcp") => {}
+            "protocol" if text.eq_ignore_ascii_case("udp") => self.is_udp = true,
+            "protocol" => return Err("expected tcp or udp"),
+            "transport" => self.transport = Some(text.parse()?),
+            "traffic_class" => self.path.traffic_class = Some(text.parse().map_err(|_| "expected 0 to 255")?),
+            "mtu" => {
+                let mtu = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
+                self.path.mtu = Some(mtu.ok_or("expected 256, 512, 1024, 2048 or 4096")?);
+            }
+            _ => return Err("no such key in a rule; other settings go above the first rule"),
+        }
+        Ok(())
+    }
+
+    pub(super) fn check(&self) -> Parsed<()> {
+        let has_policy = self.path != PathPolicy::default();
+        if self.transport.is_none() && !has_policy {
+            Err("it needs a transport, a traffic_class or an mtu")
+        } else if self.is_udp && !matches!(self.transport, Some(Transport::Rsocket | Transport::Tcp)) {
+            Err("UDP can only have the transport rsocket, or tcp for the kernel's")
+        } else if has_policy && (self.ports.is_some() || self.is_udp) {
+            Err("traffic_class and mtu go by address, not by port or protocol")
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn is_for(&self, program: &str) -> bool {
+        self.program.as_ref().is_none_or(|name| name.strip_suffix('*').map_or(name == program, |start| program.starts_with(start)))
+    }
+
+    /// A wildcard address, as a listener has, may be any peer's: it matches a rule that would speed it up.
+    fn matches(&self, address: IpAddr, port: u16) -> bool {
+        let is_open = address.is_unspecified() && self.transport.is_some_and(Transport::is_native);
+        self.address.is_none_or(|subnet| is_open || subnet.contains(address))
+            && self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
+    }
+}
+
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ports = |ports: &RangeInclusive<u16>| match (ports.start(), ports.end()) {
+            (first, last) if first == last => format!("port={first}"),
+            (first, last) => format!("port={first}-{last}"),
+        };
+        let words = [
+            self.program.as_ref().map(|name| format!("program={}", name.escape_debug())),
+            self.address.map(|subnet| format!("address={subnet}")),
+            self.ports.as_ref().map(ports),
+            self.is_udp.then(|| "protocol=udp".into()),
+            self.transport.map(|transport| format!("transport={transport}")),
+            self.path.traffic_class.map(|class| format!("traffic_class={class}")),
+            self.path.mtu.map(|mtu| format!("mtu={mtu}")),
+        ];
+        f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
+    }
+}
+
+impl Settings {
+    /// Keeps only the rules for the program of this name.
+    pub fn for_program(mut self, name: &str) -> Self {
+        let name = name.to_lowercase();
+        self.rules.retain(|rule| rule.is_for(&name));
+        let from_stock = if self.transport == Transport::Rsocket { stock::rules(&self.filters, &name) } else { Vec::new() };
+        self.rules.extend(from_stock);
+        self
+    }
+
+    fn first_choice(&self, is_udp: bool, address: IpAddr, port: u16) -> Option<Transport> {
+        let matching = self.rules.iter().filter(|rule| rule.is_udp == is_udp && rule.matches(address, port));
+        matching.filter_map(|rule| rule.transport).next()
+    }
+
+    /// The transport of a TCP connection with this peer, or a listener at this address. The port is the server's.
+    pub fn transport_for(&self, address: IpAddr, port: u16) -> Transport {
+        self.first_choice(false, address, port).unwrap_or(self.transport)
+    }
+
+    /// Whether some TCP connection could get a transport of this kind.
+    pub fn may_use(&self, is_wanted: fn(Transport) -> bool) -> bool {
+        for rule in self.rules.iter().filter(|rule| !rule.is_udp) {
+            match rule.transport {
+                Some(transport) if is_wanted(transport) => return true,
+                Some(_) if rule.address.is_none() && rule.ports.is_none() => return false,
+                _ => {}
+            }
+        }
+        is_wanted(self.transport)
+    }
+
+    pub(crate) fn has_udp_rules(&self) -> bool {
+        self.rules.iter().any(|rule| rule.is_udp && rule.transport == Some(Transport::Rsocket))
+    }
+
+    pub(crate) fn names_udp(&self, address: IpAddr, port: u16) -> bool {
+        self.first_choice(true, address, port) == Some(Transport::Rsocket)
+    }
+
+    /// The traffic class and MTU that rules give the paths to `peer`.
+    pub fn path_policy(&self, peer: IpAddr) -> PathPolicy {
+        let policies = self.rules.iter().filter(|rule| rule.matches(peer, 0)).map(|rule| rule.path);
+        policies.fold(PathPolicy::default(), |first, next| PathPolicy {
+            traffic_class: first.traffic_class.or(next.traffic_class),
+            mtu: first.mtu.or(next.mtu),
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! Sequence numbers, and the credits of both ends. Every message takes one, and says how many the peer has.
+
+use super::wire::Header;
+use crate::proto::queue::Violation;
+
+/// The credits that a message needs. So data always leaves room to close, and that leaves room for an update.
+pub const FOR_DATA: u32 = 3;
+pub const FOR_CONTROL: u32 = 2;
+
+#[derive(Default)]
+pub struct Credits {
+    pub ours: u32,
+    /// The peer's, once it has all that we have sent.
+    theirs: u32,
+    /// What our last message gave it.
+    given: u32,
+    pub sent: u32,
+    received: u32,
+    pub acknowledged: u32,
+    /// Something other than an update has come since our last message.
+    pub has_heard_news: bool,
+    /// We have spent our last credit to ask for more, and have had no answer.
+    has_begged: bool,
+}
+
+/// Whether a sequence number comes after another.
+pub fn is_after(number: u32, other: u32) -> bool {
+    (number.wrapping_sub(other) as i32) > 0
+}
+
+impl Credits {
+    pub fn new(posted: u32) -> Self {
+        Self { theirs: posted, given: posted, ..Self::default() }
+    }
+
+    /// `needed` is what a message of its kind takes.
+    pub fn handle_header(&mut self, header: &Header, needed: u32, is_update: bool) -> Result<(), Violation> {
+        let acknowledged = header.acknowledged.get();
+        let is_new = |from| acknowledged.wrapping_sub(from) <= self.sent.wrapping_sub(from);
+        if header.sequence.get() != self.received.wrapping_add(1) || !is_new(self.acknowledged) {
+            return Err(Violation::BadSequence);
+        } else if self.theirs < needed {
+            return Err(Violation::CreditOverrun);
+        }
+        (self.received, self.acknowledged) = (header.sequence.get(), acknowledged);
+        // Credits that it takes back may be spent already.
+        self.ours = u32::from(header.buffers.get()).saturating_sub(self.sent.wrapping_sub(acknowledged)).max(self.ours);
+        self.theirs -= 1;
+        self.has_heard_news |= !is_update;
+        self.has_begged = false;
+        Ok(())
+    }
+
+    /// Spends a credit on a message, with this many receives posted.
+    pub fn stamp(&mut self, id: u8, flags: u8, len: u32, posted: u32) -> Header {
+        (self.ours, self.sent) = (self.ours - 1, self.sent.wrapping_add(1));
+        (self.theirs, self.given, self.has_heard_news) = (posted, posted, false);
+        let (buffers, sequence, acknowledged) = ((posted as u16).into(), self.sent.into(), self.received.into());
+        Header { id, flags, buffers, len: len.into(), sequence, acknowledged }
+    }
+
+    /// Whether to send a message only for its credits. `is_stuck` says that a control message waits for one more.
+    ///
+    /// Two ends that are both short of buffers would answer each other's updates for ever. So then an update
+    /// answers only news, new room, or a peer that has nothing left, which a stuck end arranges to be.
+    pub fn poll_update(&mut self, posted: u32, is_stuck: bool) -> bool {
+        let theirs = self.theirs;
+        let is_short = theirs < posted && (theirs + theirs / 2 < posted || theirs <= 2);
+        let is_no_echo = self.has_heard_news || posted > self.given || theirs == 0 || self.ours > FOR_DATA;
+        let begs = is_stuck && self.ours == 1 && !std::mem::replace(&mut self.has_begged, true);
+        self.ours > 0 && ((is_short && is_no_echo) || begs)
+    }
+}

@@ -1,0 +1,497 @@
+//! One end of an SDP connection.
+//!
+//! As in rsocket's protocol, a write is accepted only when there is a credit for it, so what is queued waits for
+//! the local device alone.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::credits::{self, Credits, FOR_CONTROL, FOR_DATA};
+use super::receives::{GROWN_PAYLOAD, Receives};
+use super::transfer::{Fetch, Loan};
+use super::unread::{Mark, Unread};
+use super::wire::{Advert, Caller, HEADER_LEN, Header, Hello, OOB_PENDING, OOB_PRESENT, id};
+use crate::proto::queue::{Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers, Violation};
+
+const MAX_PAYLOAD: usize = 64 << 10;
+/// Larger buffers are asked for once this much has not fitted the peer's.
+const BULK: usize = 32 << 10;
+/// Messages without data leave from these, in turn. There are more than the send queue holds.
+const CONTROL_SLOTS: usize = 128;
+const CONTROL_SLOT: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// Work requests that may be in flight; from 2 to 128.
+    pub send_depth: u16,
+    /// Size to which the send ring may grow: a power of two.
+    pub send_buffer: usize,
+    /// Bound on bytes that are unread or promised to the peer.
+    pub receive_buffer: usize,
+    /// Whether the peer's adverts are read, or all declined.
+    pub may_read: bool,
+    /// `None` on the side that accepts.
+    pub caller: Option<Caller>,
+}
+
+/// A message in the ring, whose header is filled in when it is posted.
+struct Queued {
+    id: u8,
+    flags: u8,
+    region: Region,
+    ring_end: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaited {
+    Read,
+    Ending,
+}
+
+/// How far one of our last messages is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Sent {
+    No,
+    Due,
+    Yes,
+}
+
+pub struct Stream<M: Memory> {
+    config: Config,
+    hello: Hello,
+    ring: Ring<M::Block>,
+    control: M::Block,
+    receives: Receives<M::Block>,
+    unread: Unread<M::Block>,
+    fetch: Fetch<M::Block>,
+    memory: M,
+    credits: Credits,
+    budget: Budget<Awaited>,
+    timers: Timers,
+
+    queue: VecDeque<Queued>,
+    unposted: usize,
+    ring_posted: u64,
+    /// The number of our last message with data.
+    last_data: u32,
+    /// What one of the peer's buffers takes; 0 before its hello.
+    payload: usize,
+    /// Bytes that came in writes larger than that.
+    overflow: usize,
+    resize_request: Sent,
+    owes_resize_answer: bool,
+    loan: Option<Loan>,
+
+    /// Arrivals that overtook the peer's hello. No receive is reposted meanwhile, which bounds them.
+    early: Vec<Arrival>,
+    may_send: bool,
+    peer: Peer,
+    lost: bool,
+    violation: Option<Violation>,
+    disconnect: Sent,
+    abort: Sent,
+    reads_no_more: bool,
+    /// SO_OOBINLINE.
+    pub is_urgent_inline: bool,
+    /// Urgent messages so far.
+    pub urgent_count: u32,
+}
+
+impl<M: Memory> Stream<M> {
+    /// `None` when the first buffers cannot be had.
+    pub fn new(mut memory: M, config: Config) -> Option<Self> {
+        let receives = Receives::new(&mut memory, config.receive_buffer)?;
+        Some(Self {
+            config,
+            hello: Hello { credits: receives.posted() as u16, receive_size: receives.size()? as u32, caller: config.caller },
+            ring: Ring::new(&mut memory, config.send_buffer)?,
+            control: memory.allocate(CONTROL_SLOTS * CONTROL_SLOT, Access::Local)?,
+            credits: Credits::new(receives.posted()),
+            receives,
+            unread: Unread::new(),
+            fetch: Fetch::new(),
+            memory,
+            budget: Budget::new(config.send_depth),
+            timers: Timers::default(),
+            queue: VecDeque::with_capacity(4),
+            unposted: 0,
+            ring_posted: 0,
+            last_data: 0,
+            payload: 0,
+            overflow: 0,
+            resize_request: Sent::No,
+            owes_resize_answer: false,
+            loan: None,
+            early: Vec::new(),
+            may_send: false,
+            peer: Peer::Open,
+            lost: false,
+            violation: None,
+            disconnect: Sent::No,
+            abort: Sent::No,
+            reads_no_more: false,
+            is_urgent_inline: false,
+            urgent_count: 0,
+        })
+    }
+
+    /// Our private data.
+    pub fn hello(&self) -> Hello {
+        self.hello
+    }
+
+    pub fn handle_hello(&mut self, hello: Hello) {
+        self.credits.ours = hello.credits.into();
+        self.payload = (hello.receive_size as usize - HEADER_LEN).min(MAX_PAYLOAD);
+        std::mem::take(&mut self.early).into_iter().for_each(|arrival| self.handle_arrival(arrival));
+    }
+
+    fn receive(&mut self, arrival: Arrival) -> Result<(), Violation> {
+        let mut message = std::mem::take(&mut self.unread.scratch);
+        let is_taken = matches!(arrival, Arrival::Send { len } if self.receives.take(len as usize, &mut message));
+        let (header, body) = Header::read_from_prefix(&message).map_err(|_| Violation::BadMessage)?;
+        let has_data = header.id == id::SRC_AVAIL || (header.id == id::DATA && !body.is_empty());
+        let is_out_of_turn = (has_data || header.id == id::DISCONN) && (self.peer != Peer::Open || self.fetch.is_open());
+        if !is_taken || header.len.get() as usize != message.len() || is_out_of_turn {
+            return Err(Violation::BadMessage);
+        }
+        self.credits.handle_header(&header, if has_data { FOR_DATA } else { 1 }, header.id == id::DATA && !has_data)?;
+        if has_data {
+            return self.receive_data(&header, message);
+        }
+        let number = || body.first_chunk().map(|bytes| u32::from_be_bytes(*bytes) as usize).ok_or(Violation::BadMessage);
+        match (header.id, &mut self.loan) {
+            (id::DISCONN, _) => self.peer = Peer::Shut,
+            (id::ABORT_CONN, _) => self.handle_peer_gone(self.peer.reset()),
+            (id::SEND_SM, Some(loan)) => loan.handle_reply(&header, None)?,
+            (id::RDMA_RD_COMPL, Some(loan)) => loan.handle_reply(&header, Some(number()?))?,
+            (id::SRC_AVAIL_CANCEL, _) => self.fetch.is_declined = true,
+            (id::CH_RCV_BUF, _) => {
+                self.receives.grow(&mut self.memory, number()?);
+                self.owes_resize_answer = true;
+            }
+            (id::CH_RCV_BUF_ACK, _) => self.payload = number()?.clamp(self.payload, MAX_PAYLOAD),
+            _ => {}
+        }
+        self.unread.scratch = message;
+        Ok(())
+    }
+
+    fn receive_data(&mut self, header: &Header, message: Vec<u8>) -> Result<(), Violation> {
+        let mut start = HEADER_LEN;
+        if header.id == id::SRC_AVAIL {
+            let (advert, inline) = Advert::read_from_prefix(&message[start..]).map_err(|_| Violation::BadMessage)?;
+            let whole = Region { addr: advert.addr.get(), key: advert.key.get(), len: advert.len.get() };
+            if whole.wraps() || !(1..=whole.len as usize).contains(&inline.len()) {
+                return Err(Violation::BadAdvertisement);
+            }
+            self.fetch.open(whole.slice(inline.len(), whole.len as usize - inline.len()), !self.config.may_read);
+            start += size_of::<Advert>();
+        }
+        let urgent = message.last().copied().filter(|_| header.flags & OOB_PRESENT != 0);
+        // As in TCP, an older urgent byte becomes plain data, unless the reader stands at it.
+        if urgent.is_some() {
+            self.unread.consume(self.hidden());
+        }
+        self.unread.push_copy(message, start);
+        if urgent.is_some() {
+            self.unread.mark = Some(Mark { ahead: self.unread.len - 1, byte: urgent });
+            self.urgent_count = self.urgent_count.wrapping_add(1);
+        }
+        if self.reads_no_more {
+            self.abort = self.abort.max(Sent::Due);
+        }
+        Ok(())
+    }
+
+    fn handle_peer_gone(&mut self, how: Peer) {
+        if self.peer.reads() {
+            self.peer = how;
+        }
+        (self.unposted, self.disconnect, self.abort) = (0, Sent::Yes, Sent::Yes);
+        self.queue.clear();
+        self.loan.iter_mut().for_each(|loan| loan.is_over = true);
+    }
+
+    fn spare_credits(&self) -> u32 {
+        self.credits.ours.saturating_sub(self.queue.len() as u32)
+    }
+
+    fn may_write(&self) -> bool {
+        self.disconnect == Sent::No && self.abort == Sent::No && self.loan.is_none()
+    }
+
+    /// Starts a message with as much of `body` as fits, if that is `least` or more. Returns how much.
+    fn enqueue(&mut self, id: u8, flags: u8, body: &[u8], least: usize) -> usize {
+        let before_wrap = self.ring.size() - self.ring.position();
+        if self.spare_credits() < FOR_DATA {
+            return 0;
+        } else if before_wrap < HEADER_LEN + least && before_wrap <= self.ring.free() {
+            self.ring.written += before_wrap as u64;
+        }
+        let room = self.ring.make_room(&mut self.memory, HEADER_LEN + body.len().min(self.payload));
+        let Some(len) = room.checked_sub(HEADER_LEN).filter(|len| *len >= least) else { return 0 };
+        let mut region = self.ring.put(&[0; HEADER_LEN]);
+        region.len += self.ring.put(&body[..len]).len;
+        self.queue.push_back(Queued { id, flags, region, ring_end: self.ring.written });
+        self.unposted += len;
+        len
+    }
+
+    fn queue_data(&mut self, data: &[u8]) -> usize {
+        if data.len() > self.payload && self.payload < GROWN_PAYLOAD {
+            self.overflow += self.payload;
+            self.resize_request = self.resize_request.max(if self.overflow >= BULK { Sent::Due } else { Sent::No });
+        }
+        if let Some(last) = self.queue.back_mut().filter(|last| (last.id, last.flags) == (id::DATA, 0)) {
+            let room = self.payload + HEADER_LEN - last.region.len as usize;
+            let len = self.ring.make_room(&mut self.memory, data.len().min(room));
+            if len > 0 && self.ring.position() > 0 && last.ring_end == self.ring.written {
+                last.region.len += self.ring.put(&data[..len]).len;
+                (last.ring_end, self.unposted) = (self.ring.written, self.unposted + len);
+                return len;
+            }
+        }
+        self.enqueue(id::DATA, 0, data, 1)
+    }
+
+    /// Sends what the peer did not read of an advert whose buffer is gone.
+    fn send_copy(&mut self) {
+        let Some(mut loan) = self.loan.take_if(|loan| loan.is_over && loan.copy.is_some()) else { return };
+        if let Some(copy) = &mut loan.copy {
+            while let len @ 1.. = self.queue_data(copy.as_slices().0) {
+                copy.drain(..len);
+            }
+        }
+        self.loan = Some(loan).filter(|loan| loan.copy.as_ref().is_some_and(|copy| !copy.is_empty()));
+    }
+
+    fn post(&mut self, operation: Operation, regions: [Region; 2], awaited: Option<Awaited>) -> Post {
+        self.budget.post(operation, regions, (self.ring_posted, self.ring.size()), awaited)
+    }
+
+    fn post_queued(&mut self, Queued { id, flags, region, ring_end }: Queued) -> Post {
+        let header = self.credits.stamp(id, flags, region.len, self.receives.posted());
+        self.ring.amend(region, header.as_bytes());
+        (self.ring_posted, self.last_data) = (ring_end, self.credits.sent);
+        self.unposted -= region.len as usize - HEADER_LEN;
+        if let (Some(loan), id::SRC_AVAIL) = (&mut self.loan, id) {
+            loan.sequence = Some(self.credits.sent);
+        }
+        self.post(Operation::Send, [region, Region::default()], None)
+    }
+
+    fn post_control(&mut self, (id, number): (u8, Option<u32>)) -> Post {
+        let len = HEADER_LEN + number.map_or(0, |number| size_of_val(&number));
+        let header = self.credits.stamp(id, 0, len as u32, self.receives.posted());
+        let at = self.credits.sent as usize % CONTROL_SLOTS * CONTROL_SLOT;
+        self.control.write(at, header.as_bytes());
+        self.control.write(at + HEADER_LEN, &number.unwrap_or(0).to_be_bytes());
+        let awaited = (matches!(id, id::DISCONN | id::ABORT_CONN) || self.is_closed()).then_some(Awaited::Ending);
+        self.post(Operation::Send, [self.control.local().slice(at, len), Region::default()], awaited)
+    }
+
+    fn may_disconnect(&self) -> bool {
+        self.disconnect == Sent::Due && self.loan.is_none()
+    }
+
+    fn next_control(&mut self) -> Option<(u8, Option<u32>)> {
+        if self.may_disconnect() {
+            self.disconnect = Sent::Yes;
+            Some((id::DISCONN, None))
+        } else if self.loan.as_mut().is_some_and(|loan| std::mem::take(&mut loan.must_cancel)) {
+            Some((id::SRC_AVAIL_CANCEL, None))
+        } else if let Some(size) = self.receives.size().filter(|_| self.owes_resize_answer && self.credits.ours > FOR_CONTROL) {
+            self.owes_resize_answer = false;
+            Some((id::CH_RCV_BUF_ACK, Some((size - HEADER_LEN) as u32)))
+        } else if self.resize_request == Sent::Due && self.credits.ours > FOR_CONTROL {
+            self.resize_request = Sent::Yes;
+            Some((id::CH_RCV_BUF, Some(GROWN_PAYLOAD as u32)))
+        } else {
+            self.fetch.poll_reply()
+        }
+    }
+
+    /// Without it the peer could not tell, at our disconnect, that all its data was read.
+    fn owes_last_word(&self) -> bool {
+        self.is_closed() && self.disconnect == Sent::Yes && self.credits.has_heard_news
+    }
+
+    /// Sends one byte as urgent data. False if there is no room now.
+    pub fn write_urgent(&mut self, byte: u8) -> bool {
+        self.may_write() && self.enqueue(id::DATA, OOB_PRESENT | OOB_PENDING, &[byte], 1) == 1
+    }
+
+    pub fn mark(&self) -> Option<Mark> {
+        self.unread.mark
+    }
+
+    pub fn forget_urgent_byte(&mut self) {
+        self.unread.mark.iter_mut().for_each(|mark| mark.byte = None);
+    }
+
+    /// 1 if the next byte is an urgent one that ordinary reads pass over.
+    pub fn hidden(&self) -> usize {
+        usize::from(!self.is_urgent_inline && self.unread.mark.is_some_and(|mark| mark.ahead == 0))
+    }
+
+    /// Advertises a buffer that the peer may read, and whose first byte is `first`. False if it cannot now.
+    pub fn lend(&mut self, buffer: Region, first: u8) -> bool {
+        let advert = Advert { len: buffer.len.into(), key: buffer.key.into(), addr: buffer.addr.into() };
+        let mut body = [first; size_of::<Advert>() + 1];
+        body[..size_of::<Advert>()].copy_from_slice(advert.as_bytes());
+        let is_lent = self.may_write() && self.enqueue(id::SRC_AVAIL, 0, &body, body.len()) > 0;
+        is_lent.then(|| self.loan = Some(Loan::new(buffer.len as usize))).is_some()
+    }
+
+    /// Once the peer is done with the buffer: how much of it is in the stream.
+    pub fn poll_loan(&mut self) -> Option<usize> {
+        self.loan.take_if(|loan| loan.is_over).map(|loan| loan.taken)
+    }
+
+    /// Asks the peer to stop reading.
+    pub fn recall_loan(&mut self) {
+        self.loan.iter_mut().for_each(|loan| loan.must_cancel = !loan.is_over);
+    }
+
+    /// Stops waiting for a peer that does not answer. All of `buffer` then counts as written.
+    pub fn abandon_loan(&mut self, buffer: &[u8]) {
+        self.loan.iter_mut().for_each(|loan| loan.copy = Some(buffer[loan.taken..].to_vec().into()));
+    }
+}
+
+impl<M: Memory> Machine for Stream<M> {
+    fn handle_established(&mut self) {
+        self.may_send = true;
+    }
+
+    fn handle_arrival(&mut self, arrival: Arrival) {
+        if self.payload == 0 {
+            return self.early.push(arrival);
+        }
+        self.may_send = true;
+        if self.peer.reads()
+            && let Err(violation) = self.receive(arrival)
+        {
+            (self.violation, self.lost) = (Some(violation), true);
+            self.handle_peer_gone(self.peer.reset());
+        }
+    }
+
+    fn handle_sent(&mut self) {
+        let Some((offset, awaited)) = self.budget.handle_sent() else { return };
+        self.ring.handle_completed(offset);
+        if awaited == Some(Awaited::Read) {
+            self.fetch.handle_read(&mut self.unread);
+        }
+    }
+
+    /// Data that a closing peer never acknowledged has met a closed socket.
+    fn handle_loss(&mut self) {
+        let has_bounced = self.unposted > 0 || credits::is_after(self.last_data, self.credits.acknowledged);
+        self.lost = true;
+        self.handle_peer_gone(if has_bounced { self.peer.reset() } else { self.peer.lost() });
+    }
+
+    fn poll_post(&mut self, with_data: bool) -> Option<Post> {
+        if !self.may_send || !self.peer.reads() || !self.budget.has_room(1) || self.abort == Sent::Yes {
+            return None;
+        }
+        self.receives.replenish(self.unread.len);
+        self.send_copy();
+        if !self.queue.is_empty() {
+            return self.queue.pop_front_if(|_| with_data).map(|queued| self.post_queued(queued));
+        }
+        if self.abort == Sent::Due && self.credits.ours > 0 {
+            self.abort = Sent::Yes;
+            return Some(self.post_control((id::ABORT_CONN, None)));
+        }
+        if let Some(regions) = self.fetch.poll_read(&mut self.memory, &mut self.unread, |bytes| self.receives.has_room(bytes)) {
+            return Some(self.post(Operation::Read, regions, Some(Awaited::Read)));
+        }
+        if let Some(control) = (self.credits.ours >= FOR_CONTROL).then(|| self.next_control()).flatten() {
+            return Some(self.post_control(control));
+        }
+        let is_stuck = self.may_disconnect() || self.fetch.owes_reply() || self.loan.as_ref().is_some_and(|loan| loan.must_cancel);
+        if self.credits.poll_update(self.receives.posted(), is_stuck) || (self.owes_last_word() && self.credits.ours > 0) {
+            return Some(self.post_control((id::DATA, None)));
+        }
+        std::mem::take(&mut self.timers.is_probe_due).then(|| self.post(Operation::Write, Default::default(), Some(Awaited::Ending)))
+    }
+
+    fn poll_receive(&mut self) -> Option<Region> {
+        if self.lost { None } else { self.receives.poll() }
+    }
+
+    fn write(&mut self, data: &[u8]) -> usize {
+        if self.may_write() { self.queue_data(data) } else { 0 }
+    }
+
+    fn peek(&self, skip: usize, into: &mut [u8]) -> usize {
+        self.unread.peek(skip, into)
+    }
+
+    fn consume(&mut self, len: usize) -> usize {
+        self.unread.consume(len)
+    }
+
+    fn shutdown(&mut self, reading_too: bool) {
+        self.disconnect = self.disconnect.max(Sent::Due);
+        self.reads_no_more |= reading_too;
+    }
+
+    fn close(&mut self, now: Instant, abort: bool) {
+        self.shutdown(true);
+        if abort || self.unread.len > 0 || self.fetch.is_open() {
+            self.abort = self.abort.max(Sent::Due);
+        }
+        self.timers.linger.get_or_insert(now + LINGER);
+    }
+
+    fn timers(&mut self) -> &mut Timers {
+        &mut self.timers
+    }
+
+    fn peer(&self) -> Peer {
+        self.peer
+    }
+
+    fn violation(&self) -> Option<Violation> {
+        self.violation
+    }
+
+    fn is_established(&self) -> bool {
+        self.may_send
+    }
+
+    fn is_writable(&self) -> bool {
+        self.loan.is_none() && self.spare_credits() >= FOR_DATA && self.ring.free() >= self.ring.size() / 4
+    }
+
+    fn is_congested(&self) -> bool {
+        self.budget.is_congested()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.timers.linger.is_some()
+    }
+
+    fn is_finished(&self) -> bool {
+        let has_said_all = self.abort == Sent::Yes || (self.abort == Sent::No && self.disconnect == Sent::Yes && !self.owes_last_word());
+        self.lost || (self.is_closed() && (!self.peer.reads() || (has_said_all && self.budget.is_done())))
+    }
+
+    fn unposted(&self) -> usize {
+        self.unposted
+    }
+
+    fn unread(&self) -> usize {
+        self.unread.len
+    }
+
+    fn window(&self) -> u64 {
+        u64::from(self.spare_credits().saturating_sub(FOR_CONTROL)) * self.payload as u64
+    }
+}

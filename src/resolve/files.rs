@@ -1,0 +1,50 @@
+//! ibacm's two files. Letter case does not matter in them.
+
+use std::net::Ipv6Addr;
+
+use super::Address;
+
+/// Where ibacm keeps the names of this host's endpoints.
+pub const ADDRESS_FILE: &str = "/etc/rdma/ibacm_addr.cfg";
+/// Where it keeps the GIDs of other hosts.
+pub const HOSTS_FILE: &str = "/etc/rdma/ibacm_hosts.data";
+
+/// A line of the address file: `name device port pkey`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LocalName {
+    /// A name, or an IP address.
+    pub address: Address,
+    /// The device's name.
+    pub device: String,
+    /// The port's number.
+    pub port: u8,
+    /// `None` for the port's first partition.
+    pub pkey: Option<u16>,
+}
+
+/// What `parse` makes of each line's words, and the numbers of the lines that it could make nothing of.
+fn lines<T>(text: &str, parse: impl Fn(&[&str]) -> Option<T>) -> (Vec<T>, Vec<usize>) {
+    let (mut parsed, mut skipped) = (Vec::new(), Vec::new());
+    for (index, line) in text.to_lowercase().lines().enumerate() {
+        let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
+        match parse(&words) {
+            Some(item) => parsed.push(item),
+            None => skipped.extend((!words.is_empty()).then_some(index + 1)),
+        }
+    }
+    (parsed, skipped)
+}
+
+/// Also gives the numbers of the lines that were skipped.
+pub fn parse_address_file(text: &str) -> (Vec<LocalName>, Vec<usize>) {
+    lines(text, |words| {
+        let [name, device, port, pkey] = words.first_chunk()?;
+        let pkey = if *pkey == "default" { None } else { Some(u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok()?) };
+        Some(LocalName { address: (*name).into(), device: (*device).into(), port: port.parse().ok()?, pkey })
+    })
+}
+
+pub(super) fn parse_hosts_file(text: &str) -> (Vec<(Address, [u8; 16])>, Vec<usize>) {
+    lines(text, |words| words.first_chunk().and_then(|[name, gid]| Some(((*name).into(), gid.parse::<Ipv6Addr>().ok()?.octets()))))
+}

@@ -1,0 +1,57 @@
+//! Tells the user which path a connection is on, and why: on standard error, to `rsock status` through the
+//! board, and to `rsock run --summary` through the tally.
+
+pub mod board;
+mod reason;
+pub mod tally;
+
+use std::fmt;
+use std::io::{Cursor, Write};
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use reason::{Exposure, Reason};
+
+use crate::sys::{kernel, process};
+
+/// Text in a fixed field, cut to fit and padded with zeros. It does not allocate.
+fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
+    let mut bytes = [0; N];
+    let _ = write!(&mut bytes[..], "{text}");
+    bytes
+}
+
+/// The text of a field that another process wrote, without anything that a terminal would act on.
+pub fn text_of(field: &[u8]) -> String {
+    let end = field.iter().position(|byte| *byte == 0).unwrap_or(field.len());
+    String::from_utf8_lossy(&field[..end]).replace(char::is_control, "?")
+}
+
+/// Prints one line with a single write, cut to fit a stack buffer.
+pub fn warn(message: fmt::Arguments<'_>) {
+    let mut line = [0; 512];
+    let mut cursor = Cursor::new(&mut line[..511]);
+    let _ = write!(cursor, "rsock[{}]: {message}", process::pid());
+    let len = cursor.position() as usize;
+    line[len] = b'\n';
+    kernel::write_stderr(&line[..=len]);
+}
+
+/// Worth a line even without `RSOCK_LOG`, but only one, since strangers can provoke it.
+pub fn warn_of_failed_proof(peer: SocketAddr) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if !HAS_WARNED.swap(true, Relaxed) {
+        warn(format_args!(
+            "staying on TCP with {peer}: {} (another user, or another key)",
+            Reason::FailedProof
+        ));
+    }
+}
+
+/// Prints one line if `RSOCK_LOG` is on.
+pub fn log(message: fmt::Arguments<'_>) {
+    if crate::config::settings().log {
+        warn(message);
+    }
+}

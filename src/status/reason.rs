@@ -1,0 +1,143 @@
+//! Why a connection is on TCP.
+
+use std::fmt;
+
+use crate::sys::Errno;
+
+/// Why a socket is on TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reason {
+    NoDevice,
+    NoListener,
+    NoAnswer,
+    RecentlyNoAnswer,
+    Loopback,
+    /// The program chose an interface, which the connection manager would not honour.
+    BoundToInterface,
+    OutOfMemory,
+    ClientUsedTcp,
+    NotBusy,
+    Meeting,
+    Settings,
+    BadSettings,
+    /// It was inherited, or made past the hooks.
+    Unseen,
+    PeerHasNoRsock,
+    OtherHost,
+    NoKey,
+    NotOnLink,
+    FailedProof,
+    /// The kernel would not say who owns the other end.
+    NoSocketDiagnostics,
+    OutOfDescriptors,
+    /// Bytes moved through the socket without passing a hook.
+    Bypassed,
+    Exposed(Exposure),
+    SharedWithAnotherProcess,
+    PeerLeft,
+    Unreliable,
+    Closed,
+    Reset,
+    Other(Errno),
+}
+
+/// Something that the program does with a socket, and that only the kernel can carry out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Exposure {
+    Exec,
+    Passing,
+    Stdio,
+    Splice,
+    UrgentData,
+    AsyncIo,
+    Option,
+    RawCall,
+    Credentials,
+    Namespaces,
+    Seccomp,
+}
+
+impl Exposure {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Exec => "exec",
+            Self::Passing => "descriptor passing",
+            Self::Stdio => "stdio",
+            Self::Splice => "splice",
+            Self::UrgentData => "urgent data",
+            Self::AsyncIo => "asynchronous I/O",
+            Self::Option => "a socket option or flag",
+            Self::RawCall => "a raw system call",
+            Self::Credentials => "a change of credentials",
+            Self::Namespaces => "a change of namespaces",
+            Self::Seccomp => "seccomp",
+        }
+    }
+}
+
+impl From<Errno> for Reason {
+    fn from(errno: Errno) -> Self {
+        match errno {
+            Errno::NODEV | Errno::NOENT => Self::NoDevice,
+            Errno::CONNREFUSED => Self::NoListener,
+            Errno::TIMEDOUT => Self::NoAnswer,
+            Errno::NOMEM | Errno::NOBUFS => Self::OutOfMemory,
+            Errno::MFILE | Errno::NFILE => Self::OutOfDescriptors,
+            other => Self::Other(other),
+        }
+    }
+}
+
+impl Reason {
+    /// Its name in JSON, which never changes, and its words.
+    fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::NoDevice => ("no_device", "no RDMA device for this address"),
+            Self::NoListener => ("no_listener", "the peer has no RDMA listener on this port"),
+            Self::NoAnswer => ("no_answer", "the peer did not answer over RDMA"),
+            Self::RecentlyNoAnswer => ("recently_no_answer", "this host did not answer over RDMA in the last minute"),
+            Self::Loopback => ("loopback", "loopback address"),
+            Self::BoundToInterface => ("bound_to_interface", "the socket is bound to an interface"),
+            Self::OutOfMemory => ("out_of_memory", "out of locked memory (see ulimit -l) or queue pairs"),
+            Self::ClientUsedTcp => ("client_used_tcp", "the client connected over TCP"),
+            Self::NotBusy => ("not_busy", "not busy yet"),
+            Self::Meeting => ("meeting", "looking for the peer"),
+            Self::Settings => ("settings", "the settings say so"),
+            Self::BadSettings => ("bad_settings", "a mistake in the settings (see rsock config)"),
+            Self::Unseen => ("unseen", "not seen by rsock: inherited, or made past its hooks"),
+            Self::PeerHasNoRsock => ("peer_has_no_rsock", "the peer has no rsock, or does not want a lane"),
+            Self::OtherHost => ("other_host", "the peer is not in this host's network namespace"),
+            Self::NoKey => ("no_key", "no key, and the peer is not in a trusted subnet"),
+            Self::NotOnLink => ("not_on_link", "the peer is neither on-link nor in a trusted subnet"),
+            Self::FailedProof => ("failed_proof", "the peer failed to prove that it holds the other end"),
+            Self::NoSocketDiagnostics => ("no_socket_diagnostics", "no sock_diag in this kernel or sandbox"),
+            Self::OutOfDescriptors => ("out_of_descriptors", "out of descriptors (see ulimit -n)"),
+            Self::Bypassed => ("bypassed", "the program also uses the socket past rsock"),
+            Self::SharedWithAnotherProcess => ("shared_with_another_process", "used by two processes"),
+            Self::PeerLeft => ("peer_left", "the peer left the lane"),
+            Self::Unreliable => ("unreliable", "the RDMA path keeps failing"),
+            Self::Closed => ("closed", "closed"),
+            Self::Reset => ("reset", "reset, since bytes on the lane could reach nobody"),
+            Self::Exposed(_) => ("exposed", "exposed by "),
+            Self::Other(_) => ("error", ""),
+        }
+    }
+
+    /// A name for programs to test.
+    pub fn code(self) -> &'static str {
+        self.names().0
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.names().1)?;
+        match self {
+            Self::Exposed(exposure) => f.write_str(exposure.name()),
+            Self::Other(errno) => errno.fmt(f),
+            _ => Ok(()),
+        }
+    }
+}
