@@ -207,7 +207,8 @@ CASE(what_native_connections_refuse, RDMA_ONLY)
     int ends[2];
     OK(pipe(ends));
     signal(SIGPIPE, SIG_IGN);
-    FAILS(send(p.client, "x", 1, MSG_OOB), EOPNOTSUPP);
+    if (!on_sdp)
+        FAILS(send(p.client, "x", 1, MSG_OOB), EOPNOTSUPP);
     FAILS(splice(p.client, NULL, ends[1], NULL, 1, 0), ENOTCONN);
     FAILS(dprintf(p.client, "x"), EPIPE);
     say(p.client, "unharmed");

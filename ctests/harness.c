@@ -1,7 +1,7 @@
 /*
- * Usage: PROGRAM tcp|rdma|mixed|shm-lane|rdma-lane ADDRESS IPV4_ADDRESS [CASE...]
+ * Usage: PROGRAM tcp|rdma|sdp|mixed|shm-lane|rdma-lane ADDRESS IPV4_ADDRESS [CASE...]
  *
- * "rdma" proves by the device's and the kernel's counters that each case used RDMA and no TCP. "mixed" is
+ * "rdma" and "sdp" prove by the device's and the kernel's counters that each case used RDMA and no TCP. "mixed" is
  * for the preload without --strict, and adds the cases that fall back. With lanes, the kernel's counters
  * prove that each pair is on one before the case begins. Each case has a process of its own.
  */
@@ -18,7 +18,7 @@ static struct {
 } cases[400];
 static int case_count;
 
-bool on_rdma, on_lane, on_rdma_lane;
+bool on_rdma, on_lane, on_rdma_lane, on_sdp;
 address host, host_v4;
 
 void add_case(const char *name, void (*run)(void), int flags)
@@ -421,6 +421,7 @@ int main(int argc, char **argv)
     on_rdma_lane = !strcmp(argv[1], "rdma-lane");
     on_lane = on_rdma_lane || !strcmp(argv[1], "shm-lane");
     on_rdma = !on_lane && strcmp(argv[1], "tcp");
+    on_sdp = !strcmp(argv[1], "sdp");
     host = parse_address(argv[2]);
     host_v4 = parse_address(argv[3]);
     for (size_t i = 0; i < sizeof pattern; i++)
@@ -431,6 +432,10 @@ int main(int argc, char **argv)
         for (int word = 4; word < argc; word++)
             is_chosen |= !strcmp(argv[word], cases[i].name);
         int excluded = on_rdma ? ANCHORED | (strcmp(argv[1], "mixed") ? USES_TCP : 0) : RDMA_ONLY;
+        excluded |= on_sdp ? RSOCKET_ONLY : SDP_ONLY | (on_rdma ? NEEDS_URGENT : 0);
+#ifndef USE_RSOCKETS
+        excluded |= on_rdma && !getenv("RSOCK_CONFIG") ? UDP : 0;
+#endif
         excluded |= on_lane ? USES_TCP : LANE_ONLY;
         excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
         if (!is_chosen || cases[i].flags & excluded)

@@ -60,6 +60,10 @@ enum {
     LANE_ONLY = 16, /* it is about lanes themselves */
     SHM_AS_ROOT = 32, /* it is about shared memory, and needs other users */
     HAS_ORACLE = 64,  /* it makes TCP connections of its own, past the hooks, to compare with */
+    NEEDS_URGENT = 128, /* not for rsocket's protocol */
+    SDP_ONLY = 256,
+    RSOCKET_ONLY = 512,
+    UDP = 1024, /* under the preload it is the kernel's, unless the settings' file names UDP */
 };
 
 void add_case(const char *name, void (*run)(void), int flags);
@@ -105,6 +109,8 @@ typedef struct {
 
 /* Native connections; a lane of either kind; an RDMA lane. */
 extern bool on_rdma, on_lane, on_rdma_lane;
+/* Native connections speak SDP. */
+extern bool on_sdp;
 /* The address under test, with port 0, and this host's IPv4 address. */
 extern address host, host_v4;
 

@@ -1,6 +1,7 @@
 /* SOL_RDMA, and what else only RDMA has. */
 #include "harness.h"
 
+#include <infiniband/ib.h>
 #include <endian.h>
 #include <infiniband/sa.h>
 
@@ -155,7 +156,7 @@ static long pinned_kib(void)
 CASE(pinned_memory_starts_small_and_is_reused, RDMA_ONLY)
 {
     pair p = new_pair();
-    EQUAL(pinned_kib(), 2 * 28);
+    EQUAL(pinned_kib(), 2 * (on_sdp ? 44 : 28));
     size_t total = fill(p.client);
     CHECK(total > 512 << 10 && pinned_kib() > 512 && pinned_kib() < 1500);
     expect_pattern(p.server, 0, total);
@@ -164,18 +165,44 @@ CASE(pinned_memory_starts_small_and_is_reused, RDMA_ONLY)
         sleep_ms(30);
         p = new_pair();
     }
-    CHECK(pinned_kib() < 400);
+    CHECK(pinned_kib() < (on_sdp ? 750 : 400));
 }
 
 #ifdef USE_RSOCKETS
-CASE(what_the_api_does_not_support, RDMA_ONLY)
+CASE(what_the_api_does_not_support, RDMA_ONLY | NO_DATA)
 {
-    pair p = new_pair();
-    char buffer[8];
-    FAILS(rsocket(AF_INET, SOCK_DGRAM, 0), ENOTSUP);
+    FAILS(rsocket(AF_INET, SOCK_RAW, 0), ENOTSUP);
     FAILS(rsocket(AF_UNIX, SOCK_STREAM, 0), ENOTSUP);
-    FAILS(riomap(p.client, buffer, sizeof buffer, PROT_WRITE, 0, -1), ENOTSUP);
-    FAILS(riounmap(p.client, buffer, sizeof buffer), ENOTSUP);
-    FAILS(riowrite(p.client, buffer, sizeof buffer, 0, 0), ENOTSUP);
+    FAILS(riounmap(0, "", 1), EBADF);
+}
+
+CASE(sdp_is_an_option_with_ports_of_its_own, RDMA_ONLY)
+{
+    int plain = new_listener(), listener = new_socket(), client = new_socket(), stranger = new_socket();
+    address at = local_name(plain);
+    FAILS(setsockopt(client, SOL_RDMA, RSOCK_PROTOCOL, &(int){2}, 4), EINVAL);
+    FAILS(setsockopt(plain, SOL_RDMA, RSOCK_PROTOCOL, &(int){RSOCK_PROTOCOL_SDP}, 4), EINVAL);
+    for (int *fd = (int[]){listener, client, stranger, -1}; *fd >= 0; fd++)
+        set_int(*fd, SOL_RDMA, RSOCK_PROTOCOL, RSOCK_PROTOCOL_SDP);
+    FAILS(connect_to(stranger, at), ECONNREFUSED);
+    CHECK(!bind(listener, &at.any, size_of(&at)) && !listen(listener, 1) && !connect_to(client, at));
+    int server = accept(listener, NULL, NULL);
+    EQUAL(get_int(server, SOL_RDMA, RSOCK_PROTOCOL), RSOCK_PROTOCOL_SDP);
+    FAILS(riomap(server, &at, 1, PROT_NONE, 0, 0), EOPNOTSUPP);
+    say(client, "sdp");
+    hear(server, "sdp");
+}
+
+/* RoCE lets an AF_IB socket bind the wildcard and listen, and no more. */
+CASE(ib_addresses_reach_the_kernel, RDMA_ONLY | NO_DATA)
+{
+    struct sockaddr_ib any = {.sib_family = AF_IB, .sib_pkey = 0xFFFF, .sib_sid = htobe64(0x01060000 | 7777)}, name;
+    socklen_t len = sizeof name;
+    int listener = rsocket(AF_IB, SOCK_STREAM, 0), client = rsocket(AF_IB, SOCK_STREAM, 0);
+    CHECK(!bind(listener, (void *)&any, sizeof any) && !listen(listener, 1) && !getsockname(listener, (void *)&name, &len));
+    CHECK(len == sizeof name && name.sib_family == AF_IB && name.sib_sid == any.sib_sid);
+    FAILS(connect_to(client, host), EAFNOSUPPORT);
+    any.sib_addr.sib_raw[0] = 0xFE, any.sib_addr.sib_raw[15] = 9;
+    CHECK(connect(client, (void *)&any, sizeof any) < 0 && errno != EAFNOSUPPORT && errno != EINVAL);
 }
 #endif

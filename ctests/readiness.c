@@ -106,7 +106,7 @@ CASE(an_idle_process_stays_asleep, 0)
         send_pattern(p.client, i, 1);
     expect_pattern(p.server, 0, 100);
     /* A writer checks once that its bytes were read. */
-    sleep_ms(on_rdma_lane ? 4500 : on_lane ? 2300 : 300);
+    sleep_ms(on_rdma_lane ? 4800 : on_lane ? 2300 : 300);
     long before = wake_ups();
     sleep_ms(1000);
     CHECK(wake_ups() - before <= 3);

@@ -41,7 +41,7 @@ static rogue request(int listener, const void *data, int len, bool has_queue_pai
     address target = local_name(listener);
     struct ibv_qp_init_attr wanted = {.cap = {64, 64, 1, 1, 0}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
     shared = shared && !has_queue_pair ? shared : rdma_create_event_channel();
-    OK(rdma_create_id(has_queue_pair ? shared : rdma_create_event_channel(), &r.id, NULL, RDMA_PS_TCP));
+    OK(rdma_create_id(has_queue_pair ? shared : rdma_create_event_channel(), &r.id, NULL, on_sdp ? RDMA_PS_IB : RDMA_PS_TCP));
     CHECK(!rdma_resolve_addr(r.id, NULL, &target.any, PATIENCE_MS) && next_event(&r) == RDMA_CM_EVENT_ADDR_RESOLVED);
     CHECK(!rdma_resolve_route(r.id, PATIENCE_MS) && next_event(&r) == RDMA_CM_EVENT_ROUTE_RESOLVED);
     if (has_queue_pair) {
@@ -102,7 +102,7 @@ static void still_serves(int listener, pair bystander)
     hear(server, "new");
 }
 
-CASE(bad_messages_reset_one_connection, RDMA_ONLY)
+CASE(bad_messages_reset_one_connection, RDMA_ONLY | RSOCKET_ONLY)
 {
     int listener = new_listener();
     pair bystander = new_pair();
@@ -117,7 +117,7 @@ CASE(bad_messages_reset_one_connection, RDMA_ONLY)
     }
 }
 
-CASE(one_connections_key_does_not_work_from_another, RDMA_ONLY)
+CASE(one_connections_key_does_not_work_from_another, RDMA_ONLY | RSOCKET_ONLY)
 {
     int listener = new_listener();
     events_now(listener);
@@ -128,7 +128,7 @@ CASE(one_connections_key_does_not_work_from_another, RDMA_ONLY)
     EQUAL(post(&first, IBV_WR_RDMA_WRITE, 0, buffer, be32toh(first.theirs.first.key), 8), IBV_WC_SUCCESS);
 }
 
-CASE(bad_private_data_is_rejected, RDMA_ONLY)
+CASE(bad_private_data_is_rejected, RDMA_ONLY | RSOCKET_ONLY)
 {
     int listener = new_listener();
     pair bystander = new_pair();
@@ -142,7 +142,7 @@ CASE(bad_private_data_is_rejected, RDMA_ONLY)
     still_serves(listener, bystander);
 }
 
-CASE(half_open_requests_cost_only_their_places, RDMA_ONLY)
+CASE(half_open_requests_cost_only_their_places, RDMA_ONLY | RSOCKET_ONLY)
 {
     enum { FLOOD = 100, BACKLOG = 4 };
     rogue rogues[FLOOD];
@@ -159,4 +159,64 @@ CASE(half_open_requests_cost_only_their_places, RDMA_ONLY)
     for (int i = 0; i < FLOOD; i++)
         OK(rdma_destroy_id(rogues[i].id));
     still_serves(listener, bystander);
+}
+
+/* A Hello for IPv4, with 16 credits and buffers of 2 KiB. */
+static const unsigned char sdp_hello[32] = {[3] = 16, [7] = 92, [16] = 0x22, 0x40, [19] = 1, [22] = 8, [26] = 8};
+
+CASE(a_bad_sdp_hello_is_rejected, SDP_ONLY)
+{
+    int listener = new_listener(), changes[][2] = {{16, 0x12}, {16, 0x32}, {17, 0x60}, {19, 0}, {0, 1}, {3, 0}, {26, 0}};
+    for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {
+        unsigned char bad[32];
+        memcpy(bad, sdp_hello, sizeof bad);
+        bad[changes[i][0]] = changes[i][1];
+        rogue r = request(listener, bad, sizeof bad, true);
+        EQUAL(next_event(&r), RDMA_CM_EVENT_REJECTED);
+    }
+    say(dial(listener), "honest");
+    hear(accept(listener, NULL, NULL), "honest");
+}
+
+CASE(bad_sdp_messages_reset_one_connection, SDP_ONLY)
+{
+    pair bystander = new_pair();
+    int listener = new_listener();
+    /* Id, length field, number, acknowledgement, and bytes sent. The last is an advert for a key that does not exist. */
+    uint32_t cases[][5] = {{0xFF, 99, 1, 0, 20}, {0xFF, 20, 2, 0, 20}, {0xFF, 20, 1, 5, 20}, {0xFF, 8, 1, 0, 8}, {0xFF, 4000, 1, 0, 4000}, {0xFE, 33, 1, 0, 33}};
+    events_now(listener);
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        rogue r = request(listener, sdp_hello, sizeof sdp_hello, true);
+        EQUAL(next_event(&r), RDMA_CM_EVENT_ESTABLISHED);
+        int victim = accept(listener, NULL, NULL);
+        uint32_t *words = r.memory->addr, wanted[] = {cases[i][0] << 24 | 16, cases[i][1], cases[i][2], cases[i][3], 5000, 0xBAD};
+        for (int word = 0; word < 6; word++)
+            words[word] = htobe32(wanted[word]);
+        post(&r, IBV_WR_SEND, 0, 0, 0, cases[i][4]);
+        ssize_t got = read(victim, words, 100);
+        FAILS(got == 1 && cases[i][0] == 0xFE ? read(victim, words, 100) : got, ECONNRESET);
+        say(bystander.client, "fine");
+        hear(bystander.server, "fine");
+    }
+}
+
+static void *answer_in_version_3(void *id)
+{
+    struct rdma_cm_id *caller;
+    unsigned char ack[196] = {1, [3] = 16, [7] = 196, [16] = 0x32, [19] = 1, [22] = 8};
+    OK(rdma_get_request(id, &caller));
+    OK(rdma_create_qp(caller, NULL, &(struct ibv_qp_init_attr){.cap = {4, 4, 1, 1, 0}, .qp_type = IBV_QPT_RC}));
+    CHECK(rdma_accept(caller, &(struct rdma_conn_param){.private_data = ack, .private_data_len = sizeof ack}));
+    return NULL;
+}
+
+CASE(a_hello_ack_of_another_version_is_never_confirmed, SDP_ONLY | NO_DATA)
+{
+    struct rdma_cm_id *id;
+    pthread_t server;
+    address at = with_port(host, 7778);
+    CHECK(!rdma_create_id(NULL, &id, NULL, RDMA_PS_IB) && !rdma_bind_addr(id, &at.any) && !rdma_listen(id, 1));
+    OK(pthread_create(&server, NULL, answer_in_version_3, id));
+    FAILS(connect_to(new_socket(), at), EPROTO);
+    join(server);
 }

@@ -143,8 +143,8 @@ static void many(long count)
     for (int i = 0; i < 50; i++)
         sweep(fds, count, false);
     double each = (seconds(CLOCK_MONOTONIC) - ready) / 50 / count;
-    /* Those without a lane go on looking for one for ten seconds. */
-    sleep(on_tcp ? 11 : 1);
+    /* Those without a lane go on looking for one for ten seconds. A writer checks within five that it was read. */
+    sleep(on_tcp ? 11 : 6);
     double used = cpu_seconds(server) + cpu_seconds(getpid());
     sleep(5);
     used = (cpu_seconds(server) + cpu_seconds(getpid()) - used) / 5;

@@ -2,13 +2,21 @@
 
 #![allow(clippy::print_stdout)]
 
+mod acmd;
+mod addresses;
 mod bench;
+mod config;
+mod doctor;
 mod key;
+mod preload;
 mod run;
+mod signals;
+mod status;
+mod table;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Moves unmodified TCP programs onto RDMA and shared memory.
 #[derive(Parser)]
@@ -22,17 +30,52 @@ struct Cli {
 enum Command {
     /// Run a command with its TCP sockets on the fastest path
     Run(run::Arguments),
+    /// List the connections of processes under rsock, with their paths and the reasons for TCP
+    Status(status::Arguments),
+    /// Check this host's libraries, devices, limits and settings, and try each transport
+    Doctor(doctor::Arguments),
+    /// Show each setting in force, and where it came from
+    Config(config::Arguments),
     /// Make the site key if there is none, and print its fingerprint and path
     Key(key::Arguments),
     /// Measure transports side by side
     Bench(bench::Arguments),
+    /// Print the RDMA path to a host
+    Route(addresses::Route),
+    /// Print the IP addresses of the port that has a GID
+    Lookup(addresses::Lookup),
+    /// Serve paths to other programs, in ibacm's protocol
+    Acmd(acmd::Arguments),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
     #[command(hide = true)]
     BenchWorker(bench::worker::Arguments),
+}
+
+fn completions(shell: clap_complete::Shell) -> ExitCode {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "rsock", &mut script);
+    table::print(&String::from_utf8_lossy(&script));
+    ExitCode::SUCCESS
 }
 
 fn main() -> ExitCode {
     let (result, failure) = match Cli::parse().command {
         Command::Run(arguments) => (run::main(arguments), run::OWN_FAILURE),
+        Command::Status(arguments) => (status::main(arguments), 1),
+        Command::Doctor(arguments) => (doctor::main(arguments), 1),
+        Command::Config(arguments) => (config::main(arguments), 1),
+        Command::Route(arguments) => (addresses::route(arguments), 1),
+        Command::Lookup(arguments) => (addresses::lookup(arguments), 1),
+        Command::Acmd(arguments) => (acmd::main(arguments), 1),
+        Command::Completions { shell } => (Ok(completions(shell)), 1),
+        Command::Manual { folder } => (
+            clap_mangen::generate_to(Cli::command(), folder).map(|()| ExitCode::SUCCESS).map_err(Into::into),
+            1,
+        ),
         Command::Key(arguments) => (key::main(arguments), 1),
         Command::Bench(arguments) => (bench::main(arguments), 1),
         Command::BenchWorker(arguments) => (bench::worker::main(arguments), 1),

@@ -10,7 +10,10 @@ use libc::{size_t, sockaddr, socklen_t};
 
 use super::calls::{from_millis, slice};
 use super::outcome::{INVALID, address, attempt, storage};
-use crate::cm::{self, Connection, Dialer, Event, Info, Listener, Options, Parameters, PortSpace, QueuePair, Rejection, Reply, Request, Response, Transition};
+use crate::cm::{
+    self, Connection, Dialer, Event, Info, Listener, Options, Parameters, PortSpace, QueuePair, Rejection,
+    Reply, Request, Response, Transition,
+};
 use crate::proto::route::{PATH_LEN, Route};
 use crate::runtime::guard;
 use crate::socket::options::give;
@@ -126,7 +129,10 @@ pub(super) unsafe fn info_of(handle: *const Handle) -> io::Result<Info> {
 }
 
 /// Gives `step` the stage, and the place for the next. That is `Over` unless it says otherwise.
-unsafe fn advance(handle: *const Handle, step: impl FnOnce(Stage, &mut Stage) -> io::Result<()>) -> io::Result<c_int> {
+unsafe fn advance(
+    handle: *const Handle,
+    step: impl FnOnce(Stage, &mut Stage) -> io::Result<()>,
+) -> io::Result<c_int> {
     // SAFETY: the caller's contract.
     let place = &mut *unsafe { handle.as_ref() }.ok_or(INVALID)?.0.write().map_err(|_| INVALID)?;
     let over = Stage::Over(place.info().cloned().map(Box::new));
@@ -143,7 +149,13 @@ unsafe fn parameters<'a>(raw: *const RawParameters) -> io::Result<(Parameters, &
     unsafe {
         let Some(raw) = raw.as_ref() else { return Ok((Parameters::NO_READS, &[])) };
         let [responder_resources, initiator_depth, retry_count, rnr_retry_count, srq] = raw.numbers;
-        let parameters = Parameters { responder_resources, initiator_depth, retry_count, rnr_retry_count, uses_srq: srq != 0 };
+        let parameters = Parameters {
+            responder_resources,
+            initiator_depth,
+            retry_count,
+            rnr_retry_count,
+            uses_srq: srq != 0,
+        };
         Ok((parameters, slice(raw.data, raw.data_len).map_err(|_| INVALID)?))
     }
 }
@@ -166,7 +178,10 @@ unsafe fn format(handle: *const Handle, raw: *const RawParameters) -> io::Result
     }
 }
 
-unsafe fn send(handle: *const Handle, send: impl FnOnce(Reply) -> io::Result<Connection>) -> io::Result<c_int> {
+unsafe fn send(
+    handle: *const Handle,
+    send: impl FnOnce(Reply) -> io::Result<Connection>,
+) -> io::Result<c_int> {
     // SAFETY: the caller's contract.
     unsafe {
         advance(handle, |stage, place| match stage {
@@ -186,7 +201,19 @@ fn describe(stage: &Stage) -> io::Result<RawInfo> {
     let ((path, path_len), (data, data_len)) = (padded(info.route.as_bytes()), padded(&info.private_data));
     let (local, peer, device) = (storage(info.local), storage(info.peer), padded(info.device.as_bytes()).0);
     let Parameters { responder_resources, initiator_depth, .. } = info.parameters;
-    Ok(RawInfo { local, peer, verbs: info.verbs, device, path, path_len, data, data_len, queue_pair: info.queue_pair, responder_resources, initiator_depth })
+    Ok(RawInfo {
+        local,
+        peer,
+        verbs: info.verbs,
+        device,
+        path,
+        path_len,
+        data,
+        data_len,
+        queue_pair: info.queue_pair,
+        responder_resources,
+        initiator_depth,
+    })
 }
 
 /// `state` is `IBV_QPS_INIT`, `IBV_QPS_RTR` or `IBV_QPS_RTS`, from 1 to 3.
@@ -204,10 +231,12 @@ fn step_to(stage: &Stage, state: c_int) -> io::Result<Transition> {
 type OnEvent = Option<unsafe extern "C" fn(*mut Handle, *const RawEvent, *mut c_void)>;
 
 unsafe fn on_event(handle: *mut Handle, function: OnEvent, context: *mut c_void) -> io::Result<c_int> {
-    let (function, addresses) = (function.ok_or(INVALID)?, [handle.expose_provenance(), context.expose_provenance()]);
+    let (function, addresses) =
+        (function.ok_or(INVALID)?, [handle.expose_provenance(), context.expose_provenance()]);
     let at = std::ptr::with_exposed_provenance_mut::<c_void>;
     // SAFETY: the program gave the function for just this call, and no call outlasts the handle.
-    let callback = move |event: Event| unsafe { function(at(addresses[0]).cast(), &event.into(), at(addresses[1])) };
+    let callback =
+        move |event: Event| unsafe { function(at(addresses[0]).cast(), &event.into(), at(addresses[1])) };
     // SAFETY: the caller's contract.
     unsafe {
         look(handle, |stage| match stage {
@@ -220,7 +249,13 @@ unsafe fn on_event(handle: *mut Handle, function: OnEvent, context: *mut c_void)
     .map(|()| 0)
 }
 
-fn request(dialer: Dialer, place: &mut Stage, queue_pair: u32, (parameters, data): (Parameters, &[u8]), timeout: c_int) -> io::Result<()> {
+fn request(
+    dialer: Dialer,
+    place: &mut Stage,
+    queue_pair: u32,
+    (parameters, data): (Parameters, &[u8]),
+    timeout: c_int,
+) -> io::Result<()> {
     if let Err(error) = dialer.check(&parameters, data) {
         return put_back(place, Stage::Dialer(dialer), error);
     }
@@ -233,11 +268,14 @@ fn request(dialer: Dialer, place: &mut Stage, queue_pair: u32, (parameters, data
 }
 
 fn reject(stage: Stage, place: &mut Stage, data: &[u8]) -> io::Result<()> {
-    let refused = |place, refused: cm::Refused<Request>| put_back(place, Stage::Request(refused.handle), refused.error);
+    let refused =
+        |place, refused: cm::Refused<Request>| put_back(place, Stage::Request(refused.handle), refused.error);
     match stage {
         Stage::Request(request) => request.reject(data).or_else(|error| refused(place, error)),
         Stage::Reply(reply) => reply.into_request().reject(data).or_else(|error| refused(place, error)),
-        Stage::Response(response) => response.reject(data).or_else(|error| put_back(place, Stage::Response(error.handle), error.error)),
+        Stage::Response(response) => {
+            response.reject(data).or_else(|error| put_back(place, Stage::Response(error.handle), error.error))
+        }
         other => put_back(place, other, INVALID),
     }
 }

@@ -34,12 +34,23 @@ unsafe fn give(into: *mut sockaddr_storage, room: size_t, find: impl FnOnce() ->
     Ok(found.len() as c_int)
 }
 
-fn start(function: OnFound, context: *mut c_void, begin: impl FnOnce(Box<dyn FnOnce(Found) + Send>) -> io::Result<PendingLookup>) -> io::Result<*mut PendingLookup> {
+fn start(
+    function: OnFound,
+    context: *mut c_void,
+    begin: impl FnOnce(Box<dyn FnOnce(Found) + Send>) -> io::Result<PendingLookup>,
+) -> io::Result<*mut PendingLookup> {
     let (function, context) = (function.ok_or(INVALID)?, context.expose_provenance());
     let done = move |found: Found| {
         let addresses: Vec<_> = found.iter().flatten().copied().map(storage).collect();
         // SAFETY: the program gave the function for just this call.
-        unsafe { function(found.as_ref().map_or_else(errno_of, |_| 0), addresses.as_ptr(), addresses.len(), std::ptr::with_exposed_provenance_mut(context)) }
+        unsafe {
+            function(
+                found.as_ref().map_or_else(errno_of, |_| 0),
+                addresses.as_ptr(),
+                addresses.len(),
+                std::ptr::with_exposed_provenance_mut(context),
+            )
+        }
     };
     Ok(Box::into_raw(Box::new(begin(Box::new(done))?)))
 }
@@ -51,7 +62,8 @@ unsafe fn text<'a>(start: *const c_char) -> Option<&'a [u8]> {
 
 fn find(source: Option<&[u8]>, destination: &[u8], daemon: Option<&[u8]>, flags: c_int) -> io::Result<Path> {
     let address = |text| resolve::Address::from(&*String::from_utf8_lossy(text));
-    let effort = *[Effort::Wait, Effort::NoDelay].get(flags as usize).filter(|_| flags <= NO_DELAY).ok_or(INVALID)?;
+    let effort =
+        *[Effort::Wait, Effort::NoDelay].get(flags as usize).filter(|_| flags <= NO_DELAY).ok_or(INVALID)?;
     let query = Query { source: source.map(address), effort, ..Query::to(address(destination)) };
     let answer = match daemon {
         Some(socket) => resolve::ask_daemon(OsStr::from_bytes(socket).as_ref(), &query, DAEMON_LIMIT)?,

@@ -70,9 +70,11 @@ impl Info {
 /// The kernel would answer a mistake by rejecting the connection for good.
 pub(super) fn check(id: &Id, parameters: &Parameters, data: &[u8], most: usize) -> Result<()> {
     let Parameters { responder_resources, initiator_depth, retry_count, rnr_retry_count, .. } = *parameters;
-    let [for_peer, for_us] = if responder_resources | initiator_depth == 0 { [0; 2] } else { id.read_limits()? };
+    let [for_peer, for_us] =
+        if responder_resources | initiator_depth == 0 { [0; 2] } else { id.read_limits()? };
     let fits = data.len() <= if id.is_iwarp() { u8::MAX.into() } else { most };
-    let is_possible = responder_resources <= for_peer && initiator_depth <= for_us && retry_count.max(rnr_retry_count) <= 7;
+    let is_possible =
+        responder_resources <= for_peer && initiator_depth <= for_us && retry_count.max(rnr_retry_count) <= 7;
     if fits && is_possible { Ok(()) } else { Err(Errno::INVAL) }
 }
 
@@ -96,7 +98,9 @@ impl Event {
             EventKind::Established => Self::Established,
             EventKind::Rejected => Self::Rejected(event.data),
             EventKind::Disconnected => Self::Disconnected,
-            EventKind::Failed => Self::Failed(if event.status < 0 { -event.status } else { libc::EHOSTUNREACH }),
+            EventKind::Failed => {
+                Self::Failed(if event.status < 0 { -event.status } else { libc::EHOSTUNREACH })
+            }
             EventKind::DeviceRemoved => Self::Failed(libc::ENODEV),
             _ => return None,
         })
@@ -123,7 +127,8 @@ impl Connection {
     /// The next event. EINVAL if a callback takes them.
     pub fn next_event(&self, timeout: Option<Duration>) -> io::Result<Event> {
         let next = self.ticket.wait(timeout, |hub| {
-            let slot = hub.slot(self.ticket.key).ok().filter(|slot| slot.callback.is_none()).ok_or(Errno::INVAL)?;
+            let slot =
+                hub.slot(self.ticket.key).ok().filter(|slot| slot.callback.is_none()).ok_or(Errno::INVAL)?;
             Ok(std::iter::from_fn(|| slot.events.pop_front()).find_map(Event::of))
         });
         Ok(next?)

@@ -10,10 +10,10 @@ use super::connector::Connector;
 use super::incoming::Options;
 use super::request::Request;
 use crate::runtime::callback::{self, Callback};
+use crate::runtime::guard;
 use crate::runtime::notify::{ANY, Source};
 use crate::runtime::timers::Timers;
 use crate::runtime::wait;
-use crate::runtime::guard;
 use crate::sys::kernel::{self, Bell};
 use crate::sys::process::{self, Birth, PerProcess};
 use crate::sys::rdmacm::{self, Channel, EventKind, Id, PortSpace};
@@ -23,8 +23,17 @@ use crate::sys::{Errno, Lock, Result, real};
 const MAX_EVENTS: usize = 16;
 
 pub enum Stage {
-    Listening { id: Id, options: Options, waiting: VecDeque<u64>, unanswered: usize, bell: Arc<Bell> },
-    Requested { request: Box<Request>, listener: u64 },
+    Listening {
+        id: Id,
+        options: Options,
+        waiting: VecDeque<u64>,
+        unanswered: usize,
+        bell: Arc<Bell>,
+    },
+    Requested {
+        request: Box<Request>,
+        listener: u64,
+    },
     Dialling(Connector),
     Open(Id),
     /// It has been answered, has timed out, or has lost its device.
@@ -53,7 +62,8 @@ static HUB: PerProcess<Lock<Hub>> = PerProcess::new();
 
 impl Hub {
     fn insert(&mut self, key: u64, stage: Stage) {
-        self.slots.insert(key, Slot { stage, events: VecDeque::new(), callback: None, source: Arc::default() });
+        self.slots
+            .insert(key, Slot { stage, events: VecDeque::new(), callback: None, source: Arc::default() });
     }
 
     pub fn slot(&mut self, key: u64) -> Result<&mut Slot> {
@@ -65,7 +75,10 @@ impl Hub {
         let stage = std::mem::replace(&mut self.slot(key)?.stage, Stage::Over(reason));
         self.timers.set(key, None);
         match &stage {
-            Stage::Over(errno) => return Err(*errno).inspect_err(|_| _ = self.slot(key).map(|slot| slot.stage = Stage::Over(*errno))),
+            Stage::Over(errno) => {
+                return Err(*errno)
+                    .inspect_err(|_| _ = self.slot(key).map(|slot| slot.stage = Stage::Over(*errno)));
+            }
             Stage::Requested { listener, .. } => {
                 if let Ok(Slot { stage: Stage::Listening { unanswered, .. }, .. }) = self.slot(*listener) {
                     *unanswered -= 1;
@@ -98,7 +111,9 @@ impl Hub {
     }
 
     fn deliver(&mut self, event: rdmacm::Event) {
-        let Some(slot) = self.slots.get_mut(&event.key).filter(|slot| slot.events.len() < MAX_EVENTS) else { return };
+        let Some(slot) = self.slots.get_mut(&event.key).filter(|slot| slot.events.len() < MAX_EVENTS) else {
+            return;
+        };
         if let (Stage::Open(id), EventKind::Disconnected) = (&mut slot.stage, &event.kind) {
             let _ = id.disconnect();
         }
@@ -111,7 +126,9 @@ impl Hub {
         let (listener, key) = (event.key, self.last_key + 1);
         let (Ok(request), Ok(slot)) = (Request::new(event, key), self.slot(listener)) else { return };
         let Stage::Listening { id, options, waiting, unanswered, bell } = &mut slot.stage else { return };
-        if *unanswered < options.max_unanswered && id.local_address().is_ok_and(|local| request.offer.endpoints.may_reach(local)) {
+        if *unanswered < options.max_unanswered
+            && id.local_address().is_ok_and(|local| request.offer.endpoints.may_reach(local))
+        {
             *unanswered += 1;
             waiting.push_back(key);
             bell.ring();
@@ -138,7 +155,10 @@ impl Hub {
     fn turn(&mut self) -> Option<Turn> {
         self.running.take_if(|_| self.slots.is_empty());
         let (channel, bell) = self.running.as_ref()?;
-        let (channel, fds) = (channel.clone(), [channel.fd(), bell.0.as_raw_fd()].map(|fd| kernel::interest(fd, libc::POLLIN)));
+        let (channel, fds) = (
+            channel.clone(),
+            [channel.fd(), bell.0.as_raw_fd()].map(|fd| kernel::interest(fd, libc::POLLIN)),
+        );
         bell.silence();
         for _ in 0..MAX_EVENTS {
             match channel.next_event() {
@@ -152,7 +172,9 @@ impl Hub {
                 // As after a change of credentials.
                 Err(errno) => {
                     for key in self.slots.keys().copied().collect::<Vec<_>>() {
-                        self.take_stage(key, errno).into_iter().for_each(|_| self.tell(key, EventKind::Failed, -errno.raw_os_error()));
+                        self.take_stage(key, errno)
+                            .into_iter()
+                            .for_each(|_| self.tell(key, EventKind::Failed, -errno.raw_os_error()));
                     }
                     self.running = None;
                     return Some(Turn { calls: self.calls(), sleep: None });
@@ -163,7 +185,10 @@ impl Hub {
         while let Some(key) = self.timers.pop_due(now) {
             self.expire(key);
         }
-        Some(Turn { calls: self.calls(), sleep: Some((fds, self.timers.next().map(|next| next.saturating_duration_since(now)))) })
+        Some(Turn {
+            calls: self.calls(),
+            sleep: Some((fds, self.timers.next().map(|next| next.saturating_duration_since(now)))),
+        })
     }
 
     fn calls(&mut self) -> Vec<(Arc<Callback<Event>>, Event)> {
@@ -228,7 +253,11 @@ impl Ticket {
     }
 
     /// Waits until `attempt` has something. ETIMEDOUT if its time runs out.
-    pub fn wait<T>(&self, timeout: Option<Duration>, mut attempt: impl FnMut(&mut Hub) -> Result<Option<T>>) -> Result<T> {
+    pub fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Hub) -> Result<Option<T>>,
+    ) -> Result<T> {
         wait::until(timeout, |turn| {
             self.with(|hub| {
                 turn.watch(&hub.slot(self.key)?.source);

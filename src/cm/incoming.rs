@@ -47,7 +47,13 @@ impl Listener {
         let ticket = Ticket::new(options.port_space, |mut id| {
             id.bind(address).and_then(|()| id.listen())?;
             address.set_port(id.local_address()?.port());
-            Ok(Stage::Listening { id, options, waiting: VecDeque::new(), unanswered: 0, bell: Arc::clone(&bell) })
+            Ok(Stage::Listening {
+                id,
+                options,
+                waiting: VecDeque::new(),
+                unanswered: 0,
+                bell: Arc::clone(&bell),
+            })
         })?;
         Ok(Self { ticket, address, bell })
     }
@@ -139,12 +145,23 @@ impl Request {
     }
 
     fn check(&self, parameters: &Parameters, data: &[u8], most: usize) -> Result<()> {
-        self.ticket.with(|hub| connection::check(unanswered(hub, self.ticket.key)?.id_mut().ok_or(Errno::INVAL)?, parameters, data, most))
+        self.ticket.with(|hub| {
+            connection::check(
+                unanswered(hub, self.ticket.key)?.id_mut().ok_or(Errno::INVAL)?,
+                parameters,
+                data,
+                most,
+            )
+        })
     }
 
     /// Checks a reply, with up to 196 bytes of private data. Nothing is sent yet. It grants no more reads than
     /// the peer asked for.
-    pub fn format(self, parameters: Parameters, private_data: &[u8]) -> std::result::Result<Reply, Refused<Self>> {
+    pub fn format(
+        self,
+        parameters: Parameters,
+        private_data: &[u8],
+    ) -> std::result::Result<Reply, Refused<Self>> {
         match self.check(&parameters, private_data, REPLY_DATA) {
             Ok(()) => Ok(Reply { request: self, parameters, data: private_data.into() }),
             Err(errno) => Err(Refused { error: errno.into(), handle: self }),
@@ -152,7 +169,12 @@ impl Request {
     }
 
     /// Formats the reply, takes the queue pair through its steps and sends the reply.
-    pub fn accept(self, queue_pair: &mut impl QueuePair, parameters: Parameters, private_data: &[u8]) -> io::Result<Connection> {
+    pub fn accept(
+        self,
+        queue_pair: &mut impl QueuePair,
+        parameters: Parameters,
+        private_data: &[u8],
+    ) -> io::Result<Connection> {
         self.format(parameters, private_data)?.accept(queue_pair)
     }
 
@@ -200,9 +222,13 @@ impl Reply {
     pub fn send(self, queue_pair: u32) -> io::Result<Connection> {
         let Self { request: Request { ticket, info, .. }, parameters, data } = self;
         ticket.with(|hub| {
-            let Stage::Requested { request, .. } = hub.take_stage(ticket.key, Errno::INVAL)? else { return Err(Errno::INVAL) };
+            let Stage::Requested { request, .. } = hub.take_stage(ticket.key, Errno::INVAL)? else {
+                return Err(Errno::INVAL);
+            };
             let id = request.accept(queue_pair, &parameters, &data);
-            hub.slot(ticket.key)?.stage = Stage::Open(id.map_err(|errno| if errno == Errno::INVAL { Errno::CONNABORTED } else { errno })?);
+            hub.slot(ticket.key)?.stage = Stage::Open(
+                id.map_err(|errno| if errno == Errno::INVAL { Errno::CONNABORTED } else { errno })?,
+            );
             Ok(())
         })?;
         Ok(Connection { ticket, info: *info })

@@ -7,7 +7,9 @@ use std::time::Duration;
 use super::{Info, QueuePair, Transition};
 use crate::runtime::guard::{self, Guarded};
 use crate::runtime::wait;
-use crate::sys::verbs::{self, Capacity, CompletionQueue, Context, Domain, Opcode, Outcome, Registered, SendRequest, Span};
+use crate::sys::verbs::{
+    self, Capacity, CompletionQueue, Context, Domain, Opcode, Outcome, Registered, SendRequest, Span,
+};
 use crate::sys::{Errno, Lock, Result};
 
 /// It sends and receives whole messages, through buffers of its own.
@@ -35,7 +37,11 @@ struct Inner {
 
 impl Inner {
     fn buffer(&self, slot: usize, len: usize) -> Span {
-        Span { addr: self.buffers.address() + (slot * self.size) as u64, key: self.buffers.local_key, len: len as u32 }
+        Span {
+            addr: self.buffers.address() + (slot * self.size) as u64,
+            key: self.buffers.local_key,
+            len: len as u32,
+        }
     }
 
     fn post_receives(&mut self) -> Result<()> {
@@ -58,25 +64,51 @@ impl Inner {
 impl Messages {
     /// On the connection's device, with `depth` receives of `size` bytes. They are posted at its first step.
     pub fn new(connection: &Info, depth: u16, size: u32) -> io::Result<Self> {
-        let (name, depth, size) = (connection.device.as_bytes(), usize::from(depth.max(1)), size.max(1) as usize);
+        let (name, depth, size) =
+            (connection.device.as_bytes(), usize::from(depth.max(1)), size.max(1) as usize);
         let made = guard::within(|| {
             let context = Context::open(&std::array::from_fn(|at| name.get(at).copied().unwrap_or(0)))?;
-            let (domain, completions) = (Domain::new(&context)?, CompletionQueue::new(&context, depth as u32 + 1, 0)?);
-            let queue_pair = verbs::QueuePair::new(&domain, &completions, 0, Capacity { sends: 1, receives: depth as u32, inline: 0 })?;
-            let (buffers, number) = (Registered::new(&domain, (depth + 1) * size, false)?, queue_pair.number());
+            let (domain, completions) =
+                (Domain::new(&context)?, CompletionQueue::new(&context, depth as u32 + 1, 0)?);
+            let queue_pair = verbs::QueuePair::new(
+                &domain,
+                &completions,
+                0,
+                Capacity { sends: 1, receives: depth as u32, inline: 0 },
+            )?;
+            let (buffers, number) =
+                (Registered::new(&domain, (depth + 1) * size, false)?, queue_pair.number());
             let (posted, read, arrived, is_sending, has_failed) = Default::default();
-            let inner = Inner { queue_pair, completions, context, buffers, size, depth, posted, read, arrived, is_sending, has_failed };
+            let inner = Inner {
+                queue_pair,
+                completions,
+                context,
+                buffers,
+                size,
+                depth,
+                posted,
+                read,
+                arrived,
+                is_sending,
+                has_failed,
+            };
             Ok(Self { inner: Guarded::new(Lock::new(inner)), number })
         });
         Ok(made?)
     }
 
-    fn wait<T>(&self, timeout: Option<Duration>, mut attempt: impl FnMut(&mut Inner) -> Option<T>) -> io::Result<T> {
+    fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Inner) -> Option<T>,
+    ) -> io::Result<T> {
         let outcome = wait::until(timeout, |turn| {
             let inner = &mut *self.inner.lock();
             turn.watch_fd(inner.context.doorbell(), libc::POLLIN);
             inner.reap()?;
-            attempt(inner).map_or(if inner.has_failed { Err(Errno::CONNRESET) } else { Ok(None) }, |found| Ok(Some(found)))
+            attempt(inner).map_or(if inner.has_failed { Err(Errno::CONNRESET) } else { Ok(None) }, |found| {
+                Ok(Some(found))
+            })
         });
         Ok(outcome?)
     }
@@ -85,10 +117,18 @@ impl Messages {
     pub fn send(&mut self, message: &[u8]) -> io::Result<()> {
         guard::within(|| {
             let inner = &mut *self.inner.lock();
-            inner.buffers.write(inner.depth * inner.size, Some(message).filter(|_| message.len() <= inner.size).ok_or(Errno::MSGSIZE)?);
+            inner.buffers.write(
+                inner.depth * inner.size,
+                Some(message).filter(|_| message.len() <= inner.size).ok_or(Errno::MSGSIZE)?,
+            );
             let source = inner.buffer(inner.depth, message.len());
             inner.is_sending = true;
-            inner.queue_pair.post_sends(&[SendRequest { opcode: Opcode::Send, source, target: source, signalled: true }])
+            inner.queue_pair.post_sends(&[SendRequest {
+                opcode: Opcode::Send,
+                source,
+                target: source,
+                signalled: true,
+            }])
         })?;
         self.wait(None, |inner| (!inner.is_sending).then_some(()))
     }

@@ -54,7 +54,13 @@ pub struct Dialer {
 
 impl Dialer {
     /// Resolves the peer's address, and its path unless `route` has one.
-    pub fn resolve(local: Option<SocketAddr>, peer: SocketAddr, space: PortSpace, route: Route, timeout: Option<Duration>) -> io::Result<Self> {
+    pub fn resolve(
+        local: Option<SocketAddr>,
+        peer: SocketAddr,
+        space: PortSpace,
+        route: Route,
+        timeout: Option<Duration>,
+    ) -> io::Result<Self> {
         let ticket = Ticket::new(space, |mut id| {
             local.map_or(Ok(()), |local| id.bind(local))?;
             Connector::start(id, peer, route).map(Stage::Dialling)
@@ -82,11 +88,19 @@ impl Dialer {
     }
 
     pub(crate) fn check(&self, parameters: &Parameters, private_data: &[u8]) -> io::Result<()> {
-        Ok(self.ticket.with(|hub| connection::check(&connector(hub, self.ticket.key)?.id, parameters, private_data, REQUEST_DATA))?)
+        Ok(self.ticket.with(|hub| {
+            connection::check(&connector(hub, self.ticket.key)?.id, parameters, private_data, REQUEST_DATA)
+        })?)
     }
 
     /// Sends the request, with up to 56 bytes of private data, and waits for the reply. See also [`Rejection`].
-    pub fn request(self, queue_pair: u32, parameters: Parameters, private_data: &[u8], timeout: Option<Duration>) -> io::Result<Response> {
+    pub fn request(
+        self,
+        queue_pair: u32,
+        parameters: Parameters,
+        private_data: &[u8],
+        timeout: Option<Duration>,
+    ) -> io::Result<Response> {
         self.check(&parameters, private_data)?;
         let Self { ticket, mut info, .. } = self;
         ticket.with(|hub| connector(hub, ticket.key)?.request(queue_pair, &parameters, private_data))?;
@@ -104,7 +118,11 @@ impl Dialer {
             }
             Ok(None)
         })?;
-        Ok(Response { steps: steps.map_err(|rejection| io::Error::new(io::ErrorKind::ConnectionRefused, rejection))?, ticket, info })
+        Ok(Response {
+            steps: steps.map_err(|rejection| io::Error::new(io::ErrorKind::ConnectionRefused, rejection))?,
+            ticket,
+            info,
+        })
     }
 }
 
@@ -131,7 +149,9 @@ impl Response {
     pub fn establish(self) -> io::Result<Connection> {
         let Self { ticket, info, .. } = self;
         ticket.with(|hub| {
-            let Stage::Dialling(mut connector) = hub.take_stage(ticket.key, Errno::INVAL)? else { return Err(Errno::INVAL) };
+            let Stage::Dialling(mut connector) = hub.take_stage(ticket.key, Errno::INVAL)? else {
+                return Err(Errno::INVAL);
+            };
             connector.establish()?;
             hub.slot(ticket.key)?.stage = Stage::Open(connector.id);
             hub.tell(ticket.key, EventKind::Established, 0);
@@ -144,7 +164,8 @@ impl Response {
     pub fn reject(self, private_data: &[u8]) -> std::result::Result<(), Refused<Self>> {
         let rejected = self.ticket.with(|hub| {
             let id = &mut connector(hub, self.ticket.key)?.id;
-            connection::check(id, &Parameters::NO_READS, private_data, REJECT_DATA).and_then(|()| id.reject(private_data))
+            connection::check(id, &Parameters::NO_READS, private_data, REJECT_DATA)
+                .and_then(|()| id.reject(private_data))
         });
         rejected.map_err(|errno| Refused { error: errno.into(), handle: self })
     }

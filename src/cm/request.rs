@@ -43,7 +43,10 @@ pub struct Request {
 impl Request {
     /// `key` is what the connection's events will carry.
     pub fn new(event: Event, key: u64) -> Result<Self> {
-        let Event { kind: EventKind::Request(mut id), data, parameters: asked, queue_pair, .. } = event else { return Err(Errno::INVAL) };
+        let Event { kind: EventKind::Request(mut id), data, parameters: asked, queue_pair, .. } = event
+        else {
+            return Err(Errno::INVAL);
+        };
         id.set_key(key);
         let steps =
             [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| id.transition(state));
@@ -67,7 +70,8 @@ impl Request {
         let mut id = self.id.take().ok_or(Errno::INVAL)?;
         let responder_resources = granted.responder_resources.min(self.asked.responder_resources);
         let initiator_depth = granted.initiator_depth.min(self.asked.initiator_depth);
-        id.accept(queue_pair, &Parameters { responder_resources, initiator_depth, ..*granted }, data).map(|()| id)
+        id.accept(queue_pair, &Parameters { responder_resources, initiator_depth, ..*granted }, data)
+            .map(|()| id)
     }
 
     pub fn reject(mut self, data: &[u8]) -> Result<()> {

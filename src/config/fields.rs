@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{KEY_VARIABLE, STRICT_VARIABLE, Settings, Sizes, TRANSPORT_VARIABLE, TRUST_VARIABLE, UPGRADE_VARIABLE};
+use super::{
+    KEY_VARIABLE, STRICT_VARIABLE, Settings, Sizes, TRANSPORT_VARIABLE, TRUST_VARIABLE, UPGRADE_VARIABLE,
+};
 
 pub type Parsed<T> = Result<T, &'static str>;
 
@@ -36,7 +38,9 @@ pub const FIELDS: &[Field] = &[
     field!("key_file", KEY_VARIABLE, key_file, path, show_path),
     field!("upgrade_after", UPGRADE_VARIABLE, upgrade_after, number),
     field!("spin_us", "RSOCK_SPIN_US", spin, micros, |time: &Duration| time.as_micros().to_string()),
-    field!("connect_timeout_ms", "RSOCK_CONNECT_TIMEOUT_MS", connect_timeout, millis, |time: &Duration| time.as_millis().to_string()),
+    field!("connect_timeout_ms", "RSOCK_CONNECT_TIMEOUT_MS", connect_timeout, millis, |time: &Duration| time
+        .as_millis()
+        .to_string()),
     field!("send_queue", "RSOCK_SEND_QUEUE", sizes.send_queue, count),
     field!("receive_queue", "RSOCK_RECEIVE_QUEUE", sizes.receive_queue, count),
     field!("inline", "RSOCK_INLINE", sizes.inline, count),

@@ -19,7 +19,8 @@ pub fn read_text(path: &Path) -> io::Result<String> {
     if !std::fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
         return Err(io::Error::other("not a regular file"));
     }
-    let (file, mut bytes) = (OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, Vec::new());
+    let (file, mut bytes) =
+        (OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, Vec::new());
     if file.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
         return Err(io::Error::other("larger than 16 MiB"));
     }
@@ -34,7 +35,12 @@ pub fn read_text(path: &Path) -> io::Result<String> {
 }
 
 /// `absent` lists the errors that mean that there is no such file to read.
-pub fn read(all: &mut Settings, path: &Path, home: Option<&Path>, absent: &[ErrorKind]) -> Result<(), BadSetting> {
+pub fn read(
+    all: &mut Settings,
+    path: &Path,
+    home: Option<&Path>,
+    absent: &[ErrorKind],
+) -> Result<(), BadSetting> {
     match read_text(path) {
         Ok(text) => parse(all, &text, path, home).map(|()| all.files.push(path.into())),
         Err(error) if absent.contains(&error.kind()) => Ok(()),
@@ -64,9 +70,13 @@ fn fold_case(text: &str) -> String {
 fn text_of(value: &DeValue<'_>) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.trim().into()),
-        DeValue::Integer(number) => Some(i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()),
+        DeValue::Integer(number) => {
+            Some(i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string())
+        }
         DeValue::Boolean(switch) => Some(switch.to_string()),
-        DeValue::Array(items) => Some(items.iter().map(|item| text_of(item.get_ref())).collect::<Option<Vec<_>>>()?.join(",")),
+        DeValue::Array(items) => {
+            Some(items.iter().map(|item| text_of(item.get_ref())).collect::<Option<Vec<_>>>()?.join(","))
+        }
         _ => None,
     }
 }
@@ -87,7 +97,9 @@ impl File<'_> {
     }
 
     fn text(&self, key: &str, value: &Spanned<DeValue<'_>>) -> Result<String, BadSetting> {
-        let wrong = || BadSetting::new(&self.origin(value), key, "", "expected a string, a whole number, true or false");
+        let wrong = || {
+            BadSetting::new(&self.origin(value), key, "", "expected a string, a whole number, true or false")
+        };
         text_of(value.get_ref()).ok_or_else(wrong)
     }
 
@@ -107,7 +119,8 @@ impl File<'_> {
 }
 
 pub fn parse(all: &mut Settings, text: &str, path: &Path, home: Option<&Path>) -> Result<(), BadSetting> {
-    let (file, folded) = (File { path, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }, fold_case(text));
+    let (file, folded) =
+        (File { path, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }, fold_case(text));
     let table = DeTable::parse(&folded).map_err(|error| {
         let line = file.line(error.span().map_or(0, |span| span.start));
         let words: String = text.lines().nth(line).unwrap_or("").trim().chars().take(80).collect();
@@ -130,7 +143,9 @@ pub fn parse(all: &mut Settings, text: &str, path: &Path, home: Option<&Path>) -
         }
         match (key, fields::named(key)) {
             ("version", _) if text == VERSION => {}
-            ("version", _) => return Err(BadSetting::new(&origin, key, &text, "this release reads version 1")),
+            ("version", _) => {
+                return Err(BadSetting::new(&origin, key, &text, "this release reads version 1"));
+            }
             (_, Some(field)) => all.set(field, &text, origin)?,
             (_, None) => return Err(BadSetting::new(&origin, key, &text, "no such setting")),
         }

@@ -195,7 +195,10 @@ impl Settings {
         all.key_file = path(KEY_VARIABLE).or(all.key_file);
         if variable(TRANSPORT_VARIABLE).is_some() {
             let keeps_udp = all.transport != Transport::Tcp;
-            all.rules.iter_mut().filter(|rule| !(rule.is_udp && keeps_udp)).for_each(|rule| rule.transport = None);
+            all.rules
+                .iter_mut()
+                .filter(|rule| !(rule.is_udp && keeps_udp))
+                .for_each(|rule| rule.transport = None);
         }
         Ok(all)
     }
@@ -230,10 +233,12 @@ pub(crate) fn settings() -> &'static Settings {
             let value = std::env::var_os(name).filter(|value| !value.is_empty() && !process::is_privileged());
             value.or_else(|| is_stock(name).then(|| Transport::Rsocket.name().into()))
         };
-        Settings::read(variable).map(|all| all.for_program(&process::program_name())).unwrap_or_else(|mistake| {
-            crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
-            Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
-        })
+        Settings::read(variable).map(|all| all.for_program(&process::program_name())).unwrap_or_else(
+            |mistake| {
+                crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
+                Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
+            },
+        )
     })
 }
 
@@ -260,7 +265,8 @@ pub(crate) fn site_key() -> Option<&'static Key> {
 pub fn fuzz(bytes: &[u8]) {
     let (text, mut all) = (String::from_utf8_lossy(bytes), Settings::DEFAULT);
     let values = FIELDS.iter().zip(text.split('\0'));
-    let mistakes: Vec<_> = values.map(|(field, value)| all.set(field, value, Origin::Variable(field.variable))).collect();
+    let mistakes: Vec<_> =
+        values.map(|(field, value)| all.set(field, value, Origin::Variable(field.variable))).collect();
     for mistake in mistakes.into_iter().chain([file::parse(&mut all, &text, Path::new("/f"), None)]) {
         assert!(!mistake.is_err_and(|mistake| mistake.0.contains(['\n', '\x1b'])));
     }

@@ -38,12 +38,15 @@ impl Rule {
 
     pub(super) fn set(&mut self, key: &str, text: &str) -> Parsed<()> {
         match key {
-            "program" if text.is_empty() || text.contains(['/', ',']) => return Err("expected one name, without its folder"),
+            "program" if text.is_empty() || text.contains(['/', ',']) => {
+                return Err("expected one name, without its folder");
+            }
             "program" => self.program = Some(text.to_lowercase()),
             "address" => self.address = Some(text.parse()?),
             "port" => {
                 let (first, last) = text.split_once('-').unwrap_or((text, text));
-                let ports = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+                let ports =
+                    first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
                 let ports = ports.filter(|ports| !ports.is_empty());
                 self.ports = Some(ports.ok_or("expected a port, or a range such as \"7000-7010\"")?);
             }
@@ -75,7 +78,9 @@ impl Rule {
     }
 
     pub(super) fn is_for(&self, program: &str) -> bool {
-        self.program.as_ref().is_none_or(|name| name.strip_suffix('*').map_or(name == program, |start| program.starts_with(start)))
+        self.program.as_ref().is_none_or(|name| {
+            name.strip_suffix('*').map_or(name == program, |start| program.starts_with(start))
+        })
     }
 
     /// A wildcard address, as a listener has, may be any peer's: it matches a rule that would speed it up.
@@ -110,7 +115,11 @@ impl Settings {
     pub fn for_program(mut self, name: &str) -> Self {
         let name = name.to_lowercase();
         self.rules.retain(|rule| rule.is_for(&name));
-        let from_stock = if self.transport == Transport::Rsocket { stock::rules(&self.filters, &name) } else { Vec::new() };
+        let from_stock = if self.transport == Transport::Rsocket {
+            stock::rules(&self.filters, &name)
+        } else {
+            Vec::new()
+        };
         self.rules.extend(from_stock);
         self
     }

@@ -21,7 +21,8 @@ const VARIABLES: [(&str, &str); 4] = [
     ("RS_INLINE", "inline"),
     ("RDMAV_FORK_SAFE", "fork_scheme"),
 ];
-const FAMILIES: [(&str, IpAddr); 2] = [("inet", IpAddr::V4(Ipv4Addr::UNSPECIFIED)), ("inet6", IpAddr::V6(Ipv6Addr::UNSPECIFIED))];
+const FAMILIES: [(&str, IpAddr); 2] =
+    [("inet", IpAddr::V4(Ipv4Addr::UNSPECIFIED)), ("inet6", IpAddr::V6(Ipv6Addr::UNSPECIFIED))];
 
 /// A line of preload_config, in lower case and without the words' prefixes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,7 +72,8 @@ pub fn parse_filters(text: &str, path: &Path) -> Vec<Filter> {
         };
         let family = next(&["af_", "pf_"], &["inet", "inet6", "ib"])?;
         let kinds = [next(&["sock_"], &["stream", "dgram"])?, next(&["ipproto_"], &["tcp", "udp"])?];
-        let [says_tcp, says_udp] = [["stream", "tcp"], ["dgram", "udp"]].map(|names| kinds.iter().any(|kind| names.contains(kind)));
+        let [says_tcp, says_udp] =
+            [["stream", "tcp"], ["dgram", "udp"]].map(|names| kinds.iter().any(|kind| names.contains(kind)));
         Some(Filter {
             origin: Origin::File(path.into(), index + 1),
             program: program.trim_end_matches('*').into(),
@@ -86,17 +88,27 @@ pub fn parse_filters(text: &str, path: &Path) -> Vec<Filter> {
 /// With any filter at all, what none of them takes stays with the kernel.
 pub fn rules(filters: &[Filter], program: &str) -> Vec<Rule> {
     let mut rules = Vec::new();
-    for (first, (family, any)) in filters.first().into_iter().flat_map(|first| FAMILIES.map(|family| (first, family))) {
-        let matching = || filters.iter().filter(|filter| program.starts_with(&filter.program) && ["*", family].contains(&&*filter.family));
+    for (first, (family, any)) in
+        filters.first().into_iter().flat_map(|first| FAMILIES.map(|family| (first, family)))
+    {
+        let matching = || {
+            filters.iter().filter(|filter| {
+                program.starts_with(&filter.program) && ["*", family].contains(&&*filter.family)
+            })
+        };
         let mut add = |filter: &Filter, is_udp, transport| {
             let mut rule = Rule::new(filter.origin.clone());
-            (rule.address, rule.is_udp, rule.transport) = (Some(Subnet::family_of(any)), is_udp, Some(transport));
+            (rule.address, rule.is_udp, rule.transport) =
+                (Some(Subnet::family_of(any)), is_udp, Some(transport));
             rules.push(rule);
         };
         if !matching().any(|filter| filter.takes_tcp) {
             add(first, false, Transport::Tcp);
         }
-        matching().filter(|filter| filter.names_udp).take(1).for_each(|filter| add(filter, true, Transport::Rsocket));
+        matching()
+            .filter(|filter| filter.names_udp)
+            .take(1)
+            .for_each(|filter| add(filter, true, Transport::Rsocket));
     }
     rules
 }

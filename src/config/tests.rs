@@ -1,8 +1,10 @@
 use super::*;
 
 fn read(pairs: &[(&str, &str)]) -> Result<Settings, String> {
-    Settings::read_under(Path::new("/nonexistent"), |name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
-        .map_err(|mistake| mistake.to_string())
+    Settings::read_under(Path::new("/nonexistent"), |name| {
+        pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into())
+    })
+    .map_err(|mistake| mistake.to_string())
 }
 
 #[test]
@@ -95,7 +97,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
         assert_eq!(choose(&redis, "192.0.2.1", 7011), Transport::Shm);
         assert_eq!(choose(&other, "198.51.100.1", 7010), Transport::Tcp);
         assert_eq!([53, 54].map(|port| other.names_udp(ip("192.0.2.1"), port)), [true, false]);
-        assert_eq!(other.path_policy(ip("198.51.100.1")), PathPolicy { traffic_class: Some(106), mtu: Some(1024) });
+        assert_eq!(
+            other.path_policy(ip("198.51.100.1")),
+            PathPolicy { traffic_class: Some(106), mtu: Some(1024) }
+        );
         assert_eq!(other.path_policy(ip("192.0.2.1")), PathPolicy::default());
     }
 }
@@ -109,7 +114,8 @@ fn later_layers_win_and_are_named() {
         (SYSTEM, b"spin_us = 8\nlog = true\nupgrade_after = 1\n[[rule]]\nport = 1\ntransport = 'sdp'"),
         (USER, b"\nlog = false\nupgrade_after = 2\nkey_file = 'Key'\n[[rule]]\nport = 1\ntransport = 'rdma'"),
     ];
-    let all = with_files(files, &[("RSOCK_UPGRADE_AFTER", "3"), ("RS_INLINE", "16"), ("RS_RQ_SIZE", "0")]).unwrap();
+    let all =
+        with_files(files, &[("RSOCK_UPGRADE_AFTER", "3"), ("RS_INLINE", "16"), ("RS_RQ_SIZE", "0")]).unwrap();
     for (key, value, origin) in [
         ("send_queue", "100", "sqsize_default:1"),
         ("receive_queue", "384", "default"),
@@ -149,8 +155,10 @@ fn a_mistake_names_the_file_the_line_and_the_key() {
 
 #[test]
 fn stocks_preload_config_chooses_programs_and_families() {
-    let text = b"# all\nIPERF * * *\nnc AF_INET6 stream ipproto_tcp extra\nudpong inet dgram *\nshort *\nx y * *\n";
-    let all = with_files(&[("etc/rdma/rsocket/preload_config", text)], &[("RSOCK_TRANSPORT", "rsocket")]).unwrap();
+    let text =
+        b"# all\nIPERF * * *\nnc AF_INET6 stream ipproto_tcp extra\nudpong inet dgram *\nshort *\nx y * *\n";
+    let all =
+        with_files(&[("etc/rdma/rsocket/preload_config", text)], &[("RSOCK_TRANSPORT", "rsocket")]).unwrap();
     let native = |program: &str| {
         let all = all.clone().for_program(program);
         let [v4, v6] = ["192.0.2.1", "2001:db8::1"].map(|peer| all.transport_for(ip(peer), 1).is_native());

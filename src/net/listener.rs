@@ -33,7 +33,9 @@ impl Listener {
         each_address(address, |address| {
             let socket = Socket::open(address, transport)?;
             socket.set(libc::SOL_SOCKET, libc::SO_REUSEADDR, &1_i32.to_ne_bytes())?;
-            or_kernel(connect::bind(socket.fd, &RawAddress::from(address).encode()), || net::bind(socket.borrow(), &address))?;
+            or_kernel(connect::bind(socket.fd, &RawAddress::from(address).encode()), || {
+                net::bind(socket.borrow(), &address)
+            })?;
             or_kernel(listen::listen(socket.fd, BACKLOG), || net::listen(socket.borrow(), BACKLOG))?;
             Ok(Self(socket))
         })
@@ -47,8 +49,12 @@ impl Listener {
             anchor::watch(fd.as_raw_fd(), Some(self.0.fd), self.0.transport);
             Ok((kernel::release(fd), peer))
         };
-        let accepted = rustix::io::retry_on_intr(|| or_kernel(listen::accept(self.0.fd, libc::SOCK_CLOEXEC), from_kernel));
-        self.0.settle(accepted, libc::POLLIN).map(|(fd, peer)| (Stream(Socket::own(fd, self.0.transport)), peer))
+        let accepted = rustix::io::retry_on_intr(|| {
+            or_kernel(listen::accept(self.0.fd, libc::SOCK_CLOEXEC), from_kernel)
+        });
+        self.0
+            .settle(accepted, libc::POLLIN)
+            .map(|(fd, peer)| (Stream(Socket::own(fd, self.0.transport)), peer))
     }
 
     /// The connections, without end.

@@ -75,7 +75,10 @@ impl Glass {
         anchor::visit::touch(*fd);
         let _ = or_kernel(poll::poll(&mut fds, Some(Duration::ZERO), None), || kernel::poll_now(&mut fds));
         self.show(shown, *shown & !was_lacking);
-        self.show(shown, if fds[0].revents & (POLLERR | POLLHUP) != 0 { POLLIN | POLLOUT } else { fds[0].revents });
+        self.show(
+            shown,
+            if fds[0].revents & (POLLERR | POLLHUP) != 0 { POLLIN | POLLOUT } else { fds[0].revents },
+        );
     }
 }
 
@@ -87,17 +90,29 @@ pub struct Mirror {
 
 impl Mirror {
     pub fn new(fd: RawFd) -> Result<Self> {
-        let (shown, back) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+        let (shown, back) = net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
         net::sockopt::set_socket_send_buffer_size(&shown, 1)?;
-        let (glass, mut reactor) = (Arc::new(Glass { shown, back, state: Mutex::new((Some(fd), POLLOUT)) }), lock(REACTOR.get()));
+        let (glass, mut reactor) =
+            (Arc::new(Glass { shown, back, state: Mutex::new((Some(fd), POLLOUT)) }), lock(REACTOR.get()));
         if reactor.set.is_none() {
             let set = or_kernel(epoll::create(libc::EPOLL_CLOEXEC), || Err(Errno::DEADLK))?;
             callback::spawn(std::thread::Builder::new().name("rsock-poll".into()), move || run(set))?;
             reactor.set = Some(set);
         }
         reactor.last_token += 1;
-        let (set, token, events) = (reactor.set.ok_or(Errno::IO)?, reactor.last_token, (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32);
-        or_kernel(epoll::control(set, EPOLL_CTL_ADD, fd, events, token), || kernel::epoll_ctl(set, EPOLL_CTL_ADD, fd, events, token))?;
+        let (set, token, events) = (
+            reactor.set.ok_or(Errno::IO)?,
+            reactor.last_token,
+            (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32,
+        );
+        or_kernel(epoll::control(set, EPOLL_CTL_ADD, fd, events, token), || {
+            kernel::epoll_ctl(set, EPOLL_CTL_ADD, fd, events, token)
+        })?;
         reactor.mirrors.insert(token, Arc::downgrade(&glass));
         drop(reactor);
         glass.refresh(0);
@@ -115,9 +130,12 @@ impl Mirror {
 
 impl Drop for Mirror {
     fn drop(&mut self) {
-        let (fd, is_here) = (lock(&self.glass.state).0.take(), lock(REACTOR.get()).mirrors.remove(&self.token).is_some());
+        let (fd, is_here) =
+            (lock(&self.glass.state).0.take(), lock(REACTOR.get()).mirrors.remove(&self.token).is_some());
         if let (Some(fd), true) = (fd, is_here) {
-            let _ = or_kernel(epoll::control(self.set, EPOLL_CTL_DEL, fd, 0, 0), || kernel::epoll_ctl(self.set, EPOLL_CTL_DEL, fd, 0, 0));
+            let _ = or_kernel(epoll::control(self.set, EPOLL_CTL_DEL, fd, 0, 0), || {
+                kernel::epoll_ctl(self.set, EPOLL_CTL_DEL, fd, 0, 0)
+            });
         }
     }
 }

@@ -21,7 +21,10 @@ pub fn or_kernel<T>(outcome: Outcome<T>, kernel: impl FnOnce() -> Result<T>) -> 
 }
 
 /// Tries each address in turn, as std does.
-pub fn each_address<T>(addresses: impl ToSocketAddrs, mut open: impl FnMut(SocketAddr) -> Result<T>) -> io::Result<T> {
+pub fn each_address<T>(
+    addresses: impl ToSocketAddrs,
+    mut open: impl FnMut(SocketAddr) -> Result<T>,
+) -> io::Result<T> {
     let mut result = Err(io::Error::new(io::ErrorKind::InvalidInput, "could not resolve to any addresses"));
     for address in addresses.to_socket_addrs()? {
         result = result.or_else(|_| Ok(open(address)?));
@@ -46,10 +49,14 @@ impl Socket {
         let chosen = transport.unwrap_or_else(|| settings().transport_for(address.ip(), address.port()));
         let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
         if chosen.is_native() {
-            let policy = if transport.is_some() || settings().strict { Policy::Api } else { Policy::Fallback };
-            let made = socket::create(family.as_raw().into(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0, policy);
+            let policy =
+                if transport.is_some() || settings().strict { Policy::Api } else { Policy::Fallback };
+            let made =
+                socket::create(family.as_raw().into(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0, policy);
             let socket = Self::own(or_kernel(made, || Err(Errno::DEADLK))?, transport);
-            return socket.set(SOL_RDMA, RSOCK_PROTOCOL, &i32::from(chosen == Transport::Sdp).to_ne_bytes()).map(|()| socket);
+            return socket
+                .set(SOL_RDMA, RSOCK_PROTOCOL, &i32::from(chosen == Transport::Sdp).to_ne_bytes())
+                .map(|()| socket);
         }
         let fd = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         anchor::watch(fd.as_raw_fd(), None, transport);
@@ -61,12 +68,19 @@ impl Socket {
     }
 
     pub fn connect(&self, address: SocketAddr) -> Result<()> {
-        let attempt = || or_kernel(connect::connect(self.fd, &RawAddress::from(address).encode()), || rustix::net::connect(self.borrow(), &address));
-        rustix::io::retry_on_intr(attempt).or_else(|errno| if errno == Errno::ISCONN { Ok(()) } else { Err(errno) })
+        let attempt = || {
+            or_kernel(connect::connect(self.fd, &RawAddress::from(address).encode()), || {
+                rustix::net::connect(self.borrow(), &address)
+            })
+        };
+        rustix::io::retry_on_intr(attempt)
+            .or_else(|errno| if errno == Errno::ISCONN { Ok(()) } else { Err(errno) })
     }
 
     pub fn set(&self, level: i32, name: i32, value: &[u8]) -> Result<()> {
-        or_kernel(options::set(self.fd, level, name, value), || kernel::set_option(self.fd, level, name, value))
+        or_kernel(options::set(self.fd, level, name, value), || {
+            kernel::set_option(self.fd, level, name, value)
+        })
     }
 
     pub fn get(&self, level: i32, name: i32, into: &mut [u8]) -> Result<usize> {
@@ -102,7 +116,10 @@ impl Socket {
 
     /// Follows each call that may have changed what is ready.
     pub fn settle<T>(&self, result: Result<T>, events: i16) -> io::Result<T> {
-        self.mirror.get().into_iter().for_each(|mirror| mirror.refresh(if matches!(result, Err(Errno::AGAIN)) { events } else { 0 }));
+        self.mirror
+            .get()
+            .into_iter()
+            .for_each(|mirror| mirror.refresh(if matches!(result, Err(Errno::AGAIN)) { events } else { 0 }));
         Ok(result?)
     }
 }

@@ -36,7 +36,9 @@ impl Stream {
     }
 
     pub(super) fn open(address: impl ToSocketAddrs, transport: Option<Transport>) -> io::Result<Self> {
-        each_address(address, |address| Socket::open(address, transport).and_then(|socket| socket.connect(address).map(|()| Self(socket))))
+        each_address(address, |address| {
+            Socket::open(address, transport).and_then(|socket| socket.connect(address).map(|()| Self(socket)))
+        })
     }
 
     /// What carries its bytes now: `Shm`, `Rdma`, `Rsocket`, `Sdp` or `Tcp`.
@@ -48,7 +50,9 @@ impl Stream {
     pub fn route(&self) -> io::Result<Route> {
         let mut bytes = [0; MAX_PATHS * PATH_LEN];
         let len = or_kernel(options::get(self.0.fd, SOL_RDMA, RDMA_ROUTE, &mut bytes), || Ok(0))?;
-        Ok(Route(bytes[..len].as_chunks::<PATH_LEN>().0.iter().map(|path| zerocopy::transmute!(*path)).collect()))
+        Ok(Route(
+            bytes[..len].as_chunks::<PATH_LEN>().0.iter().map(|path| zerocopy::transmute!(*path)).collect(),
+        ))
     }
 
     /// A descriptor that `poll`, `epoll` and the like find readable and writable when the stream is. Only watch
@@ -70,8 +74,17 @@ impl Stream {
     /// Ends one direction, or both.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
         let (read, write) = (how != Shutdown::Write, how != Shutdown::Read);
-        let code = if !write { libc::SHUT_RD } else if read { libc::SHUT_RDWR } else { libc::SHUT_WR };
-        self.0.settle(or_kernel(connect::shutdown(self.0.fd, code), || tcp::shutdown(self.0.fd, read, write)), 0)
+        let code = if !write {
+            libc::SHUT_RD
+        } else if read {
+            libc::SHUT_RDWR
+        } else {
+            libc::SHUT_WR
+        };
+        self.0.settle(
+            or_kernel(connect::shutdown(self.0.fd, code), || tcp::shutdown(self.0.fd, read, write)),
+            0,
+        )
     }
 
     /// Another handle on the same connection.
@@ -99,7 +112,11 @@ impl Stream {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "cannot set a 0 duration timeout"));
         }
         let time = timeout.map_or(Duration::ZERO, |time| time.max(Duration::from_micros(1)));
-        Ok(self.0.set(SOL_SOCKET, name, [time.as_secs().min(i32::MAX as u64), time.subsec_micros().into()].as_bytes())?)
+        Ok(self.0.set(
+            SOL_SOCKET,
+            name,
+            [time.as_secs().min(i32::MAX as u64), time.subsec_micros().into()].as_bytes(),
+        )?)
     }
 
     /// How long a read waits before it fails with `WouldBlock`.
@@ -124,7 +141,9 @@ impl Stream {
 
     /// Takes the pending error, if any.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        Ok(Some(self.0.get_int(SOL_SOCKET, libc::SO_ERROR)?).filter(|code| *code != 0).map(io::Error::from_raw_os_error))
+        Ok(Some(self.0.get_int(SOL_SOCKET, libc::SO_ERROR)?)
+            .filter(|code| *code != 0)
+            .map(io::Error::from_raw_os_error))
     }
 
     /// Reads without consuming.
@@ -133,8 +152,17 @@ impl Stream {
     }
 
     /// Does for these calls what the preload's hooks do for a program's.
-    fn transfer<B>(&self, way: &'static [Way], counts: bool, mut buffers: B, ours: impl FnOnce(&mut B) -> Outcome<usize>, kernel: impl FnOnce(&mut B) -> Result<usize>) -> Result<usize> {
-        let Some(visit) = visit::begin([(self.0.fd, way)].into_iter()) else { return or_kernel(ours(&mut buffers), || kernel(&mut buffers)) };
+    fn transfer<B>(
+        &self,
+        way: &'static [Way],
+        counts: bool,
+        mut buffers: B,
+        ours: impl FnOnce(&mut B) -> Outcome<usize>,
+        kernel: impl FnOnce(&mut B) -> Result<usize>,
+    ) -> Result<usize> {
+        let Some(visit) = visit::begin([(self.0.fd, way)].into_iter()) else {
+            return or_kernel(ours(&mut buffers), || kernel(&mut buffers));
+        };
         kernel(&mut buffers).inspect(|len| visit.count(if counts { *len } else { 0 }))
     }
 
@@ -146,8 +174,22 @@ impl Stream {
             &[Way::In],
             flags == 0,
             into,
-            |into| socket::io::receive(self.0.fd, &mut into.iter_mut().map(|part| &mut **part).collect::<SmallVec<[_; 8]>>(), flags),
-            |into| net::recvmsg(self.0.borrow(), into, &mut Default::default(), RecvFlags::from_bits_retain(flags as u32)).map(|got| got.bytes),
+            |into| {
+                socket::io::receive(
+                    self.0.fd,
+                    &mut into.iter_mut().map(|part| &mut **part).collect::<SmallVec<[_; 8]>>(),
+                    flags,
+                )
+            },
+            |into| {
+                net::recvmsg(
+                    self.0.borrow(),
+                    into,
+                    &mut Default::default(),
+                    RecvFlags::from_bits_retain(flags as u32),
+                )
+                .map(|got| got.bytes)
+            },
         );
         self.0.settle(got, POLLIN)
     }
@@ -174,7 +216,13 @@ impl Write for &Stream {
             &[Way::Out],
             true,
             &data[..data.len().min(libc::UIO_MAXIOV as usize)],
-            |data| socket::io::send(self.0.fd, &data.iter().map(|part| &**part).collect::<SmallVec<[_; 8]>>(), MSG_NOSIGNAL),
+            |data| {
+                socket::io::send(
+                    self.0.fd,
+                    &data.iter().map(|part| &**part).collect::<SmallVec<[_; 8]>>(),
+                    MSG_NOSIGNAL,
+                )
+            },
             |data| net::sendmsg(self.0.borrow(), data, &mut Default::default(), SendFlags::NOSIGNAL),
         );
         self.0.settle(sent, POLLOUT)
@@ -211,6 +259,9 @@ impl Write for Stream {
 
 impl std::fmt::Debug for Stream {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Stream").field("local", &self.local_addr().ok()).field("peer", &self.peer_addr().ok()).finish()
+        f.debug_struct("Stream")
+            .field("local", &self.local_addr().ok())
+            .field("peer", &self.peer_addr().ok())
+            .finish()
     }
 }

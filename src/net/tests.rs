@@ -40,7 +40,10 @@ fn a_stream_on_a_lane_feels_like_stds() {
     client.write_all(b"last words").and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
     let (mut first, mut all) = ([0; 4], String::new());
     assert_eq!((reader.peek(&mut first).unwrap(), reader.read_to_string(&mut all).unwrap()), (4, 10));
-    assert_eq!((&first, &*all, client.write(b"x").unwrap_err().kind()), (b"last", "last words", ErrorKind::BrokenPipe));
+    assert_eq!(
+        (&first, &*all, client.write(b"x").unwrap_err().kind()),
+        (b"last", "last words", ErrorKind::BrokenPipe)
+    );
     assert_eq!(Stream::connect("127.0.0.1:1").unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
@@ -49,7 +52,9 @@ fn the_poll_descriptor_follows_the_lane_both_ways() {
     let (mut client, mut server) = pair_on_lane();
     client.set_nonblocking(true).unwrap();
     let fd = client.poll_fd().unwrap().as_raw_fd();
-    let comes = |events| real::ppoll(&mut [kernel::interest(fd, events)], Some(Duration::from_secs(20)), None) == Ok(1);
+    let comes = |events| {
+        real::ppoll(&mut [kernel::interest(fd, events)], Some(Duration::from_secs(20)), None) == Ok(1)
+    };
     assert_eq!(kernel::events_now(fd, POLLIN | POLLOUT), POLLOUT);
     server.write_all(b"ab").unwrap();
     assert!(comes(POLLIN) && client.read(&mut [0]).unwrap() == 1 && kernel::events_now(fd, POLLIN) == POLLIN);
@@ -68,14 +73,16 @@ fn the_poll_descriptor_follows_the_lane_both_ways() {
 #[test]
 fn tokio_echoes_both_ways_at_once_on_a_lane() {
     use ::tokio::io::{self, AsyncReadExt, AsyncWriteExt};
-    let ((client, server), data) = (pair_on_lane(), (0..8 << 20).map(|at: u32| (at % 251) as u8).collect::<Vec<_>>());
-    let echoed = ::tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
-        let (mut from_client, mut to_client) = io::split(tokio::Stream::new(server).unwrap());
-        let (mut reader, mut writer) = io::split(tokio::Stream::new(client).unwrap());
-        let (sent, mut echoed) = (data.clone(), Vec::new());
-        ::tokio::spawn(async move { io::copy(&mut from_client, &mut to_client).await });
-        ::tokio::spawn(async move { writer.write_all(&sent).await.and(writer.shutdown().await) });
-        reader.read_to_end(&mut echoed).await.map(|_| echoed)
-    });
+    let ((client, server), data) =
+        (pair_on_lane(), (0..8 << 20).map(|at: u32| (at % 251) as u8).collect::<Vec<_>>());
+    let echoed =
+        ::tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+            let (mut from_client, mut to_client) = io::split(tokio::Stream::new(server).unwrap());
+            let (mut reader, mut writer) = io::split(tokio::Stream::new(client).unwrap());
+            let (sent, mut echoed) = (data.clone(), Vec::new());
+            ::tokio::spawn(async move { io::copy(&mut from_client, &mut to_client).await });
+            ::tokio::spawn(async move { writer.write_all(&sent).await.and(writer.shutdown().await) });
+            reader.read_to_end(&mut echoed).await.map(|_| echoed)
+        });
     assert!(echoed.unwrap() == data);
 }

@@ -54,9 +54,15 @@ impl Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
         loop {
-            if let Ok(result) = ready!(self.0.poll_read_ready(context))?.try_io(|_| (&self.1).read(into.initialize_unfilled())) {
+            if let Ok(result) = ready!(self.0.poll_read_ready(context))?
+                .try_io(|_| (&self.1).read(into.initialize_unfilled()))
+            {
                 return Poll::Ready(result.map(|len| into.advance(len)));
             }
         }
@@ -68,9 +74,15 @@ impl AsyncWrite for Stream {
         self.poll_write_vectored(context, &[IoSlice::new(data)])
     }
 
-    fn poll_write_vectored(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         loop {
-            if let Ok(result) = ready!(self.0.poll_write_ready(context))?.try_io(|_| (&self.1).write_vectored(data)) {
+            if let Ok(result) =
+                ready!(self.0.poll_write_ready(context))?.try_io(|_| (&self.1).write_vectored(data))
+            {
                 return Poll::Ready(result);
             }
         }

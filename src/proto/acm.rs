@@ -55,7 +55,16 @@ pub enum Failure {
 impl Failure {
     fn from_status(status: u8) -> Self {
         use Failure::*;
-        let all = [Busy, NoData, NotConnected, TimedOut, SourceAddress, SourceType, DestinationAddress, DestinationType];
+        let all = [
+            Busy,
+            NoData,
+            NotConnected,
+            TimedOut,
+            SourceAddress,
+            SourceType,
+            DestinationAddress,
+            DestinationType,
+        ];
         all.into_iter().find(|failure| *failure as u8 == status).unwrap_or(Invalid)
     }
 }
@@ -166,7 +175,10 @@ pub enum Request {
     /// Of the whole daemon, of the endpoint with this number from 1, or of the one with an address.
     Counters(u8, Option<Address>),
     /// The endpoint with this number from 1, among those of ports with that number; 0 for any port.
-    Endpoint { index: u8, port: u8 },
+    Endpoint {
+        index: u8,
+        port: u8,
+    },
 }
 
 /// What an endpoint query says.
@@ -251,8 +263,14 @@ fn query_by_path(entry: &Entry, is_alone: bool) -> Result<Query, Failure> {
     let lid = |lid: u16| (lid != 0).then_some(Address::Lid(lid));
     // With both, the GID is the one that the kernel's resolver can use.
     let destination = gid(path.dgid).or(lid(path.dlid.get())).ok_or(Failure::DestinationAddress)?;
-    let effort = if is_query { is_alone.then_some(Effort::Fresh).ok_or(Failure::Invalid)? } else { entry.effort() };
-    Ok(Query { source: gid(path.sgid).or(lid(path.slid.get())), destination, pkey: path.pkey.get() & 0x7FFF, effort })
+    let effort =
+        if is_query { is_alone.then_some(Effort::Fresh).ok_or(Failure::Invalid)? } else { entry.effort() };
+    Ok(Query {
+        source: gid(path.sgid).or(lid(path.slid.get())),
+        destination,
+        pkey: path.pkey.get() & 0x7FFF,
+        effort,
+    })
 }
 
 fn query_by_address(entries: &[Entry]) -> Result<Query, Failure> {
@@ -260,9 +278,16 @@ fn query_by_address(entries: &[Entry]) -> Result<Query, Failure> {
         let mut flagged = entries.iter().filter(|entry| entry.flags.get() & flag != 0);
         Some(flagged.next()).filter(|_| flagged.next().is_none()).ok_or(twice)
     };
-    let source = only(SOURCE, Failure::SourceAddress)?.map(|entry| entry.address().ok_or(Failure::SourceType)).transpose()?;
+    let source = only(SOURCE, Failure::SourceAddress)?
+        .map(|entry| entry.address().ok_or(Failure::SourceType))
+        .transpose()?;
     let entry = only(DESTINATION, Failure::DestinationAddress)?.ok_or(Failure::DestinationType)?;
-    Ok(Query { source, destination: entry.address().ok_or(Failure::DestinationType)?, pkey: 0, effort: entry.effort() })
+    Ok(Query {
+        source,
+        destination: entry.address().ok_or(Failure::DestinationType)?,
+        pkey: 0,
+        effort: entry.effort(),
+    })
 }
 
 impl Request {
@@ -271,7 +296,9 @@ impl Request {
         let (header, body) = message.split_first_chunk::<HEADER_LEN>().ok_or(Failure::Invalid)?;
         let entries = <[Entry]>::ref_from_bytes(body).map_err(|_| Failure::Invalid)?;
         match (header[1] & 0x0F, entries) {
-            (RESOLVE, [first, rest @ ..]) if first.kind == PATH => query_by_path(first, rest.is_empty()).map(Self::Resolve),
+            (RESOLVE, [first, rest @ ..]) if first.kind == PATH => {
+                query_by_path(first, rest.is_empty()).map(Self::Resolve)
+            }
             (RESOLVE, _) => query_by_address(entries).map(Self::Resolve),
             (PERF, [source, ..]) if source.flags.get() & SOURCE != 0 => {
                 Ok(Self::Counters(0, Some(source.address().ok_or(Failure::SourceType)?)))
@@ -303,7 +330,11 @@ impl Reply<'_> {
 
     pub fn answer(&self, answer: &Answer) -> Vec<u8> {
         let source = answer.source.map(|ip| Entry::of_address(SOURCE, &ip.into()));
-        self.with(0, 0, [Entry::of_path(USABLE, &answer.path)].into_iter().chain(source).collect::<Vec<_>>().as_bytes())
+        self.with(
+            0,
+            0,
+            [Entry::of_path(USABLE, &answer.path)].into_iter().chain(source).collect::<Vec<_>>().as_bytes(),
+        )
     }
 
     pub fn counters(&self, counters: [u64; 7]) -> Vec<u8> {
@@ -313,7 +344,12 @@ impl Reply<'_> {
     /// Addresses beyond what the length field can count are left out.
     pub fn endpoint(&self, info: &EndpointInfo<'_>) -> Vec<u8> {
         let addresses = &info.addresses[..info.addresses.len().min(usize::from(u16::MAX) / TEXT_LEN - 2)];
-        let numbers = [[info.port, info.port_count], [0; 2], info.pkey.to_be_bytes(), (addresses.len() as u16).to_be_bytes()];
+        let numbers = [
+            [info.port, info.port_count],
+            [0; 2],
+            info.pkey.to_be_bytes(),
+            (addresses.len() as u16).to_be_bytes(),
+        ];
         let mut body = [&info.guid.to_be_bytes(), numbers.as_bytes(), &text(info.provider)].concat();
         body.extend(addresses.iter().flat_map(|address| text(&address.to_string())));
         self.with(0, 0, &body)
@@ -334,8 +370,12 @@ pub fn ask(query: &Query) -> Result<Vec<u8>, Failure> {
         Some(_) => Err(Failure::Invalid),
     };
     let entries = if flags == QUERY || matches!(query.destination, Address::Gid(_) | Address::Lid(_)) {
-        let ((sgid, slid), (dgid, dlid)) = (in_path(query.source.as_ref())?, in_path(Some(&query.destination))?);
-        vec![Entry::of_path(flags, &Path { sgid, slid, dgid, dlid, pkey: query.pkey.into(), ..Path::new_zeroed() })]
+        let ((sgid, slid), (dgid, dlid)) =
+            (in_path(query.source.as_ref())?, in_path(Some(&query.destination))?);
+        vec![Entry::of_path(
+            flags,
+            &Path { sgid, slid, dgid, dlid, pkey: query.pkey.into(), ..Path::new_zeroed() },
+        )]
     } else if query.destination.to_string().len() >= TEXT_LEN {
         return Err(Failure::DestinationAddress);
     } else {
@@ -348,13 +388,15 @@ pub fn ask(query: &Query) -> Result<Vec<u8>, Failure> {
 /// A daemon's reply to [`ask`].
 pub fn parse_answer(message: &[u8]) -> Result<Answer, Failure> {
     let (header, body) = message.split_first_chunk::<HEADER_LEN>().ok_or(Failure::Invalid)?;
-    let entries = (header[2] == 0).then(|| <[Entry]>::ref_from_bytes(body)).ok_or(Failure::from_status(header[2]))?;
+    let entries =
+        (header[2] == 0).then(|| <[Entry]>::ref_from_bytes(body)).ok_or(Failure::from_status(header[2]))?;
     let entries = entries.map_err(|_| Failure::Invalid)?;
     let path = entries.iter().find(|entry| entry.kind == PATH).ok_or(Failure::NoData)?.path();
-    let source = entries.iter().filter(|entry| entry.kind != PATH).find_map(|entry| match entry.address()? {
-        Address::Ip(ip) => Some(ip),
-        _ => None,
-    });
+    let source =
+        entries.iter().filter(|entry| entry.kind != PATH).find_map(|entry| match entry.address()? {
+            Address::Ip(ip) => Some(ip),
+            _ => None,
+        });
     Ok(Answer { path, source })
 }
 
@@ -368,9 +410,21 @@ mod tests {
 
     #[test]
     fn a_request_has_the_bytes_that_ib_acme_sends() {
-        let bytes = [&[1, 1, 0, 0, 0, 0][..], &88_u16.to_ne_bytes(), &[0; 8], 2_u32.as_bytes(), [2_u16, 0].as_bytes(), &[192, 0, 2, 2], &[0; 60]].concat();
+        let bytes = [
+            &[1, 1, 0, 0, 0, 0][..],
+            &88_u16.to_ne_bytes(),
+            &[0; 8],
+            2_u32.as_bytes(),
+            [2_u16, 0].as_bytes(),
+            &[192, 0, 2, 2],
+            &[0; 60],
+        ]
+        .concat();
         assert_eq!(ask(&Query::to("192.0.2.2")), Ok(bytes.clone()));
-        assert_eq!((length(bytes.first_chunk().unwrap()), Request::parse(&bytes)), (Some(88), Ok(Request::Resolve(Query::to("192.0.2.2")))));
+        assert_eq!(
+            (length(bytes.first_chunk().unwrap()), Request::parse(&bytes)),
+            (Some(88), Ok(Request::Resolve(Query::to("192.0.2.2"))))
+        );
         for (at, value) in [(0, 2), (1, 4), (7, 9), (6, 15)] {
             let mut header: [u8; 16] = *bytes.first_chunk().unwrap();
             header[at] = value;
@@ -380,15 +434,27 @@ mod tests {
 
     #[test]
     fn queries_and_answers_read_back() {
-        let by_name = Query { source: Some("2001:db8::1".into()), effort: Effort::NoDelay, ..Query::to("Node-7") };
-        let by_path = Query { source: Some(Address::Lid(3)), pkey: 9, effort: Effort::Fresh, ..Query::to(Address::Gid([7; 16])) };
+        let by_name =
+            Query { source: Some("2001:db8::1".into()), effort: Effort::NoDelay, ..Query::to("Node-7") };
+        let by_path = Query {
+            source: Some(Address::Lid(3)),
+            pkey: 9,
+            effort: Effort::Fresh,
+            ..Query::to(Address::Gid([7; 16]))
+        };
         for query in [by_name, by_path] {
             assert_eq!(Request::parse(&ask(&query).unwrap()), Ok(Request::Resolve(query)));
         }
-        let (header, path) = ([1, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8], Path { flags: USABLE.into(), mtu: 0x83, ..Path::new_zeroed() });
+        let (header, path) = (
+            [1, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8],
+            Path { flags: USABLE.into(), mtu: 0x83, ..Path::new_zeroed() },
+        );
         let answer = Answer { path, source: Some([192, 0, 2, 1].into()) };
         let reply = Reply(&header).answer(&answer);
-        assert_eq!((reply.len(), reply[1], &reply[8..16], parse_answer(&reply)), (160, 0x81, &header[8..], Ok(answer)));
+        assert_eq!(
+            (reply.len(), reply[1], &reply[8..16], parse_answer(&reply)),
+            (160, 0x81, &header[8..], Ok(answer))
+        );
         assert_eq!(parse_answer(&Reply(&header).failure(Failure::TimedOut)), Err(Failure::TimedOut));
     }
 

@@ -120,9 +120,14 @@ pub fn parsers(bytes: &[u8]) {
         if let Ok(hello) = sdp::Hello::parse(bytes, is_set) {
             assert_eq!(sdp::Hello::parse(&hello.to_bytes(), is_set), Ok(hello));
         }
-        assert!(datagram::UdpHeader::parse(bytes, is_set).is_none_or(|(header, _)| header.queue_pair < 1 << 24));
+        assert!(
+            datagram::UdpHeader::parse(bytes, is_set).is_none_or(|(header, _)| header.queue_pair < 1 << 24)
+        );
     }
-    assert!(datagram::parse_ud(bytes).is_none_or(|(source, rest)| datagram::ud_header(source).len() + rest.len() == bytes.len()));
+    assert!(
+        datagram::parse_ud(bytes)
+            .is_none_or(|(source, rest)| datagram::ud_header(source).len() + rest.len() == bytes.len())
+    );
     let address = ([127, 0, 0, 1], 1).into();
     let is_greeting = |greeting: ShmGreeting| {
         greeting.is_from_peer(&Ends { local: address, peer: address, is_client: true })
@@ -229,14 +234,21 @@ pub fn stream(bytes: &[u8]) {
                 assert_eq!(stream.consume(got), got);
             }
             6 => stream.set_note(input.take()),
-            8 => _ = stream.find_window(input.below(300) as u64).map(|target| stream.place(&buffer[..input.below(LIMIT)], target)),
+            8 => {
+                _ = stream
+                    .find_window(input.below(300) as u64)
+                    .map(|target| stream.place(&buffer[..input.below(LIMIT)], target))
+            }
             7 if input.below(8) == 0 => stream.close(Instant::now(), false),
             _ => stream.handle_sent(),
         }
         while let Some(post) = stream.poll_post(true) {
             assert!(post.source.addr + u64::from(post.source.len) <= LIMIT as u64);
         }
-        assert!(std::iter::from_fn(|| stream.poll_receive()).all(|region| (region.addr + u64::from(region.len)) as usize <= control.size()));
+        assert!(
+            std::iter::from_fn(|| stream.poll_receive())
+                .all(|region| (region.addr + u64::from(region.len)) as usize <= control.size())
+        );
         assert!(stream.unread() <= 2 * LIMIT);
     }
 }
@@ -246,11 +258,25 @@ pub fn sdp(bytes: &[u8]) {
     use sdp::wire::{Header, id};
     const LIMIT: usize = 1 << 20;
     let (mut input, heap) = (Input(bytes), Heap::default());
-    let config = sdp::Config { send_depth: 8, send_buffer: 64 << 10, receive_buffer: LIMIT, may_read: true, caller: None };
-    let Some((mut stream, first)) = sdp::Stream::new(heap.clone(), config).zip(heap.0.borrow().clone()) else { return };
-    stream.handle_hello(sdp::Hello { credits: 2 + input.below(40) as u16, receive_size: 17 + input.below(9000) as u32, caller: None });
+    let config = sdp::Config {
+        send_depth: 8,
+        send_buffer: 64 << 10,
+        receive_buffer: LIMIT,
+        may_read: true,
+        caller: None,
+    };
+    let Some((mut stream, first)) = sdp::Stream::new(heap.clone(), config).zip(heap.0.borrow().clone())
+    else {
+        return;
+    };
+    stream.handle_hello(sdp::Hello {
+        credits: 2 + input.below(40) as u16,
+        receive_size: 17 + input.below(9000) as u32,
+        caller: None,
+    });
     stream.handle_established();
-    let (mut buffer, mut receives, mut sequence, mut sent) = (vec![0; 20_000], std::collections::VecDeque::new(), 0, 0);
+    let (mut buffer, mut receives, mut sequence, mut sent) =
+        (vec![0; 20_000], std::collections::VecDeque::new(), 0, 0);
     while !input.0.is_empty() {
         while let Some(post) = stream.poll_post(true) {
             sent += u32::from(post.operation == super::queue::Operation::Send);
@@ -259,12 +285,33 @@ pub fn sdp(bytes: &[u8]) {
         match input.below(10) {
             0..=3 => {
                 let Some(place) = receives.pop_front().filter(|place| place.len == 2048) else { return };
-                let kinds = [id::DATA, id::SRC_AVAIL, id::SEND_SM, id::RDMA_RD_COMPL, id::CH_RCV_BUF, id::CH_RCV_BUF_ACK, id::SRC_AVAIL_CANCEL, id::DISCONN];
+                let kinds = [
+                    id::DATA,
+                    id::SRC_AVAIL,
+                    id::SEND_SM,
+                    id::RDMA_RD_COMPL,
+                    id::CH_RCV_BUF,
+                    id::CH_RCV_BUF_ACK,
+                    id::SRC_AVAIL_CANCEL,
+                    id::DISCONN,
+                ];
                 let ([flags, buffers], len) = (input.take(), 16 + input.below(24) as u32);
                 sequence += 1;
-                let (kind, acknowledged) = (kinds[input.below(8)], sent.wrapping_sub(u32::from(flags == 255)));
-                let header = Header { id: kind, flags, buffers: u16::from(buffers).into(), len: len.into(), sequence: sequence.into(), acknowledged: acknowledged.into() };
-                Shared::write(&first, place.addr as usize, &[header.as_bytes(), &input.take::<24>()].concat());
+                let (kind, acknowledged) =
+                    (kinds[input.below(8)], sent.wrapping_sub(u32::from(flags == 255)));
+                let header = Header {
+                    id: kind,
+                    flags,
+                    buffers: u16::from(buffers).into(),
+                    len: len.into(),
+                    sequence: sequence.into(),
+                    acknowledged: acknowledged.into(),
+                };
+                Shared::write(
+                    &first,
+                    place.addr as usize,
+                    &[header.as_bytes(), &input.take::<24>()].concat(),
+                );
                 stream.handle_arrival(Arrival::Send { len });
             }
             4 => _ = stream.write(&buffer[..1 + input.below(19_000)]),
@@ -291,7 +338,10 @@ pub fn acm(bytes: &[u8]) {
         assert!(!acm::ask(&query).is_ok_and(|again| acm::Request::parse(&again).is_err()));
     }
     if let Ok(answer) = acm::parse_answer(bytes) {
-        assert_eq!(acm::parse_answer(&acm::Reply(&[1; 16]).answer(&answer)).map(|again| again.path.dgid), Ok(answer.path.dgid));
+        assert_eq!(
+            acm::parse_answer(&acm::Reply(&[1; 16]).answer(&answer)).map(|again| again.path.dgid),
+            Ok(answer.path.dgid)
+        );
     }
 }
 

@@ -75,13 +75,24 @@ pub enum Message {
 }
 
 fn request(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
-    let header = Header { len: (size_of::<Header>() + body.len()) as u32, kind, flags, sequence_and_sender: [0; 2] };
+    let header =
+        Header { len: (size_of::<Header>() + body.len()) as u32, kind, flags, sequence_and_sender: [0; 2] };
     [header.as_bytes(), body].concat()
 }
 
 pub fn dump_request(kind: u16) -> Vec<u8> {
     let body = [0; 16];
-    request(kind, REQUEST | DUMP, &body[..if kind == GET_LINKS { 16 } else if kind == GET_ADDRESSES { 8 } else { 12 }])
+    request(
+        kind,
+        REQUEST | DUMP,
+        &body[..if kind == GET_LINKS {
+            16
+        } else if kind == GET_ADDRESSES {
+            8
+        } else {
+            12
+        }],
+    )
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -123,7 +134,10 @@ fn number<T: FromBytes>(bytes: &[u8], at: usize) -> Option<T> {
 }
 
 fn ip(bytes: &[u8]) -> Option<IpAddr> {
-    <[u8; 4]>::try_from(bytes).map(IpAddr::from).or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    <[u8; 4]>::try_from(bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
 }
 
 fn parse_one(kind: u16, body: &[u8]) -> Option<Message> {
@@ -139,9 +153,15 @@ fn parse_one(kind: u16, body: &[u8]) -> Option<Message> {
             hardware: get(16, 1).unwrap_or_default().into(),
             broadcast: get(16, 2).unwrap_or_default().into(),
         }),
-        NEW_ADDRESS => Message::Address(Address { link: number(body, 4)?, ip: ip(get(8, 2).or_else(|| get(8, 1))?)? }),
+        NEW_ADDRESS => {
+            Message::Address(Address { link: number(body, 4)?, ip: ip(get(8, 2).or_else(|| get(8, 1))?)? })
+        }
         NEW_NEIGHBOUR if number::<u16>(body, 8)? & INCOMPLETE_OR_FAILED == 0 => {
-            Message::Neighbour(Neighbour { link: number(body, 4)?, ip: ip(get(12, 1)?)?, hardware: get(12, 2)?.into() })
+            Message::Neighbour(Neighbour {
+                link: number(body, 4)?,
+                ip: ip(get(12, 1)?)?,
+                hardware: get(12, 2)?.into(),
+            })
         }
         NEW_ROUTE => Message::Route(Route {
             link: number(get(12, 4)?, 0)?,

@@ -40,11 +40,18 @@ fn receive(mut read: impl FnMut(&mut [u8]) -> io::Result<()>) -> io::Result<([u8
     read(&mut message[HEADER_LEN..]).map(|()| (header, message))
 }
 
-fn answer(service: &Service, audience: Audience, request: Request, reply: &Reply<'_>) -> Result<Vec<u8>, Failure> {
+fn answer(
+    service: &Service,
+    audience: Audience,
+    request: Request,
+    reply: &Reply<'_>,
+) -> Result<Vec<u8>, Failure> {
     let nth = |index: u8| usize::from(index).wrapping_sub(1);
     match request {
         Request::Resolve(query) => {
-            let is_for_roce = |(endpoint, _): &(std::sync::Arc<super::Endpoint>, _)| endpoint.port.is_ethernet || query.source.as_ref().is_some_and(|source| !endpoint.has(source));
+            let is_for_roce = |(endpoint, _): &(std::sync::Arc<super::Endpoint>, _)| {
+                endpoint.port.is_ethernet || query.source.as_ref().is_some_and(|source| !endpoint.has(source))
+            };
             if audience == Audience::Librdmacm && service.endpoints().iter().all(is_for_roce) {
                 return Err(Failure::NoData);
             }
@@ -55,15 +62,27 @@ fn answer(service: &Service, audience: Audience, request: Request, reply: &Reply
         Request::Counters(0, None) => Ok(reply.counters(service.counters())),
         Request::Counters(index, address) => {
             let endpoints = service.endpoints();
-            let found = address.map_or(endpoints.get(nth(index)), |address| endpoints.iter().find(|(endpoint, _)| endpoint.has(&address)));
+            let found = address.map_or(endpoints.get(nth(index)), |address| {
+                endpoints.iter().find(|(endpoint, _)| endpoint.has(&address))
+            });
             Ok(reply.counters(found.ok_or(Failure::SourceAddress)?.1))
         }
         Request::Endpoint { index, port } => {
-            let mut endpoints = service.endpoints().into_iter().filter(|(endpoint, _)| [0, endpoint.port.number].contains(&port));
+            let mut endpoints = service
+                .endpoints()
+                .into_iter()
+                .filter(|(endpoint, _)| [0, endpoint.port.number].contains(&port));
             let (endpoint, _) = endpoints.nth(nth(index)).ok_or(Failure::Invalid)?;
             let (guid, port_count) = (endpoint.device.guid, endpoint.device.ports.len() as u8);
             let (provider, addresses) = (&endpoint.provider, &endpoint.addresses);
-            Ok(reply.endpoint(&EndpointInfo { guid, port: endpoint.port.number, port_count, pkey: endpoint.pkey, provider, addresses }))
+            Ok(reply.endpoint(&EndpointInfo {
+                guid,
+                port: endpoint.port.number,
+                port_count,
+                pkey: endpoint.pkey,
+                provider,
+                addresses,
+            }))
         }
     }
 }
@@ -73,7 +92,8 @@ pub fn serve_client(service: &Service, mut client: &UnixStream, audience: Audien
     loop {
         let served = receive(|into| client.read_exact(into)).and_then(|(header, message)| {
             let reply = Reply(&header);
-            let answer = Request::parse(&message).and_then(|request| answer(service, audience, request, &reply));
+            let answer =
+                Request::parse(&message).and_then(|request| answer(service, audience, request, &reply));
             send(client, &answer.unwrap_or_else(|failure| reply.failure(failure)))
         });
         if let Err(error) = served {
@@ -87,8 +107,17 @@ pub fn serve_client(service: &Service, mut client: &UnixStream, audience: Audien
 pub fn ask_daemon(socket: &Path, query: &Query, timeout: Duration) -> io::Result<Result<Answer, Failure>> {
     let (start, request) = (Instant::now(), acm::ask(query));
     let Ok(request) = &request else { return Ok(Err(request.err().unwrap_or(Failure::Invalid))) };
-    let left = || Some(timeout.saturating_sub(start.elapsed())).filter(|left| !left.is_zero()).ok_or(ErrorKind::TimedOut);
-    let mut stream = UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?);
+    let left = || {
+        Some(timeout.saturating_sub(start.elapsed()))
+            .filter(|left| !left.is_zero())
+            .ok_or(ErrorKind::TimedOut)
+    };
+    let mut stream = UnixStream::from(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?);
     let mut exchange = || {
         // The send timeout also bounds a connect to a full backlog.
         stream.set_write_timeout(Some(left()?))?;
@@ -107,6 +136,8 @@ pub fn ask_daemon(socket: &Path, query: &Query, timeout: Duration) -> io::Result
             Ok(())
         })
     };
-    let (_, reply) = exchange().map_err(|error| if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { error })?;
+    let (_, reply) = exchange().map_err(|error| {
+        if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { error }
+    })?;
     Ok(acm::parse_answer(&reply))
 }

@@ -61,7 +61,8 @@ pub struct Watch {
 }
 
 fn drain(socket: &Netlink, matters: impl Fn(&[u8]) -> bool) -> bool {
-    let news = std::iter::repeat_with(|| socket.receive()).take_while(|news| matches!(news, Ok(_) | Err(Errno::NOBUFS)));
+    let news = std::iter::repeat_with(|| socket.receive())
+        .take_while(|news| matches!(news, Ok(_) | Err(Errno::NOBUFS)));
     news.take(BATCH).filter(|news| news.as_ref().map_or(true, |bytes| matters(bytes))).count() > 0
 }
 
@@ -83,10 +84,14 @@ impl Watch {
 
     pub fn poll(&mut self) -> News {
         let is_rdma = |event: &[u8]| event.windows(b"infiniband".len()).any(|word| word == b"infiniband");
-        self.is_stale |= drain(&self.network, |_| true) | self.hot_plug.as_ref().is_some_and(|socket| drain(socket, is_rdma));
+        self.is_stale |= drain(&self.network, |_| true)
+            | self.hot_plug.as_ref().is_some_and(|socket| drain(socket, is_rdma));
         let mut news = News::default();
         self.contexts.retain(|name, context| {
-            for event in std::iter::repeat_with(|| context.take_news()).take_while(|event| *event != Err(Errno::AGAIN)).take(BATCH) {
+            for event in std::iter::repeat_with(|| context.take_news())
+                .take_while(|event| *event != Err(Errno::AGAIN))
+                .take(BATCH)
+            {
                 self.is_stale = true;
                 let Ok(port) = event else { return false };
                 news.reregistered.extend(port.map(|port| (device_text(name).into(), port)));
@@ -104,7 +109,9 @@ impl Watch {
         let mut open = std::mem::take(&mut self.contexts);
         for name in names {
             let context = open.remove(&name).map_or_else(|| Context::open(&name), Ok);
-            if let Ok((device, context)) = context.and_then(|context| Ok((describe(&name, &context)?, context))) {
+            if let Ok((device, context)) =
+                context.and_then(|context| Ok((describe(&name, &context)?, context)))
+            {
                 devices.extend((!context.is_iwarp).then_some(device));
                 self.contexts.insert(name, context);
             }

@@ -40,11 +40,19 @@ fn lines<T>(text: &str, parse: impl Fn(&[&str]) -> Option<T>) -> (Vec<T>, Vec<us
 pub fn parse_address_file(text: &str) -> (Vec<LocalName>, Vec<usize>) {
     lines(text, |words| {
         let [name, device, port, pkey] = words.first_chunk()?;
-        let pkey = if *pkey == "default" { None } else { Some(u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok()?) };
+        let pkey = if *pkey == "default" {
+            None
+        } else {
+            Some(u16::from_str_radix(pkey.trim_start_matches("0x"), 16).ok()?)
+        };
         Some(LocalName { address: (*name).into(), device: (*device).into(), port: port.parse().ok()?, pkey })
     })
 }
 
 pub(super) fn parse_hosts_file(text: &str) -> (Vec<(Address, [u8; 16])>, Vec<usize>) {
-    lines(text, |words| words.first_chunk().and_then(|[name, gid]| Some(((*name).into(), gid.parse::<Ipv6Addr>().ok()?.octets()))))
+    lines(text, |words| {
+        words
+            .first_chunk()
+            .and_then(|[name, gid]| Some(((*name).into(), gid.parse::<Ipv6Addr>().ok()?.octets())))
+    })
 }

@@ -30,8 +30,8 @@ pub use files::{ADDRESS_FILE, HOSTS_FILE, LocalName, parse_address_file};
 pub use provider::{Endpoint, Found, Lookup, Provider, State};
 pub use providers::{Hosts, Infiniband, Roce};
 pub use reverse::{PendingLookup, lookup, lookup_async};
-pub(crate) use service::{doubt, preferred, remember};
 pub use service::{Counters, Service};
+pub(crate) use service::{doubt, preferred, remember};
 
 pub use crate::proto::acm::{Address, Answer, Effort, Failure, Query};
 pub use crate::sys::verbs::{GidEntry, Port};
@@ -42,5 +42,8 @@ pub use crate::sys::verbs::{GidEntry, Port};
 pub fn fuzz(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (names, skipped) = parse_address_file(&text);
-    assert!(names.len() + skipped.len() <= text.lines().count() && Hosts::parse(&text).1.len() <= text.lines().count());
+    assert!(
+        names.len() + skipped.len() <= text.lines().count()
+            && Hosts::parse(&text).1.len() <= text.lines().count()
+    );
 }

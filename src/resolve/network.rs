@@ -52,7 +52,10 @@ fn dump(socket: &Netlink, table: u16) -> Result<Vec<Message>> {
 impl Network {
     pub fn read(with_neighbours: bool) -> Result<Self> {
         let (socket, mut network) = (Netlink::routing(0)?, Self::default());
-        for table in [netlink::GET_LINKS, netlink::GET_ADDRESSES].into_iter().chain(with_neighbours.then_some(netlink::GET_NEIGHBOURS)) {
+        for table in [netlink::GET_LINKS, netlink::GET_ADDRESSES]
+            .into_iter()
+            .chain(with_neighbours.then_some(netlink::GET_NEIGHBOURS))
+        {
             network.extend(dump(&socket, table)?);
         }
         Ok(network)
@@ -96,9 +99,13 @@ pub fn route(destination: IpAddr, source: Option<IpAddr>, link: Option<u32>) -> 
 }
 
 /// Shows `look` the tables, and again after each change in the neighbours, until it finds something.
-pub fn wait_for<T>(timeout: Duration, mut look: impl FnMut(&Network, &mut Turn) -> Result<Option<T>>) -> Result<T> {
+pub fn wait_for<T>(
+    timeout: Duration,
+    mut look: impl FnMut(&Network, &mut Turn) -> Result<Option<T>>,
+) -> Result<T> {
     // Subscribed before the dump, so that nothing falls between them.
-    let (news, mut network) = guard::within(|| Ok((Guarded::new(Netlink::routing(NEIGHBOURS)?), Network::read(true)?)))?;
+    let (news, mut network) =
+        guard::within(|| Ok((Guarded::new(Netlink::routing(NEIGHBOURS)?), Network::read(true)?)))?;
     wait::until(Some(timeout), |turn| {
         turn.watch_fd(news.fd(), libc::POLLIN);
         loop {

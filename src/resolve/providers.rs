@@ -74,7 +74,8 @@ fn gid_of(ip: IpAddr) -> [u8; 16] {
 fn await_neighbour(ip: IpAddr, link: u32, timeout: Duration) -> Result<(), Failure> {
     let mut has_asked = false;
     let found = network::wait_for(timeout, |network, _| {
-        let is_known = network.neighbours.iter().any(|neighbour| (neighbour.link, neighbour.ip) == (link, ip));
+        let is_known =
+            network.neighbours.iter().any(|neighbour| (neighbour.link, neighbour.ip) == (link, ip));
         if !is_known && !std::mem::replace(&mut has_asked, true) {
             let socket = UdpSocket::bind(sockaddr::wildcard(ip.is_ipv6(), 0));
             let _ = socket.and_then(|socket| socket.send_to(&[], scoped(ip, DISCARD_PORT, link)));
@@ -97,12 +98,21 @@ impl Provider for Roce {
         let (port, peer) = (&lookup.endpoint.port, ip_of(lookup.destination).ok_or(Failure::NoData)?);
         let entry_of = |ip| port.gids.iter().find(|entry| entry.gid == gid_of(ip));
         let source = lookup.source.and_then(ip_of);
-        if source.is_some_and(|source| source.is_ipv4() != peer.is_ipv4()) || peer.is_multicast() || peer.is_unspecified() {
+        if source.is_some_and(|source| source.is_ipv4() != peer.is_ipv4())
+            || peer.is_multicast()
+            || peer.is_unspecified()
+        {
             return Err(Failure::DestinationAddress);
         }
-        let scope = source.map_or(port.gids.first(), entry_of).filter(|_| is_link_local(peer)).map(|entry| entry.link);
+        let scope = source
+            .map_or(port.gids.first(), entry_of)
+            .filter(|_| is_link_local(peer))
+            .map(|entry| entry.link);
         let route = network::route(peer, source, scope).map_err(|_| Failure::DestinationAddress)?;
-        let entry = source.or(route.source).and_then(entry_of).filter(|entry| route.is_local || entry.link == route.link);
+        let entry = source
+            .or(route.source)
+            .and_then(entry_of)
+            .filter(|entry| route.is_local || entry.link == route.link);
         let entry = entry.filter(|_| !peer.is_loopback()).ok_or(Failure::DestinationAddress)?;
         if !route.is_local && !lookup.timeout.is_zero() {
             await_neighbour(route.gateway.unwrap_or(peer), route.link, lookup.timeout)?;
@@ -113,7 +123,8 @@ impl Provider for Roce {
             flags: USABLE.into(),
             dgid: gid_of(peer),
             sgid: entry.gid,
-            flow_label_hop_limit: u32::from(route.hop_limit.filter(|limit| *limit > 0).unwrap_or(HOP_LIMIT)).into(),
+            flow_label_hop_limit: u32::from(route.hop_limit.filter(|limit| *limit > 0).unwrap_or(HOP_LIMIT))
+                .into(),
             traffic_class: policy.traffic_class.unwrap_or(0),
             reversible_count: 0x81,
             pkey: lookup.endpoint.pkey.into(),
@@ -139,21 +150,36 @@ impl Provider for Infiniband {
     }
 
     fn resolve(&self, _: &State, lookup: &Lookup<'_>) -> Result<Found, Failure> {
-        let (endpoint, own_gid) = (lookup.endpoint, lookup.endpoint.port.gids.first().ok_or(Failure::SourceAddress)?.gid);
-        let by_gid = |gid| (sockaddr::of_gid(own_gid, 0, endpoint.pkey), sockaddr::of_gid(gid, 0, endpoint.pkey));
+        let (endpoint, own_gid) =
+            (lookup.endpoint, lookup.endpoint.port.gids.first().ok_or(Failure::SourceAddress)?.gid);
+        let by_gid =
+            |gid| (sockaddr::of_gid(own_gid, 0, endpoint.pkey), sockaddr::of_gid(gid, 0, endpoint.pkey));
         let (local, peer) = match lookup.destination {
             _ if lookup.timeout.is_zero() || guard::is_inside() => return Err(Failure::NoData),
             Address::Gid(gid) => by_gid(*gid),
             Address::Lid(lid) if *lid == endpoint.port.lid => by_gid(own_gid),
             Address::Ip(peer) => {
-                let own = lookup.source.into_iter().chain(&endpoint.addresses).filter(|own| matches!(own, Address::Ip(_)));
-                let own = own.filter_map(ip_of).find(|own| own.is_ipv4() == peer.is_ipv4()).ok_or(Failure::SourceAddress)?;
+                let own = lookup
+                    .source
+                    .into_iter()
+                    .chain(&endpoint.addresses)
+                    .filter(|own| matches!(own, Address::Ip(_)));
+                let own = own
+                    .filter_map(ip_of)
+                    .find(|own| own.is_ipv4() == peer.is_ipv4())
+                    .ok_or(Failure::SourceAddress)?;
                 ((own, 0).into(), (*peer, 0).into())
             }
             _ => return Err(Failure::NoData),
         };
         match Dialer::resolve(Some(local), peer, PortSpace::Tcp, Route::default(), Some(lookup.timeout)) {
-            Ok(dialer) => dialer.info().route.0.first().map(|path| Found::Path(Path { flags: USABLE.into(), ..*path })).ok_or(Failure::NoData),
+            Ok(dialer) => dialer
+                .info()
+                .route
+                .0
+                .first()
+                .map(|path| Found::Path(Path { flags: USABLE.into(), ..*path }))
+                .ok_or(Failure::NoData),
             Err(error) if error.kind() == std::io::ErrorKind::TimedOut => Err(Failure::TimedOut),
             Err(_) => Err(Failure::NoData),
         }

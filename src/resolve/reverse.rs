@@ -27,29 +27,58 @@ pub(super) struct Question {
 
 /// The MAC from which a RoCE port's default GID is made.
 fn mac_of(gid: &[u8; 16]) -> Option<[u8; 6]> {
-    (is_link_local((*gid).into()) && gid[11..13] == [0xFF, 0xFE]).then(|| [gid[8] ^ 2, gid[9], gid[10], gid[13], gid[14], gid[15]])
+    (is_link_local((*gid).into()) && gid[11..13] == [0xFF, 0xFE])
+        .then(|| [gid[8] ^ 2, gid[9], gid[10], gid[13], gid[14], gid[15]])
 }
 
 /// The kind of link decides what a GID means, since an InfiniBand one looks like a link-local address. On a host
 /// with no port at all, every Ethernet link counts as RoCE.
-pub(super) fn translate(Question { gid, near }: Question, ports: &[Port], network: &Network) -> Vec<SocketAddr> {
-    let ports: Vec<&Port> = ports.iter().filter(|port| near.is_none_or(|near| port.gid_index(&near).is_some())).collect();
+pub(super) fn translate(
+    Question { gid, near }: Question,
+    ports: &[Port],
+    network: &Network,
+) -> Vec<SocketAddr> {
+    let ports: Vec<&Port> =
+        ports.iter().filter(|port| near.is_none_or(|near| port.gid_index(&near).is_some())).collect();
     let on_links = |is_meant: &dyn Fn(u32, &[u8]) -> bool| {
         let own = network.links.iter().filter(|link| is_meant(link.index, &link.hardware));
-        let own: Vec<_> = own.flat_map(|link| network.addresses_of(link.index).map(|ip| scoped(ip, 0, link.index))).collect();
-        let others = network.neighbours.iter().filter(|neighbour| is_meant(neighbour.link, &neighbour.hardware));
-        if own.is_empty() { others.map(|neighbour| scoped(neighbour.ip, 0, neighbour.link)).collect() } else { own }
+        let own: Vec<_> = own
+            .flat_map(|link| network.addresses_of(link.index).map(|ip| scoped(ip, 0, link.index)))
+            .collect();
+        let others =
+            network.neighbours.iter().filter(|neighbour| is_meant(neighbour.link, &neighbour.hardware));
+        if own.is_empty() {
+            others.map(|neighbour| scoped(neighbour.ip, 0, neighbour.link)).collect()
+        } else {
+            own
+        }
     };
-    let mut found = on_links(&|link, hardware| network.link(link).is_some_and(|link| link.is_ipoib) && ipoib_gid(hardware) == Some(&gid));
-    let entries = || ports.iter().filter(|port| port.is_ethernet).flat_map(|port| &port.gids).filter(|entry| near.is_none_or(|near| entry.gid == near));
+    let mut found = on_links(&|link, hardware| {
+        network.link(link).is_some_and(|link| link.is_ipoib) && ipoib_gid(hardware) == Some(&gid)
+    });
+    let entries = || {
+        ports
+            .iter()
+            .filter(|port| port.is_ethernet)
+            .flat_map(|port| &port.gids)
+            .filter(|entry| near.is_none_or(|near| entry.gid == near))
+    };
     let ip = IpAddr::from(gid).to_canonical();
-    if found.is_empty() && (ports.is_empty() || entries().next().is_some()) && !ip.is_unspecified() && !ip.is_multicast() {
+    if found.is_empty()
+        && (ports.is_empty() || entries().next().is_some())
+        && !ip.is_unspecified()
+        && !ip.is_multicast()
+    {
         let own = entries().find(|entry| entry.gid == gid).map(|entry| entry.link);
         let may_be_infiniband = ports.iter().any(|port| !port.is_ethernet);
         found = match mac_of(&gid) {
-            Some(mac) => on_links(&|link, hardware| hardware == mac && (ports.is_empty() || entries().any(|entry| entry.link == link))),
+            Some(mac) => on_links(&|link, hardware| {
+                hardware == mac && (ports.is_empty() || entries().any(|entry| entry.link == link))
+            }),
             None if !is_link_local(ip) => vec![(ip, 0).into()],
-            None if own.is_some() || may_be_infiniband => own.map(|link| scoped(ip, 0, link)).into_iter().collect(),
+            None if own.is_some() || may_be_infiniband => {
+                own.map(|link| scoped(ip, 0, link)).into_iter().collect()
+            }
             None => entries().map(|entry| scoped(ip, 0, entry.link)).collect(),
         };
     }
@@ -78,16 +107,26 @@ impl Question {
         let ports: Vec<Port> = devices().into_iter().flatten().flat_map(|device| device.ports).collect();
         let found = network::wait_for(timeout, |network, turn| {
             turn.watch(&cancel.source);
-            if cancel.is_wanted.load(SeqCst) { Err(Errno::CANCELED) } else { Ok(Some(translate(self, &ports, network)).filter(|found| !found.is_empty())) }
+            if cancel.is_wanted.load(SeqCst) {
+                Err(Errno::CANCELED)
+            } else {
+                Ok(Some(translate(self, &ports, network)).filter(|found| !found.is_empty()))
+            }
         });
         found.map_err(|errno| if errno == Errno::TIMEDOUT { Errno::NODATA } else { errno })
     }
 
-    fn start(self, timeout: Duration, busy: Option<Busy>, done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static) -> io::Result<PendingLookup> {
+    fn start(
+        self,
+        timeout: Duration,
+        busy: Option<Busy>,
+        done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static,
+    ) -> io::Result<PendingLookup> {
         static PENDING: AtomicUsize = AtomicUsize::new(0);
         let mut done = Some(done);
         let callback = Arc::new(Callback::new(move |result| _ = done.take().map(|done| done(result))));
-        let pending = PendingLookup { callback: callback.clone(), cancel: Arc::default(), busy: Arc::new(busy.into()) };
+        let pending =
+            PendingLookup { callback: callback.clone(), cancel: Arc::default(), busy: Arc::new(busy.into()) };
         let (cancel, busy) = (pending.cancel.clone(), pending.busy.clone());
         let work = move || {
             let result = self.ask(timeout, &cancel);
@@ -97,7 +136,8 @@ impl Question {
             callback.call(result.map_err(Into::into));
         };
         let has_room = PENDING.fetch_add(1, SeqCst) < MAX_PENDING;
-        let spawned = has_room.then(|| callback::spawn(std::thread::Builder::new().name("rsock-lookup".into()), work));
+        let spawned =
+            has_room.then(|| callback::spawn(std::thread::Builder::new().name("rsock-lookup".into()), work));
         spawned.unwrap_or(Err(Errno::NOBUFS)).inspect_err(|_| _ = PENDING.fetch_sub(1, SeqCst))?;
         Ok(pending)
     }
@@ -112,7 +152,11 @@ pub fn lookup(gid: [u8; 16], timeout: Duration) -> io::Result<Vec<SocketAddr>> {
 }
 
 /// As [`lookup`], but `done` gets the result on another thread. With 256 under way it fails with ENOBUFS.
-pub fn lookup_async(gid: [u8; 16], timeout: Duration, done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static) -> io::Result<PendingLookup> {
+pub fn lookup_async(
+    gid: [u8; 16],
+    timeout: Duration,
+    done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static,
+) -> io::Result<PendingLookup> {
     Question { gid, near: None }.start(timeout, None, done)
 }
 
@@ -156,7 +200,11 @@ impl Info {
     }
 
     /// Likewise, as [`lookup_async`].
-    pub fn lookup_peer_async(&self, timeout: Duration, done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static) -> io::Result<PendingLookup> {
+    pub fn lookup_peer_async(
+        &self,
+        timeout: Duration,
+        done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static,
+    ) -> io::Result<PendingLookup> {
         let (question, busy) = self.question()?;
         question.start(timeout, Some(busy), done)
     }

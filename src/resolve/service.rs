@@ -101,7 +101,12 @@ impl Backend for Services {
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         for shared in self.alive() {
             let mut model = shared.model.lock();
-            if model.watch.iter().flat_map(Watch::fds).any(|fd| polled.iter().any(|other| other.fd == fd && other.revents != 0)) {
+            if model
+                .watch
+                .iter()
+                .flat_map(Watch::fds)
+                .any(|fd| polled.iter().any(|other| other.fd == fd && other.revents != 0))
+            {
                 model.refresh();
             }
             watch.extend(model.watch.iter().flat_map(Watch::fds).map(|fd| kernel::interest(fd, POLLIN)));
@@ -116,13 +121,18 @@ impl Backend for Services {
 
 fn key_of(open: &Open, source: Option<&Address>, destination: &Address) -> Key {
     let Endpoint { device, port, pkey, .. } = &*open.endpoint;
-    Key { endpoint: (device.guid, port.number, *pkey), source: source.cloned(), destination: destination.clone() }
+    Key {
+        endpoint: (device.guid, port.number, *pkey),
+        source: source.cloned(),
+        destination: destination.clone(),
+    }
 }
 
 /// The address from which the kernel would reach this one.
 fn routed_source(destination: &Address) -> Option<IpAddr> {
     let Address::Ip(ip) = destination else { return None };
-    Some(sockaddr::source_for(sockaddr::wildcard(ip.is_ipv6(), 0), (*ip, 1).into()).ip()).filter(|ip| !ip.is_unspecified())
+    Some(sockaddr::source_for(sockaddr::wildcard(ip.is_ipv6(), 0), (*ip, 1).into()).ip())
+        .filter(|ip| !ip.is_unspecified())
 }
 
 impl Service {
@@ -150,7 +160,11 @@ impl Service {
             return Ok(service);
         }
         let read = |path: &str| read_text(path.as_ref()).unwrap_or_default();
-        let providers: Vec<Box<dyn Provider>> = vec![Box::new(Hosts::parse(&read(HOSTS_FILE)).0), Box::new(Roce::new(settings())), Box::new(Infiniband)];
+        let providers: Vec<Box<dyn Provider>> = vec![
+            Box::new(Hosts::parse(&read(HOSTS_FILE)).0),
+            Box::new(Roce::new(settings())),
+            Box::new(Infiniband),
+        ];
         let service = Self::new(providers, parse_address_file(&read(ADDRESS_FILE)).0)?;
         Ok(SERVICES.get().built_in.get_or_init(|| service))
     }
@@ -166,7 +180,8 @@ impl Service {
 
     /// The endpoints of active ports, each with its counters.
     pub fn endpoints(&self) -> Vec<(Arc<Endpoint>, Counters)> {
-        let describe = |open: &Open| (open.endpoint.clone(), open.counters.each_ref().map(|count| count.load(Relaxed)));
+        let describe =
+            |open: &Open| (open.endpoint.clone(), open.counters.each_ref().map(|count| count.load(Relaxed)));
         self.with(|model| model.core.endpoints().map(describe).collect())
     }
 
@@ -185,7 +200,10 @@ impl Service {
         let find = |model: &mut Model| {
             let routed = query.source.is_none().then(|| routed_source(&query.destination)).flatten();
             let source = query.source.clone().or(routed.map(Address::Ip));
-            let fits = |open: &&Open| [0, open.endpoint.pkey & 0x7FFF].contains(&query.pkey) && source.as_ref().is_none_or(|source| open.endpoint.has(source));
+            let fits = |open: &&Open| {
+                [0, open.endpoint.pkey & 0x7FFF].contains(&query.pkey)
+                    && source.as_ref().is_none_or(|source| open.endpoint.has(source))
+            };
             (model.core.endpoints().filter(fits).cloned().collect(), routed)
         };
         self.with(find)
@@ -203,27 +221,41 @@ impl Service {
             }
         }
         self.0.count(last, RESOLVES);
-        result.inspect_err(|failure| self.0.count(last, if *failure == Failure::NoData { NO_DATA } else { ERRORS })).map(|path| {
-            // librdmacm needs a source whenever it gave none.
-            let own = || last?.endpoint.addresses.iter().find_map(|own| if let Address::Ip(ip) = own { Some(*ip) } else { None });
-            let from_path = Some(IpAddr::from(path.sgid).to_canonical()).filter(|ip| last.is_some_and(|open| open.endpoint.has(&Address::Ip(*ip))));
-            let is_chosen = query.source.is_none() && matches!(query.destination, Address::Ip(_) | Address::Name(_));
-            Answer { path, source: routed.or(from_path).or_else(own).filter(|_| is_chosen) }
-        })
+        result
+            .inspect_err(|failure| {
+                self.0.count(last, if *failure == Failure::NoData { NO_DATA } else { ERRORS })
+            })
+            .map(|path| {
+                // librdmacm needs a source whenever it gave none.
+                let own = || {
+                    last?
+                        .endpoint
+                        .addresses
+                        .iter()
+                        .find_map(|own| if let Address::Ip(ip) = own { Some(*ip) } else { None })
+                };
+                let from_path = Some(IpAddr::from(path.sgid).to_canonical())
+                    .filter(|ip| last.is_some_and(|open| open.endpoint.has(&Address::Ip(*ip))));
+                let is_chosen =
+                    query.source.is_none() && matches!(query.destination, Address::Ip(_) | Address::Name(_));
+                Answer { path, source: routed.or(from_path).or_else(own).filter(|_| is_chosen) }
+            })
     }
 
     fn resolve_from(&self, open: &Open, key: Key, effort: Effort) -> Result<Path, Failure> {
         if effort == Effort::Fresh {
             return self.0.ask(open, &key, TIMEOUT);
         }
-        let claim = guard::within(|| Ok(self.0.model.lock().cache.claim(&key, Instant::now()))).map_err(|_| Failure::NotConnected)?;
+        let claim = guard::within(|| Ok(self.0.model.lock().cache.claim(&key, Instant::now())))
+            .map_err(|_| Failure::NotConnected)?;
         let outcome = match (claim?, effort) {
             (Claim::Hit(path), _) => {
                 self.0.count(Some(open), ROUTE_HITS);
                 return Ok(path);
             }
             (Claim::Yours(outcome), Effort::NoDelay) => {
-                let (service, open, own_key, own) = (Self(Guarded::new(Arc::clone(&self.0))), open.clone(), key.clone(), outcome.clone());
+                let (service, open, own_key, own) =
+                    (Self(Guarded::new(Arc::clone(&self.0))), open.clone(), key.clone(), outcome.clone());
                 let work = move || service.0.finish(&own_key, &own, service.0.ask(&open, &own_key, TIMEOUT));
                 let spawned = callback::spawn(std::thread::Builder::new().name("rsock-resolve".into()), work);
                 spawned.is_err().then(|| self.0.finish(&key, &outcome, Err(Failure::Busy)));
@@ -256,7 +288,10 @@ impl Service {
 
 impl Shared {
     fn count(&self, open: Option<&Open>, counter: usize) {
-        [&self.counters].into_iter().chain(open.map(|open| &*open.counters)).for_each(|counters| _ = counters[counter].fetch_add(1, Relaxed));
+        [&self.counters]
+            .into_iter()
+            .chain(open.map(|open| &*open.counters))
+            .for_each(|counters| _ = counters[counter].fetch_add(1, Relaxed));
     }
 
     fn finish(&self, key: &Key, outcome: &Outcome, result: Result<Path, Failure>) {
@@ -270,14 +305,33 @@ impl Shared {
     /// A name that no provider knows is one of this host's, or else goes to the DNS.
     fn ask(&self, open: &Open, key: &Key, timeout: Duration) -> Result<Path, Failure> {
         self.count(Some(open), ROUTE_QUERIES);
-        let Address::Name(name) = &key.destination else { return self.ask_providers(open, key, &key.destination, timeout) };
+        let Address::Name(name) = &key.destination else {
+            return self.ask_providers(open, key, &key.destination, timeout);
+        };
         self.count(Some(open), ADDRESS_QUERIES);
         let mut result = self.ask_providers(open, key, &key.destination, timeout);
         if result == Err(Failure::NoData) {
-            let own = |model: &Model| model.core.endpoints().find(|own| own.endpoint.has(&key.destination)).map(|own| own.endpoint.clone());
+            let own = |model: &Model| {
+                model
+                    .core
+                    .endpoints()
+                    .find(|own| own.endpoint.has(&key.destination))
+                    .map(|own| own.endpoint.clone())
+            };
             let aliases: Vec<Address> = match guard::within(|| Ok(own(&self.model.lock()))).ok().flatten() {
-                Some(own) => own.addresses.iter().filter(|address| matches!(address, Address::Ip(_))).cloned().chain(own.port.gids.first().map(|entry| Address::Gid(entry.gid))).collect(),
-                None => (&**name, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip().into()).collect(),
+                Some(own) => own
+                    .addresses
+                    .iter()
+                    .filter(|address| matches!(address, Address::Ip(_)))
+                    .cloned()
+                    .chain(own.port.gids.first().map(|entry| Address::Gid(entry.gid)))
+                    .collect(),
+                None => (&**name, 0)
+                    .to_socket_addrs()
+                    .into_iter()
+                    .flatten()
+                    .map(|found| found.ip().into())
+                    .collect(),
             };
             for alias in aliases.iter().take(8) {
                 result = result.or_else(|_| self.ask_providers(open, key, alias, timeout));
@@ -286,13 +340,27 @@ impl Shared {
         result
     }
 
-    fn ask_providers(&self, open: &Open, key: &Key, destination: &Address, timeout: Duration) -> Result<Path, Failure> {
-        let providers = guard::within(|| Ok(self.model.lock().core.providers.clone())).map_err(|_| Failure::NotConnected)?;
+    fn ask_providers(
+        &self,
+        open: &Open,
+        key: &Key,
+        destination: &Address,
+        timeout: Duration,
+    ) -> Result<Path, Failure> {
+        let providers = guard::within(|| Ok(self.model.lock().core.providers.clone()))
+            .map_err(|_| Failure::NotConnected)?;
         let mut destination = destination.clone();
         for (index, state) in &open.states {
-            let lookup = Lookup { endpoint: &open.endpoint, source: key.source.as_ref(), destination: &destination, timeout };
+            let lookup = Lookup {
+                endpoint: &open.endpoint,
+                source: key.source.as_ref(),
+                destination: &destination,
+                timeout,
+            };
             // Whoever has joined this lookup must hear how it ended.
-            let found = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| providers[*index].resolve(state, &lookup)));
+            let found = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                providers[*index].resolve(state, &lookup)
+            }));
             match found.unwrap_or(Err(Failure::NotConnected)) {
                 Ok(Found::Path(path)) => return Ok(path),
                 Ok(Found::Alias(alias)) => destination = alias,
@@ -313,7 +381,8 @@ fn existing() -> Option<&'static Service> {
 pub fn preferred(local: SocketAddr, peer: SocketAddr) -> Route {
     let has_policy = settings().path_policy(peer.ip()) != PathPolicy::default();
     let find = |service: &Service| {
-        let (open, key) = service.place(local, peer).filter(|(open, _)| has_policy || !open.endpoint.port.is_ethernet)?;
+        let (open, key) =
+            service.place(local, peer).filter(|(open, _)| has_policy || !open.endpoint.port.is_ethernet)?;
         let cached = service.0.model.lock().cache.get(&key, Instant::now());
         cached.or_else(|| service.0.ask(&open, &key, Duration::ZERO).ok())
     };

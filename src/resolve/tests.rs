@@ -23,8 +23,21 @@ const OWN_IB: &str = "fe80::2:c903:0:1";
 const OTHER_IB: &str = "fe80::2:c9ff:fe00:2";
 
 fn port(is_ethernet: bool, gids: &[&str]) -> Port {
-    let entry = |(index, text): (usize, &&str)| GidEntry { index: 300 * index as u32, gid: gid(text), is_roce_v2: is_ethernet, link: 2 };
-    Port { number: 1, is_active: true, is_ethernet, lid: u16::from(!is_ethernet), mtu: 1024, pkeys: vec![0xFFFF], gids: gids.iter().enumerate().map(entry).collect() }
+    let entry = |(index, text): (usize, &&str)| GidEntry {
+        index: 300 * index as u32,
+        gid: gid(text),
+        is_roce_v2: is_ethernet,
+        link: 2,
+    };
+    Port {
+        number: 1,
+        is_active: true,
+        is_ethernet,
+        lid: u16::from(!is_ethernet),
+        mtu: 1024,
+        pkeys: vec![0xFFFF],
+        gids: gids.iter().enumerate().map(entry).collect(),
+    }
 }
 
 fn roce() -> Port {
@@ -135,7 +148,9 @@ fn fabric(ports: Vec<Port>) -> Fabric {
 }
 
 fn core(log: &Log, barrier: Arc<Barrier>) -> Core {
-    let (names, skipped) = parse_address_file("# names\r\n\tMe  DEV0 1 Default # ours\r\nother dev0 1 0x8009\nbroken dev0 x default\n\n");
+    let (names, skipped) = parse_address_file(
+        "# names\r\n\tMe  DEV0 1 Default # ours\r\nother dev0 1 0x8009\nbroken dev0 x default\n\n",
+    );
     let (hosts, skipped_hosts) = Hosts::parse("Far FE80::5\nbroken\n203.0.113.5 fe80::6\nfar fe80::7");
     assert_eq!((skipped, skipped_hosts), (vec![4], vec![2]));
     Core::new(vec![Box::new(hosts), Box::new(Recorder(log.clone(), barrier))], names)
@@ -150,14 +165,23 @@ fn providers_hear_of_each_change_once_and_in_order() {
         std::mem::take(&mut *log.lock().unwrap()).join(", ")
     };
     assert_eq!(step(&mut core, fabric(vec![Port { is_active: false, ..roce() }])), "");
-    assert_eq!(step(&mut core, fabric(vec![roce()])), "open device, open port, open endpoint, +me, +192.0.2.1, +2001:db8::1");
-    assert_eq!((core.port(7, 1).unwrap().gid_index(&gid("2001:db8::1")), core.port(7, 2), core.port(8, 1)), (Some(600), None, None));
+    assert_eq!(
+        step(&mut core, fabric(vec![roce()])),
+        "open device, open port, open endpoint, +me, +192.0.2.1, +2001:db8::1"
+    );
+    assert_eq!(
+        (core.port(7, 1).unwrap().gid_index(&gid("2001:db8::1")), core.port(7, 2), core.port(8, 1)),
+        (Some(600), None, None)
+    );
     core.handle_reregister("dev0".into(), 1);
     assert_eq!(step(&mut core, fabric(vec![roce()])), "reregister port");
     assert_eq!(step(&mut core, fabric(vec![port(true, &["2001:db8::1"])])), "-192.0.2.1");
     let reopened = "-me, -2001:db8::1, close endpoint, close port, close device, open device, open port, open endpoint, +me, +198.51.100.1";
     assert_eq!(step(&mut core, fabric(vec![port(false, &[OWN_IB])])), reopened);
-    assert_eq!(step(&mut core, Fabric::default()), "-me, -198.51.100.1, close endpoint, close port, close device");
+    assert_eq!(
+        step(&mut core, Fabric::default()),
+        "-me, -198.51.100.1, close endpoint, close port, close device"
+    );
 }
 
 #[test]
@@ -170,29 +194,43 @@ fn concurrent_lookups_share_one_and_later_ones_hit_the_cache() {
     let at_once = Query { effort: Effort::NoDelay, ..query.clone() };
     assert_eq!([service.resolve(&at_once), service.resolve(&at_once)], [Err(Failure::NoData); 2]);
     std::thread::scope(|scope| {
-        let askers: Vec<_> = (0..4).map(|_| scope.spawn(|| service.resolve(&query).unwrap().path.dgid)).collect();
+        let askers: Vec<_> =
+            (0..4).map(|_| scope.spawn(|| service.resolve(&query).unwrap().path.dgid)).collect();
         barrier.wait();
         assert!(askers.into_iter().all(|asker| asker.join().unwrap() == gid("fe80::5")));
     });
     let hits = service.counters()[6];
     assert!(service.resolve(&at_once).is_ok());
-    assert_eq!(service.resolve(&Query { source: Some("nobody".into()), ..query.clone() }), Err(Failure::SourceAddress));
+    assert_eq!(
+        service.resolve(&Query { source: Some("nobody".into()), ..query.clone() }),
+        Err(Failure::SourceAddress)
+    );
     assert_eq!(service.resolve(&Query { pkey: 9, ..query }), Err(Failure::SourceAddress));
-    assert_eq!((service.counters(), service.endpoints()[0].1), ([2, 9, 2, 1, 0, 1, hits + 1], [0, 7, 2, 1, 0, 1, hits + 1]));
+    assert_eq!(
+        (service.counters(), service.endpoints()[0].1),
+        ([2, 9, 2, 1, 0, 1, hits + 1], [0, 7, 2, 1, 0, 1, hits + 1])
+    );
 }
 
 #[test]
 fn the_cache_expires_is_bounded_and_forgets_what_a_flush_overtook() {
     let (mut cache, now, path) = (Cache::default(), Instant::now(), Path::new_zeroed());
-    let key = |number: usize| Key { endpoint: (0, 1, 0), source: None, destination: Address::Lid(number as u16) };
+    let key =
+        |number: usize| Key { endpoint: (0, 1, 0), source: None, destination: Address::Lid(number as u16) };
     for is_flushed in [true, false] {
         let Ok(Claim::Yours(outcome)) = cache.claim(&key(0), now) else { panic!() };
         is_flushed.then(|| cache.flush());
         cache.finish(&key(0), &outcome, Ok(path), now);
         assert_eq!((outcome.get(), cache.get(&key(0), now).is_none()), (Some(&Ok(path)), is_flushed));
     }
-    assert!(cache.get(&key(0), now + cache::LIFETIME - Duration::from_secs(1)).is_some() && cache.get(&key(0), now + cache::LIFETIME).is_none());
-    assert_eq!((1..1000).filter(|number| cache.claim(&key(*number), now).is_ok()).count(), cache::MAX_PENDING);
+    assert!(
+        cache.get(&key(0), now + cache::LIFETIME - Duration::from_secs(1)).is_some()
+            && cache.get(&key(0), now + cache::LIFETIME).is_none()
+    );
+    assert_eq!(
+        (1..1000).filter(|number| cache.claim(&key(*number), now).is_ok()).count(),
+        cache::MAX_PENDING
+    );
     (0..40_000).for_each(|number| cache.insert(key(number), path, now));
     assert!((0..40_000).filter(|number| cache.get(&key(*number), now).is_some()).count() <= cache::MAX_PATHS);
 }
@@ -202,10 +240,16 @@ fn no_record_is_an_error_and_a_cancelled_lookup_never_calls() {
     let unknown = gid("fe80::12:34ff:fe56:789a");
     assert_eq!(lookup(unknown, Duration::from_millis(1)).unwrap_err().raw_os_error(), Some(libc::ENODATA));
     let (sender, results) = std::sync::mpsc::channel();
-    let start = |gid, sender: std::sync::mpsc::Sender<_>| lookup_async(gid, Duration::from_secs(600), move |result| sender.send(result.unwrap()).unwrap()).unwrap();
+    let start = |gid, sender: std::sync::mpsc::Sender<_>| {
+        lookup_async(gid, Duration::from_secs(600), move |result| sender.send(result.unwrap()).unwrap())
+            .unwrap()
+    };
     assert!(start(unknown, sender.clone()).cancel());
     let pending = start(gid("2001:db8::9"), sender);
-    assert_eq!((results.recv().unwrap(), pending.cancel()), (vec!["[2001:db8::9]:0".parse().unwrap()], false));
+    assert_eq!(
+        (results.recv().unwrap(), pending.cancel()),
+        (vec!["[2001:db8::9]:0".parse().unwrap()], false)
+    );
     assert!(results.recv().is_err());
 }
 

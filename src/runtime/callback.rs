@@ -9,7 +9,10 @@ use std::thread::{Builder, JoinHandle};
 use crate::sys::{Errno, Result, process, signal};
 
 /// The thread inherits a full mask, and so never takes a signal meant for the program.
-pub fn spawn<T: Send + 'static>(builder: Builder, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+pub fn spawn<T: Send + 'static>(
+    builder: Builder,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
     let mask = signal::block(!0);
     let spawned = builder.spawn(work);
     signal::set_mask(mask);

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 use libc::{POLLIN, pollfd};
 use smallvec::SmallVec;
 
-use super::{callback, guard};
 use super::notify::Waker;
+use super::{callback, guard};
 use crate::sys::kernel::{self, Bell};
 use crate::sys::process::{self, PerProcess, ThreadExitHook};
 use crate::sys::{Lock, Result, real};

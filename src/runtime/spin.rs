@@ -93,7 +93,8 @@ impl Spinner {
             self.skips = self.skips.saturating_sub(1);
             return None;
         }
-        let yields_after = if self.is_polite() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
+        let yields_after =
+            if self.is_polite() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
         let start = Instant::now();
         let (mut last, mut yields) = (start, 0);
         for tries in 1.. {

@@ -247,11 +247,17 @@ pub fn block<T>(
 }
 
 /// Tries `attempt` until it has something, whatever signals come. ETIMEDOUT if its time runs out.
-pub fn until<T>(timeout: Option<Duration>, mut attempt: impl FnMut(&mut Turn) -> sys::Result<Option<T>>) -> sys::Result<T> {
+pub fn until<T>(
+    timeout: Option<Duration>,
+    mut attempt: impl FnMut(&mut Turn) -> sys::Result<Option<T>>,
+) -> sys::Result<T> {
     let start = Instant::now();
     loop {
         let timeout = timeout.map(|timeout| timeout.saturating_sub(start.elapsed()));
-        match block(None, |turn| Ok(attempt(turn)?.map_or(Step::Wait { timeout, restarts: true }, Step::Done))) {
+        match block(
+            None,
+            |turn| Ok(attempt(turn)?.map_or(Step::Wait { timeout, restarts: true }, Step::Done)),
+        ) {
             Ok(found) => return found.ok_or(Errno::TIMEDOUT),
             Err(Stop::Fail(Errno::INTR)) => {}
             Err(Stop::Fail(errno)) => return Err(errno),

@@ -15,8 +15,8 @@ use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::{self, Reason};
 use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, kernel, sockaddr, tcp};
-use crate::transport::{Protocol, Transport};
 use crate::transport::rdma::{self, Dial, Local, Reservation, Target};
+use crate::transport::{Protocol, Transport};
 
 /// A connect in progress.
 pub(super) struct Attempt {
@@ -159,7 +159,10 @@ impl Socket {
         drop(dial);
         match outcome {
             Ok(transport) => {
-                status::log(format_args!("connect to {peer}: {}", transport.description().tuning.protocol.transport()));
+                status::log(format_args!(
+                    "connect to {peer}: {}",
+                    transport.description().tuning.protocol.transport()
+                ));
                 self.file.fds.lock().first().into_iter().for_each(|fd| report::show(*fd, &*transport));
                 self.attach(transport, false);
             }
@@ -343,7 +346,9 @@ pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
         } else if let Some(listener) = socket.listener() {
             listener.local.address
         } else {
-            (control.reservation.is_some() || socket.family == Family::Ib).then(|| socket.bound_address(fd, &control)).ok_or(Stop::Pass)??
+            (control.reservation.is_some() || socket.family == Family::Ib)
+                .then(|| socket.bound_address(fd, &control))
+                .ok_or(Stop::Pass)??
         };
         Ok(sockaddr::as_seen_by(socket.is_v6(), address))
     })

@@ -56,8 +56,18 @@ impl Datagram {
 
     /// A bind that no rule names leaves the question open.
     fn decide(&self, address: SocketAddr, is_final: bool) {
-        let owner = || if settings().names_udp(address.ip(), address.port()) { OURS } else if is_final { KERNELS } else { UNDECIDED };
-        if self.owner.load(SeqCst) == UNDECIDED && self.owner.compare_exchange(UNDECIDED, owner(), SeqCst, SeqCst).is_ok() {
+        let owner = || {
+            if settings().names_udp(address.ip(), address.port()) {
+                OURS
+            } else if is_final {
+                KERNELS
+            } else {
+                UNDECIDED
+            }
+        };
+        if self.owner.load(SeqCst) == UNDECIDED
+            && self.owner.compare_exchange(UNDECIDED, owner(), SeqCst, SeqCst).is_ok()
+        {
             self.file.backing_changed();
             self.file.source.notify(READABLE);
         }
@@ -69,7 +79,9 @@ impl Datagram {
         if self.inbox.queue.lock().is_empty() {
             self.file.fds.lock().first().into_iter().for_each(|fd| exchange.pump(*fd));
         }
-        WRITABLE | if self.inbox.queue.lock().is_empty() { 0 } else { READABLE } | exchange.error.map_or(0, |_| ERROR)
+        WRITABLE
+            | if self.inbox.queue.lock().is_empty() { 0 } else { READABLE }
+            | exchange.error.map_or(0, |_| ERROR)
     }
 
     pub fn close(&self) {
@@ -78,8 +90,12 @@ impl Datagram {
 
     fn parse(&self, address: &[u8]) -> Result<SocketAddr> {
         let address = sockaddr::parse(address)?;
-        let is_taken = [sockaddr::Family::V4, if self.is_v6 { sockaddr::Family::V6 } else { sockaddr::Family::V4 }];
-        is_taken.contains(&sockaddr::Family::of(address)).then(|| sockaddr::unmapped(address)).ok_or(Errno::AFNOSUPPORT)
+        let is_taken =
+            [sockaddr::Family::V4, if self.is_v6 { sockaddr::Family::V6 } else { sockaddr::Family::V4 }];
+        is_taken
+            .contains(&sockaddr::Family::of(address))
+            .then(|| sockaddr::unmapped(address))
+            .ok_or(Errno::AFNOSUPPORT)
     }
 }
 
@@ -107,7 +123,8 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
         let flags = SocketFlags::from_bits_retain((kind & CREATION_FLAGS) as u32);
         let fd = socket_with(AddressFamily::from_raw(domain as _), SocketType::DGRAM, flags, None)?;
         let (file, is_v6) = (File::new(Arc::default()), domain == libc::AF_INET6);
-        let (inbox, owner) = (Inbox::new(file.source.clone()), if policy == Policy::Api { OURS } else { UNDECIDED });
+        let (inbox, owner) =
+            (Inbox::new(file.source.clone()), if policy == Policy::Api { OURS } else { UNDECIDED });
         let exchange = Lock::new((Birth::now(), Exchange::new(inbox.clone(), is_v6, settings().sizes)));
         let socket = Datagram { file, is_v6, owner: owner.into(), reads: 0.into(), inbox, exchange };
         Ok(table::adopt(fd, Entry::Datagram(Arc::new(socket)))?)
@@ -171,7 +188,11 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32, address: &[u8]) -> Outcome<us
     let mut call = Call::new(fd, flags);
     let sent = wait::block(None, |turn| {
         let socket = call.socket(turn)?;
-        let to = if address.is_empty() { socket.inbox.peer.lock().ok_or(Errno::DESTADDRREQ) } else { socket.parse(address) };
+        let to = if address.is_empty() {
+            socket.inbox.peer.lock().ok_or(Errno::DESTADDRREQ)
+        } else {
+            socket.parse(address)
+        };
         to.iter().for_each(|to| socket.decide(*to, true));
         if socket.backing() == Backing::Kernel {
             return Err(Stop::Pass);
@@ -213,7 +234,8 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<Receive
         let Some((from, payload)) = queue.front() else { return call.wait(turn, POLLIN, libc::SO_RCVTIMEO) };
         let copied = into.iter_mut().fold(0, |done, part| done + options::give(&payload[done..], part));
         let len = if flags & libc::MSG_TRUNC == 0 { copied } else { payload.len() };
-        let received = Received { from: sockaddr::as_seen_by(socket.is_v6, *from), len, is_cut: copied < payload.len() };
+        let received =
+            Received { from: sockaddr::as_seen_by(socket.is_v6, *from), len, is_cut: copied < payload.len() };
         queue.pop_front_if(|_| flags & MSG_PEEK == 0);
         Ok(Step::Done(received))
     });

@@ -48,7 +48,13 @@ pub fn adopt(listener: RawFd, fd: RawFd) -> bool {
     let adopt = || {
         let listener = table::socket(listener)?;
         (listener.control.lock().switch == Step::Listener).then_some(()).ok_or(Stop::Pass)?;
-        let socket = Socket::new(listener.family, listener.policy, false, Arc::default(), listener.options.lock().clone());
+        let socket = Socket::new(
+            listener.family,
+            listener.policy,
+            false,
+            Arc::default(),
+            listener.options.lock().clone(),
+        );
         socket.control.lock().switch = Step::Server;
         socket.mode.store(Mode::Tcp as u8, SeqCst);
         Ok(table::insert(fd, Entry::Socket(socket))?)
@@ -117,7 +123,9 @@ fn reason(stop: Stop) -> Reason {
 }
 
 fn without_interruption<T>(mut call: impl FnMut() -> Outcome<T>) -> Outcome<T> {
-    std::iter::repeat_with(&mut call).find(|outcome| !matches!(outcome, Err(Stop::Fail(Errno::INTR)))).unwrap_or(Err(Stop::Pass))
+    std::iter::repeat_with(&mut call)
+        .find(|outcome| !matches!(outcome, Err(Stop::Fail(Errno::INTR))))
+        .unwrap_or(Err(Stop::Pass))
 }
 
 fn new_socket(like: SocketAddr, flags: i32) -> Outcome<RawFd> {
@@ -127,7 +135,8 @@ fn new_socket(like: SocketAddr, flags: i32) -> Outcome<RawFd> {
 
 /// Stock takes a semaphore for the port. The port is exclusive anyway, and a killed process cannot keep it.
 fn open_listener(local: SocketAddr) -> Outcome<RawFd> {
-    let (listener, address) = (new_socket(local, libc::SOCK_NONBLOCK)?, sockaddr::wildcard(local.is_ipv6(), local.port()));
+    let (listener, address) =
+        (new_socket(local, libc::SOCK_NONBLOCK)?, sockaddr::wildcard(local.is_ipv6(), local.port()));
     let bound = connect::bind(listener, &RawAddress::from(address).encode());
     bound.and_then(|()| listen::listen(listener, 1)).map(|()| listener).inspect_err(|_| discard(listener))
 }
@@ -168,7 +177,9 @@ fn serve(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> std::result::Result<
 
 fn dial(fd: RawFd, peer: SocketAddr) -> std::result::Result<RawFd, Reason> {
     let mut first = [1; MARKER.len()];
-    let _ = without_interruption(|| Ok(crate::sys::real::ppoll(&mut [kernel::interest(fd, POLLIN)], None, None)?));
+    let _ = without_interruption(|| {
+        Ok(crate::sys::real::ppoll(&mut [kernel::interest(fd, POLLIN)], None, None)?)
+    });
     tcp::receive(fd, &mut [std::io::IoSliceMut::new(&mut first)], libc::MSG_PEEK)?;
     if first != MARKER {
         return Err(Reason::PeerHasNoRsock);

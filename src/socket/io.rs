@@ -46,7 +46,12 @@ impl Socket {
         }
     }
 
-    pub(super) fn wait<T>(&self, flags: i32, done: usize, timeout: fn(&Options) -> Option<Duration>) -> Step<T> {
+    pub(super) fn wait<T>(
+        &self,
+        flags: i32,
+        done: usize,
+        timeout: fn(&Options) -> Option<Duration>,
+    ) -> Step<T> {
         let is_nonblocking = flags & MSG_DONTWAIT != 0 || self.is_nonblocking.load(Relaxed);
         let timeout = if is_nonblocking { Some(Duration::ZERO) } else { timeout(&self.options.lock()) };
         Step::Wait { timeout, restarts: timeout.is_none() && done == 0 }
@@ -90,7 +95,11 @@ struct Fed {
 
 /// Calls `feed` with the count sent so far, until it has no more.
 #[inline]
-fn send_with(fd: RawFd, flags: i32, mut feed: impl FnMut(&Socket, &Stream, usize) -> Result<Fed>) -> Outcome<usize> {
+fn send_with(
+    fd: RawFd,
+    flags: i32,
+    mut feed: impl FnMut(&Socket, &Stream, usize) -> Result<Fed>,
+) -> Outcome<usize> {
     fork_scheme::before_use(fd);
     let (mut handle, mut sent) = (Handle::new(fd), 0);
     let outcome = wait::block(None, |turn| {
@@ -166,8 +175,15 @@ fn send_urgently(stream: &Stream, data: &[&[u8]], sent: usize) -> Result<(usize,
 
 /// Only a call that may block can lend its buffer.
 fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> (usize, Status) {
-    let may_lend = matches!(socket.wait::<()>(flags, 0, |options| options.send_timeout), Step::Wait { timeout: None, .. });
-    match window(data, sent, usize::MAX).next().filter(|_| may_lend).map_or(0, |part| stream.transport.lend(part)) {
+    let may_lend = matches!(
+        socket.wait::<()>(flags, 0, |options| options.send_timeout),
+        Step::Wait { timeout: None, .. }
+    );
+    match window(data, sent, usize::MAX)
+        .next()
+        .filter(|_| may_lend)
+        .map_or(0, |part| stream.transport.lend(part))
+    {
         0 => stream.transport.send(data, sent),
         len => (len, stream.transport.status()),
     }
@@ -213,14 +229,19 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         progress::drive();
         if flags & MSG_OOB != 0 {
             let byte = stream.transport.receive_urgent(take.consume).ok_or(Errno::INVAL)?;
-            got = into.iter_mut().find_map(|part| part.first_mut()).map(|first| *first = byte).map_or(0, |()| 1);
+            got = into
+                .iter_mut()
+                .find_map(|part| part.first_mut())
+                .map(|first| *first = byte)
+                .map_or(0, |()| 1);
             return Ok(Step::Done(()));
         }
         let skip = if take.consume { got } else { 0 };
         let (len, status) = stream.transport.receive(into, skip, take);
         got = skip + len;
         let enough = if flags & MSG_WAITALL != 0 { total } else { socket.low_water.load(Relaxed).min(total) };
-        let is_at_mark = got > 0 && status.mark.is_some_and(|mark| mark.ahead == if take.consume { 0 } else { got });
+        let is_at_mark =
+            got > 0 && status.mark.is_some_and(|mark| mark.ahead == if take.consume { 0 } else { got });
         if got >= enough.max(1) || is_at_mark || (total == 0 && status.unread > 0) {
             return Ok(Step::Done(()));
         }

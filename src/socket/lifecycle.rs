@@ -118,7 +118,9 @@ pub fn settle(close_all: bool) {
         IS_SETTLING.store(true, Relaxed);
         IS_EXITING.store(true, SeqCst);
         guard::visit(|| {
-            for (fd, socket) in table::within(0, RawFd::MAX).filter_map(|fd| Some((fd, table::socket(fd).ok()?))) {
+            for (fd, socket) in
+                table::within(0, RawFd::MAX).filter_map(|fd| Some((fd, table::socket(fd).ok()?)))
+            {
                 socket.tally(fd);
                 socket.stream.get().into_iter().for_each(|_| socket.close());
             }

@@ -142,7 +142,10 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
             (Ok(()), Policy::Fallback) => (Mode::ListeningOnBoth, " and tcp"),
             (Ok(()), _) => (Mode::ListeningOnRdma, ""),
         };
-        status::log(format_args!("listen on {address}: {}{paths}", socket.options.lock().tuning.protocol.transport()));
+        status::log(format_args!(
+            "listen on {address}: {}{paths}",
+            socket.options.lock().tuning.protocol.transport()
+        ));
         socket.set_mode(mode);
         Ok(())
     })

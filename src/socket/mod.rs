@@ -217,7 +217,13 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
         if policy == Policy::Api && !rdma::is_available() {
             return Err(Errno::NODEV.into());
         }
-        let family = if is_ib { Family::Ib } else if domain == libc::AF_INET6 { Family::V6 } else { Family::V4 };
+        let family = if is_ib {
+            Family::Ib
+        } else if domain == libc::AF_INET6 {
+            Family::V6
+        } else {
+            Family::V4
+        };
         let flags = SocketFlags::from_bits_retain(flags as u32);
         let fd = kernel_socket(family != Family::V4, flags)?;
         let is_nonblocking = flags.contains(SocketFlags::NONBLOCK);
@@ -229,8 +235,12 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
 /// What carries the bytes of `fd` now.
 pub fn transport_of(fd: RawFd) -> Transport {
     let find = || match table::get(fd) {
-        Some(Entry::Socket(socket)) => socket.stream.get().map(|stream| stream.transport.description().tuning.protocol.transport()),
-        Some(Entry::Anchor(anchor)) => anchor.managing_lane().filter(|lane| lane.has_link()).map(|lane| lane.path.transport()),
+        Some(Entry::Socket(socket)) => {
+            socket.stream.get().map(|stream| stream.transport.description().tuning.protocol.transport())
+        }
+        Some(Entry::Anchor(anchor)) => {
+            anchor.managing_lane().filter(|lane| lane.has_link()).map(|lane| lane.path.transport())
+        }
         _ => None,
     };
     guard::run(|| Ok(find())).ok().flatten().unwrap_or(Transport::Tcp)

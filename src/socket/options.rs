@@ -150,7 +150,8 @@ impl Options {
         match name {
             RDMA_ROUTE => self.route = Route::parse(value).map_err(|_| Errno::INVAL)?,
             RSOCK_PROTOCOL => {
-                let protocol = [Protocol::Rsocket, Protocol::Sdp].get(int(value)? as usize).filter(|_| !has_port);
+                let protocol =
+                    [Protocol::Rsocket, Protocol::Sdp].get(int(value)? as usize).filter(|_| !has_port);
                 self.tuning.protocol = *protocol.ok_or(Errno::INVAL)?;
             }
             _ => set_size(&mut self.tuning.sizes, name, value)?,
@@ -203,7 +204,9 @@ fn get_rdma(name: i32, tuning: &Tuning, route: &Route, into: &mut [u8]) -> Resul
 pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
     match table::kind(fd) {
         Kind::Native => {}
-        Kind::Datagram if level == SOL_RDMA => return datagram::with_sizes(fd, |sizes| set_size(sizes, name, value)),
+        Kind::Datagram if level == SOL_RDMA => {
+            return datagram::with_sizes(fd, |sizes| set_size(sizes, name, value));
+        }
         _ => return anchor::set_option(fd, level, name, value),
     }
     guard::run(|| {
@@ -243,8 +246,12 @@ pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> 
     if table::kind(fd) == Kind::Datagram {
         let tuning = |sizes: &Sizes| Tuning { protocol: Protocol::Rsocket, sizes: *sizes };
         return match (level, name) {
-            (SOL_RDMA, _) => datagram::with_sizes(fd, |sizes| get_rdma(name, &tuning(sizes), &Route::default(), into)),
-            (SOL_SOCKET, libc::SO_ERROR) => Ok(give(&datagram::take_error(fd)?.raw_os_error().to_ne_bytes(), into)),
+            (SOL_RDMA, _) => {
+                datagram::with_sizes(fd, |sizes| get_rdma(name, &tuning(sizes), &Route::default(), into))
+            }
+            (SOL_SOCKET, libc::SO_ERROR) => {
+                Ok(give(&datagram::take_error(fd)?.raw_os_error().to_ne_bytes(), into))
+            }
             _ => Err(Stop::Pass),
         };
     }

@@ -23,7 +23,10 @@ impl Socket {
 }
 
 /// Neither kind of wait ends for a signal, since the device may be using the program's memory meanwhile.
-fn without_interruption<T>(is_due: impl Fn() -> bool, mut attempt: impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Option<T>> {
+fn without_interruption<T>(
+    is_due: impl Fn() -> bool,
+    mut attempt: impl FnMut(&mut Turn) -> Outcome<Step<T>>,
+) -> Outcome<Option<T>> {
     loop {
         let outcome = wait::block(None, |turn| {
             turn.needs_completions();

@@ -26,7 +26,9 @@ impl Plan {
     #[inline]
     pub fn get() -> Self {
         static PLAN: OnceLock<Plan> = OnceLock::new();
-        PLAN.get().copied().unwrap_or_else(|| guard::within(|| Ok(*PLAN.get_or_init(Self::make))).unwrap_or_default())
+        PLAN.get()
+            .copied()
+            .unwrap_or_else(|| guard::within(|| Ok(*PLAN.get_or_init(Self::make))).unwrap_or_default())
     }
 
     fn make() -> Self {
@@ -55,15 +57,23 @@ impl Plan {
 pub(super) fn choose(fd: RawFd, is_client: bool, address: impl FnOnce() -> Option<SocketAddr>) {
     guard::visit(|| {
         let Ok(socket) = table::socket(fd) else { return };
-        let Some(address) = address().filter(|_| socket.policy != Policy::Api && socket.mode() == Mode::Fresh) else { return };
+        let Some(address) =
+            address().filter(|_| socket.policy != Policy::Api && socket.mode() == Mode::Fresh)
+        else {
+            return;
+        };
         match settings().transport_for(address.ip(), address.port()) {
             Transport::Rsocket if settings().fork_scheme => fork_scheme::begin(&socket, is_client),
             Transport::Rsocket => {}
             Transport::Sdp => socket.options.lock().tuning.protocol = Protocol::Sdp,
-            transport => match transport.is_anchored().then(|| anchor::new_entry(fd, is_client, None)).flatten() {
-                Some(anchor) => epoll::carry_over(&Entry::Socket(socket), anchor, |fd, anchor| table::insert(fd, anchor.clone())),
-                None => socket.leave_to_tcp(fd, is_client.then_some(address), Reason::Settings),
-            },
+            transport => {
+                match transport.is_anchored().then(|| anchor::new_entry(fd, is_client, None)).flatten() {
+                    Some(anchor) => epoll::carry_over(&Entry::Socket(socket), anchor, |fd, anchor| {
+                        table::insert(fd, anchor.clone())
+                    }),
+                    None => socket.leave_to_tcp(fd, is_client.then_some(address), Reason::Settings),
+                }
+            }
         }
     });
 }

@@ -33,9 +33,14 @@ impl Socket {
         match (self.stream.get().map(|stream| &stream.transport), self.fallback.get()) {
             _ if !tally::is_kept() || self.is_tallied.swap(true, Relaxed) => {}
             (Some(transport), _) if transport.is_here() => {
-                tally::add(Ok(transport.description().tuning.protocol.transport()), transport.card().fast().iter().sum());
+                tally::add(
+                    Ok(transport.description().tuning.protocol.transport()),
+                    transport.card().fast().iter().sum(),
+                );
             }
-            (None, Some((reason, _))) => tally::add(Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved())),
+            (None, Some((reason, _))) => {
+                tally::add(Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved()))
+            }
             _ => {}
         }
     }

@@ -107,7 +107,10 @@ impl Card {
             self.offset.store(offset.unwrap_or(0), Relaxed);
             *owner = offset.map(|_| Birth::now());
         }
-        let (Some(memory), Some(_), Ok(file)) = (memory(), *owner, rustix::fs::fstat(kernel::borrow(fd))) else { return };
+        let (Some(memory), Some(_), Ok(file)) = (memory(), *owner, rustix::fs::fstat(kernel::borrow(fd)))
+        else {
+            return;
+        };
         let ([received, sent], offset) = (self.fast(), self.offset.load(Relaxed));
         let row = Row {
             inode: 0,

@@ -97,7 +97,9 @@ impl Reason {
             Self::NoDevice => ("no_device", "no RDMA device for this address"),
             Self::NoListener => ("no_listener", "the peer has no RDMA listener on this port"),
             Self::NoAnswer => ("no_answer", "the peer did not answer over RDMA"),
-            Self::RecentlyNoAnswer => ("recently_no_answer", "this host did not answer over RDMA in the last minute"),
+            Self::RecentlyNoAnswer => {
+                ("recently_no_answer", "this host did not answer over RDMA in the last minute")
+            }
             Self::Loopback => ("loopback", "loopback address"),
             Self::BoundToInterface => ("bound_to_interface", "the socket is bound to an interface"),
             Self::OutOfMemory => ("out_of_memory", "out of locked memory (see ulimit -l) or queue pairs"),

@@ -73,8 +73,11 @@ pub(crate) fn is_kept() -> bool {
 pub(crate) fn add(path: Result<Transport, Reason>, bytes: u64) {
     let (Some(memory), 1..) = (JOINED.get(), bytes) else { return };
     let words: [u8; SLOT - WORDS] = path.map_or_else(field, field);
-    let hash = words.iter().fold(0_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01B3)) | 1;
-    let is_ours = |at: &usize| memory.word(*at).compare_exchange(0, hash, SeqCst, SeqCst).map_or_else(|own| own == hash, |_| true);
+    let hash =
+        words.iter().fold(0_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01B3)) | 1;
+    let is_ours = |at: &usize| {
+        memory.word(*at).compare_exchange(0, hash, SeqCst, SeqCst).map_or_else(|own| own == hash, |_| true)
+    };
     if let Some(at) = (0..LEN).step_by(SLOT).find(is_ours) {
         memory.copy_in(at + WORDS, &words);
         memory.word(at + BYTES).fetch_add(bytes, Relaxed);

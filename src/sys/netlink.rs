@@ -21,7 +21,10 @@ pub struct Netlink(OwnFd);
 impl Netlink {
     fn open(protocol: Option<Protocol>, groups: u32) -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = OwnFd::new(net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)?, AtFork::Close);
+        let socket = OwnFd::new(
+            net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)?,
+            AtFork::Close,
+        );
         net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
         // Once connected to the kernel, it takes nobody else's messages.
         net::connect(&socket, &SocketAddrNetlink::new(0, 0)).map(|()| Self(socket))

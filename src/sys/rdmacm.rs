@@ -37,7 +37,13 @@ pub struct Parameters {
 
 impl Parameters {
     /// Sends and writes only, with the most retries.
-    pub const NO_READS: Self = Self { responder_resources: 0, initiator_depth: 0, retry_count: 7, rnr_retry_count: 7, uses_srq: false };
+    pub const NO_READS: Self = Self {
+        responder_resources: 0,
+        initiator_depth: 0,
+        retry_count: 7,
+        rnr_retry_count: 7,
+        uses_srq: false,
+    };
 }
 
 /// Whether the kernel offers the connection manager and a device. It loads nothing.
@@ -134,8 +140,21 @@ impl Channel {
                 (data, len) => std::slice::from_raw_parts(data.cast(), len.into()).to_vec(),
             };
             let (key, queue_pair) = (id.as_ref().context.addr() as u64, event.param.conn.qp_num);
-            let rdma_conn_param { responder_resources, initiator_depth, retry_count, rnr_retry_count, srq, .. } = event.param.conn;
-            let parameters = Parameters { responder_resources, initiator_depth, retry_count, rnr_retry_count, uses_srq: srq != 0 };
+            let rdma_conn_param {
+                responder_resources,
+                initiator_depth,
+                retry_count,
+                rnr_retry_count,
+                srq,
+                ..
+            } = event.param.conn;
+            let parameters = Parameters {
+                responder_resources,
+                initiator_depth,
+                retry_count,
+                rnr_retry_count,
+                uses_srq: srq != 0,
+            };
             let event = Event { key, kind, status: event.status, data, queue_pair, parameters };
             (self.library.rdma_ack_cm_event)(raw);
             Ok(event)
@@ -282,7 +301,13 @@ impl Id {
     /// it. So the command goes straight to the kernel, which on InfiniBand asks ibacm itself, with a deadline.
     pub fn resolve_route(&mut self, timeout_ms: i32) -> Result<()> {
         const RESOLVE_ROUTE: u32 = 4;
-        let bytes = [RESOLVE_ROUTE.as_bytes(), [8_u16, 0].as_bytes(), self.handle()?.as_bytes(), timeout_ms.as_bytes()].concat();
+        let bytes = [
+            RESOLVE_ROUTE.as_bytes(),
+            [8_u16, 0].as_bytes(),
+            self.handle()?.as_bytes(),
+            timeout_ms.as_bytes(),
+        ]
+        .concat();
         rustix::io::write(kernel::borrow(self.channel.fd()), &bytes).map(drop)
     }
 
@@ -304,7 +329,8 @@ impl Id {
 
     /// It allows whatever reads and atomics the peer has asked for.
     pub fn transition(&mut self, state: QpState) -> Result<Transition> {
-        let (mut step, mut mask) = (Transition::to([IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS][state as usize], 0), 0);
+        let (mut step, mut mask) =
+            (Transition::to([IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS][state as usize], 0), 0);
         // SAFETY: the id exists, and both results are writable.
         self.call(|library, id| unsafe { (library.rdma_init_qp_attr)(id, step.fields(), &mut mask) })?;
         (step.fields().min_rnr_timer, step.mask) = (RNR_TIMER, mask.into());
@@ -362,11 +388,13 @@ impl Id {
 
     /// The most reads and atomics that the device can have outstanding on a queue pair: for the peer, and its own.
     pub fn read_limits(&self) -> Result<[u8; 2]> {
-        let (context, mut limits) = (check_pointer(self.fields().verbs).map_err(|_| Errno::NODEV)?, ibv_device_attr::default());
+        let (context, mut limits) =
+            (check_pointer(self.fields().verbs).map_err(|_| Errno::NODEV)?, ibv_device_attr::default());
         // SAFETY: the context is open.
         let code = unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) };
         // A forked child may not use that context. The kernel then has the last word.
-        Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom].map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))
+        Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]
+            .map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))
     }
 
     fn device(&self) -> Option<&ibv_device> {
@@ -385,12 +413,16 @@ impl Id {
 
     pub fn local_address(&self) -> Result<SocketAddr> {
         // SAFETY: the union is a zero-initialised `sockaddr_storage`, longer than what is read.
-        sockaddr::parse(&unsafe { (&raw const self.fields().route.addr.__bindgen_anon_1).cast::<[u8; sockaddr::IB_LEN]>().read() })
+        sockaddr::parse(&unsafe {
+            (&raw const self.fields().route.addr.__bindgen_anon_1).cast::<[u8; sockaddr::IB_LEN]>().read()
+        })
     }
 
     pub fn peer_address(&self) -> Result<SocketAddr> {
         // SAFETY: as above.
-        sockaddr::parse(&unsafe { (&raw const self.fields().route.addr.__bindgen_anon_2).cast::<[u8; sockaddr::IB_LEN]>().read() })
+        sockaddr::parse(&unsafe {
+            (&raw const self.fields().route.addr.__bindgen_anon_2).cast::<[u8; sockaddr::IB_LEN]>().read()
+        })
     }
 
     pub fn paths(&self) -> &[PathRecord] {

@@ -31,7 +31,10 @@ impl Mapping {
     /// Zeroed memory of a size that cannot change, and the descriptor through which to share it.
     pub fn create(name: &std::ffi::CStr, len: usize) -> Result<(Self, OwnedFd)> {
         // The kernel would answer with SIGXFSZ.
-        if rustix::process::getrlimit(rustix::process::Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        if rustix::process::getrlimit(rustix::process::Resource::Fsize)
+            .current
+            .is_some_and(|limit| limit < len as u64)
+        {
             return Err(Errno::FBIG);
         }
         let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;

@@ -68,11 +68,23 @@ impl RawAddress {
     /// The bytes of its C structure.
     pub fn encode(&self) -> Vec<u8> {
         if self.scope != IB_SCOPE {
-            return self.as_bytes()[..if i32::from(self.family) == libc::AF_INET { V4_LEN } else { size_of::<Self>() }].into();
+            return self.as_bytes()
+                [..if i32::from(self.family) == libc::AF_INET { V4_LEN } else { size_of::<Self>() }]
+                .into();
         }
-        let (service, mask) = (TCP_SERVICES | u64::from(self.port.get()), if self.port == 0 { !0xFFFF } else { !0 });
+        let (service, mask) =
+            (TCP_SERVICES | u64::from(self.port.get()), if self.port == 0 { !0xFFFF } else { !0 });
         let (family, pkey) = (libc::AF_IB as u16, (self.v4_or_flow.get() as u16).into());
-        RawIb { family, pkey, gid: self.v6, service: service.into(), service_mask: U64::new(mask), ..RawIb::new_zeroed() }.as_bytes().into()
+        RawIb {
+            family,
+            pkey,
+            gid: self.v6,
+            service: service.into(),
+            service_mask: U64::new(mask),
+            ..RawIb::new_zeroed()
+        }
+        .as_bytes()
+        .into()
     }
 
     pub fn parse(&self) -> Result<SocketAddr> {
@@ -154,7 +166,10 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
         let socket = UdpSocket::bind(wildcard(peer.is_ipv6(), 0))?;
         socket.connect(peer).and_then(|()| socket.local_addr())
     };
-    let mut routed = (local.ip().is_unspecified() && Family::of(peer) != Family::Ib).then(probe).and_then(|routed| routed.ok()).unwrap_or(local);
+    let mut routed = (local.ip().is_unspecified() && Family::of(peer) != Family::Ib)
+        .then(probe)
+        .and_then(|routed| routed.ok())
+        .unwrap_or(local);
     routed.set_port(local.port());
     routed
 }
@@ -195,7 +210,15 @@ mod tests {
     #[test]
     fn an_ib_address_has_its_gid_partition_and_service() {
         let gid = Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().octets();
-        let bytes = [&27_u16.to_ne_bytes()[..], &[0x80, 1, 0, 0, 0, 0], &gid, &[0, 0, 0, 0, 1, 6, 1, 2], &[0xFF; 8], &[0; 8]].concat();
+        let bytes = [
+            &27_u16.to_ne_bytes()[..],
+            &[0x80, 1, 0, 0, 0, 0],
+            &gid,
+            &[0, 0, 0, 0, 1, 6, 1, 2],
+            &[0xFF; 8],
+            &[0; 8],
+        ]
+        .concat();
         let address = unmapped(parse(&bytes).unwrap());
         assert_eq!((Family::of(address), address), (Family::Ib, of_gid(gid, 0x0102, 0x8001)));
         assert_eq!(RawAddress::from(RawAddress::from(address).parse().unwrap()).encode(), bytes);

@@ -197,7 +197,8 @@ pub fn byte_counts() -> Result<std::collections::BTreeMap<u64, [u64; 2]>> {
     let (socket, mut counts) = (Netlink::socket_diagnostics()?, std::collections::BTreeMap::new());
     for family in [libc::AF_INET, libc::AF_INET6] {
         let mut question = Question::new(family, SocketId::new_zeroed());
-        (question.header.flags, question.family_and_protocol[2]) = (question.header.flags | DUMP, 1 << (INFO - 1));
+        (question.header.flags, question.family_and_protocol[2]) =
+            (question.header.flags | DUMP, 1 << (INFO - 1));
         socket.send(question.as_bytes())?;
         while let Ok(bytes) = socket.receive() {
             let mut rest = &bytes[..];
@@ -205,8 +206,14 @@ pub fn byte_counts() -> Result<std::collections::BTreeMap<u64, [u64; 2]>> {
                 && let Some(mut attributes) = rest.get(size_of::<Answer>()..answer.header.len as usize)
             {
                 while let Ok(([len @ (4..), kind], value)) = <[u16; 2]>::read_from_prefix(attributes) {
-                    let field = |at: usize| u64::read_from_prefix(value.get(at..usize::from(len) - 4)?).ok().map(|(count, _)| count);
-                    if let (true, [Some(received), Some(sent), Some(again)]) = (kind == INFO.into(), FIELDS.map(field)) {
+                    let field = |at: usize| {
+                        u64::read_from_prefix(value.get(at..usize::from(len) - 4)?)
+                            .ok()
+                            .map(|(count, _)| count)
+                    };
+                    if let (true, [Some(received), Some(sent), Some(again)]) =
+                        (kind == u16::from(INFO), FIELDS.map(field))
+                    {
                         counts.insert(answer.inode.into(), [received, sent.saturating_sub(again)]);
                     }
                     attributes = attributes.get(usize::from(len).next_multiple_of(4)..).unwrap_or_default();

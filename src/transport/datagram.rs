@@ -59,7 +59,9 @@ impl Inbox {
 
 impl Recipient for Inbox {
     fn deliver(&self, message: &[u8]) {
-        datagram::parse_ud(message).into_iter().for_each(|(from, payload)| self.push(sockaddr::unmapped(from), payload));
+        datagram::parse_ud(message)
+            .into_iter()
+            .for_each(|(from, payload)| self.push(sockaddr::unmapped(from), payload));
     }
 }
 
@@ -106,14 +108,22 @@ impl Exchange {
         if !self.destinations.contains_key(&peer) {
             let local = self.own_address(fd, peer)?;
             if self.destinations.len() >= MAX_DESTINATIONS {
-                let oldest = self.destinations.iter().min_by_key(|(_, known)| known.heard).map(|(address, _)| *address);
+                let oldest = self
+                    .destinations
+                    .iter()
+                    .min_by_key(|(_, known)| known.heard)
+                    .map(|(address, _)| *address);
                 oldest.and_then(|oldest| self.destinations.remove(&oldest));
             }
             if !self.ports.contains_key(&local.ip()) && self.ports.len() < MAX_PORTS {
                 let open = || UdPort::open(local, &self.sizes, Arc::downgrade(&self.inbox) as _).ok();
-                self.ports.insert(local.ip(), (!local.ip().is_loopback() && rdma::is_available()).then(open).flatten());
+                self.ports.insert(
+                    local.ip(),
+                    (!local.ip().is_loopback() && rdma::is_available()).then(open).flatten(),
+                );
             }
-            self.destinations.insert(peer, Destination { local, queue_pair: 0, heard: Instant::now(), way: Way::Unknown });
+            self.destinations
+                .insert(peer, Destination { local, queue_pair: 0, heard: Instant::now(), way: Way::Unknown });
         }
         let destination = self.destinations.get_mut(&peer).ok_or(Errno::IO)?;
         let port = self.ports.get(&destination.local.ip()).and_then(Option::as_deref);
@@ -123,27 +133,37 @@ impl Exchange {
     fn send_udp(&mut self, fd: RawFd, peer: SocketAddr, is_reply: bool, payload: &[&[u8]]) -> Result<()> {
         let to = sockaddr::as_seen_by(self.is_v6, peer);
         let (destination, port) = self.destination(fd, peer)?;
-        let header = UdpHeader { is_reply, queue_pair: port.map_or(0, UdPort::number) }.to_bytes(destination.local.ip());
-        let parts: SmallVec<[IoSlice; 8]> = [&header[..]].into_iter().chain(payload.iter().copied()).map(IoSlice::new).collect();
-        net::sendmsg_addr(kernel::borrow(fd), &to, &parts, &mut Default::default(), SendFlags::DONTWAIT).map(drop)
+        let header = UdpHeader { is_reply, queue_pair: port.map_or(0, UdPort::number) }
+            .to_bytes(destination.local.ip());
+        let parts: SmallVec<[IoSlice; 8]> =
+            [&header[..]].into_iter().chain(payload.iter().copied()).map(IoSlice::new).collect();
+        net::sendmsg_addr(kernel::borrow(fd), &to, &parts, &mut Default::default(), SendFlags::DONTWAIT)
+            .map(drop)
     }
 
     /// Moves the paths that are being resolved along, and starts on this peer's if it has named a queue pair.
     fn resolve(&mut self, peer: SocketAddr) {
         let mut queries = 0;
         for destination in self.destinations.values_mut() {
-            let (Way::Resolving(query), Some(Some(port))) = (&mut destination.way, self.ports.get(&destination.local.ip())) else { continue };
+            let (Way::Resolving(query), Some(Some(port))) =
+                (&mut destination.way, self.ports.get(&destination.local.ip()))
+            else {
+                continue;
+            };
             match query.poll().transpose() {
                 None => queries += 1,
                 Some(route) => {
-                    let target = route.and_then(|route| port.target(route.0.first().ok_or(Errno::HOSTUNREACH)?));
+                    let target =
+                        route.and_then(|route| port.target(route.0.first().ok_or(Errno::HOSTUNREACH)?));
                     destination.way = target.map_or(Way::UdpOnly, Way::Ud);
                 }
             }
         }
-        let is_due = |destination: &&mut Destination| matches!(destination.way, Way::Unknown) && queries < MAX_QUERIES;
+        let is_due =
+            |destination: &&mut Destination| matches!(destination.way, Way::Unknown) && queries < MAX_QUERIES;
         if let Some(destination) = self.destinations.get_mut(&peer).filter(is_due) {
-            destination.way = RouteQuery::start(destination.local, peer).map_or(Way::UdpOnly, |query| Way::Resolving(query.into()));
+            destination.way = RouteQuery::start(destination.local, peer)
+                .map_or(Way::UdpOnly, |query| Way::Resolving(query.into()));
         }
     }
 
@@ -153,7 +173,8 @@ impl Exchange {
         if len > datagram::max_payload(peer.is_ipv6()) {
             return Err(Errno::MSGSIZE);
         }
-        let is_known = |destination: &Destination| destination.queue_pair != 0 && destination.heard.elapsed() < BELIEF;
+        let is_known =
+            |destination: &Destination| destination.queue_pair != 0 && destination.heard.elapsed() < BELIEF;
         if !is_known(self.destination(fd, peer)?.0) {
             self.pump(fd);
         }
@@ -163,7 +184,12 @@ impl Exchange {
         {
             let header = datagram::ud_header(destination.local);
             match &destination.way {
-                Way::Ud(target) if header.len() + len <= target.mtu && port.send(target, destination.queue_pair, &header, payload) => return Ok(true),
+                Way::Ud(target)
+                    if header.len() + len <= target.mtu
+                        && port.send(target, destination.queue_pair, &header, payload) =>
+                {
+                    return Ok(true);
+                }
                 Way::Unknown | Way::Resolving(_) => self.resolve(peer),
                 _ => {}
             }
@@ -175,17 +201,27 @@ impl Exchange {
     pub fn pump(&mut self, fd: RawFd) {
         let (mut bytes, room) = ([0; BUFFER], MAX_QUEUED - self.inbox.queue.lock().len());
         for _ in 0..UDP_BATCH.min(room) {
-            let (len, from) = match net::recvfrom(kernel::borrow(fd), &mut bytes[..], RecvFlags::DONTWAIT | RecvFlags::TRUNC) {
+            let (len, from) = match net::recvfrom(
+                kernel::borrow(fd),
+                &mut bytes[..],
+                RecvFlags::DONTWAIT | RecvFlags::TRUNC,
+            ) {
                 Ok((_, len, from)) => (len, from.and_then(|from| SocketAddr::try_from(from).ok())),
                 Err(Errno::AGAIN) => return,
                 Err(errno) => return self.error = Some(errno),
             };
             let (Some(bytes), Some(seen)) = (bytes.get(..len), from) else { continue };
             let from = sockaddr::unmapped(seen);
-            let Some((header, payload)) = UdpHeader::parse(bytes, from.is_ipv6()).or_else(|| UdpHeader::parse(bytes, seen.is_ipv6())) else { continue };
+            let Some((header, payload)) =
+                UdpHeader::parse(bytes, from.is_ipv6()).or_else(|| UdpHeader::parse(bytes, seen.is_ipv6()))
+            else {
+                continue;
+            };
             if let Ok((destination, _)) = self.destination(fd, from) {
                 // A path that failed is worth another try only for a new peer, or after a while.
-                if destination.queue_pair != header.queue_pair || (destination.heard.elapsed() >= BELIEF && matches!(destination.way, Way::UdpOnly)) {
+                if destination.queue_pair != header.queue_pair
+                    || (destination.heard.elapsed() >= BELIEF && matches!(destination.way, Way::UdpOnly))
+                {
                     destination.way = Way::Unknown;
                 }
                 (destination.queue_pair, destination.heard) = (header.queue_pair, Instant::now());

@@ -31,10 +31,10 @@ pub struct Arguments {
     #[arg(long)]
     local: bool,
     /// The server's TCP port
-    #[arg(long, short, default_value_t = 18520)]
+    #[arg(long, short, default_value_t = PORT)]
     port: u16,
     /// The transports to compare
-    #[arg(long, short, value_delimiter = ',', default_value = "tcp,rsocket", value_name = "T,...")]
+    #[arg(long, short, value_delimiter = ',', default_value = "tcp,rsocket,sdp", value_name = "T,...")]
     transport: Vec<Contender>,
     /// Length of each of the four tests
     #[arg(long, default_value_t = 1.0, value_parser = parse_seconds)]
@@ -47,6 +47,7 @@ pub struct Arguments {
     json: bool,
 }
 
+pub const PORT: u16 = 18520;
 const MAX_SECONDS: f64 = 600.0;
 
 fn parse_seconds(text: &str) -> Result<f64, String> {
@@ -64,17 +65,20 @@ pub enum Contender {
     Rdma,
     /// rsock's native connections
     Rsocket,
+    /// rsock's native connections in SDP
+    Sdp,
     /// rdma-core's own librspreload.so
     Stock,
 }
 
 impl Contender {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => Transport::Tcp.name(),
             Self::Shm => Transport::Shm.name(),
             Self::Rdma => Transport::Rdma.name(),
             Self::Rsocket => Transport::Rsocket.name(),
+            Self::Sdp => Transport::Sdp.name(),
             Self::Stock => "stock",
         }
     }
@@ -86,8 +90,8 @@ impl Contender {
         match self {
             Self::Tcp => command.env_remove("LD_PRELOAD"),
             Self::Stock => command.env("LD_PRELOAD", find_stock()?),
-            Self::Shm | Self::Rdma | Self::Rsocket => (command
-                .env("LD_PRELOAD", crate::run::find_preload()?))
+            Self::Shm | Self::Rdma | Self::Rsocket | Self::Sdp => (command
+                .env("LD_PRELOAD", crate::preload::find()?))
             .envs([(TRANSPORT_VARIABLE, self.name()), (STRICT_VARIABLE, "1")]),
         };
         Ok(command)
@@ -101,7 +105,7 @@ fn find_stock() -> Result<PathBuf> {
     places.find(|path| path.exists()).context("rdma-core's librspreload.so is not installed")
 }
 
-fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
+pub fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
     let found = (host, port).to_socket_addrs().with_context(|| format!("cannot resolve {host:?}"))?.next();
     found.with_context(|| format!("{host:?} has no address"))
 }
@@ -111,6 +115,16 @@ fn measure(server: SocketAddr, contender: Contender, seconds: f64) -> Result<Fig
     let output = contender.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
     ensure!(output.status.success(), "{}", worker::complaint(&output));
     Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+/// One short run. If it `is_local`, the server is made here.
+pub fn try_out(contender: Contender, mut server: SocketAddr, is_local: bool) -> Result<Figures> {
+    if is_local {
+        let listener = TcpListener::bind(server)?;
+        server = listener.local_addr()?;
+        std::thread::spawn(move || control::serve(&listener, 1));
+    }
+    measure(server, contender, 0.05)
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {

@@ -8,7 +8,8 @@ use libc::{sockaddr, socklen_t};
 use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{
-    self, Policy, anchor, connect as connection, datagram, descriptor, fork_scheme, listen as listener, options, plan::Plan, table,
+    self, Policy, anchor, connect as connection, datagram, descriptor, fork_scheme, listen as listener,
+    options, plan::Plan, table,
 };
 use crate::sys::Errno;
 use crate::sys::sockaddr::RawAddress;
@@ -17,7 +18,8 @@ use crate::sys::sockaddr::RawAddress;
 pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -> c_int) -> c_int {
     let plan = Plan::get();
     let native = plan.policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
-    let udp = || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
+    let udp =
+        || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
     native.or_else(udp).unwrap_or_else(|| {
         let fd = real();
         if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchor::is_enabled() {
@@ -36,7 +38,8 @@ pub fn after_accept(listener: c_int, fd: c_int) -> c_int {
 }
 
 pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
-    finish(socket::create(domain, kind, protocol, Policy::Api)).or_else(|| finish(datagram::create(domain, kind, protocol, Policy::Api)))
+    finish(socket::create(domain, kind, protocol, Policy::Api))
+        .or_else(|| finish(datagram::create(domain, kind, protocol, Policy::Api)))
 }
 
 pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
@@ -48,7 +51,11 @@ pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: sock
 }
 
 /// Cuts the address to fit, and reports its full length.
-pub(in crate::capi) unsafe fn address_out(address: SocketAddr, into: *mut sockaddr, len: *mut socklen_t) -> Outcome<c_int> {
+pub(in crate::capi) unsafe fn address_out(
+    address: SocketAddr,
+    into: *mut sockaddr,
+    len: *mut socklen_t,
+) -> Outcome<c_int> {
     // SAFETY: the caller's contract.
     let (into, len) = unsafe { sized_buffer(into.cast(), len) }?;
     let raw = RawAddress::from(address).encode();
@@ -161,7 +168,9 @@ pub unsafe fn ioctl(
         }
         let count = match request as u32 {
             SIOCATMARK => options::is_at_mark(fd)?.into(),
-            _ if is(libc::FIONREAD) || is(libc::TIOCOUTQ) || is(SIOCOUTQNSD as _) => options::queued(fd, is(libc::FIONREAD))?,
+            _ if is(libc::FIONREAD) || is(libc::TIOCOUTQ) || is(SIOCOUTQNSD as _) => {
+                options::queued(fd, is(libc::FIONREAD))?
+            }
             _ => return Err(Stop::Pass),
         };
         // SAFETY: these requests take a pointer to an int.

@@ -36,14 +36,21 @@ unsafe fn vectors<'a>(fd: c_int, start: *const iovec, count: usize, too_many: Er
 }
 
 #[inline]
-unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int, (to, to_len): (*const sockaddr, socklen_t)) -> Outcome<ssize_t> {
+unsafe fn gather(
+    fd: c_int,
+    vectors: &[iovec],
+    flags: c_int,
+    (to, to_len): (*const sockaddr, socklen_t),
+) -> Outcome<ssize_t> {
     // SAFETY: the caller's contract covers each vector.
     let parts = vectors.iter().map(|vector| unsafe { slice(vector.iov_base.cast::<u8>(), vector.iov_len) });
     let parts: SmallVec<[&[u8]; 8]> =
         parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
     match table::kind(fd) {
         // SAFETY: the caller's contract.
-        Kind::Datagram if !to.is_null() => datagram::send(fd, &parts, flags, unsafe { address_in(to, to_len) }?),
+        Kind::Datagram if !to.is_null() => {
+            datagram::send(fd, &parts, flags, unsafe { address_in(to, to_len) }?)
+        }
         _ => io::send(fd, &parts, flags),
     }
     .map(|sent| sent as ssize_t)
@@ -53,7 +60,9 @@ unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int, (to, to_len): (*con
 unsafe fn buffers<'a>(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<SmallVec<[&'a mut [u8]; 8]>> {
     // With MSG_TRUNC a stream copies nothing, and programs pass no buffer.
     let start = |vector: &iovec| match vector.iov_base.cast::<u8>() {
-        start if start.is_null() && flags & libc::MSG_TRUNC != 0 && table::kind(fd) != Kind::Datagram => std::ptr::dangling_mut(),
+        start if start.is_null() && flags & libc::MSG_TRUNC != 0 && table::kind(fd) != Kind::Datagram => {
+            std::ptr::dangling_mut()
+        }
         start => start,
     };
     // SAFETY: the caller's contract covers each vector; with MSG_TRUNC only the lengths are used.
@@ -69,12 +78,20 @@ unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t
 
 /// Also gives the flags of `recvmsg`. TCP reports no sender.
 #[inline]
-unsafe fn scatter_from(fd: c_int, vectors: &[iovec], flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t) -> Outcome<(ssize_t, c_int)> {
+unsafe fn scatter_from(
+    fd: c_int,
+    vectors: &[iovec],
+    flags: c_int,
+    from: *mut sockaddr,
+    from_len: *mut socklen_t,
+) -> Outcome<(ssize_t, c_int)> {
     let wants_sender = !from.is_null() && !from_len.is_null();
     // SAFETY: the caller's contract.
     unsafe {
         if table::kind(fd) != Kind::Datagram {
-            return scatter(fd, vectors, flags).inspect(|_| _ = wants_sender.then(|| *from_len = 0)).map(|got| (got, 0));
+            return scatter(fd, vectors, flags)
+                .inspect(|_| _ = wants_sender.then(|| *from_len = 0))
+                .map(|got| (got, 0));
         }
         let received = datagram::receive(fd, &mut buffers(fd, vectors, flags)?, flags)?;
         wants_sender.then(|| address_out(received.from, from, from_len)).transpose()?;
@@ -83,9 +100,18 @@ unsafe fn scatter_from(fd: c_int, vectors: &[iovec], flags: c_int, from: *mut so
 }
 
 #[inline]
-pub unsafe fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t) -> Option<ssize_t> {
+pub unsafe fn sendto(
+    fd: c_int,
+    buffer: *const c_void,
+    len: size_t,
+    flags: c_int,
+    to: *const sockaddr,
+    to_len: socklen_t,
+) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
-    on(fd, || unsafe { gather(fd, &[iovec { iov_base: buffer.cast_mut(), iov_len: len }], flags, (to, to_len)) })
+    on(fd, || unsafe {
+        gather(fd, &[iovec { iov_base: buffer.cast_mut(), iov_len: len }], flags, (to, to_len))
+    })
 }
 
 #[inline]
@@ -112,7 +138,12 @@ unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Outco
     // SAFETY: the caller's contract.
     unsafe {
         let message = message.as_ref().ok_or(Stop::Pass)?;
-        gather(fd, vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?, flags, (message.msg_name.cast(), message.msg_namelen))
+        gather(
+            fd,
+            vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?,
+            flags,
+            (message.msg_name.cast(), message.msg_namelen),
+        )
     }
 }
 
@@ -203,7 +234,9 @@ pub unsafe fn recvfrom(
     address_len: *mut socklen_t,
 ) -> Option<ssize_t> {
     // SAFETY: the caller's contract.
-    on(fd, || unsafe { Ok(scatter_from(fd, &[iovec { iov_base: buffer, iov_len: len }], flags, address, address_len)?.0) })
+    on(fd, || unsafe {
+        Ok(scatter_from(fd, &[iovec { iov_base: buffer, iov_len: len }], flags, address, address_len)?.0)
+    })
 }
 
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outcome<ssize_t> {
@@ -215,7 +248,8 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outc
         }
         let vectors = vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?;
         let (got, cut) = scatter_from(fd, vectors, flags, message.msg_name.cast(), &mut message.msg_namelen)?;
-        (message.msg_controllen, message.msg_flags) = (0, flags & (libc::MSG_CMSG_CLOEXEC | libc::MSG_OOB) | cut);
+        (message.msg_controllen, message.msg_flags) =
+            (0, flags & (libc::MSG_CMSG_CLOEXEC | libc::MSG_OOB) | cut);
         Ok(got)
     }
 }

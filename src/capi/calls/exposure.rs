@@ -116,7 +116,8 @@ pub fn before_raw_wait() {
 /// libuv only wants one for its epoll changes, and does as well without.
 pub fn allow_io_uring() -> bool {
     let plan = crate::socket::plan::Plan::get();
-    let is_allowed = !(plan.has_native || plan.has_datagrams || (plan.has_lanes && process::has_symbol(c"uv_version")));
+    let is_allowed =
+        !(plan.has_native || plan.has_datagrams || (plan.has_lanes && process::has_symbol(c"uv_version")));
     if is_allowed {
         sockets::for_good(Reason::Exposed(Exposure::AsyncIo));
     }

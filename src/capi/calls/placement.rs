@@ -10,7 +10,13 @@ use crate::sys::Errno;
 use crate::sys::verbs::UserMemory;
 
 /// An offset of -1 stands for the buffer's address.
-pub unsafe fn iomap(fd: c_int, buffer: *mut c_void, len: size_t, protection: c_int, offset: off_t) -> Option<off_t> {
+pub unsafe fn iomap(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: size_t,
+    protection: c_int,
+    offset: off_t,
+) -> Option<off_t> {
     on(fd, || {
         let address = buffer.expose_provenance();
         let memory = match protection {
@@ -28,7 +34,13 @@ pub fn iounmap(fd: c_int, buffer: *mut c_void, len: size_t) -> Option<c_int> {
     on(fd, || placement::unmap(fd, buffer.addr(), len).map(|()| 0))
 }
 
-pub unsafe fn iowrite(fd: c_int, buffer: *const c_void, len: size_t, offset: off_t, flags: c_int) -> Option<ssize_t> {
+pub unsafe fn iowrite(
+    fd: c_int,
+    buffer: *const c_void,
+    len: size_t,
+    offset: off_t,
+    flags: c_int,
+) -> Option<ssize_t> {
     on(fd, || {
         // SAFETY: the caller's contract.
         let data = unsafe { slice(buffer.cast(), len) }.map_err(|_| Errno::FAULT)?;

@@ -45,7 +45,13 @@ impl<T> Budget<T> {
     /// Counts a request, after which the ring of this size has been posted up to `offset`. It signals one with a
     /// tag, and enough others that a full send queue or a full ring always has a completion coming.
     #[inline]
-    pub fn post(&mut self, operation: Operation, [source, target]: [Region; 2], (offset, ring): (u64, usize), tag: Option<T>) -> Post {
+    pub fn post(
+        &mut self,
+        operation: Operation,
+        [source, target]: [Region; 2],
+        (offset, ring): (u64, usize),
+        tag: Option<T>,
+    ) -> Post {
         self.in_flight += 1;
         self.unsignalled += 1;
         let signalled = tag.is_some()

@@ -156,7 +156,8 @@ impl<S: Machine> End<S> {
             Operation::WriteWithImmediate(word) => {
                 to.host.borrow_mut().bytes(post.target, true).copy_from_slice(&body);
                 to.receives.pop_front().expect("receiver not ready");
-                to.completions.push_back(Completion::Arrived(Arrival::Immediate { word, len: post.source.len }));
+                to.completions
+                    .push_back(Completion::Arrived(Arrival::Immediate { word, len: post.source.len }));
             }
             Operation::SendWord(word) => to.take_send(&word),
             Operation::Send => to.take_send(&body),
@@ -217,7 +218,9 @@ impl<S: Machine> Pair<S> {
     /// Runs until nothing moves.
     pub fn settle(&mut self) {
         let Self { a, b, .. } = self;
-        let moves = |_: &u32| a.transmit(true) | b.transmit(true) | a.deliver(b) | b.deliver(a) | a.reap(1) | b.reap(1);
+        let moves = |_: &u32| {
+            a.transmit(true) | b.transmit(true) | a.deliver(b) | b.deliver(a) | a.reap(1) | b.reap(1)
+        };
         assert!((0..100_000).take_while(moves).count() < 100_000, "it never comes to rest");
     }
 

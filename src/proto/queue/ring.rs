@@ -69,7 +69,9 @@ impl<B: Block> Ring<B> {
     /// Changes the start of what was put at `region`, and has not been posted.
     pub fn amend(&mut self, region: Region, data: &[u8]) {
         let mut blocks = self.outgrown.iter_mut().map(|(_, block)| block).chain([&mut self.block]);
-        if let Some((at, block)) = blocks.find_map(|block| Some((block.local().offset_of(region.addr)?, block))) {
+        if let Some((at, block)) =
+            blocks.find_map(|block| Some((block.local().offset_of(region.addr)?, block)))
+        {
             block.write(at, data);
         }
     }

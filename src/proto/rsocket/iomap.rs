@@ -23,7 +23,15 @@ pub struct Iomap<B> {
 
 impl<B: Block> Iomap<B> {
     pub fn new(start: usize, size: usize) -> Self {
-        Self { start, size, staging: None, staged: 0, waiting: VecDeque::new(), fences: [0; 3], owes_answer: false }
+        Self {
+            start,
+            size,
+            staging: None,
+            staged: 0,
+            waiting: VecDeque::new(),
+            fences: [0; 3],
+            owes_answer: false,
+        }
     }
 
     /// What is left of the first region that holds `offset`. The table itself is read, as stock does.
@@ -32,14 +40,17 @@ impl<B: Block> Iomap<B> {
             let mut entry = [0; IOMAP_ENTRY_LEN];
             control.read(self.start + slot * IOMAP_ENTRY_LEN, &mut entry);
             let Window { offset: first, region } = Window::parse(entry, endian);
-            let skip = offset.checked_sub(first).filter(|skip| *skip < region.len.into() && !region.wraps())? as usize;
+            let skip = offset
+                .checked_sub(first)
+                .filter(|skip| *skip < region.len.into() && !region.wraps())? as usize;
             Some(region.slice(skip, region.len as usize - skip))
         })
     }
 
     /// False without memory to send it from.
     pub fn publish(&mut self, memory: &mut impl Memory<Block = B>, slot: usize, window: Window) -> bool {
-        self.staging = self.staging.take().or_else(|| memory.allocate(STAGED * IOMAP_ENTRY_LEN, Access::Local));
+        self.staging =
+            self.staging.take().or_else(|| memory.allocate(STAGED * IOMAP_ENTRY_LEN, Access::Local));
         self.waiting.retain(|(other, _)| *other != slot);
         self.waiting.extend(self.staging.is_some().then_some((slot, window)));
         self.staging.is_some()

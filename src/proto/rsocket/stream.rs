@@ -9,7 +9,9 @@ use super::receiver::Receiver;
 use super::sender::{Kind, Sender, TABLE_ENTRIES};
 use super::wire::{ENTRY_LEN, EXTENSION, IOMAP_ENTRY_LEN, Message};
 use super::{Endian, Hello, Window};
-use crate::proto::queue::{Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Timers, Violation};
+use crate::proto::queue::{
+    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Timers, Violation,
+};
 
 /// Receives that are posted beyond the credits granted, for the peer's control messages.
 pub const SPARE_RECEIVES: u16 = 16;
@@ -101,7 +103,8 @@ impl<M: Memory> Stream<M> {
     /// `None` when the first buffers cannot be had.
     pub fn new(mut memory: M, config: Config) -> Option<Self> {
         let Config { endian, credits, iomap_size, .. } = config;
-        let (receives, staging) = (credits + SPARE_RECEIVES, IOMAP + usize::from(iomap_size) * IOMAP_ENTRY_LEN);
+        let (receives, staging) =
+            (credits + SPARE_RECEIVES, IOMAP + usize::from(iomap_size) * IOMAP_ENTRY_LEN);
         let words = if config.mode == Mode::Message { usize::from(receives) * 4 } else { 0 };
         let control = memory.allocate(staging + RECEIVE_WORDS + words, Access::Remote)?;
         let sender = Sender::new(&mut memory, config.send_buffer)?;
@@ -238,7 +241,9 @@ impl<M: Memory> Stream<M> {
         let word = message.to_word();
         let operation = match self.config.mode {
             Mode::Immediate => Operation::WriteWithImmediate(word),
-            Mode::Message if regions[0].len == 0 => Operation::SendWord(self.config.endian.order(word.to_le_bytes())),
+            Mode::Message if regions[0].len == 0 => {
+                Operation::SendWord(self.config.endian.order(word.to_le_bytes()))
+            }
             Mode::Message => {
                 self.second_half = Some(message);
                 Operation::Write
@@ -381,7 +386,8 @@ impl<M: Memory> Machine for Stream<M> {
             return Some(self.message(message, none));
         }
         // Two entries, so that a message is never left half posted.
-        let peer = self.peer_hello.filter(|_| self.may_send && self.peer.reads() && self.budget.has_room(2))?;
+        let peer =
+            self.peer_hello.filter(|_| self.may_send && self.peer.reads() && self.budget.has_room(2))?;
         let is_open = self.ending != Some(Message::Disconnect);
         if is_open && let Some(post) = self.poll_credit(&peer, with_data && !self.sender.is_drained()) {
             return Some(post);
@@ -402,7 +408,9 @@ impl<M: Memory> Machine for Stream<M> {
             if let Some((source, target)) = self.mailbox.poll_post(&mut self.control, peer.table) {
                 return Some(self.message(Message::Note, [source, target]));
             }
-            if let Some(message) = self.iomap.poll_message().filter(|_| is_open).or_else(|| self.trailers.pop_front()) {
+            if let Some(message) =
+                self.iomap.poll_message().filter(|_| is_open).or_else(|| self.trailers.pop_front())
+            {
                 return Some(self.message(message, none));
             }
         }
@@ -432,7 +440,8 @@ impl<M: Memory> Machine for Stream<M> {
 
     /// Stock has no reset.
     fn close(&mut self, now: Instant, abort: bool) {
-        if (abort || self.unread() > 0) && self.is_peer_extended() && self.ending != Some(Message::Disconnect) {
+        if (abort || self.unread() > 0) && self.is_peer_extended() && self.ending != Some(Message::Disconnect)
+        {
             self.queue_trailer(Message::Reset);
         }
         self.shutdown(true);

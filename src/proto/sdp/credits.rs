@@ -44,7 +44,9 @@ impl Credits {
         }
         (self.received, self.acknowledged) = (header.sequence.get(), acknowledged);
         // Credits that it takes back may be spent already.
-        self.ours = u32::from(header.buffers.get()).saturating_sub(self.sent.wrapping_sub(acknowledged)).max(self.ours);
+        self.ours = u32::from(header.buffers.get())
+            .saturating_sub(self.sent.wrapping_sub(acknowledged))
+            .max(self.ours);
         self.theirs -= 1;
         self.has_heard_news |= !is_update;
         self.has_begged = false;
@@ -55,7 +57,8 @@ impl Credits {
     pub fn stamp(&mut self, id: u8, flags: u8, len: u32, posted: u32) -> Header {
         (self.ours, self.sent) = (self.ours - 1, self.sent.wrapping_add(1));
         (self.theirs, self.given, self.has_heard_news) = (posted, posted, false);
-        let (buffers, sequence, acknowledged) = ((posted as u16).into(), self.sent.into(), self.received.into());
+        let (buffers, sequence, acknowledged) =
+            ((posted as u16).into(), self.sent.into(), self.received.into());
         Header { id, flags, buffers, len: len.into(), sequence, acknowledged }
     }
 

@@ -47,7 +47,8 @@ impl<B: Block> Receives<B> {
     /// `limit` bounds the bytes that are unread or promised, though never below the first buffers.
     pub fn new(memory: &mut impl Memory<Block = B>, limit: usize) -> Option<Self> {
         let slab = Slab::new(memory.allocate(FIRST_COUNT * FIRST_SIZE, Access::Local)?, FIRST_SIZE);
-        let mut receives = Self { slabs: [slab].into(), limit: limit.max(FIRST_COUNT * FIRST_SIZE), has_grown: false };
+        let mut receives =
+            Self { slabs: [slab].into(), limit: limit.max(FIRST_COUNT * FIRST_SIZE), has_grown: false };
         receives.replenish(0);
         Some(receives)
     }
@@ -69,13 +70,16 @@ impl<B: Block> Receives<B> {
         let size = payload.min(GROWN_PAYLOAD) + HEADER_LEN;
         let count = (self.limit / size).min(GROWN_COUNT);
         if size > FIRST_SIZE && count >= LEAST_COUNT && !std::mem::replace(&mut self.has_grown, true) {
-            self.slabs.extend(memory.allocate_extra(count * size, Access::Local).map(|block| Slab::new(block, size)));
+            self.slabs.extend(
+                memory.allocate_extra(count * size, Access::Local).map(|block| Slab::new(block, size)),
+            );
         }
     }
 
     /// Posts as many as the unread bytes leave room for.
     pub fn replenish(&mut self, unread: usize) {
-        let (promised, posted) = (self.slabs.iter().map(|slab| slab.posted * slab.size).sum::<usize>(), self.posted());
+        let (promised, posted) =
+            (self.slabs.iter().map(|slab| slab.posted * slab.size).sum::<usize>(), self.posted());
         let Some(slab) = self.slabs.back_mut() else { return };
         let room = self.limit.saturating_sub(unread + promised) / slab.size;
         let more = room.max(ALWAYS_POSTED.saturating_sub(posted as usize)).min(slab.count() - slab.posted);
@@ -91,7 +95,10 @@ impl<B: Block> Receives<B> {
 
     /// Copies out the message that has just arrived. False if there can be no such message.
     pub fn take(&mut self, len: usize, into: &mut Vec<u8>) -> bool {
-        let Some(slab) = self.slabs.front_mut().filter(|slab| slab.posted > slab.due && len <= slab.size) else { return false };
+        let Some(slab) = self.slabs.front_mut().filter(|slab| slab.posted > slab.due && len <= slab.size)
+        else {
+            return false;
+        };
         into.resize(len, 0);
         slab.block.read(slab.head * slab.size, into);
         (slab.head, slab.posted) = ((slab.head + 1) % slab.count(), slab.posted - 1);

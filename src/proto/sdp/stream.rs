@@ -13,7 +13,10 @@ use super::receives::{GROWN_PAYLOAD, Receives};
 use super::transfer::{Fetch, Loan};
 use super::unread::{Mark, Unread};
 use super::wire::{Advert, Caller, HEADER_LEN, Header, Hello, OOB_PENDING, OOB_PRESENT, id};
-use crate::proto::queue::{Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers, Violation};
+use crate::proto::queue::{
+    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers,
+    Violation,
+};
 
 const MAX_PAYLOAD: usize = 64 << 10;
 /// Larger buffers are asked for once this much has not fitted the peer's.
@@ -105,7 +108,11 @@ impl<M: Memory> Stream<M> {
         let receives = Receives::new(&mut memory, config.receive_buffer)?;
         Some(Self {
             config,
-            hello: Hello { credits: receives.posted() as u16, receive_size: receives.size()? as u32, caller: config.caller },
+            hello: Hello {
+                credits: receives.posted() as u16,
+                receive_size: receives.size()? as u32,
+                caller: config.caller,
+            },
             ring: Ring::new(&mut memory, config.send_buffer)?,
             control: memory.allocate(CONTROL_SLOTS * CONTROL_SLOT, Access::Local)?,
             credits: Credits::new(receives.posted()),
@@ -150,18 +157,26 @@ impl<M: Memory> Stream<M> {
 
     fn receive(&mut self, arrival: Arrival) -> Result<(), Violation> {
         let mut message = std::mem::take(&mut self.unread.scratch);
-        let is_taken = matches!(arrival, Arrival::Send { len } if self.receives.take(len as usize, &mut message));
+        let is_taken =
+            matches!(arrival, Arrival::Send { len } if self.receives.take(len as usize, &mut message));
         let (header, body) = Header::read_from_prefix(&message).map_err(|_| Violation::BadMessage)?;
         let has_data = header.id == id::SRC_AVAIL || (header.id == id::DATA && !body.is_empty());
-        let is_out_of_turn = (has_data || header.id == id::DISCONN) && (self.peer != Peer::Open || self.fetch.is_open());
+        let is_out_of_turn =
+            (has_data || header.id == id::DISCONN) && (self.peer != Peer::Open || self.fetch.is_open());
         if !is_taken || header.len.get() as usize != message.len() || is_out_of_turn {
             return Err(Violation::BadMessage);
         }
-        self.credits.handle_header(&header, if has_data { FOR_DATA } else { 1 }, header.id == id::DATA && !has_data)?;
+        self.credits.handle_header(
+            &header,
+            if has_data { FOR_DATA } else { 1 },
+            header.id == id::DATA && !has_data,
+        )?;
         if has_data {
             return self.receive_data(&header, message);
         }
-        let number = || body.first_chunk().map(|bytes| u32::from_be_bytes(*bytes) as usize).ok_or(Violation::BadMessage);
+        let number = || {
+            body.first_chunk().map(|bytes| u32::from_be_bytes(*bytes) as usize).ok_or(Violation::BadMessage)
+        };
         match (header.id, &mut self.loan) {
             (id::DISCONN, _) => self.peer = Peer::Shut,
             (id::ABORT_CONN, _) => self.handle_peer_gone(self.peer.reset()),
@@ -182,12 +197,14 @@ impl<M: Memory> Stream<M> {
     fn receive_data(&mut self, header: &Header, message: Vec<u8>) -> Result<(), Violation> {
         let mut start = HEADER_LEN;
         if header.id == id::SRC_AVAIL {
-            let (advert, inline) = Advert::read_from_prefix(&message[start..]).map_err(|_| Violation::BadMessage)?;
+            let (advert, inline) =
+                Advert::read_from_prefix(&message[start..]).map_err(|_| Violation::BadMessage)?;
             let whole = Region { addr: advert.addr.get(), key: advert.key.get(), len: advert.len.get() };
             if whole.wraps() || !(1..=whole.len as usize).contains(&inline.len()) {
                 return Err(Violation::BadAdvertisement);
             }
-            self.fetch.open(whole.slice(inline.len(), whole.len as usize - inline.len()), !self.config.may_read);
+            self.fetch
+                .open(whole.slice(inline.len(), whole.len as usize - inline.len()), !self.config.may_read);
             start += size_of::<Advert>();
         }
         let urgent = message.last().copied().filter(|_| header.flags & OOB_PRESENT != 0);
@@ -243,7 +260,8 @@ impl<M: Memory> Stream<M> {
     fn queue_data(&mut self, data: &[u8]) -> usize {
         if data.len() > self.payload && self.payload < GROWN_PAYLOAD {
             self.overflow += self.payload;
-            self.resize_request = self.resize_request.max(if self.overflow >= BULK { Sent::Due } else { Sent::No });
+            self.resize_request =
+                self.resize_request.max(if self.overflow >= BULK { Sent::Due } else { Sent::No });
         }
         if let Some(last) = self.queue.back_mut().filter(|last| (last.id, last.flags) == (id::DATA, 0)) {
             let room = self.payload + HEADER_LEN - last.region.len as usize;
@@ -289,7 +307,8 @@ impl<M: Memory> Stream<M> {
         let at = self.credits.sent as usize % CONTROL_SLOTS * CONTROL_SLOT;
         self.control.write(at, header.as_bytes());
         self.control.write(at + HEADER_LEN, &number.unwrap_or(0).to_be_bytes());
-        let awaited = (matches!(id, id::DISCONN | id::ABORT_CONN) || self.is_closed()).then_some(Awaited::Ending);
+        let awaited =
+            (matches!(id, id::DISCONN | id::ABORT_CONN) || self.is_closed()).then_some(Awaited::Ending);
         self.post(Operation::Send, [self.control.local().slice(at, len), Region::default()], awaited)
     }
 
@@ -303,7 +322,9 @@ impl<M: Memory> Stream<M> {
             Some((id::DISCONN, None))
         } else if self.loan.as_mut().is_some_and(|loan| std::mem::take(&mut loan.must_cancel)) {
             Some((id::SRC_AVAIL_CANCEL, None))
-        } else if let Some(size) = self.receives.size().filter(|_| self.owes_resize_answer && self.credits.ours > FOR_CONTROL) {
+        } else if let Some(size) =
+            self.receives.size().filter(|_| self.owes_resize_answer && self.credits.ours > FOR_CONTROL)
+        {
             self.owes_resize_answer = false;
             Some((id::CH_RCV_BUF_ACK, Some((size - HEADER_LEN) as u32)))
         } else if self.resize_request == Sent::Due && self.credits.ours > FOR_CONTROL {
@@ -408,17 +429,24 @@ impl<M: Memory> Machine for Stream<M> {
             self.abort = Sent::Yes;
             return Some(self.post_control((id::ABORT_CONN, None)));
         }
-        if let Some(regions) = self.fetch.poll_read(&mut self.memory, &mut self.unread, |bytes| self.receives.has_room(bytes)) {
+        if let Some(regions) =
+            self.fetch.poll_read(&mut self.memory, &mut self.unread, |bytes| self.receives.has_room(bytes))
+        {
             return Some(self.post(Operation::Read, regions, Some(Awaited::Read)));
         }
         if let Some(control) = (self.credits.ours >= FOR_CONTROL).then(|| self.next_control()).flatten() {
             return Some(self.post_control(control));
         }
-        let is_stuck = self.may_disconnect() || self.fetch.owes_reply() || self.loan.as_ref().is_some_and(|loan| loan.must_cancel);
-        if self.credits.poll_update(self.receives.posted(), is_stuck) || (self.owes_last_word() && self.credits.ours > 0) {
+        let is_stuck = self.may_disconnect()
+            || self.fetch.owes_reply()
+            || self.loan.as_ref().is_some_and(|loan| loan.must_cancel);
+        if self.credits.poll_update(self.receives.posted(), is_stuck)
+            || (self.owes_last_word() && self.credits.ours > 0)
+        {
             return Some(self.post_control((id::DATA, None)));
         }
-        std::mem::take(&mut self.timers.is_probe_due).then(|| self.post(Operation::Write, Default::default(), Some(Awaited::Ending)))
+        std::mem::take(&mut self.timers.is_probe_due)
+            .then(|| self.post(Operation::Write, Default::default(), Some(Awaited::Ending)))
     }
 
     fn poll_receive(&mut self) -> Option<Region> {
@@ -479,7 +507,8 @@ impl<M: Memory> Machine for Stream<M> {
     }
 
     fn is_finished(&self) -> bool {
-        let has_said_all = self.abort == Sent::Yes || (self.abort == Sent::No && self.disconnect == Sent::Yes && !self.owes_last_word());
+        let has_said_all = self.abort == Sent::Yes
+            || (self.abort == Sent::No && self.disconnect == Sent::Yes && !self.owes_last_word());
         self.lost || (self.is_closed() && (!self.peer.reads() || (has_said_all && self.budget.is_done())))
     }
 

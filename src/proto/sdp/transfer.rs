@@ -32,7 +32,8 @@ impl Loan {
 
     /// A RdmaRdCompl with its count, or a SendSm. One that was sent before the advert was seen is about another.
     pub fn handle_reply(&mut self, header: &Header, read: Option<usize>) -> Result<(), Violation> {
-        if self.is_over || self.sequence.is_none_or(|sequence| is_after(sequence, header.acknowledged.get())) {
+        if self.is_over || self.sequence.is_none_or(|sequence| is_after(sequence, header.acknowledged.get()))
+        {
             return Ok(());
         }
         let count = read.unwrap_or(0);
@@ -65,15 +66,25 @@ impl<B: Block> Fetch<B> {
     }
 
     pub fn open(&mut self, rest: Region, is_declined: bool) {
-        (self.rest, self.unreported, self.is_declined) = (Some(rest), (rest.len == 0).then_some(0), is_declined);
+        (self.rest, self.unreported, self.is_declined) =
+            (Some(rest), (rest.len == 0).then_some(0), is_declined);
     }
 
     /// The two ends of the next read. What there is no room for now is declined, so the sender never waits for
     /// the program.
-    pub fn poll_read(&mut self, memory: &mut impl Memory<Block = B>, unread: &mut Unread<B>, has_room: impl Fn(usize) -> bool) -> Option<[Region; 2]> {
+    pub fn poll_read(
+        &mut self,
+        memory: &mut impl Memory<Block = B>,
+        unread: &mut Unread<B>,
+        has_room: impl Fn(usize) -> bool,
+    ) -> Option<[Region; 2]> {
         let rest = self.rest.filter(|rest| rest.len > 0 && self.reading.is_none() && !self.is_declined)?;
         let len = MAX_LOAN.min(rest.len as usize);
-        let allocate = || (self.blocks < MAX_BLOCKS).then(|| memory.allocate_extra(MAX_LOAN, Access::Local))?.inspect(|_| self.blocks += 1);
+        let allocate = || {
+            (self.blocks < MAX_BLOCKS)
+                .then(|| memory.allocate_extra(MAX_LOAN, Access::Local))?
+                .inspect(|_| self.blocks += 1)
+        };
         let block = has_room(unread.len + len).then(|| unread.spare.pop().or_else(allocate)).flatten();
         self.is_declined = block.is_none();
         Some([self.reading.insert((block?, len)).0.local().slice(0, len), rest.slice(0, len)])

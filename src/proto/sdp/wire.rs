@@ -122,9 +122,15 @@ impl Hello {
 
     /// A Hello without addresses ends before them, though its length field counts the whole.
     pub fn to_bytes(self) -> Vec<u8> {
-        let (kind, len) = if self.caller.is_some() { (id::HELLO, HELLO_LEN) } else { (id::HELLO_ACK, HELLO_ACK_LEN) };
+        let (kind, len) =
+            if self.caller.is_some() { (id::HELLO, HELLO_LEN) } else { (id::HELLO_ACK, HELLO_ACK_LEN) };
         let raw = RawHello {
-            header: Header { id: kind, buffers: self.credits.into(), len: (len as u32).into(), ..Header::default() },
+            header: Header {
+                id: kind,
+                buffers: self.credits.into(),
+                len: (len as u32).into(),
+                ..Header::default()
+            },
             version: VERSION,
             ip_version: self.caller.map_or(0, |caller| if caller.is_v6 { 0x60 } else { 0x40 }),
             reserved: 0,
@@ -141,7 +147,10 @@ impl Hello {
                 IpAddr::V6(ip) => ip.octets(),
             });
         }
-        bytes.resize(if self.caller.is_some_and(|caller| caller.addresses.is_none()) { SHORT_HELLO_LEN } else { len }, 0);
+        bytes.resize(
+            if self.caller.is_some_and(|caller| caller.addresses.is_none()) { SHORT_HELLO_LEN } else { len },
+            0,
+        );
         bytes
     }
 }

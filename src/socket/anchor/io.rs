@@ -74,7 +74,10 @@ impl Call {
     /// Calls `attempt` with the count so far, until it has all that it
     /// wants. It returns the new count, and whether that is enough.
     #[inline]
-    fn run(mut self, mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>) -> Outcome<usize> {
+    fn run(
+        mut self,
+        mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
+    ) -> Outcome<usize> {
         let outcome = wait::block(None, |turn| {
             let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
             let is_first = !self.has_begun;

@@ -23,9 +23,9 @@ pub use control::{
     with_new_flags,
 };
 
-use super::table::{self, Entry, File};
 use super::lifecycle;
 use super::plan::Plan;
+use super::table::{self, Entry, File};
 use crate::config::{Transport, settings};
 use crate::proto::lane::greeting::Ends;
 use crate::runtime::guard;
@@ -97,7 +97,9 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
     }
     guard::visit(|| {
         let is_tcp = || kernel::get_int(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
-        if IS_BARRED.load(Relaxed) || listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
+        if IS_BARRED.load(Relaxed)
+            || listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp())
+        {
             table::remove_closed(fd);
         } else if !process::is_borrowed() {
             new_entry(fd, listener.is_none(), transport).map(|entry| table::insert(fd, entry));
@@ -118,7 +120,10 @@ pub(super) fn new_entry(fd: RawFd, is_client: bool, transport: Option<Transport>
         busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
         lane: OnceLock::new(),
         blocking: io::Blocking::default(),
-        control: Lock::new(Control { bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)), ..Control::default() }),
+        control: Lock::new(Control {
+            bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)),
+            ..Control::default()
+        }),
     })))
 }
 
@@ -225,7 +230,8 @@ impl Anchor {
         }
         let (holder, source) = (Arc::downgrade(self) as Weak<dyn Holder>, self.file.source.clone());
         let ends = ends_of(fd, self.is_client)?;
-        let lane = Lane::new(fd, ends, Path::choose(&ends, self.transport)?, self.traffic.clone(), source, holder);
+        let lane =
+            Lane::new(fd, ends, Path::choose(&ends, self.transport)?, self.traffic.clone(), source, holder);
         Ok(Some(self.lane.get_or_init(|| lane).clone()))
     }
 

@@ -39,9 +39,18 @@ impl Anchor {
 
     /// Puts it on the board.
     pub(super) fn show(&self, path: Result<Transport, Reason>) {
-        let (Some(Ends { local, peer, .. }), link) = (self.ends(), self.lane().and_then(|lane| lane.description())) else { return };
+        let (Some(Ends { local, peer, .. }), link) =
+            (self.ends(), self.lane().and_then(|lane| lane.description()))
+        else {
+            return;
+        };
         let device = link.as_ref().map_or("", |link| device_text(&link.device));
-        self.file.fds.lock().first().into_iter().for_each(|fd| self.traffic.card.show(*fd, &Facts { local, peer, device, path }));
+        self.file
+            .fds
+            .lock()
+            .first()
+            .into_iter()
+            .for_each(|fd| self.traffic.card.show(*fd, &Facts { local, peer, device, path }));
     }
 
     /// Adds its bytes to the summary, once.
@@ -50,11 +59,22 @@ impl Anchor {
             return;
         }
         // Once a socket is the kernel's for good, no hook counts.
-        let from_kernel = self.file.fds.lock().first().filter(|_| !crate::sys::process::is_confined()).and_then(|fd| tcp::Info::of(*fd).ok());
-        let on_tcp = from_kernel.map_or(0, |info| info.moved()).max(self.traffic.moved(Way::In) + self.traffic.moved(Way::Out));
+        let from_kernel = self
+            .file
+            .fds
+            .lock()
+            .first()
+            .filter(|_| !crate::sys::process::is_confined())
+            .and_then(|fd| tcp::Info::of(*fd).ok());
+        let on_tcp = from_kernel
+            .map_or(0, |info| info.moved())
+            .max(self.traffic.moved(Way::In) + self.traffic.moved(Way::Out));
         let reason = control.bar.unwrap_or(reason);
-        let early = if control.has_had_lane && reason == Reason::Closed { on_tcp } else { control.early_bytes };
-        self.lane().into_iter().for_each(|lane| tally::add(Ok(lane.path.transport()), self.traffic.card.fast().iter().sum()));
+        let early =
+            if control.has_had_lane && reason == Reason::Closed { on_tcp } else { control.early_bytes };
+        self.lane()
+            .into_iter()
+            .for_each(|lane| tally::add(Ok(lane.path.transport()), self.traffic.card.fast().iter().sum()));
         tally::add(Err(Reason::NotBusy), early);
         tally::add(Err(reason), on_tcp.saturating_sub(early));
     }

@@ -183,7 +183,11 @@ impl Epoll {
             EPOLL_CTL_ADD if !state.is_parked => return Err(Errno::EXIST.into()),
             EPOLL_CTL_MOD | EPOLL_CTL_DEL if state.is_parked => return Err(Errno::NOENT.into()),
             EPOLL_CTL_MOD if (events | state.events) & EXCLUSIVE != 0 => return Err(Errno::INVAL.into()),
-            EPOLL_CTL_DEL if matches!(target, Entry::Anchor(_)) && target.backing() == Backing::Both && state.token.is_some() => {
+            EPOLL_CTL_DEL
+                if matches!(target, Entry::Anchor(_))
+                    && target.backing() == Backing::Both
+                    && state.token.is_some() =>
+            {
                 state.is_parked = true;
                 item.armed.store(0, SeqCst);
             }

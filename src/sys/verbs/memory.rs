@@ -160,7 +160,8 @@ unsafe impl Send for Lent {}
 
 impl Lent {
     pub fn new(domain: &Arc<Domain>, memory: UserMemory) -> Result<Self> {
-        let (register, start) = (domain.context.library.ibv_reg_mr, std::ptr::with_exposed_provenance_mut(memory.address));
+        let (register, start) =
+            (domain.context.library.ibv_reg_mr, std::ptr::with_exposed_provenance_mut(memory.address));
         // SAFETY: the kernel checks the range, and `UserMemory` vouches for the rights.
         let (raw, region) = unsafe {
             let raw = check_pointer(register(domain.raw.as_ptr(), start, memory.len, memory.rights as i32))?;

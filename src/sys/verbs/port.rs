@@ -43,7 +43,11 @@ pub struct Port {
 impl Port {
     /// The index of a GID, for RoCE v2 if there is a choice.
     pub fn gid_index(&self, gid: &[u8; 16]) -> Option<u32> {
-        self.gids.iter().filter(|entry| entry.gid == *gid).min_by_key(|entry| !entry.is_roce_v2).map(|entry| entry.index)
+        self.gids
+            .iter()
+            .filter(|entry| entry.gid == *gid)
+            .min_by_key(|entry| !entry.is_roce_v2)
+            .map(|entry| entry.index)
     }
 }
 
@@ -57,7 +61,8 @@ impl Context {
             check_code(unsafe { (self.library.ibv_query_port)(self.raw.as_ptr(), number, &mut facts) })?;
             table_len += facts.gid_tbl_len.max(0) as usize;
             let is_ethernet = u32::from(facts.link_layer) == LINK_LAYER_ETHERNET;
-            let pkeys = (0..if is_ethernet { 1 } else { facts.pkey_tbl_len }).filter_map(|index| self.pkey(number, index));
+            let pkeys = (0..if is_ethernet { 1 } else { facts.pkey_tbl_len })
+                .filter_map(|index| self.pkey(number, index));
             ports.push(Port {
                 number,
                 is_active: facts.state == IBV_PORT_ACTIVE,
@@ -71,13 +76,17 @@ impl Context {
         let query = self.library._ibv_query_gid_table.ok_or(Errno::NOSYS)?;
         let mut table = vec![ibv_gid_entry::default(); table_len.max(1)];
         // SAFETY: the context is open, and the table has this many entries of this size.
-        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), table.len(), 0, size_of::<ibv_gid_entry>()) };
+        let count = unsafe {
+            query(self.raw.as_ptr(), table.as_mut_ptr(), table.len(), 0, size_of::<ibv_gid_entry>())
+        };
         table.truncate(usize::try_from(count).map_err(|_| Errno::IO)?);
         for entry in table {
             // SAFETY: both members of a GID are 16 plain bytes.
             let (gid, is_roce_v2) = (unsafe { entry.gid.raw }, entry.gid_type == IBV_GID_TYPE_ROCE_V2);
             let port = ports.iter_mut().find(|port| u32::from(port.number) == entry.port_num);
-            port.into_iter().for_each(|port| port.gids.push(GidEntry { index: entry.gid_index, gid, is_roce_v2, link: entry.ndev_ifindex }));
+            port.into_iter().for_each(|port| {
+                port.gids.push(GidEntry { index: entry.gid_index, gid, is_roce_v2, link: entry.ndev_ifindex })
+            });
         }
         Ok(ports)
     }

@@ -57,15 +57,31 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub fn new(domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        completions: &Arc<CompletionQueue>,
+        id: u64,
+        size: Capacity,
+    ) -> Result<Self> {
         Self::of_type(IBV_QPT_RC, domain, completions, id, size)
     }
 
-    pub fn for_datagrams(domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
+    pub fn for_datagrams(
+        domain: &Arc<Domain>,
+        completions: &Arc<CompletionQueue>,
+        id: u64,
+        size: Capacity,
+    ) -> Result<Self> {
         Self::of_type(IBV_QPT_UD, domain, completions, id, size)
     }
 
-    fn of_type(qp_type: ibv_qp_type, domain: &Arc<Domain>, completions: &Arc<CompletionQueue>, id: u64, size: Capacity) -> Result<Self> {
+    fn of_type(
+        qp_type: ibv_qp_type,
+        domain: &Arc<Domain>,
+        completions: &Arc<CompletionQueue>,
+        id: u64,
+        size: Capacity,
+    ) -> Result<Self> {
         let mut attributes = ibv_qp_init_attr {
             send_cq: completions.raw.as_ptr(),
             recv_cq: completions.raw.as_ptr(),
@@ -99,9 +115,18 @@ impl QueuePair {
     pub fn post_datagram(&self, source: Span, to: &AddressHandle, queue_pair: u32) -> Result<()> {
         /// The key of the connection manager's UDP port space.
         const QUEUE_KEY: u32 = 0x0123_4567;
-        let (mut entry, post) = (scatter(source), self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?);
-        let mut work = ibv_send_wr { wr_id: self.id, opcode: IBV_WR_SEND, send_flags: IBV_SEND_SIGNALED, num_sge: 1, sg_list: &mut entry, ..Default::default() };
-        (work.wr.ud.ah, work.wr.ud.remote_qpn, work.wr.ud.remote_qkey) = (to.raw.as_ptr(), queue_pair, QUEUE_KEY);
+        let (mut entry, post) =
+            (scatter(source), self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?);
+        let mut work = ibv_send_wr {
+            wr_id: self.id,
+            opcode: IBV_WR_SEND,
+            send_flags: IBV_SEND_SIGNALED,
+            num_sge: 1,
+            sg_list: &mut entry,
+            ..Default::default()
+        };
+        (work.wr.ud.ah, work.wr.ud.remote_qpn, work.wr.ud.remote_qkey) =
+            (to.raw.as_ptr(), queue_pair, QUEUE_KEY);
         // SAFETY: the request lives for the call, and the device checks the source against its key.
         check_code(unsafe { post(self.raw.as_ptr(), &mut work, &mut null_mut()) })
     }

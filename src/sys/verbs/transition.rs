@@ -4,9 +4,9 @@ use std::ffi::c_void;
 
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::super::Result;
 use super::super::bindings::*;
 use super::super::library::library;
-use super::super::Result;
 use super::check_code;
 
 /// The arguments of one `ibv_modify_qp`.

@@ -46,18 +46,14 @@ impl Lane {
     #[inline]
     pub fn send_at_once(&self, data: &[&[u8]]) -> usize {
         let is_steady = |driver: &Driver| driver.life.sink() == Sink::Lane && !driver.has_news();
-        self.with(|driver| if is_steady(driver) && !driver.wants_to_grant() { driver.write(data, 0) } else { 0 })
+        self.with(
+            |driver| if is_steady(driver) && !driver.wants_to_grant() { driver.write(data, 0) } else { 0 },
+        )
     }
 
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
-    pub fn receive(
-        &self,
-        into: &mut [&mut [u8]],
-        skip: usize,
-        flags: i32,
-        effort: Effort,
-    ) -> Result<usize> {
+    pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
         self.with(|driver| driver.receive(into, skip, flags, effort.asks_kernel))
     }
 

@@ -157,10 +157,7 @@ impl Driver {
         });
         let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
         let [stall, neglect] = [self.stall, self.neglect].map(|stall| stall.map(|stall| stall.until));
-        [hurry, join, resend, self.landing, stall, neglect, down]
-            .into_iter()
-            .flatten()
-            .min()
+        [hurry, join, resend, self.landing, stall, neglect, down].into_iter().flatten().min()
     }
 
     pub fn meet(&mut self, start: impl FnOnce() -> std::result::Result<Box<dyn Meeting>, Reason>) {

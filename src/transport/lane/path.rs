@@ -22,7 +22,8 @@ pub enum Path {
 /// Reads the key, if it may be needed, before the program can drop its privileges or change its root.
 pub fn prepare() {
     static ONCE: Once = Once::new();
-    let may_need_key = || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
+    let may_need_key =
+        || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
     ONCE.call_once(|| _ = (may_need_key() && rdma::is_available()).then(site_key));
 }
 

@@ -12,7 +12,9 @@ use crate::config::Sizes;
 use crate::proto::datagram::BUFFER;
 use crate::proto::queue::{Access, Block, Memory};
 use crate::proto::route::Path;
-use crate::sys::verbs::{AddressHandle, Capacity, Completion, Destination, GlobalRoute, Outcome, QueuePair, Transition};
+use crate::sys::verbs::{
+    AddressHandle, Capacity, Completion, Destination, GlobalRoute, Outcome, QueuePair, Transition,
+};
 use crate::sys::{Errno, Lock, Result};
 
 /// Every receive buffer begins with room for a global route header.
@@ -61,21 +63,40 @@ impl UdPort {
         local.set_port(0);
         id.bind(local)?;
         let (device, first_step) = (engine.device(&id.device_name()?)?, id.transition(QpState::Init)?);
-        let [sends, receives] = [sizes.send_queue, sizes.receive_queue].map(|depth| u32::from(depth.clamp(16, MAX_DEPTH)));
+        let [sends, receives] =
+            [sizes.send_queue, sizes.receive_queue].map(|depth| u32::from(depth.clamp(16, MAX_DEPTH)));
         let mut lease = device.pool.lease()?;
         let mut allocate = |len| lease.allocate(len, Access::Local).ok_or(Errno::NOBUFS);
         let buffers = (allocate(receives as usize * SLOT)?, allocate(sends as usize * BUFFER)?);
         manager.wake()?;
         let (seat, completions) = device.reserve(sends + receives)?;
         let create = || {
-            let queue_pair = QueuePair::for_datagrams(&lease.domain, &completions, key, Capacity { sends, receives, inline: 0 })?;
-            [first_step].into_iter().chain(Transition::for_datagrams()).try_for_each(|step| queue_pair.modify(step))?;
+            let queue_pair = QueuePair::for_datagrams(
+                &lease.domain,
+                &completions,
+                key,
+                Capacity { sends, receives, inline: 0 },
+            )?;
+            [first_step]
+                .into_iter()
+                .chain(Transition::for_datagrams())
+                .try_for_each(|step| queue_pair.modify(step))?;
             Ok(queue_pair)
         };
         let queue_pair = create().inspect_err(|_: &Errno| device.leave(key, seat))?;
         let (in_flight, has_failed) = Default::default();
-        let mut inner = Inner { queue_pair, lease, receives: buffers.0, received: 0, sends: buffers.1, sent: 0, in_flight, has_failed };
-        let port = Arc::new(Self { key, device, seat, port: first_step.port(), recipient, inner: Lock::default() });
+        let mut inner = Inner {
+            queue_pair,
+            lease,
+            receives: buffers.0,
+            received: 0,
+            sends: buffers.1,
+            sent: 0,
+            in_flight,
+            has_failed,
+        };
+        let port =
+            Arc::new(Self { key, device, seat, port: first_step.port(), recipient, inner: Lock::default() });
         port.device.join(key, port.clone());
         let mut place = port.inner.lock();
         inner.post_receives(0..receives as usize);
@@ -88,7 +109,11 @@ impl UdPort {
 
     /// 0 once it can take nothing more.
     pub fn number(&self) -> u32 {
-        self.inner.lock().as_ref().filter(|inner| !inner.has_failed).map_or(0, |inner| inner.queue_pair.number())
+        self.inner
+            .lock()
+            .as_ref()
+            .filter(|inner| !inner.has_failed)
+            .map_or(0, |inner| inner.queue_pair.number())
     }
 
     pub fn target(&self, path: &Path) -> Result<Target> {
@@ -96,7 +121,10 @@ impl UdPort {
         let port = ports.iter().find(|port| port.number == self.port).ok_or(Errno::NODEV)?;
         let global = GlobalRoute {
             gid: path.dgid,
-            source_index: port.gid_index(&path.sgid).and_then(|index| index.try_into().ok()).ok_or(Errno::ADDRNOTAVAIL)?,
+            source_index: port
+                .gid_index(&path.sgid)
+                .and_then(|index| index.try_into().ok())
+                .ok_or(Errno::ADDRNOTAVAIL)?,
             flow_label: path.flow_label(),
             hop_limit: path.hop_limit(),
             traffic_class: path.traffic_class,
@@ -109,12 +137,17 @@ impl UdPort {
             global: (port.is_ethernet || global.hop_limit > 1).then_some(global),
         };
         let domain = self.inner.lock().as_ref().ok_or(Errno::NODEV)?.lease.domain.clone();
-        Ok(Target { handle: Arc::new(AddressHandle::new(&domain, &to)?), mtu: path.mtu_bytes().unwrap_or(256) as usize })
+        Ok(Target {
+            handle: Arc::new(AddressHandle::new(&domain, &to)?),
+            mtu: path.mtu_bytes().unwrap_or(256) as usize,
+        })
     }
 
     /// False if the device cannot take the message now. It must fit a buffer.
     pub fn send(&self, target: &Target, queue_pair: u32, header: &[u8], payload: &[&[u8]]) -> bool {
-        let attempt = || self.inner.lock().as_mut().is_some_and(|inner| inner.send(target, queue_pair, header, payload));
+        let attempt = || {
+            self.inner.lock().as_mut().is_some_and(|inner| inner.send(target, queue_pair, header, payload))
+        };
         attempt() || {
             self.device.drain();
             attempt()
@@ -136,7 +169,10 @@ impl UdPort {
 impl Inner {
     fn post_receives(&mut self, turns: std::ops::Range<usize>) {
         let (whole, slots) = (self.receives.local(), self.receives.size() / SLOT);
-        self.has_failed |= self.queue_pair.post_receives(turns.map(|turn| whole.slice(turn % slots * SLOT, SLOT).into())).is_err();
+        self.has_failed |= self
+            .queue_pair
+            .post_receives(turns.map(|turn| whole.slice(turn % slots * SLOT, SLOT).into()))
+            .is_err();
     }
 
     fn send(&mut self, target: &Target, queue_pair: u32, header: &[u8], payload: &[&[u8]]) -> bool {
@@ -151,7 +187,10 @@ impl Inner {
         }
         self.sent += 1;
         self.in_flight.push_back(target.handle.clone());
-        self.has_failed = self.queue_pair.post_datagram(self.sends.local().slice(start, len).into(), &target.handle, queue_pair).is_err();
+        self.has_failed = self
+            .queue_pair
+            .post_datagram(self.sends.local().slice(start, len).into(), &target.handle, queue_pair)
+            .is_err();
         !self.has_failed
     }
 }
@@ -165,7 +204,9 @@ impl Member for UdPort {
                 Outcome::Sent => _ = inner.in_flight.pop_front(),
                 Outcome::Received { len, .. } => {
                     let message = &mut message[..(len as usize).saturating_sub(ROUTE_HEADER).min(BUFFER)];
-                    inner.receives.read(inner.received % (inner.receives.size() / SLOT) * SLOT + ROUTE_HEADER, message);
+                    inner
+                        .receives
+                        .read(inner.received % (inner.receives.size() / SLOT) * SLOT + ROUTE_HEADER, message);
                     inner.received += 1;
                     recipient.iter().for_each(|recipient| recipient.deliver(message));
                 }

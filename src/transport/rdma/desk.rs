@@ -105,7 +105,8 @@ impl Manager {
             return;
         };
         let is_allowed = request.offer.endpoints.may_reach(desk.listener.local.address);
-        let hello = Hello::of_request(desk.listener.local.protocol, request.offer.data(), &request.offer.endpoints);
+        let hello =
+            Hello::of_request(desk.listener.local.protocol, request.offer.data(), &request.offer.endpoints);
         if is_allowed && desk.waiting.len() < MAX_WAITING && hello.is_ok() {
             desk.waiting.push_back(Waiting { key, request, since: Instant::now() });
             self.run_desk(desk_key);
@@ -166,7 +167,9 @@ impl Manager {
     ) -> Result<Arc<Connection>> {
         let connection = prepare(key, &request.offer, tuning)?;
         let (queue_pair, hello) = &connection.greeting;
-        let id = request.accept(*queue_pair, &tuning.protocol.parameters(), hello).inspect_err(|_| connection.retire())?;
+        let id = request
+            .accept(*queue_pair, &tuning.protocol.parameters(), hello)
+            .inspect_err(|_| connection.retire())?;
         self.open.insert(key, Open { connection: connection.clone(), control: Control::Own(id), desk });
         Ok(connection)
     }

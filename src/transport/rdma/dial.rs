@@ -97,7 +97,9 @@ impl Dialing {
             Progress::Replied(data) => {
                 let hello = Hello::of_reply(self.tuning.protocol, &data)?;
                 let connection = self.connection.as_ref().ok_or(Errno::PROTO)?;
-                connection.meet(hello, &self.connector.last_steps()?).and_then(|()| self.connector.establish())?;
+                connection
+                    .meet(hello, &self.connector.last_steps()?)
+                    .and_then(|()| self.connector.establish())?;
                 connection.establish();
                 Ok(Some(connection.clone()))
             }

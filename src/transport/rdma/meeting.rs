@@ -133,7 +133,11 @@ impl Attempt {
             Progress::Routed(endpoints) => {
                 let connection = connect(id, &endpoints, connector.first_step()?)?;
                 let (queue_pair, data) = self.greet(connection);
-                self.connector.as_mut().ok_or(Errno::PROTO)?.request(queue_pair, &Parameters { retry_count: RETRIES, ..Parameters::NO_READS }, &data)?;
+                self.connector.as_mut().ok_or(Errno::PROTO)?.request(
+                    queue_pair,
+                    &Parameters { retry_count: RETRIES, ..Parameters::NO_READS },
+                    &data,
+                )?;
                 Ok(false)
             }
             Progress::Replied(data) => {
@@ -205,8 +209,12 @@ impl Manager {
 
     fn dial_door(&mut self, meeting: Key, ends: Ends) -> Result<()> {
         let (key, mut attempt) = (new_key(), Attempt::new(meeting, ends, Party::default())?);
-        attempt.connector =
-            Some(Connector::from_address(self.new_id(key, PortSpace::Ib)?, ends.local, ends.peer, resolve::preferred(ends.local, ends.peer))?);
+        attempt.connector = Some(Connector::from_address(
+            self.new_id(key, PortSpace::Ib)?,
+            ends.local,
+            ends.peer,
+            resolve::preferred(ends.local, ends.peer),
+        )?);
         self.add_attempt(key, attempt);
         Ok(())
     }
@@ -229,7 +237,10 @@ impl Manager {
     pub(super) fn take_dial(&mut self, door: SocketAddr, event: Event) {
         let key = new_key();
         let Ok(request) = Request::new(event, key) else { return };
-        let (Some((hello, greeting, _)), queue_pair) = (parse(request.offer.data()), request.queue_pair) else { return };
+        let (Some((hello, greeting, _)), queue_pair) = (parse(request.offer.data()), request.queue_pair)
+        else {
+            return;
+        };
         let server = (request.offer.endpoints.peer().ip(), greeting.server_port.get());
         let is_meant = |ends: &Ends| {
             ends.is_client && ends.local == door && (ends.peer.ip(), ends.peer.port()) == server

@@ -208,7 +208,8 @@ impl Manager {
     }
 
     fn hear_worker(&mut self, link: Key, note: Note) {
-        let (request, hello) = (self.claim(note.ticket), &note.hello[..HELLO_ACK_LEN.min(note.hello_len.into())]);
+        let (request, hello) =
+            (self.claim(note.ticket), &note.hello[..HELLO_ACK_LEN.min(note.hello_len.into())]);
         let granted = if note.is_sdp == 0 { Protocol::Rsocket } else { Protocol::Sdp }.parameters();
         if note.kind != Note::ACCEPT {
             self.loans.remove(&note.ticket);
@@ -313,18 +314,14 @@ impl Manager {
         }
     }
 
-    fn borrow(
-        &mut self,
-        link_key: Key,
-        ticket: &Ticket,
-        tuning: Tuning,
-    ) -> Option<Arc<Connection>> {
+    fn borrow(&mut self, link_key: Key, ticket: &Ticket, tuning: Tuning) -> Option<Arc<Connection>> {
         let (link, key) = (self.links.get_mut(&link_key)?, new_key());
         let refuse = |_: &Errno| link.send(Note::new(Note::END, ticket.key));
         let connection = desk::prepare(key, &ticket.offer, tuning).inspect_err(refuse).ok()?;
         let (queue_pair, hello) = &connection.greeting;
         let (is_sdp, hello_len) = ((tuning.protocol == Protocol::Sdp).into(), hello.len() as u16);
-        let mut note = Note { queue_pair: *queue_pair, is_sdp, hello_len, ..Note::new(Note::ACCEPT, ticket.key) };
+        let mut note =
+            Note { queue_pair: *queue_pair, is_sdp, hello_len, ..Note::new(Note::ACCEPT, ticket.key) };
         note.hello[..hello.len()].copy_from_slice(hello);
         link.send(note);
         link.borrowed.insert(ticket.key, key);

@@ -18,7 +18,12 @@ pub struct RouteQuery {
 impl RouteQuery {
     pub fn start(local: SocketAddr, peer: SocketAddr) -> Result<Self> {
         let channel = Channel::new()?;
-        let connector = Connector::from_address(Id::new(&channel, 0, PortSpace::Ib)?, local, peer, resolve::preferred(local, peer))?;
+        let connector = Connector::from_address(
+            Id::new(&channel, 0, PortSpace::Ib)?,
+            local,
+            peer,
+            resolve::preferred(local, peer),
+        )?;
         Ok(Self { connector, channel })
     }
 

@@ -26,7 +26,12 @@ impl Protocol {
 
     /// SDP's credits are exact, so a missing receive is an error there, and it reads.
     pub(super) fn parameters(self) -> Parameters {
-        let reads = Parameters { responder_resources: 4, initiator_depth: 4, rnr_retry_count: 0, ..Parameters::NO_READS };
+        let reads = Parameters {
+            responder_resources: 4,
+            initiator_depth: 4,
+            rnr_retry_count: 0,
+            ..Parameters::NO_READS
+        };
         if self == Self::Sdp { reads } else { Parameters::NO_READS }
     }
 }
@@ -42,10 +47,17 @@ impl Hello {
     /// The kernel has matched the request's own addresses and port, and an SDP Hello must agree with them.
     pub fn of_request(protocol: Protocol, data: &[u8], endpoints: &Endpoints) -> Result<Self> {
         let (peer, local) = (endpoints.peer(), endpoints.local());
-        let agrees = |caller: Caller| caller.is_v6 == peer.is_ipv6() && caller.addresses.is_none_or(|[_, to]| to == local.ip());
+        let agrees = |caller: Caller| {
+            caller.is_v6 == peer.is_ipv6() && caller.addresses.is_none_or(|[_, to]| to == local.ip())
+        };
         match protocol {
-            Protocol::Rsocket => rsocket::Hello::parse_request(data, Family::of(local) == Family::Ib).ok().map(Self::Rsocket),
-            Protocol::Sdp => sdp::Hello::parse(data, true).ok().filter(|hello| hello.caller.is_some_and(agrees)).map(Self::Sdp),
+            Protocol::Rsocket => {
+                rsocket::Hello::parse_request(data, Family::of(local) == Family::Ib).ok().map(Self::Rsocket)
+            }
+            Protocol::Sdp => sdp::Hello::parse(data, true)
+                .ok()
+                .filter(|hello| hello.caller.is_some_and(agrees))
+                .map(Self::Sdp),
         }
         .ok_or(Errno::PROTO)
     }
@@ -67,10 +79,17 @@ pub enum Wire {
 impl Wire {
     /// Brings the sizes in `tuning` within what the device and the protocol allow. Also gives the queue pair's
     /// sizes and our private data.
-    pub fn new(lease: Arc<Lease>, device: &Device, tuning: &mut Tuning, endpoints: &Endpoints, is_client: bool) -> Result<(Self, Capacity, Vec<u8>)> {
+    pub fn new(
+        lease: Arc<Lease>,
+        device: &Device,
+        tuning: &mut Tuning,
+        endpoints: &Endpoints,
+        is_client: bool,
+    ) -> Result<(Self, Capacity, Vec<u8>)> {
         let (context, sizes, local) = (&device.context, &mut tuning.sizes, endpoints.local());
         let room = context.max_completions.saturating_sub(MAX_SEND_DEPTH.into());
-        let largest = context.max_queue.min(room).min(u16::MAX.into()).saturating_sub(rsocket::SPARE_RECEIVES.into());
+        let largest =
+            context.max_queue.min(room).min(u16::MAX.into()).saturating_sub(rsocket::SPARE_RECEIVES.into());
         let clamp = |size: u16| u32::from(size).min(largest).max(MIN_QUEUE) as u16;
         (sizes.send_queue, sizes.receive_queue) = (clamp(sizes.send_queue), clamp(sizes.receive_queue));
         sizes.inline = sizes.inline.max(if context.is_iwarp { 4 } else { 0 });
@@ -78,16 +97,27 @@ impl Wire {
         let (send_depth, receive_buffer) = (sizes.send_queue.min(MAX_SEND_DEPTH), sizes.receive_buffer);
         let send_buffer = 1 << sizes.send_buffer.max(1).ilog2();
         let (wire, receives, greeting) = if tuning.protocol == Protocol::Sdp {
-            let caller = is_client.then_some(Caller { is_v6: local.is_ipv6(), port: local.port(), addresses: None });
+            let caller =
+                is_client.then_some(Caller { is_v6: local.is_ipv6(), port: local.port(), addresses: None });
             // On iWARP the buffer of a read would have to be open to the peer.
-            let config = sdp::Config { send_depth, send_buffer, receive_buffer, may_read: !context.is_iwarp, caller };
+            let config =
+                sdp::Config { send_depth, send_buffer, receive_buffer, may_read: !context.is_iwarp, caller };
             let stream = sdp::Stream::new(lease, config).ok_or(Errno::NOBUFS)?;
             let greeting = stream.hello().to_bytes();
             (Self::Sdp(stream), sdp::MAX_RECEIVES, greeting)
         } else {
             let mode = if context.is_iwarp { rsocket::Mode::Message } else { rsocket::Mode::Immediate };
-            let (endian, credits, iomap_size) = (rsocket::Endian::HOST, sizes.receive_queue, sizes.iomap_size);
-            let config = rsocket::Config { mode, endian, send_depth, credits, send_buffer, receive_buffer, iomap_size };
+            let (endian, credits, iomap_size) =
+                (rsocket::Endian::HOST, sizes.receive_queue, sizes.iomap_size);
+            let config = rsocket::Config {
+                mode,
+                endian,
+                send_depth,
+                credits,
+                send_buffer,
+                receive_buffer,
+                iomap_size,
+            };
             let stream = rsocket::Stream::new(lease, config).ok_or(Errno::NOBUFS)?;
             let greeting = stream.hello().to_request(is_client && Family::of(local) == Family::Ib);
             (Self::Rsocket(stream), (credits + rsocket::SPARE_RECEIVES).into(), greeting)

@@ -6,9 +6,9 @@ use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
 use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
 use crate::sys::shared::{Mapping, Probe};
-use crate::transport::{Description, Take};
 use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
+use crate::transport::{Description, Take};
 
 pub const MAPPING_LEN: usize = ring::HEADER + 2 * WINDOW;
 

@@ -232,7 +232,9 @@ fn with_ib_addresses_the_request_leaves_room_for_the_kernels_header() {
     // InfiniBand pads it, and stock leaves the front uninitialised.
     request.resize(92, 0);
     request[..36].fill(0xAA);
-    assert!(Hello::parse_request(&request, false).is_err() && Hello::parse_request(&request[..20], true).is_err());
+    assert!(
+        Hello::parse_request(&request, false).is_err() && Hello::parse_request(&request[..20], true).is_err()
+    );
     server.stream.handle_hello(Hello::parse_request(&request, true).unwrap());
     client.stream.handle_hello(Hello::parse(&server.stream.hello().to_bytes()).unwrap());
     let mut pair = Pair::join(client, server);

@@ -23,7 +23,9 @@ const CONFIG: Config = Config {
 };
 
 fn new_end(config: Config) -> End {
-    End::new([config.send_depth, config.credits + SPARE_RECEIVES].map(usize::from), |host| Stream::new(host, config))
+    End::new([config.send_depth, config.credits + SPARE_RECEIVES].map(usize::from), |host| {
+        Stream::new(host, config)
+    })
 }
 
 impl Pair {

@@ -22,7 +22,10 @@ fn contents(block: &SimBlock, at: usize) -> [u8; 4] {
 
 #[test]
 fn sizes_round_as_the_wire_has_them() {
-    assert_eq!([0, 128, 129, 255, 256, 700, 65534].map(round_iomap_size), [0, 128, 128, 128, 256, 512, 32512]);
+    assert_eq!(
+        [0, 128, 129, 255, 256, 700, 65534].map(round_iomap_size),
+        [0, 128, 128, 128, 256, 512, 32512]
+    );
 }
 
 #[test]
@@ -31,7 +34,10 @@ fn a_placement_is_there_before_later_data_and_stays_within_its_region() {
     assert_eq!([4999, 5100, u64::MAX].map(|offset| pair.a.stream.find_window(offset)), [None; 3]);
     assert!(!pair.b.stream.publish(2, Window::default()));
     let target = pair.a.stream.find_window(5096).unwrap();
-    assert_eq!((pair.a.stream.write(b"a"), pair.a.stream.place(b"directly", target), pair.a.stream.write(b"b")), (1, 4, 1));
+    assert_eq!(
+        (pair.a.stream.write(b"a"), pair.a.stream.place(b"directly", target), pair.a.stream.write(b"b")),
+        (1, 4, 1)
+    );
     pair.a.transmit(true);
     while pair.b.stream.unread() < 2 {
         assert!(pair.a.deliver(&mut pair.b));

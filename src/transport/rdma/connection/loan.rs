@@ -34,8 +34,10 @@ impl Connection {
             return 0;
         }
         let taken = Lent::new(&self.domain, UserMemory::for_peer_to_read(data)).map_or(0, |lent| {
-            let buffer = Region { addr: lent.memory.address as u64, key: lent.remote_key, len: data.len() as u32 };
-            let is_lent = self.update(|inner| inner.stream.sdp().is_some_and(|stream| stream.lend(buffer, data[0])));
+            let buffer =
+                Region { addr: lent.memory.address as u64, key: lent.remote_key, len: data.len() as u32 };
+            let is_lent =
+                self.update(|inner| inner.stream.sdp().is_some_and(|stream| stream.lend(buffer, data[0])));
             if is_lent { self.await_loan(data) } else { 0 }
         });
         let mut inner = self.inner.lock();

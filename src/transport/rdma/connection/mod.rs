@@ -71,11 +71,19 @@ struct Inner {
 
 impl Connection {
     /// Makes the queue pair, takes it through its first step, and posts the receives.
-    pub fn new(key: Key, endpoints: &Endpoints, is_client: bool, mut tuning: Tuning, source: Arc<Source>, first_step: Transition) -> Result<Arc<Self>> {
+    pub fn new(
+        key: Key,
+        endpoints: &Endpoints,
+        is_client: bool,
+        mut tuning: Tuning,
+        source: Arc<Source>,
+        first_step: Transition,
+    ) -> Result<Arc<Self>> {
         let engine = ENGINE.get();
         let device = engine.device(&endpoints.device)?;
         let lease = device.pool.lease()?;
-        let (stream, capacity, greeting) = Wire::new(lease.clone(), &device, &mut tuning, endpoints, is_client)?;
+        let (stream, capacity, greeting) =
+            Wire::new(lease.clone(), &device, &mut tuning, endpoints, is_client)?;
         let (seat, completions) = device.reserve(capacity.sends + capacity.receives)?;
         let create = |capacity| QueuePair::new(&lease.domain, &completions, key, capacity);
         // No query tells how much a device can inline.
@@ -243,7 +251,13 @@ impl Connection {
     #[inline]
     fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = self.inner.lock();
-        let before = (inner.stream.unread(), inner.stream.peer(), inner.is_spent(), inner.notes(), inner.urgent_count());
+        let before = (
+            inner.stream.unread(),
+            inner.stream.peer(),
+            inner.is_spent(),
+            inner.notes(),
+            inner.urgent_count(),
+        );
         let result = change(&mut inner);
         inner.transmit(true);
         let mut events = if inner.stream.peer() == before.1 { 0 } else { ANY };
@@ -396,12 +410,7 @@ fn to_request(post: Post) -> SendRequest {
         Operation::Send => Opcode::Send,
         Operation::Read => Opcode::Read,
     };
-    SendRequest {
-        opcode,
-        source: post.source.into(),
-        target: post.target.into(),
-        signalled: post.signalled,
-    }
+    SendRequest { opcode, source: post.source.into(), target: post.target.into(), signalled: post.signalled }
 }
 
 impl Transport for Connection {

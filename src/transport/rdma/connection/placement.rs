@@ -23,8 +23,11 @@ pub struct Mapping {
 impl Inner {
     fn registered(&self, data: &[u8]) -> Option<Region> {
         let address = data.as_ptr().expose_provenance();
-        let holds = |memory: UserMemory| address.checked_sub(memory.address).is_some_and(|skip| skip + data.len() <= memory.len);
-        let mapping = self.mappings.iter().find(|mapping| mapping.fence.is_none() && holds(mapping.lent.memory))?;
+        let holds = |memory: UserMemory| {
+            address.checked_sub(memory.address).is_some_and(|skip| skip + data.len() <= memory.len)
+        };
+        let mapping =
+            self.mappings.iter().find(|mapping| mapping.fence.is_none() && holds(mapping.lent.memory))?;
         Some(Region { addr: address as u64, key: mapping.lent.local_key, len: data.len() as u32 })
     }
 }
@@ -36,9 +39,16 @@ impl Placement for Connection {
             let (stream, mut slot) = (inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?, None);
             if memory.is_writable() {
                 let mut is_free = vec![true; stream.iomap_slots()];
-                inner.mappings.iter().filter_map(|mapping| mapping.slot).for_each(|slot| is_free[slot] = false);
+                inner
+                    .mappings
+                    .iter()
+                    .filter_map(|mapping| mapping.slot)
+                    .for_each(|slot| is_free[slot] = false);
                 let len = memory.len.try_into().map_err(|_| Errno::INVAL)?;
-                let window = Window { offset, region: Region { addr: memory.address as u64, key: lent.remote_key, len } };
+                let window = Window {
+                    offset,
+                    region: Region { addr: memory.address as u64, key: lent.remote_key, len },
+                };
                 let free = is_free.iter().position(|is_free| *is_free);
                 slot = Some(free.filter(|slot| stream.publish(*slot, window)).ok_or(Errno::NOMEM)?);
             }
@@ -49,8 +59,12 @@ impl Placement for Connection {
 
     fn unmap(&self, address: usize, len: usize) -> Result<u64> {
         self.update(|inner| {
-            let is_meant = |mapping: &&mut Mapping| mapping.fence.is_none() && (mapping.lent.memory.address, mapping.lent.memory.len) == (address, len);
-            let (mapping, stream) = inner.mappings.iter_mut().find(is_meant).zip(inner.stream.rsocket()).ok_or(Errno::INVAL)?;
+            let is_meant = |mapping: &&mut Mapping| {
+                mapping.fence.is_none()
+                    && (mapping.lent.memory.address, mapping.lent.memory.len) == (address, len)
+            };
+            let (mapping, stream) =
+                inner.mappings.iter_mut().find(is_meant).zip(inner.stream.rsocket()).ok_or(Errno::INVAL)?;
             Ok(*mapping.fence.insert(mapping.slot.map_or(0, |slot| stream.withdraw(slot))))
         })
     }
@@ -65,7 +79,8 @@ impl Placement for Connection {
 
     fn place(&self, data: &[u8], offset: u64) -> Result<Placed> {
         self.update(|inner| {
-            let target = inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?.find_window(offset).ok_or(Errno::INVAL)?;
+            let target =
+                inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?.find_window(offset).ok_or(Errno::INVAL)?;
             let data = &data[..data.len().min(target.len as usize).min(MAX_LOAN)];
             let source = inner.registered(data).filter(|_| data.len() >= LEAST_LOAN);
             let stream = inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?;

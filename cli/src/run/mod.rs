@@ -1,0 +1,78 @@
+//! `rsock run`: becomes the command, with the preload in place.
+
+mod reach;
+mod summary;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use rsock::config::{Key, Settings, Transport};
+
+use crate::config::Flags;
+use crate::preload;
+
+/// Exit statuses as env(1) has them, apart from any that the command could mean.
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    /// When the command ends, print what share of its bytes was accelerated, and why the rest was not
+    #[arg(long)]
+    summary: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// `LD_PRELOAD` with `library` after what is there already, since sanitizers insist on being first.
+fn preload_list(existing: OsString, library: &Path) -> OsString {
+    let (mut list, library) = (existing, library.as_os_str());
+    if !list.as_bytes().split(preload::is_separator).any(|entry| entry == library.as_bytes()) {
+        list.push(if list.is_empty() { "" } else { ":" });
+        list.push(library);
+    }
+    list
+}
+
+/// A home that cannot be written to must not stop the program, which may never need the key.
+pub fn make_key(settings: &Settings) {
+    let may_need_key = settings.may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
+    if let Some(path) = settings.key_file.as_ref().filter(|_| may_need_key)
+        && let Err(error) = Key::create(path, false)
+        && settings.log
+    {
+        eprintln!("rsock: cannot make the key {path:?}: {error}");
+    }
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let (program, rest) = arguments.command.split_first().context("no command")?;
+    // The preload reports a mistake itself, and leaves the program on TCP.
+    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    arguments.flags.settings().into_iter().for_each(|settings| make_key(&settings.for_program(&name)));
+    if let Some(kind) = reach::obstacle(program) {
+        eprintln!(
+            "rsock: {program:?} is {kind}, which a preload cannot reach; its own connections will use TCP"
+        );
+    }
+    let mut command = Command::new(program);
+    command.args(rest).envs(arguments.flags.variables());
+    command.env("LD_PRELOAD", preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &preload::find()?));
+    let error = match arguments.summary.then(|| summary::run(&mut command)).transpose()? {
+        Some(Ok(status)) => return Ok(status),
+        Some(Err(error)) => error,
+        None => command.exec(),
+    };
+    eprintln!("rsock: cannot run {program:?}: {error}");
+    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into())
+}

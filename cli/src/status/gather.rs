@@ -1,0 +1,230 @@
+//! Reads /proc, where the kernel decides whose descriptors the caller may see.
+//!
+//! A process writes a row only for a connection that has proved busy or is native. The rest, and all counts of
+//! bytes on TCP, come from the kernel.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::{self, OpenOptions};
+use std::io::{self, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rsock::config::{BadSetting, Settings, Transport};
+use rsock::observed::board::{self, Row};
+use rsock::observed::{Exposure, Reason, byte_counts, has_rdma, text_of};
+use zerocopy::FromBytes;
+
+use super::Connection;
+
+/// The TCP sockets of one network namespace.
+#[derive(Default)]
+struct Namespace {
+    ends: BTreeMap<u64, [SocketAddr; 2]>,
+    listening: BTreeSet<u16>,
+}
+
+/// As /proc/net/tcp has it: words of hex in host order, and a port.
+fn parse_address(text: &str) -> Option<SocketAddr> {
+    let (ip, port) = text.split_once(':')?;
+    let words = (0..ip.len())
+        .step_by(8)
+        .map(|at| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes));
+    let bytes = words.collect::<Option<Vec<_>>>()?.concat();
+    let ip = <[u8; 4]>::try_from(&*bytes)
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from))
+        .ok()?;
+    Some((ip.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
+}
+
+impl Namespace {
+    fn of(process: &Path) -> Self {
+        let (mut all, text) = (
+            Self::default(),
+            ["net/tcp", "net/tcp6"]
+                .map(|name| fs::read_to_string(process.join(name)).unwrap_or_default())
+                .concat(),
+        );
+        for words in text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
+            let [_, local, peer, state, _, _, _, _, _, inode, ..] = words[..] else { continue };
+            match (parse_address(local), parse_address(peer), inode.parse()) {
+                (Some(local), ..) if state == "0A" => _ = all.listening.insert(local.port()),
+                (Some(local), Some(peer), Ok(inode)) => _ = all.ends.insert(inode, [local, peer]),
+                _ => {}
+            }
+        }
+        all
+    }
+}
+
+fn read_board(path: &Path) -> Option<BTreeMap<u64, Row>> {
+    let mut file =
+        OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
+    let mut bytes = vec![0; size_of::<Row>()];
+    file.read_exact(&mut bytes).ok()?;
+    let (used, _) = u64::read_from_prefix(bytes.strip_prefix(&board::FORMAT)?).ok()?;
+    bytes.resize(board::ROWS.min(used as usize) * size_of::<Row>(), 0);
+    file.read_exact(&mut bytes).ok()?;
+    let rows = bytes.chunks(size_of::<Row>()).filter_map(|row| Row::read_from_bytes(row).ok());
+    Some(rows.map(|row| (row.inode, row)).collect())
+}
+
+struct Process {
+    folder: PathBuf,
+    /// Each socket's lowest descriptor, by inode.
+    sockets: BTreeMap<u64, i32>,
+    rows: BTreeMap<u64, Row>,
+    is_preloaded: bool,
+}
+
+impl Process {
+    /// `None` if it does not run rsock.
+    fn open(pid: u32) -> io::Result<Option<Self>> {
+        let folder = PathBuf::from(format!("/proc/{pid}"));
+        let maps = String::from_utf8_lossy(&fs::read(folder.join("maps"))?).into_owned();
+        let (is_preloaded, name) =
+            (maps.contains("/librsock_preload.so"), format!("/memfd:{}", board::NAME.to_string_lossy()));
+        if !is_preloaded && !maps.contains(&name) && !maps.contains("/librsock.so") {
+            return Ok(None);
+        }
+        let (mut sockets, mut rows) = (BTreeMap::new(), BTreeMap::new());
+        for entry in fs::read_dir(folder.join("fd"))?.flatten() {
+            let (target, fd) = (
+                fs::read_link(entry.path()).unwrap_or_default(),
+                entry.file_name().to_string_lossy().parse().unwrap_or(i32::MAX),
+            );
+            let target = target.to_string_lossy();
+            if let Some(inode) =
+                target.strip_prefix("socket:[").and_then(|rest| rest.trim_end_matches(']').parse().ok())
+            {
+                sockets.entry(inode).or_insert(fd);
+            } else if target.starts_with(&name) {
+                rows.extend(read_board(&entry.path()).unwrap_or_default());
+            }
+        }
+        Ok(Some(Self { folder, sockets, rows, is_preloaded }))
+    }
+
+    fn program(&self) -> String {
+        text_of(fs::read(self.folder.join("comm")).unwrap_or_default().trim_ascii_end())
+    }
+
+    /// As the process would read them now.
+    fn settings(&self) -> Result<Settings, BadSetting> {
+        let [environment, words] =
+            ["environ", "cmdline"].map(|name| fs::read(self.folder.join(name)).unwrap_or_default());
+        let variable = |name: &str| {
+            environment
+                .split(|byte| *byte == 0)
+                .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        };
+        let settings = Settings::read_under(&self.folder.join("root"), |name| {
+            variable(name).map(|value| OsStr::from_bytes(value).into())
+        })?;
+        Ok(settings.for_program(text_of(&words).rsplit('/').next().unwrap_or("")))
+    }
+}
+
+/// Why a socket for which its process has written no row is on TCP.
+fn silent_reason(
+    settings: &Result<Settings, BadSetting>,
+    [local, peer]: [SocketAddr; 2],
+    is_server: bool,
+    fd: i32,
+    bytes: u64,
+) -> Reason {
+    let Ok(settings) = settings else { return Reason::BadSettings };
+    match settings.transport_for(peer.ip(), if is_server { local.port() } else { peer.port() }) {
+        Transport::Tcp => Reason::Settings,
+        transport if transport.is_native() && !has_rdma() => Reason::NoDevice,
+        transport if transport.is_native() && is_server => Reason::ClientUsedTcp,
+        _ if fd <= 2 => Reason::Exposed(Exposure::Stdio),
+        // Allowing for what the kernel holds unread.
+        transport if transport.is_native() || bytes > (settings.upgrade_after << 13) + (8 << 20) => {
+            Reason::Unseen
+        }
+        _ => Reason::NotBusy,
+    }
+}
+
+fn from_row(row: &Row) -> Connection {
+    let optional = |field: &[u8]| Some(text_of(field)).filter(|text| !text.is_empty());
+    Connection {
+        local: text_of(&row.local),
+        peer: text_of(&row.peer),
+        path: text_of(&row.path),
+        device: optional(&row.device),
+        fast_received: row.received,
+        fast_sent: row.sent,
+        reason_code: optional(&row.reason_code),
+        reason: optional(&row.reason),
+        ..Connection::default()
+    }
+}
+
+pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
+    let mut processes = Vec::new();
+    if let Some(pid) = only {
+        ensure!(Path::new(&format!("/proc/{pid}")).exists(), "there is no process {pid}");
+        let process = Process::open(pid).with_context(|| format!("cannot look into process {pid}"))?;
+        processes.push((pid, process.with_context(|| format!("process {pid} does not run under rsock"))?));
+    } else {
+        let pids = fs::read_dir("/proc")
+            .context("cannot list /proc")?
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        processes.extend(pids.filter_map(|pid| Some((pid, Process::open(pid).ok()??))));
+    }
+    // A socket that several processes hold is shown once, with the one that has a row for it.
+    let mut seen: BTreeSet<u64> =
+        processes.iter().flat_map(|(_, process)| process.rows.keys().copied()).collect();
+    let (counts, mut namespaces, mut all) = (byte_counts().unwrap_or_default(), BTreeMap::new(), Vec::new());
+    for (pid, process) in processes {
+        let namespace = namespaces
+            .entry(fs::read_link(process.folder.join("ns/net")).ok())
+            .or_insert_with(|| Namespace::of(&process.folder));
+        let (program, settings) = (process.program(), std::cell::LazyCell::new(|| process.settings()));
+        for (&inode, &fd) in &process.sockets {
+            let mut on_tcp = counts.get(&inode).copied();
+            let connection = match (process.rows.get(&inode), namespace.ends.get(&inode)) {
+                (Some(row), ends) => {
+                    on_tcp = on_tcp.or(ends.is_none().then_some([0; 2]));
+                    from_row(row)
+                }
+                (None, Some(&ends @ [local, peer])) if process.is_preloaded && seen.insert(inode) => {
+                    let reason = silent_reason(
+                        &settings,
+                        ends,
+                        namespace.listening.contains(&local.port()),
+                        fd,
+                        on_tcp.iter().flatten().sum(),
+                    );
+                    let (reason_code, reason) = (Some(reason.code().into()), Some(reason.to_string()));
+                    Connection {
+                        local: local.to_string(),
+                        peer: peer.to_string(),
+                        path: Transport::Tcp.to_string(),
+                        reason_code,
+                        reason,
+                        ..Connection::default()
+                    }
+                }
+                _ => continue,
+            };
+            let [tcp_received, tcp_sent] = [0, 1].map(|way| on_tcp.map(|counts| counts[way]));
+            all.push(Connection {
+                pid,
+                program: program.clone(),
+                inode,
+                tcp_received,
+                tcp_sent,
+                ..connection
+            });
+        }
+    }
+    Ok(all)
+}

@@ -1,0 +1,129 @@
+//! `rsock status`: the connections of the processes that run rsock.
+
+mod gather;
+mod prometheus;
+
+use std::collections::HashMap;
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::table;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Show only this process
+    pid: Option<u32>,
+    /// Print again every so many seconds, with rates
+    #[arg(long, short, value_name = "SECONDS", num_args = 0..=1, require_equals = true, default_missing_value = "1", value_parser = parse_interval)]
+    watch: Option<Duration>,
+    /// Print JSON; with --watch, one line each time
+    #[arg(long)]
+    json: bool,
+    /// Print Prometheus's text format
+    #[arg(long, conflicts_with_all = ["json", "watch"])]
+    prometheus: bool,
+}
+
+fn parse_interval(text: &str) -> Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|seconds| (0.05..=86400.0).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a number from 0.05 to 86400")
+}
+
+/// The names are those of the JSON output.
+#[derive(Debug, Default, Serialize)]
+pub struct Connection {
+    pid: u32,
+    program: String,
+    inode: u64,
+    local: String,
+    peer: String,
+    path: String,
+    device: Option<String>,
+    fast_received: u64,
+    fast_sent: u64,
+    /// Unknown in another network namespace.
+    tcp_received: Option<u64>,
+    tcp_sent: Option<u64>,
+    reason_code: Option<String>,
+    reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fast_bytes_per_second: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tcp_bytes_per_second: Option<u64>,
+}
+
+impl Connection {
+    /// On the fast path, and on TCP.
+    fn totals(&self) -> [u64; 2] {
+        [
+            self.fast_received.saturating_add(self.fast_sent),
+            self.tcp_received.unwrap_or(0) + self.tcp_sent.unwrap_or(0),
+        ]
+    }
+}
+
+fn as_table(connections: &[Connection], has_rates: bool) -> String {
+    let rates = |cells: [String; 2]| cells.into_iter().filter(|_| has_rates);
+    let head = ["PID", "PROGRAM", "LOCAL", "PEER", "PATH", "DEVICE", "FAST", "TCP"].map(String::from);
+    let mut rows: Vec<Vec<_>> = vec![
+        head.into_iter()
+            .chain(rates(["FAST/S", "TCP/S"].map(String::from)))
+            .chain(["REASON".into()])
+            .collect(),
+    ];
+    for row in connections {
+        let ([fast, tcp], size) = (row.totals(), |bytes: Option<u64>| bytes.map_or("-".into(), table::size));
+        let names = [
+            &row.pid.to_string(),
+            &row.program,
+            &row.local,
+            &row.peer,
+            &row.path,
+            row.device.as_deref().unwrap_or("-"),
+        ]
+        .map(String::from);
+        let sizes = [Some(fast), row.tcp_sent.map(|_| tcp)]
+            .map(size)
+            .into_iter()
+            .chain(rates([row.fast_bytes_per_second, row.tcp_bytes_per_second].map(size)));
+        rows.push(names.into_iter().chain(sizes).chain(row.reason.clone()).collect());
+    }
+    table::render(&rows)
+}
+
+pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    let mut last: Option<(Instant, HashMap<u64, [u64; 2]>)> = None;
+    loop {
+        let (now, mut connections) = (Instant::now(), gather::connections(arguments.pid)?);
+        for (row, (then, totals)) in connections.iter_mut().zip(last.iter().cycle()) {
+            let rate = |way: usize| {
+                Some(
+                    (row.totals()[way].saturating_sub(totals.get(&row.inode)?[way]) as f64
+                        / (now - *then).as_secs_f64()) as u64,
+                )
+            };
+            (row.fast_bytes_per_second, row.tcp_bytes_per_second) = (rate(0), rate(1));
+        }
+        let json = || serde_json::json!({"version": 1, "connections": connections});
+        let text = match arguments {
+            Arguments { prometheus: true, .. } => prometheus::render(&connections),
+            Arguments { json: true, watch: None, .. } => format!("{:#}\n", json()),
+            Arguments { json: true, .. } => format!("{}\n", json()),
+            Arguments { watch: None, .. } => as_table(&connections, false),
+            _ if std::io::stdout().is_terminal() => format!("\x1b[H\x1b[2J{}", as_table(&connections, true)),
+            _ => as_table(&connections, true) + "\n",
+        };
+        let (true, Some(interval)) = (table::print(&text), arguments.watch) else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        last = Some((now, connections.iter().map(|row| (row.inode, row.totals())).collect()));
+        std::thread::sleep(interval);
+    }
+}

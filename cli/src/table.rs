@@ -1,0 +1,36 @@
+//! Text for people: tables and sizes.
+
+use std::io::Write;
+
+/// A reader that has gone, as `head` does, is no error worth a panic.
+pub fn print(text: &str) -> bool {
+    let mut out = std::io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
+}
+
+/// Columns two spaces apart, with nothing in them that a terminal would act on.
+pub fn render(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{:width$}  ", cell.replace(char::is_control, "?")));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn size(bytes: u64) -> String {
+    match (bytes.max(1).ilog2() / 10).min(5) as usize {
+        0 => format!("{bytes} B"),
+        power => format!(
+            "{:.1} {}iB",
+            bytes as f64 / 1024_f64.powi(power as i32),
+            ["K", "M", "G", "T", "P"][power - 1]
+        ),
+    }
+}

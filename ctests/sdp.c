@@ -1,0 +1,91 @@
+/* Urgent data and large sends, which of the native protocols only SDP has. */
+#include "harness.h"
+
+static volatile sig_atomic_t urgent_signals;
+
+static void count_signal(int number)
+{
+    urgent_signals += number == SIGURG;
+}
+
+CASE(urgent_data_stops_a_read_at_its_mark, NEEDS_URGENT)
+{
+    char got[9];
+    for (int is_inline = 0; is_inline < 2; is_inline++) {
+        pair p = new_pair();
+        signal(SIGURG, count_signal);
+        OK(fcntl(p.server, F_SETOWN, getpid()));
+        set_int(p.server, SOL_SOCKET, SO_OOBINLINE, is_inline);
+        FAILS(recv(p.server, got, 1, MSG_OOB), EINVAL);
+        CHECK(send(p.client, "ab!", 3, MSG_OOB) == 3 && write(p.client, "cd", 2) == 2);
+        while (urgent_signals == is_inline)
+            sleep_ms(5);
+        EQUAL(await(p.server, POLLPRI), POLLIN | POLLOUT | POLLPRI);
+        CHECK(!sockatmark(p.server) && recv(p.server, got, 5, MSG_WAITALL) == 2 && sockatmark(p.server) == 1);
+        if (!is_inline)
+            CHECK(recv(p.server, got, 9, MSG_OOB | MSG_PEEK) == 1 && recv(p.server, got, 9, MSG_OOB) == 1 && got[0] == '!');
+        FAILS(recv(p.server, got, 1, MSG_OOB), EINVAL);
+        EQUAL(recv(p.server, got, 2 + is_inline, MSG_WAITALL), 2 + is_inline);
+        CHECK(!memcmp(got, &"!cd"[!is_inline], 2 + is_inline) && events_now(p.server) == POLLOUT);
+    }
+}
+
+enum { SIZE = 3 << 20 };
+static unsigned char large[SIZE];
+
+static void *expect_large(void *fd)
+{
+    expect_pattern(FD(fd), 0, SIZE);
+    return NULL;
+}
+
+static void send_large(int fd)
+{
+    for (size_t i = 0; i < SIZE; i++)
+        large[i] = i % 251;
+    EQUAL(write(fd, large, SIZE), SIZE);
+    memset(large, 0, SIZE);
+}
+
+/* rxe counts each send that it receives. Copied, half a MiB would take sixteen. */
+CASE(a_large_blocking_send_is_read_by_the_peer, SDP_ONLY)
+{
+    static unsigned char half[512 << 10];
+    pair p = new_pair();
+    sleep_ms(100);
+    long before = number_in("/sys/class/infiniband/rxe0/ports/1/hw_counters/rdma_recvs", "%ld");
+    EQUAL(write(p.client, half, sizeof half), sizeof half);
+    EQUAL(recv(p.server, half, sizeof half, MSG_WAITALL), sizeof half);
+    sleep_ms(30);
+    CHECK(number_in("/sys/class/infiniband/rxe0/ports/1/hw_counters/rdma_recvs", "%ld") - before < 8);
+    pthread_t reader = spawn(expect_large, p.server);
+    send_large(p.client);
+    join(reader);
+}
+
+static pid_t sleeper;
+
+static void *wake_later(void *unused)
+{
+    sleep_ms(2000);
+    OK(kill(sleeper, SIGCONT));
+    return unused;
+}
+
+CASE(a_large_send_to_a_stopped_peer_arrives_whole, 0)
+{
+    int listener = new_listener();
+    if (!(sleeper = fork())) {
+        int fd = dial(listener);
+        hear(fd, "stop");
+        raise(SIGSTOP);
+        expect_pattern(fd, 0, SIZE);
+        exit(0);
+    }
+    int fd = accept(listener, NULL, NULL);
+    say(fd, "stop");
+    EQUAL(waitpid(sleeper, NULL, WUNTRACED), sleeper);
+    spawn(wake_later, 0);
+    send_large(fd);
+    expect_exit(sleeper, 0);
+}
