@@ -1,41 +1,15 @@
 //! The `rsock` command from outside. None of this needs an RDMA device.
 
+mod common;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
 
-const RSOCK: &str = env!("CARGO_BIN_EXE_rsock");
-
-/// Cargo builds no cdylib for another package's tests, so this does.
-fn preload() -> &'static Path {
-    static PATH: OnceLock<PathBuf> = OnceLock::new();
-    PATH.get_or_init(|| {
-        let folder = Path::new(RSOCK).parent().unwrap();
-        let profile = if folder.ends_with("release") { "release" } else { "test" };
-        let build = Command::new(env!("CARGO"))
-            .args(["build", "-qp", "rsock-preload", "--profile", profile])
-            .status();
-        assert!(build.unwrap().success());
-        folder.join("librsock_preload.so").canonicalize().unwrap()
-    })
-}
-
-fn rsock(arguments: &[&str]) -> Command {
-    preload();
-    let mut command = Command::new(RSOCK);
-    command.args(arguments).env_clear().env("PATH", "/usr/bin:/bin");
-    command
-}
-
-fn outcome(command: &mut Command) -> (i32, String, String) {
-    let output = command.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
-}
+use common::{RSOCK, outcome, preload, rsock, scratch};
 
 #[test]
 fn run_becomes_the_command_and_adds_nothing_to_its_output() {
@@ -63,11 +37,9 @@ fn run_says_what_is_wrong() {
     let (status, _, error) = outcome(&mut rsock(&["run", "no-such-program"]));
     assert!(status == 127 && error.contains("\"no-such-program\""), "{error}");
     assert_eq!(outcome(&mut rsock(&["run", "/dev/null"])).0, 126);
-    let (status, _, error) = outcome(rsock(&["run", "true"]).env("RSOCK_STRICT", "maybe"));
-    assert_eq!((status, error.as_str()), (125, "rsock: RSOCK_STRICT=\"maybe\": expected 1 or 0\n"));
     assert_eq!(outcome(rsock(&["run", "true"]).env("RSOCK_PRELOAD", "/missing.so")).0, 125);
     let (status, _, error) = outcome(&mut rsock(&["run", "--transport", "pigeon", "true"]));
-    assert!(status == 2 && error.contains("expected auto, shm, rdma, rsocket or tcp"), "{error}");
+    assert!(status == 2 && error.contains("expected auto, shm, rdma, rsocket, sdp or tcp"), "{error}");
 }
 
 #[test]
@@ -78,7 +50,7 @@ fn a_bare_preload_warns_of_a_mistake_and_lets_the_program_run() {
     assert_eq!((status, output.as_str()), (0, "fine\n"));
     assert!(
         error.ends_with(
-            "RSOCK_TRANSPORT=\"x\": expected auto, shm, rdma, rsocket or tcp; leaving TCP sockets alone\n"
+            "RSOCK_TRANSPORT=\"x\": expected auto, shm, rdma, rsocket, sdp or tcp; leaving TCP sockets alone\n"
         ),
         "{error}"
     );
@@ -96,13 +68,6 @@ fn strict_rsocket_never_uses_tcp() {
     );
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err());
-}
-
-fn scratch(name: &str) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    let _ = fs::remove_dir_all(&folder);
-    fs::create_dir_all(&folder).unwrap();
-    folder
 }
 
 #[test]

@@ -45,8 +45,9 @@ impl Pacer {
         let limit = self.hold_time();
         let Some((posted, returned)) = &mut self.times else { return false };
         let gap = now.saturating_duration_since(std::mem::replace(returned, now));
-        let holds = gap < self.post_cost * self.span && now.saturating_duration_since(*posted) < limit;
-        self.untimed = if holds && gap * UNTIMED < self.post_cost * self.span { UNTIMED - 1 } else { 0 };
+        let left = limit.saturating_sub(now.saturating_duration_since(*posted));
+        let holds = gap < self.post_cost * self.span && !left.is_zero();
+        self.untimed = if gap * UNTIMED < self.post_cost.min(left) * self.span { UNTIMED - 1 } else { 0 };
         self.span = self.untimed + 1;
         holds
     }

@@ -105,7 +105,7 @@ fn two_full_ends_come_to_rest_and_can_still_close() {
 fn bulk_gets_larger_buffers_and_small_writes_do_not() {
     let mut pair = pair_with(CONFIG, CONFIG);
     for _ in 0..5000 {
-        assert_eq!(pair.a.stream.write(&[7; 100]), 100);
+        assert_eq!(pair.a.write_all_that_fits(&[7; 100]), 100);
         pair.settle();
     }
     assert_eq!(
