@@ -27,6 +27,7 @@ def dial(host, port, source=None, options=()):
     a.connect((host, port))
     return a
 def pair(host=HERE, source=None):
+    global listener
     listener = socket.create_server(("", 0))
     return dial(host, listener.getsockname()[1], source), listener.accept()[0]
 def busy(a, b=None, trips=10**9):
@@ -64,14 +65,14 @@ CASES = {
         "shared_with_another_process": ({}, "a, b = lane(); os.fork(); busy(a, b)"),
         "out_of_descriptors": ({}, "a, b = pair(); resource.setrlimit(resource.RLIMIT_NOFILE, (9, 9)); busy(a, b)"),
         "closed": ({}, "a, b = lane(); unspec(a)"),
-        "reset": ({}, "a, b = lane(); b.send(b'x'); orphan(); a.recv(1)"),
+        "reset": ({}, "a, b = lane(); b.send(b'x'); orphan()\ntry: a.recv(1)\nexcept ConnectionResetError: pass"),
     },
     "guest": {
         "no_device": (RSOCKET, "a = dial('198.51.100.1', PLAIN)"),
         "no_listener": (RSOCKET, "a = dial(V4, PLAIN)"),
         "client_used_tcp": (RSOCKET, "both = pair()"),
         "bound_to_interface": (RSOCKET, "a = dial(V4, PLAIN, options=[(socket.SO_BINDTODEVICE, b'eth0')])"),
-        "error": (RSOCKET, "a = dial(V4, PLAIN, source='127.0.0.1')"),
+        "error": (RSOCKET, "os.system(f'rdma_server -p {PLAIN} >&2 &')\nwhile True: a = dial(V4, PLAIN); time.sleep(2)"),
         "no_key": (RDMA | {"KEY_FILE": "/dev/null/key"}, "busy(*pair(V4))"),
         "not_on_link": (RDMA, "busy(*pair('198.51.100.1', V4))"),
         "out_of_memory": (
