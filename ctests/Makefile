@@ -6,7 +6,7 @@ BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c pref
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
 
 all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos $(OUT)/soak $(OUT)/rogue \
-	$(OUT)/manager $(OUT)/lookup $(OUT)/route
+	$(OUT)/manager $(OUT)/lookup $(OUT)/route $(OUT)/forking-echo
 
 # Plain sockets: run bare, it checks the tests against Linux; under the preload, it checks rsock.
 $(OUT)/sockets: $(BOTH) descriptors.c fallback.c children.c exposure.c lanes.c strangers.c odd_calls.c scenarios.c sdp.c harness.h | $(OUT)
@@ -31,6 +31,9 @@ $(OUT)/manager: harness.c manager.c harness.h ../include/rsock.h | $(OUT)
 
 $(OUT)/lookup $(OUT)/route: $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) $< $(OURS) -o $@
+
+$(OUT)/forking-echo: forking_echo.c | $(OUT)
+	$(CC) $(CFLAGS) $< -o $@
 
 $(OUT)/chaos $(OUT)/soak: $(OUT)/%: %.c | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@

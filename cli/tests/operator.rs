@@ -24,7 +24,8 @@ while not trips(10): __import__('time').sleep(0.01)
 trips(1000); print(flush=True); sys.stdin.read()";
 
 fn started(command: &mut Command) -> Child {
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     assert_eq!(BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap(), 1);
     child
 }
@@ -41,7 +42,9 @@ fn status_counts_a_lane_in_every_format_and_keeps_names_as_text() {
     let rows = json(&mut rsock(&["status", "--json", pid]))["connections"].as_array().unwrap().clone();
     assert!(rows.len() == 2 && rows.iter().all(|row| row["path"] == "shm" && row["program"] == "a\"?\\b"));
     let most = |field| rows.iter().map(|row| row[field].as_u64().unwrap()).max().unwrap();
-    assert!(most("fast_sent") >= 1_000_000 && most("fast_sent") == most("fast_received") && most("tcp_sent") > 0);
+    assert!(
+        most("fast_sent") >= 1_000_000 && most("fast_sent") == most("fast_received") && most("tcp_sent") > 0
+    );
     assert_eq!(outcome(&mut rsock(&["status", pid])).1.matches(" shm ").count(), 2);
     assert!(outcome(&mut rsock(&["status", "--prometheus", pid])).1.contains(r#"program="a\"?\\b""#));
 
@@ -64,12 +67,19 @@ fn status_counts_a_lane_in_every_format_and_keeps_names_as_text() {
 
 #[test]
 fn the_summary_gives_shares_and_reasons() {
-    let output = started(&mut rsock(&["run", "--summary", "python3", "-c", TRAFFIC])).wait_with_output().unwrap();
+    let output =
+        started(&mut rsock(&["run", "--summary", "python3", "-c", TRAFFIC])).wait_with_output().unwrap();
     let summary = String::from_utf8(output.stderr).unwrap();
-    assert!(summary.contains("% of ") && summary.contains(" shm\n") && summary.contains("tcp (not busy yet)"), "{summary}");
+    assert!(
+        summary.contains("% of ") && summary.contains(" shm\n") && summary.contains("tcp (not busy yet)"),
+        "{summary}"
+    );
     let short = "import socket; l = socket.create_server(('127.0.0.1', 0)); socket.create_connection(l.getsockname()).send(b'x')";
     let summary = outcome(&mut rsock(&["run", "--summary", "--transport", "tcp", "python3", "-c", short])).2;
-    assert!(summary.starts_with("rsock: 0.0% of 1 B") && summary.contains("the settings say so"), "{summary}");
+    assert!(
+        summary.starts_with("rsock: 0.0% of 1 B") && summary.contains("the settings say so"),
+        "{summary}"
+    );
 }
 
 #[test]
@@ -99,7 +109,11 @@ fn run_warns_of_programs_that_it_cannot_reach() {
     };
     assert_eq!(warning("plain", "", &[], 0o755).0, "");
     assert!(warning("static", "", &["-static"], 0o755).0.contains("is a static program"));
-    assert!(warning("go", "__attribute__((section(\".go.buildinfo\"))) int mark;", &[], 0o755).0.contains("is a Go program"));
+    assert!(
+        warning("go", "__attribute__((section(\".go.buildinfo\"))) int mark;", &[], 0o755)
+            .0
+            .contains("is a Go program")
+    );
     let (error, is_foreign) = warning("setuid", "", &[], 0o4755);
     assert_eq!(error.contains("is a setuid"), is_foreign);
 }
@@ -116,9 +130,14 @@ fn config_names_each_source_and_each_mistake() {
     assert!(setting("upgrade_after")[0] == "8" && setting("upgrade_after")[1].ends_with("config.toml:3"));
 
     fs::write(&file, "version = 1\n\ntransprot = 'shm'\n").unwrap();
-    for (words, expected) in [(&["config"][..], 1), (&["run", "python3", "-c", "import socket; socket.socket()"], 0)] {
+    for (words, expected) in
+        [(&["config"][..], 1), (&["run", "python3", "-c", "import socket; socket.socket()"], 0)]
+    {
         let (status, _, error) = outcome(rsock(words).env("HOME", &home));
-        assert!(status == expected && error.contains("config.toml:3") && error.contains("transprot"), "{error}");
+        assert!(
+            status == expected && error.contains("config.toml:3") && error.contains("transprot"),
+            "{error}"
+        );
     }
 }
 
@@ -135,7 +154,13 @@ for _ in range(300): a.send(b'x'); b.send(b.recv(1)); a.recv(1); time.sleep(0.00
         assert!(status == 0 && !log.contains("rules.toml"), "{log}");
         log.matches(": shm").count()
     };
-    let rules = ["program = 'python3'", "program = 'nginx'", "port = '1024-65535'", "port = 80", "address = '127.0.0.0/8'"];
+    let rules = [
+        "program = 'python3'",
+        "program = 'nginx'",
+        "port = '1024-65535'",
+        "port = 80",
+        "address = '127.0.0.0/8'",
+    ];
     assert_eq!(rules.map(paths), [0, 2, 0, 2, 0]);
 }
 
@@ -145,8 +170,14 @@ fn doctor_gives_a_fix_for_each_finding() {
     let examine = || json(rsock(&["doctor", "--json"]).env("HOME", &home));
     let healthy = examine();
     let findings = healthy["findings"].as_array().unwrap();
-    assert!(healthy["passed"] == true && findings.iter().all(|finding| finding["level"] == "ok" || finding["fix"].is_string()), "{healthy}");
-    assert!(findings.iter().any(|finding| finding["topic"] == "shm to 127.0.0.1" && finding["level"] == "ok"));
+    assert!(
+        healthy["passed"] == true
+            && findings.iter().all(|finding| finding["level"] == "ok" || finding["fix"].is_string()),
+        "{healthy}"
+    );
+    assert!(
+        findings.iter().any(|finding| finding["topic"] == "shm to 127.0.0.1" && finding["level"] == "ok")
+    );
     fs::set_permissions(home.join(".config/rsock/key"), fs::Permissions::from_mode(0o644)).unwrap();
     let sick = examine();
     assert!(sick["passed"] == false && sick.to_string().contains("\"fix\":\"chmod 600 /"), "{sick}");
@@ -156,6 +187,7 @@ fn doctor_gives_a_fix_for_each_finding() {
 fn each_reason_that_needs_no_device_is_read_back() {
     let path = format!("{}:/usr/bin:/bin", preload().parent().unwrap().display());
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/reasons.py");
-    let (status, output, error) = outcome(Command::new("python3").args([script, "host"]).env_clear().env("PATH", path));
+    let (status, output, error) =
+        outcome(Command::new("python3").args([script, "host"]).env_clear().env("PATH", path));
     assert_eq!(status, 0, "{output}{error}");
 }

@@ -170,7 +170,10 @@ unsafe fn format(handle: *const Handle, raw: *const RawParameters) -> io::Result
         let (parameters, data) = parameters(raw)?;
         advance(handle, |stage, place| match stage {
             Stage::Request(request) => match request.format(parameters, data) {
-                Ok(reply) => Ok(*place = Stage::Reply(reply)),
+                Ok(reply) => {
+                    *place = Stage::Reply(reply);
+                    Ok(())
+                }
                 Err(refused) => put_back(place, Stage::Request(refused.handle), refused.error),
             },
             other => put_back(place, other, INVALID),

@@ -280,7 +280,10 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let _ = self.with(|hub| Ok(hub.remove(self.key)));
+        let _ = self.with(|hub| {
+            hub.remove(self.key);
+            Ok(())
+        });
         self.callback.get().filter(|_| self.birth.is_here()).map(|callback| callback.cancel());
     }
 }

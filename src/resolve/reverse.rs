@@ -172,7 +172,10 @@ impl PendingLookup {
     pub fn cancel(self) -> bool {
         let is_in_time = self.callback.cancel();
         self.cancel.is_wanted.store(true, SeqCst);
-        let _ = guard::within(|| Ok(self.cancel.source.notify(ANY)));
+        let _ = guard::within(|| {
+            self.cancel.source.notify(ANY);
+            Ok(())
+        });
         self.busy.lock().map(|mut busy| busy.take()).ok();
         is_in_time
     }

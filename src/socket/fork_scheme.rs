@@ -4,7 +4,7 @@
 //! zeros, the client connects there, and each puts its native socket in the place of the kernel's.
 
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -142,8 +142,10 @@ fn open_listener(local: SocketAddr) -> Outcome<RawFd> {
 }
 
 fn serve(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> std::result::Result<RawFd, Reason> {
-    // A client that writes or leaves before it has switched does not follow the scheme.
-    let watch_tcp = kernel::interest(fd, POLLIN | POLLRDHUP);
+    // A client that writes or leaves before it has switched does not follow the scheme. A poll of `fd` itself
+    // would wait for this very switch.
+    let twin = rustix::io::fcntl_dupfd_cloexec(kernel::borrow(fd), 3)?;
+    let watch_tcp = kernel::interest(twin.as_raw_fd(), POLLIN | POLLRDHUP);
     let is_plain = || guard::run(|| Ok(kernel::events_now(fd, watch_tcp.events) != 0)) != Ok(false);
     let listener = loop {
         match (!is_plain()).then(|| open_listener(local)).ok_or(Reason::ClientUsedTcp)? {

@@ -47,8 +47,8 @@ unsafe fn gather(
     let parts: SmallVec<[&[u8]; 8]> =
         parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))?;
     match table::kind(fd) {
-        // SAFETY: the caller's contract.
         Kind::Datagram if !to.is_null() => {
+            // SAFETY: the caller's contract.
             datagram::send(fd, &parts, flags, unsafe { address_in(to, to_len) }?)
         }
         _ => io::send(fd, &parts, flags),

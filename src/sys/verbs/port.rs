@@ -111,7 +111,7 @@ impl Context {
         unsafe {
             check((self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut event))?;
             (self.library.ibv_ack_async_event)(&mut event);
-            Ok((event.event_type == IBV_EVENT_CLIENT_REREGISTER).then(|| event.element.port_num as u8))
+            Ok((event.event_type == IBV_EVENT_CLIENT_REREGISTER).then_some(event.element.port_num as u8))
         }
     }
 }
