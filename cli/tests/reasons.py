@@ -63,7 +63,7 @@ CASES = {
         "peer_left": ({}, "a, b = lane(); a.setsockopt(1, socket.SO_RCVLOWAT, 2); b.send(b'xx'); a.recv(2); b.send(b'x')"),
         "bypassed": ({}, "a, b = pair(); libc.send(a.fileno(), b'x', 1, 0); b.recv(1); busy(a, b)"),
         "shared_with_another_process": ({}, "a, b = lane(); os.fork(); busy(a, b)"),
-        "out_of_descriptors": ({}, "a, b = pair(); resource.setrlimit(resource.RLIMIT_NOFILE, (9, 9)); busy(a, b)"),
+        "out_of_descriptors": ({}, "a, b = pair(); resource.setrlimit(resource.RLIMIT_NOFILE, (8, 8)); busy(a, b)"),
         "closed": ({}, "a, b = lane(); unspec(a)"),
         "reset": ({}, "a, b = lane(); b.send(b'x'); orphan()\ntry: a.recv(1)\nexcept ConnectionResetError: pass"),
     },

@@ -109,6 +109,14 @@ impl Process {
         Ok(Some(Self { folder, sockets, rows, is_preloaded }))
     }
 
+    /// Too short to make a board, and so to say that it is.
+    fn is_out_of_descriptors(&self) -> bool {
+        let limits = fs::read_to_string(self.folder.join("limits")).unwrap_or_default();
+        let limit = |line: &str| line.strip_prefix("Max open files")?.split_whitespace().next()?.parse().ok();
+        let open = fs::read_dir(self.folder.join("fd")).map_or(0, Iterator::count);
+        self.rows.is_empty() && limits.lines().find_map(limit).is_some_and(|limit: usize| limit < open + 4)
+    }
+
     fn program(&self) -> String {
         text_of(fs::read(self.folder.join("comm")).unwrap_or_default().trim_ascii_end())
     }
@@ -188,6 +196,7 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
             .entry(fs::read_link(process.folder.join("ns/net")).ok())
             .or_insert_with(|| Namespace::of(&process.folder));
         let (program, settings) = (process.program(), std::cell::LazyCell::new(|| process.settings()));
+        let is_short = std::cell::LazyCell::new(|| process.is_out_of_descriptors());
         for (&inode, &fd) in &process.sockets {
             let mut on_tcp = counts.get(&inode).copied();
             let connection = match (process.rows.get(&inode), namespace.ends.get(&inode)) {
@@ -203,6 +212,8 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
                         fd,
                         on_tcp.iter().flatten().sum(),
                     );
+                    let could_have_lane = matches!(reason, Reason::NotBusy | Reason::Unseen);
+                    let reason = if could_have_lane && *is_short { Reason::OutOfDescriptors } else { reason };
                     let (reason_code, reason) = (Some(reason.code().into()), Some(reason.to_string()));
                     Connection {
                         local: local.to_string(),

@@ -5,19 +5,26 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+const NAME: &str = "librsock_preload.so";
 pub const RSOCK: &str = env!("CARGO_BIN_EXE_rsock");
 
 /// Cargo builds no cdylib for another package's tests, so this does.
 pub fn preload() -> &'static Path {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
     PATH.get_or_init(|| {
-        let folder = Path::new(RSOCK).parent().unwrap();
-        let profile = if folder.ends_with("release") { "release" } else { "test" };
+        // In a folder of its own, or it would replace the library that other tests were built with.
+        let apart = Path::new(env!("CARGO_TARGET_TMPDIR")).join("preload");
         let build = Command::new(env!("CARGO"))
-            .args(["build", "-qp", "rsock-preload", "--profile", profile])
+            .args(["build", "-qp", "rsock-preload", "--config", "profile.dev.debug=false", "--target-dir"])
+            .arg(&apart)
             .status();
         assert!(build.unwrap().success());
-        folder.join("librsock_preload.so").canonicalize().unwrap()
+        let (built, beside) = (apart.join("debug").join(NAME), Path::new(RSOCK).with_file_name(NAME));
+        if cfg!(debug_assertions) || !beside.exists() {
+            let _ = fs::remove_file(&beside);
+            fs::copy(built, &beside).unwrap();
+        }
+        beside.canonicalize().unwrap()
     })
 }
 

@@ -272,7 +272,9 @@ impl Anchor {
     pub fn close(self: &Arc<Self>, is_exiting: bool) {
         let mut control = self.control.lock();
         let claim = self.traffic.claim.get();
-        let mut reason = control.bar.unwrap_or(Reason::NotBusy);
+        let may_have_lane = self.transport.is_some() || settings().may_use(Transport::is_anchored);
+        let mut reason =
+            control.bar.unwrap_or(if may_have_lane { Reason::NotBusy } else { Reason::Settings });
         if let Some(lane) = self.lane() {
             control.has_had_lane |= lane.standing() == Standing::Linked;
             lane.close(is_exiting);
