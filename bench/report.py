@@ -99,9 +99,9 @@ def chart(host: Results) -> str:
     bottom = 34 + 22 * len(HOST)
     parts = ['<rect width="100%" height="100%" fill="white"/>']
     parts.append('<text x="10" y="20" font-weight="bold">rsock on one host, as a multiple of loopback TCP</text>')
-    for times in (1, 10, 100):
-        parts.append(f'<path d="M{x(times)} 30V{bottom}" stroke="#bbb"/>')
-        parts.append(f'<text x="{x(times)}" y="{bottom + 14}" text-anchor="middle">{times}×</text>')
+    for tick in (1, 10, 100):
+        parts.append(f'<path d="M{x(tick)} 30V{bottom}" stroke="#bbb"/>')
+        parts.append(f'<text x="{x(tick)}" y="{bottom + 14}" text-anchor="middle">{tick}×</text>')
     for index, (name, (title, _)) in enumerate(HOST.items()):
         times, y = ratio(host[name], "rsock", "tcp"), 44 + 22 * index
         parts.append(f'<text x="240" y="{y + 4}" text-anchor="end">{title}</text>')
