@@ -7,7 +7,7 @@ use super::{Path, Standing, Way, keeper};
 use crate::proto::lane::{Action, Health, Life, Notes, Patience, Sink, Source, Stage, View};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, WRITABLE};
 use crate::status::Reason;
-use crate::sys::Result;
+use crate::sys::{Result, process};
 use crate::transport::link::{Link, Meeting};
 
 /// How long a retirement waits: before it goes on unanswered where that is safe, before it resets when
@@ -312,14 +312,21 @@ impl Driver {
         let bytes = self.link.as_ref().map_or_else(Vec::new, |link| link.recall());
         let was_killed = view.health == Health::Deserted && !view.peer.sending.is_retired;
         // Its kernel would have reset the connection, had it known of the bytes left unread.
-        if was_killed
-            && !bytes.is_empty()
-            && self.tcp.events() & (READ_ENDED | ERROR) == READ_ENDED
-            && self.tcp.unread() == 0
-        {
+        if was_killed && !bytes.is_empty() && self.awaits_clean_end() && self.tcp.unread() == 0 {
             return self.reset();
         }
         self.tcp.owe(bytes);
+    }
+
+    /// Whether a killed peer has sent a FIN, or does so at once. Its descriptors close one by one, and bytes that
+    /// cross the FIN would not bring the reset that they should.
+    fn awaits_clean_end(&self) -> bool {
+        let ending = || self.tcp.events() & (READ_ENDED | ERROR);
+        let end = Instant::now() + Duration::from_millis(2);
+        while ending() == 0 && Instant::now() < end {
+            process::nap(Duration::from_micros(100));
+        }
+        ending() == READ_ENDED
     }
 
     pub fn wants_to_grant(&self) -> bool {
