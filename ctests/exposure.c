@@ -220,6 +220,18 @@ static void drop_root(void)
         OK(setuid(getuid()));
 }
 
+static void keep_capabilities(void)
+{
+    OK(prctl(PR_SET_KEEPCAPS, 1));
+}
+
+/* To the kernel these are new credentials too, and the thread's queue pairs are no longer its own. */
+CASE(a_prctl_that_changes_credentials_ends_an_rdma_lane_at_once, ANCHORED)
+{
+    bool has_lane = echoes_on_lane(survives(keep_capabilities));
+    CHECK(!on_lane || has_lane == !on_rdma_lane);
+}
+
 CASE(dropping_root_keeps_the_stream, ANCHORED)
 {
     bool has_lane = echoes_on_lane(survives(drop_root));

@@ -14,10 +14,18 @@ pub fn before_clone(flags: usize) {
     }
 }
 
-pub fn before_prctl(option: c_int, mode: usize, filter: usize) {
-    if option == libc::PR_SET_SECCOMP && (mode == libc::SECCOMP_MODE_STRICT as usize || filter != 0) {
-        ours::before_seccomp();
+pub fn around_prctl(option: c_int, mode: usize, filter: usize, real: impl FnOnce() -> c_int) -> c_int {
+    match option {
+        libc::PR_SET_SECCOMP if mode == libc::SECCOMP_MODE_STRICT as usize || filter != 0 => {
+            ours::before_seccomp()
+        }
+        libc::PR_CAP_AMBIENT if mode == libc::PR_CAP_AMBIENT_IS_SET as usize => {}
+        libc::PR_SET_KEEPCAPS | libc::PR_SET_SECUREBITS | libc::PR_CAPBSET_DROP | libc::PR_CAP_AMBIENT => {
+            return ours::set_credentials(real);
+        }
+        _ => {}
     }
+    real()
 }
 
 detours! {
@@ -26,7 +34,6 @@ detours! {
     fn execlp = |_| ours::before_exec();
     fn vfork = |_| ours::must_fork(), or fork;
     fn clone = |[_, _, flags]| before_clone(flags);
-    fn prctl = |[option, mode, filter]| before_prctl(option as c_int, mode, filter);
 }
 
 hooks! {
@@ -53,6 +60,9 @@ wrappers! {
     fn setresgid(group: gid_t, effective: gid_t, saved: gid_t) -> c_int = |real| ours::set_credentials(real);
     fn setgroups(count: size_t, groups: *const gid_t) -> c_int = |real| ours::set_credentials(real);
     fn initgroups(user: *const c_char, group: gid_t) -> c_int = |real| ours::set_credentials(real);
+    fn setfsuid(user: uid_t) -> c_int = |real| ours::set_credentials(real);
+    fn setfsgid(group: gid_t) -> c_int = |real| ours::set_credentials(real);
+    fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int = |real| around_prctl(option, a, b, real);
     fn capset(header: *mut c_void, data: *const c_void) -> c_int = |real| ours::set_credentials(real);
 
     fn unshare(flags: c_int) -> c_int = |real| { ours::before_new_namespaces(); real() };

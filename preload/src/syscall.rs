@@ -7,7 +7,7 @@ use std::ffi::c_long;
 use libc::*;
 use rsock::hooks::{self as ours, Exposure};
 
-use crate::process::{before_clone, before_prctl};
+use crate::process::{around_prctl, before_clone};
 
 wrappers! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long = |real|
@@ -34,7 +34,10 @@ unsafe fn offer(number: c_long, arguments: [usize; 6], real: impl Fn() -> c_long
             SYS_splice => Some(splice(fd, b as _, c as _, d as _, e, arguments[5] as _) as c_long),
             SYS_epoll_ctl => ours::epoll_ctl(fd, b as _, c as _, d as _).and_then(int),
             SYS_setuid | SYS_setgid | SYS_setreuid | SYS_setregid | SYS_setresuid | SYS_setresgid
-            | SYS_setgroups | SYS_capset => int(ours::set_credentials(|| real() as c_int)),
+            | SYS_setgroups | SYS_setfsuid | SYS_setfsgid | SYS_capset => {
+                int(ours::set_credentials(|| real() as c_int))
+            }
+            SYS_prctl => int(around_prctl(fd, b, c, || real() as c_int)),
             SYS_io_uring_setup if !ours::allow_io_uring() => Some(ours::refuse(ENOSYS)),
             SYS_exit_group => {
                 ours::before_exit();
@@ -58,7 +61,6 @@ unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
             SYS_clone => before_clone(a),
             SYS_clone3 if a != 0 => before_clone(*(a as *const usize)),
             SYS_unshare | SYS_setns => ours::before_new_namespaces(),
-            SYS_prctl => before_prctl(a as c_int, b, c),
             // Libraries probe with arguments that the kernel refuses.
             SYS_seccomp if (a, b) == (SECCOMP_SET_MODE_STRICT as usize, 0) => ours::before_seccomp(),
             SYS_seccomp if a == SECCOMP_SET_MODE_FILTER as usize && c != 0 => ours::before_seccomp(),
