@@ -372,6 +372,9 @@ pub fn ask(query: &Query) -> Result<Vec<u8>, Failure> {
     let entries = if flags == QUERY || matches!(query.destination, Address::Gid(_) | Address::Lid(_)) {
         let ((sgid, slid), (dgid, dlid)) =
             (in_path(query.source.as_ref())?, in_path(Some(&query.destination))?);
+        if dgid == [0; 16] && dlid == 0 {
+            return Err(Failure::DestinationAddress);
+        }
         vec![Entry::of_path(
             flags,
             &Path { sgid, slid, dgid, dlid, pkey: query.pkey.into(), ..Path::new_zeroed() },
@@ -456,6 +459,13 @@ mod tests {
             (160, 0x81, &header[8..], Ok(answer))
         );
         assert_eq!(parse_answer(&Reply(&header).failure(Failure::TimedOut)), Err(Failure::TimedOut));
+    }
+
+    #[test]
+    fn a_path_to_nowhere_is_not_asked_for() {
+        for nowhere in [Address::Lid(0), Address::Gid([0; 16])] {
+            assert_eq!(ask(&Query::to(nowhere)), Err(Failure::DestinationAddress));
+        }
     }
 
     #[test]
