@@ -13,6 +13,8 @@ const RDMA_MAGIC: [u8; 3] = *b"rkL";
 
 pub type Nonce = [u8; 10];
 pub type Proof = [u8; 32];
+/// A TCP connection's two addresses, as both ends give them.
+pub type Pair = [[u8; 18]; 2];
 
 /// A TCP connection as one end sees it. IPv4 addresses are never in their mapped form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,10 +37,15 @@ fn address_bytes(address: SocketAddr) -> [u8; 18] {
 }
 
 impl Ends {
-    /// The abstract Unix name at which the two meet on one host.
-    pub fn meeting_name(&self) -> String {
+    pub fn pair(&self) -> Pair {
         let mut both = [self.local, self.peer].map(address_bytes);
         both.sort_unstable();
+        both
+    }
+
+    /// The abstract Unix name at which the two meet on one host.
+    pub fn meeting_name(&self) -> String {
+        let both = self.pair();
         let hex = |bytes: [u8; 18]| bytes.map(|byte| format!("{byte:02x}")).concat();
         format!("rsock/{VERSION}/{}/{}", hex(both[0]), hex(both[1]))
     }

@@ -3,7 +3,7 @@
 //! `dial`, `desk`, `prefork` and `meeting` add the parts for connecting, listening, sharing a listener and
 //! setting up lanes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,7 +14,8 @@ use super::connection::Connection;
 use super::datagram::UdPort;
 use super::desk::Desk;
 use super::dial::{Dialing, Report};
-use super::meeting::{Attempt, Door, Meeting};
+use super::doors::Doors;
+use super::meeting::{Attempt, Meeting};
 use super::prefork::{Link, Loan};
 use super::{ENGINE, Key, new_key};
 use crate::cm::steps::{Channel, Event, EventKind, Id, PortSpace};
@@ -97,7 +98,9 @@ pub(super) struct Manager {
     pub links: BTreeMap<Key, Link>,
     pub meetings: BTreeMap<Key, Meeting>,
     pub attempts: BTreeMap<Key, Attempt>,
-    pub doors: BTreeMap<SocketAddr, Door>,
+    /// Meetings that wait for their turn to dial.
+    pub line: VecDeque<Key>,
+    pub doors: Doors,
     /// Each id is there to hear of the device's removal.
     pub ports: BTreeMap<Key, (Id, Arc<UdPort>)>,
     /// Failed links whose peer has not confirmed the disconnect.
@@ -162,6 +165,7 @@ impl Manager {
             self.run_meeting(key, now);
             self.parting.remove(&key);
         }
+        self.serve_line(now);
         watch.extend(self.channel.as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));
         self.watch_workers(watch);
         self.timers.next()
@@ -186,17 +190,14 @@ impl Manager {
         if self.attempts.get(&key).is_some_and(|attempt| attempt.connector.is_some()) {
             return self.advance_attempt(event);
         }
-        let door = || self.doors.iter().find(|(_, door)| door.key == key).map(|(address, _)| *address);
         match event.kind {
-            EventKind::Request(_) => match door() {
-                Some(door) => self.take_dial(door, event),
-                None => self.take_request(event),
-            },
+            EventKind::Request(_) if self.doors.has(key) => self.take_dial(event),
+            EventKind::Request(_) => self.take_request(event),
             EventKind::Established => self.established(key),
             EventKind::DeviceRemoved => {
                 self.open.get(&key).into_iter().for_each(|open| open.connection.device.lose());
                 self.ports.get(&key).into_iter().for_each(|(_, port)| port.device.lose());
-                self.doors.retain(|_, door| door.key != key);
+                self.doors.lose(key);
                 self.reserved.remove(&key);
                 self.close_port(key);
                 self.lose_port(key);
@@ -280,7 +281,7 @@ impl Manager {
                 .chain(self.dials.values_mut().map(|dial| &mut dial.connector.id))
                 .chain(self.desks.values_mut().flat_map(Desk::ids))
                 .chain(self.loans.values_mut().filter_map(Loan::id))
-                .chain(self.doors.values_mut().map(|door| &mut door.id))
+                .chain(self.doors.ids())
                 .chain(
                     self.attempts
                         .values_mut()

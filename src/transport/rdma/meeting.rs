@@ -14,12 +14,13 @@ use super::connection::Connection;
 use super::manager::{Control, Manager, Open};
 use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
-use crate::cm::steps::{Connector, Endpoints, Event, Id, Parameters, PortSpace, Progress, Request};
+use crate::cm::steps::{Connector, Endpoints, Event, Parameters, PortSpace, Progress, Request};
 use crate::config::{settings, site_key};
 use crate::proto::lane::greeting::{Ends, Party, Proof, RdmaGreeting, Transcript};
 use crate::proto::rsocket::HELLO_LEN;
 use crate::resolve;
 use crate::runtime::notify::{Events, Watcher};
+use crate::runtime::progress;
 use crate::status::Reason;
 use crate::sys::verbs::Transition;
 use crate::sys::{self, Errno, Result};
@@ -36,6 +37,8 @@ const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 const RETRIES: u8 = 6;
 /// Dials under way at once, since each holds a queue pair.
 const MAX_DIALS: usize = 16;
+/// How far past its deadline a client waits for a server that is setting up other lanes.
+const LONGEST_LINE: Duration = Duration::from_secs(300);
 
 pub(super) type Slot = Arc<Mailslot<Arc<Connection>>>;
 
@@ -59,12 +62,6 @@ pub(super) struct Attempt {
     transcript: Transcript,
 }
 
-/// A listener. Connections to different servers can have one source port.
-pub(super) struct Door {
-    pub key: Key,
-    pub id: Id,
-}
-
 /// A meeting in progress. Dropping it gives up.
 pub(super) struct Handle {
     key: Key,
@@ -85,7 +82,11 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        ENGINE.get().manager.lock().remove_meeting(self.key);
+        let mut manager = ENGINE.get().manager.lock();
+        if manager.remove_meeting(self.key).is_some() && !manager.line.is_empty() {
+            progress::kick();
+        }
+        drop(manager);
         if let Some(Ok(connection)) = self.slot.take() {
             connection.close(false);
         }
@@ -175,34 +176,54 @@ impl Manager {
     /// A meeting's time has come: to try, to give an attempt up, or to give up altogether.
     pub(super) fn run_meeting(&mut self, key: Key, now: Instant) {
         let Some(meeting) = self.meetings.get(&key) else { return };
-        let (ends, deadline, reason) = (meeting.ends, meeting.deadline, meeting.reason);
+        let (ends, deadline, reason) = (meeting.ends, self.deadline_of(meeting), meeting.reason);
         if let Some(attempt) = meeting.attempt {
-            return self.fail_attempt(attempt, Reason::NoAnswer);
-        }
-        if now >= deadline {
-            return self.finish_meeting(key, Err(reason));
-        }
-        let started = if ends.is_client {
-            self.open_door(ends.local).map(|()| deadline)
-        } else if !meeting.is_redial && self.silent.get(&ends.peer.ip()).is_some_and(|until| now < *until) {
-            Err(Reason::RecentlyNoAnswer)
-        } else if self.attempts.len() >= MAX_DIALS {
-            Ok(now + 10 * FIRST_PAUSE)
+            self.fail_attempt(attempt, Reason::NoAnswer);
+        } else if now >= deadline {
+            self.finish_meeting(key, Err(reason));
+        } else if ends.is_client {
+            let opened = self.open_door(key, &ends).map(|()| deadline);
+            self.go_on(key, opened.map_err(Reason::from));
         } else {
-            self.dial_door(key, ends).map(|()| now + ATTEMPT_LIMIT).map_err(Reason::from)
-        };
-        match started {
+            self.line.push_back(key);
+        }
+    }
+
+    fn deadline_of(&self, meeting: &Meeting) -> Instant {
+        let lively = self.doors.lively_until(meeting.ends.peer).filter(|_| meeting.ends.is_client);
+        lively
+            .map_or(meeting.deadline, |until| until.clamp(meeting.deadline, meeting.deadline + LONGEST_LINE))
+    }
+
+    /// Whoever has joined the line gets a dial, however long that takes.
+    pub(super) fn serve_line(&mut self, now: Instant) {
+        while self.attempts.len() < MAX_DIALS
+            && let Some(key) = self.line.pop_front()
+        {
+            let Some(&Meeting { ends, is_redial, .. }) = self.meetings.get(&key) else { continue };
+            let dialled = if !is_redial && self.silent.get(&ends.peer.ip()).is_some_and(|until| now < *until)
+            {
+                Err(Reason::RecentlyNoAnswer)
+            } else {
+                self.dial_door(key, ends).map(|()| now + ATTEMPT_LIMIT).map_err(Reason::from)
+            };
+            self.go_on(key, dialled);
+        }
+    }
+
+    fn go_on(&mut self, key: Key, until: std::result::Result<Instant, Reason>) {
+        match until {
             Ok(next) => self.timers.set(key, Some(next)),
             Err(reason) => self.try_again(key, reason),
         }
     }
 
-    fn open_door(&mut self, address: SocketAddr) -> std::result::Result<(), Reason> {
-        if !self.doors.contains_key(&address) {
+    fn open_door(&mut self, meeting: Key, ends: &Ends) -> Result<()> {
+        if !self.doors.join(meeting, ends) {
             let key = new_key();
             let mut id = self.new_id(key, PortSpace::Ib)?;
-            id.bind(address).and_then(|()| id.listen())?;
-            self.doors.insert(address, Door { key, id });
+            id.bind(ends.local).and_then(|()| id.listen())?;
+            self.doors.open(key, id, meeting, ends);
         }
         Ok(())
     }
@@ -234,23 +255,16 @@ impl Manager {
     }
 
     /// Answers a dial. The latest one takes the place of any that has not proved itself yet.
-    pub(super) fn take_dial(&mut self, door: SocketAddr, event: Event) {
-        let key = new_key();
+    pub(super) fn take_dial(&mut self, event: Event) {
+        let (door, key) = (event.key, new_key());
         let Ok(request) = Request::new(event, key) else { return };
         let (Some((hello, greeting, _)), queue_pair) = (parse(request.offer.data()), request.queue_pair)
         else {
             return;
         };
-        let server = (request.offer.endpoints.peer().ip(), greeting.server_port.get());
-        let is_meant = |ends: &Ends| {
-            ends.is_client && ends.local == door && (ends.peer.ip(), ends.peer.port()) == server
-        };
-        let found = self.meetings.iter().find(|(_, meeting)| is_meant(&meeting.ends));
-        let Some((meeting, ends, earlier)) =
-            found.map(|(key, meeting)| (*key, meeting.ends, meeting.attempt))
-        else {
-            return;
-        };
+        let server = SocketAddr::new(request.offer.endpoints.peer().ip(), greeting.server_port.get());
+        let Some(meeting) = self.doors.guest(door, server) else { return };
+        let Some(&Meeting { ends, attempt: earlier, .. }) = self.meetings.get(&meeting) else { return };
         earlier.into_iter().for_each(|earlier| self.drop_attempt(earlier));
         let answer = || {
             let mut attempt = Attempt::new(meeting, ends, Party { nonce: greeting.nonce, queue_pair })?;
@@ -298,7 +312,7 @@ impl Manager {
     }
 
     fn succeed(&mut self, key: Key) {
-        let Some(Attempt { meeting, connector, connection: Some(connection), .. }) =
+        let Some(Attempt { meeting, connector, connection: Some(connection), transcript }) =
             self.attempts.remove(&key)
         else {
             return;
@@ -311,6 +325,8 @@ impl Manager {
             );
             // It may have failed already, when there was nobody to tell.
             ENGINE.get().flag(key);
+        } else {
+            self.doors.handle_lane(transcript.ends.peer, Instant::now());
         }
         self.meetings.get_mut(&meeting).into_iter().for_each(|meeting| meeting.attempt = None);
         self.finish_meeting(meeting, Ok(connection));
@@ -370,9 +386,8 @@ impl Manager {
         let meeting = self.meetings.remove(&key)?;
         self.timers.set(key, None);
         meeting.attempt.into_iter().for_each(|attempt| self.drop_attempt(attempt));
-        let address = meeting.ends.local;
-        if meeting.ends.is_client && !self.meetings.values().any(|other| other.ends.local == address) {
-            self.doors.remove(&address);
+        if meeting.ends.is_client {
+            self.doors.leave(key, &meeting.ends);
         }
         Some(meeting)
     }

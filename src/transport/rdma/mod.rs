@@ -7,6 +7,7 @@ mod datagram;
 mod desk;
 mod device;
 mod dial;
+mod doors;
 mod link;
 mod listener;
 mod manager;

@@ -4,147 +4,147 @@
 //! Anybody can do either, so neither sends a byte until the kernel has said that the other's user owns
 //! the far end of the TCP connection.
 
-use std::collections::BTreeMap;
-use std::os::fd::AsFd;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::os::fd::{AsFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-use libc::{POLLIN, pollfd};
 
 use super::ENGINE;
 use super::link::{MAPPING_LEN, ShmLink};
 use super::peer::{Seat, other_name};
 use crate::proto::lane::board::{self, Board};
-use crate::proto::lane::greeting::{Ends, ShmGreeting};
-use crate::runtime::progress::{self, Place, PollSet};
+use crate::proto::lane::greeting::{Ends, Pair, ShmGreeting};
 use crate::status::{Exposure, Reason};
 use crate::sys::packet::{Credentials, Port};
 use crate::sys::shared::Mapping;
-use crate::sys::{self, Errno, kernel, own_fd, process, tcp};
-use crate::transport::link::{Link, Mailslot, Meeting, Observer};
+use crate::sys::{self, Errno, own_fd, process, tcp};
+use crate::transport::link::{Link, Mailslot};
 
-/// How soon to try again after a clash over the name, or when descriptors are short.
+/// How soon to try again after a clash over the name, or after the peer has turned a dial away.
 const RETRY: Duration = Duration::from_millis(1);
-const RETRY_WHEN_SHORT: Duration = Duration::from_millis(100);
+const RETRY_WHEN_REFUSED: Duration = Duration::from_millis(100);
 /// Names held at once. A connection beyond them can still dial.
 const MAX_HOSTING: usize = 128;
 /// Dials from strangers that a host turns away before it gives up.
 const MAX_STRANGERS: u32 = 32;
 
-type Slot = Arc<Mailslot<Box<dyn Link>>>;
+pub(super) type Slot = Arc<Mailslot<Box<dyn Link>>>;
 
 enum Step {
     /// Not before this time.
     Start(Instant),
+    /// Nobody held the name, and there was no room to hold it or even to dial.
+    InLine,
     Hosting(Port),
     AwaitingRequest(Port),
-    /// Another meeting is founding the board that this one will use.
-    Queued(Port, Credentials),
+    /// Another meeting is founding the board that this one will use. Look again at this time.
+    Queued(Port, Credentials, Instant),
     AwaitingReply(Port, Credentials, Option<Seat>),
+}
+
+/// What a search waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    InLine,
+    Pausing(Instant),
+    Watching(RawFd),
 }
 
 pub(super) struct Search {
     ends: Ends,
     slot: Slot,
     step: Step,
-    deadline: Instant,
+    pub deadline: Instant,
     strangers: u32,
     /// What to report if the time runs out.
     reason: Reason,
 }
 
-struct Handle(u64, Slot);
-
-/// Starts looking for the other end, until `deadline`.
-pub fn meet(ends: Ends, deadline: Instant, observer: Weak<dyn Observer>) -> Result<Box<dyn Meeting>, Reason> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let (engine, id, slot) = (ENGINE.get(), NEXT.fetch_add(1, Relaxed), Mailslot::new(observer));
-    progress::start(Place::Shm, engine)?;
-    let (step, reason) = (Step::Start(Instant::now()), Reason::PeerHasNoRsock);
-    engine
-        .meetings
-        .lock()
-        .insert(id, Search { ends, slot: slot.clone(), step, deadline, strangers: 0, reason });
-    progress::kick();
-    Ok(Box::new(Handle(id, slot)))
-}
-
-impl Meeting for Handle {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
-        self.1.take()
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        // The thread's poll keeps a closed port open.
-        if ENGINE.get().meetings.lock().remove(&self.0).is_some() {
-            progress::kick();
-        }
-    }
-}
-
-/// What the meetings have between them.
-struct Crowd {
+/// What the searches hold between them.
+#[derive(Default)]
+pub(super) struct Room {
     hosting: usize,
+    pub dialling: usize,
     founding: Vec<Credentials>,
-    /// Descriptors that they may still take, counted once a turn.
+    /// Descriptors that they may still take, counted when first needed.
     spare: Option<usize>,
-    /// Those that wait for one all try again together.
-    retry_at: Instant,
 }
 
-pub(super) fn service(
-    all: &mut BTreeMap<u64, Search>,
-    polled: &[pollfd],
-    watch: &mut PollSet,
-) -> Option<Instant> {
-    let now = Instant::now();
-    let mut crowd = Crowd { hosting: 0, founding: Vec::new(), spare: None, retry_at: now + RETRY_WHEN_SHORT };
-    for search in all.values() {
-        match search.step {
-            Step::Hosting(_) => crowd.hosting += 1,
-            Step::Start(at) if at > now + RETRY_WHEN_SHORT / 2 => crowd.retry_at = at,
-            Step::AwaitingReply(_, host, None) => crowd.founding.push(host),
-            _ => {}
+impl Room {
+    pub fn of<'a>(searches: impl Iterator<Item = &'a Search>) -> Self {
+        let mut room = Self::default();
+        for search in searches {
+            match &search.step {
+                Step::Start(_) | Step::InLine => {}
+                Step::Hosting(_) | Step::AwaitingRequest(_) => room.hosting += 1,
+                Step::Queued(..) | Step::AwaitingReply(.., Some(_)) => room.dialling += 1,
+                Step::AwaitingReply(_, host, None) => {
+                    room.dialling += 1;
+                    room.founding.push(*host);
+                }
+            }
         }
+        room
     }
-    let is_ready = |port: &Port| polled.iter().any(|fd| fd.fd == port.fd() && fd.revents != 0);
-    let mut next: Option<Instant> = None;
-    all.retain(|_, search| {
-        let is_due = match &search.step {
-            Step::Start(at) => *at <= now,
-            Step::Queued(..) => true,
-            Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
-                is_ready(port)
-            }
-        };
-        let outcome = if is_due { search.advance(now, &mut crowd).transpose() } else { None };
-        if let Some(outcome) = outcome.or_else(|| (now >= search.deadline).then_some(Err(search.reason))) {
-            search.slot.put(outcome.map(|link| Box::new(link) as _));
-            return false;
-        }
-        let at = match &search.step {
-            Step::Start(at) => *at,
-            Step::Queued(..) => now + RETRY,
-            Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
-                watch.push(kernel::interest(port.fd(), POLLIN));
-                search.deadline
-            }
-        };
-        next = Some(next.map_or(at, |next| next.min(at)));
-        true
-    });
-    next
+
+    fn spare(&mut self) -> usize {
+        *self.spare.get_or_insert_with(own_fd::spare)
+    }
+
+    /// Half of the descriptors are left for dials, which are what frees the peer's names.
+    fn may_host(&mut self) -> bool {
+        self.hosting < MAX_HOSTING && self.spare() > self.hosting
+    }
+
+    fn is_vacant(&self) -> bool {
+        self.hosting + self.dialling == 0
+    }
+
+    /// Whether a search that starts now would not have to stand in line.
+    pub fn may_start(&mut self) -> bool {
+        self.may_host() || self.is_vacant()
+    }
+
+    fn take_descriptor(&mut self) {
+        self.spare = Some(self.spare().saturating_sub(1));
+    }
 }
 
 impl Search {
-    fn advance(&mut self, now: Instant, crowd: &mut Crowd) -> Result<Option<ShmLink>, Reason> {
+    pub fn new(ends: Ends, slot: Slot, deadline: Instant) -> Self {
+        let (step, reason) = (Step::Start(Instant::now()), Reason::PeerHasNoRsock);
+        Self { ends, slot, step, deadline, strangers: 0, reason }
+    }
+
+    pub fn pair(&self) -> Pair {
+        self.ends.pair()
+    }
+
+    pub fn state(&self) -> State {
+        match &self.step {
+            Step::InLine => State::InLine,
+            Step::Start(at) | Step::Queued(.., at) => State::Pausing(*at),
+            Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
+                State::Watching(port.fd())
+            }
+        }
+    }
+
+    /// Gives itself back, unless it is over.
+    pub fn advance(mut self, now: Instant, room: &mut Room) -> Option<Self> {
+        let outcome = match self.take_step(now, room).transpose() {
+            Some(outcome) => outcome,
+            None if now >= self.deadline => Err(self.reason),
+            None => return Some(self),
+        };
+        self.slot.put(outcome.map(|link| Box::new(link) as _));
+        None
+    }
+
+    fn take_step(&mut self, now: Instant, room: &mut Room) -> Result<Option<ShmLink>, Reason> {
         // What breaks off half way starts again.
         self.step = match std::mem::replace(&mut self.step, Step::Start(now + RETRY)) {
-            Step::Start(_) => self.start(now, crowd)?,
+            Step::Start(_) | Step::InLine if now >= self.deadline => return Err(self.reason),
+            Step::Start(_) | Step::InLine => self.start(now, room)?,
             Step::Hosting(door) => match door.accept() {
                 Ok(port) => match self.check(&port) {
                     Ok(_) => Step::AwaitingRequest(port),
@@ -162,27 +162,22 @@ impl Search {
                 Err(Errno::AGAIN) => Step::AwaitingRequest(port),
                 Err(_) => Step::Start(now + RETRY),
             },
-            Step::Queued(port, host) => self.request(port, host, now, crowd),
+            Step::Queued(port, host, _) => self.request(port, host, now, room),
             Step::AwaitingReply(port, host, seat) => match port.receive_fds() {
                 Ok((reply, fds)) => return self.enter(port, seat, reply, &fds).map(Some),
                 Err(Errno::AGAIN) => Step::AwaitingReply(port, host, seat),
-                Err(_) => Step::Start(now + RETRY_WHEN_SHORT),
+                Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
             },
         };
         Ok(None)
     }
 
-    fn start(&mut self, now: Instant, crowd: &mut Crowd) -> Result<Step, Reason> {
-        let spare = crowd.spare.get_or_insert_with(own_fd::spare);
-        let Some(left) = spare.checked_sub(1) else {
+    fn start(&mut self, now: Instant, room: &mut Room) -> Result<Step, Reason> {
+        if room.spare() == 0 {
             self.reason = Reason::OutOfDescriptors;
-            return if crowd.hosting == 0 && own_fd::spare() == 0 {
-                Err(self.reason)
-            } else {
-                Ok(Step::Start(crowd.retry_at))
-            };
-        };
-        (*spare, self.reason) = (left, Reason::PeerHasNoRsock);
+            return if room.is_vacant() { Err(self.reason) } else { Ok(Step::InLine) };
+        }
+        self.reason = Reason::PeerHasNoRsock;
         let name = self.ends.meeting_name();
         // The peer would take this process for a stranger.
         let Ends { local, peer, .. } = self.ends;
@@ -190,14 +185,21 @@ impl Search {
             return Err(Reason::Exposed(Exposure::Credentials));
         }
         match Port::dial(&name) {
-            Ok(port) => return self.check(&port).map(|host| self.request(port, host, now, crowd)),
-            Err(Errno::CONNREFUSED) if crowd.hosting < MAX_HOSTING => {}
-            Err(Errno::CONNREFUSED | Errno::AGAIN) => return Ok(Step::Start(crowd.retry_at)),
+            Ok(port) => {
+                let host = self.check(&port)?;
+                room.take_descriptor();
+                room.dialling += 1;
+                return Ok(self.request(port, host, now, room));
+            }
+            Err(Errno::CONNREFUSED) if room.may_host() => {}
+            Err(Errno::CONNREFUSED) => return Ok(Step::InLine),
+            Err(Errno::AGAIN) => return Ok(Step::Start(now + RETRY_WHEN_REFUSED)),
             Err(errno) => return Err(errno.into()),
         }
         match Port::listen(&name) {
             Ok(door) => {
-                crowd.hosting += 1;
+                room.take_descriptor();
+                room.hosting += 1;
                 Ok(Step::Hosting(door))
             }
             // The peer is between bind and listen, unless a stranger holds the name.
@@ -224,18 +226,18 @@ impl Search {
         }
     }
 
-    fn request(&self, port: Port, host: Credentials, now: Instant, crowd: &mut Crowd) -> Step {
+    fn request(&self, port: Port, host: Credentials, now: Instant, room: &mut Room) -> Step {
         let seat = ENGINE.get().peers.join(host, None, &self.slot.observer);
         if seat.is_none() {
-            if crowd.founding.contains(&host) {
-                return Step::Queued(port, host);
+            if room.founding.contains(&host) {
+                return Step::Queued(port, host, now + RETRY);
             }
-            crowd.founding.push(host);
+            room.founding.push(host);
         }
         let (board, index) = seat.as_ref().map_or((0, 0), |seat| (other_name(seat.peer.name), seat.index));
         match port.send(&ShmGreeting::new(&self.ends, board, index, 0), None) {
             Ok(()) => Step::AwaitingReply(port, host, seat),
-            Err(_) => Step::Start(now + RETRY_WHEN_SHORT),
+            Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
         }
     }
 

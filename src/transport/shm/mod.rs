@@ -3,18 +3,18 @@
 //! Each lane has a mapping of its own. Two processes also share a board and a Unix socket, through which
 //! they wake each other. Locks are taken in this order: meetings, peers, one peer's seats.
 
+mod crowd;
 mod link;
 mod meeting;
 mod peer;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, SeqCst};
 use std::time::Instant;
 
 use libc::pollfd;
 
-pub use meeting::meet;
+pub use crowd::meet;
 
 use crate::proto::lane::Shared;
 use crate::runtime::progress::{Backend, PollSet};
@@ -24,7 +24,7 @@ use crate::sys::shared::Mapping;
 
 #[derive(Default)]
 struct Engine {
-    meetings: Lock<BTreeMap<u64, meeting::Search>>,
+    meetings: Lock<crowd::Crowd>,
     peers: peer::Peers,
 }
 
@@ -54,7 +54,7 @@ impl Backend for Engine {
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         self.peers.collect();
-        meeting::service(&mut self.meetings.lock(), polled, watch)
+        self.meetings.lock().service(polled, watch)
     }
 }
 
