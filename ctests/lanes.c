@@ -27,6 +27,28 @@ CASE(accept_fork_and_serve_gets_a_lane, LANE_ONLY)
     CHECK(echoes_on_lane(pair_with_child(echo, &child)));
 }
 
+/* More than either end can look for at once, and busy in opposite orders. */
+CASE(a_crowd_gets_its_lanes, LANE_ONLY)
+{
+    int count = on_rdma_lane ? 24 : 400, listener = new_listener(), clients[400];
+    struct pollfd servers[400];
+    for (int i = 0; i < count; i++) {
+        clients[i] = dial(listener);
+        servers[count - 1 - i] = (struct pollfd){accept(listener, NULL, NULL), POLLIN, 0};
+    }
+    if (!fork())
+        while (poll(servers, count, -1) > 0)
+            for (int i = 0; i < count; i++)
+                if (servers[i].revents)
+                    hear(servers[i].fd, "echo?"), say(servers[i].fd, "echo?");
+    for (int i = 0; i < count; i++)
+        events_now(clients[i]);
+    double end = now_ms() + PATIENCE_MS;
+    for (int i = 0; i < count; i++)
+        while (!echoes_on_lane(clients[i]))
+            CHECK(now_ms() < end);
+}
+
 enum { SIZE = 400000 };
 
 static void write_then_read(int fd)

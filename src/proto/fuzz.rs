@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::lane::board::{self, Board};
 use super::lane::greeting::{Ends, RdmaGreeting, ShmGreeting};
 use super::lane::ring::{End, HEADER};
-use super::lane::{Action, Health, Life, Patience, Report, Shared, Sink, View};
+use super::lane::{Action, Life, Report, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
 use super::rsocket::{Config, Endian, Hello, Mode, Stream};
@@ -34,6 +34,7 @@ impl Input<'_> {
 pub struct Plain(Rc<RefCell<Vec<u8>>>);
 
 impl Plain {
+    /// All zeros.
     pub fn new(len: usize) -> Self {
         Self(Rc::new(RefCell::new(vec![0; len])))
     }
@@ -103,6 +104,7 @@ impl Memory for Heap {
     }
 }
 
+/// The private data, greetings and headers that a peer sends.
 pub fn parsers(bytes: &[u8]) {
     if let Ok(hello) = Hello::parse(bytes) {
         assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
@@ -167,26 +169,16 @@ pub fn ring(bytes: &[u8]) {
             _ => {}
         }
         end.publish(life.notes());
-        let (peer, has_pending) = (end.peer(), end.unread(0) > 0);
-        let health = if end.is_spoiled() { Health::Broken } else { Health::Up };
-        let patience = Patience::Fresh;
-        match life.step(&View {
-            is_delivered: true,
-            peer,
-            health,
-            has_pending,
-            has_unread: has_pending,
-            is_immediate: true,
-            patience,
-        }) {
+        let view = end.view();
+        match life.step(&view) {
             Some(Action::Resend) => {
                 end.recall(&mut buffer[..end.unacknowledged()]);
                 life.handle_resent();
             }
             Some(Action::Skip) => end.skip(),
             Some(Action::Reset) => return,
-            None if life.can_grant(&peer) => life.grant(),
-            None if life.can_take(&peer) => life.take(0),
+            None if life.can_grant(&view.peer) => life.grant(),
+            None if life.can_take(&view.peer) => life.take(0),
             None => {}
         }
         end.publish(life.notes());
@@ -332,6 +324,7 @@ pub fn sdp(bytes: &[u8]) {
 }
 
 /// A request to the address daemon, and a reply from one.
+/// ibacm's requests and answers.
 pub fn acm(bytes: &[u8]) {
     assert!(acm::length(&Input(bytes).take()).is_none_or(|len| len <= acm::MAX_LEN));
     if let Ok(acm::Request::Resolve(query)) = acm::Request::parse(bytes) {
@@ -345,6 +338,7 @@ pub fn acm(bytes: &[u8]) {
     }
 }
 
+/// The kernel's network tables.
 pub fn netlink(bytes: &[u8]) {
     assert!(netlink::parse(bytes).len() <= bytes.len() / 8);
 }

@@ -1,7 +1,7 @@
 //! A blocking call's hold on its file, which outlasts a close by another thread, as the kernel's does.
 
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use super::Socket;
 use super::table::{self, Entry};
@@ -16,10 +16,33 @@ use crate::sys::own_fd::{self, OwnFd};
 #[derive(Default)]
 pub(super) struct Pin(OnceLock<OwnFd>);
 
+/// A file's pin. The file keeps it from one sleep to the next, until it may get a descriptor.
+#[derive(Default)]
+pub(super) struct PinSlot {
+    current: Weak<Pin>,
+    kept: Option<Arc<Pin>>,
+}
+
+impl PinSlot {
+    fn share(&mut self) -> Arc<Pin> {
+        self.current.upgrade().unwrap_or_else(|| {
+            let pin = self.kept.insert(Arc::default());
+            self.current = Arc::downgrade(pin);
+            pin.clone()
+        })
+    }
+
+    /// The pin, if calls sleep on it. It ends with the last of them.
+    fn give_up(&mut self) -> Option<Arc<Pin>> {
+        self.kept = None;
+        self.current.upgrade()
+    }
+}
+
 impl Pin {
     pub fn keep_open(fd: RawFd, entry: Entry) {
         wait::let_go();
-        let pin = entry.file().pin.lock().upgrade();
+        let pin = entry.file().pin.lock().give_up();
         if let Some(pin) = pin.filter(|pin| pin.0.get().is_none())
             && let Ok(own) = OwnFd::duplicate(fd)
         {
@@ -64,12 +87,7 @@ impl Handle {
             _ => self.follow_pin().ok_or(Errno::BADF)?,
         };
         turn.watch(&entry.file().source);
-        turn.hold(|| {
-            let mut shared = entry.file().pin.lock();
-            let pin = shared.upgrade().unwrap_or_default();
-            *shared = Arc::downgrade(&pin);
-            pin
-        });
+        turn.hold(|| entry.file().pin.lock().share());
         Ok(entry)
     }
 

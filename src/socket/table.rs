@@ -3,14 +3,14 @@
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
 use super::anchor::{Anchor, Phase};
 use super::datagram::Datagram;
 use super::epoll::{Epoll, Item};
-use super::handle::Pin;
+use super::handle::{Pin, PinSlot};
 use super::{Mode, Socket};
 use crate::runtime::notify::{ANY, Events, Source};
 use crate::runtime::{Outcome, Stop};
@@ -65,8 +65,7 @@ pub(super) struct File {
     pub fds: Lock<SmallVec<[RawFd; 2]>>,
     /// Its places in epoll sets.
     pub items: Lock<Vec<Arc<Item>>>,
-    /// Alive while calls sleep on it.
-    pub pin: Lock<Weak<Pin>>,
+    pub pin: Lock<PinSlot>,
 }
 
 impl File {

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::notes::OPEN;
-use super::{Notes, Reading, Sending, Shared, Stage};
+use super::{Health, Notes, Patience, Reading, Sending, Shared, Stage, View};
 
 // Each side's words. Those that change at different times have cache lines, and their neighbours, apart.
 const SENDING: usize = 0;
@@ -91,12 +91,20 @@ impl<S: Shared> End<S> {
         std::mem::take(&mut self.calls)
     }
 
-    pub fn is_deserted(&self) -> bool {
-        self.is_deserted
-    }
-
+    #[cfg(test)]
     pub fn is_spoiled(&self) -> bool {
         self.is_spoiled
+    }
+
+    pub fn view(&mut self) -> View {
+        let (peer, has_pending) = (self.peer(), self.unread(0) > 0);
+        let health = match (self.is_spoiled, self.is_deserted) {
+            (true, _) => Health::Broken,
+            (false, true) => Health::Deserted,
+            (false, false) => Health::Up,
+        };
+        let (is_delivered, is_immediate, patience) = (true, true, Patience::Fresh);
+        View { is_delivered, peer, health, has_pending, has_unread: has_pending, is_immediate, patience }
     }
 
     pub fn handle_desertion(&mut self) {

@@ -174,10 +174,10 @@ impl QueuePair {
 
     pub fn post_receives(&self, buffers: impl Iterator<Item = Span>) -> Result<()> {
         let post = self.domain.context.operations().post_recv.ok_or(Errno::NOSYS)?;
-        let mut buffers = buffers.peekable();
+        let (mut buffers, mut chain) = (buffers.peekable(), SmallVec::<[(ibv_recv_wr, ibv_sge); 32]>::new());
         while buffers.peek().is_some() {
-            let mut chain: SmallVec<[(ibv_recv_wr, ibv_sge); 32]> =
-                buffers.by_ref().take(32).map(|buffer| (ibv_recv_wr::default(), scatter(buffer))).collect();
+            chain.clear();
+            chain.extend(buffers.by_ref().take(32).map(|buffer| (ibv_recv_wr::default(), scatter(buffer))));
             let mut next = null_mut();
             for (work, entry) in chain.iter_mut().rev() {
                 *work =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
-use crate::proto::lane::{Health, Notes, Patience, View, WINDOW};
+use crate::proto::lane::{Notes, View, WINDOW};
 use crate::sys::shared::{Mapping, Probe};
 use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
@@ -51,22 +51,7 @@ impl Link for ShmLink {
         if self.seat.peer.is_gone() {
             self.end.handle_desertion();
         }
-        let (peer, has_pending) = (self.end.peer(), self.end.unread(0) > 0);
-        let health = match (self.end.is_spoiled(), self.end.is_deserted()) {
-            (true, _) => Health::Broken,
-            (false, true) => Health::Deserted,
-            (false, false) => Health::Up,
-        };
-        let patience = Patience::Fresh;
-        View {
-            is_delivered: true,
-            peer,
-            health,
-            has_pending,
-            has_unread: has_pending,
-            is_immediate: true,
-            patience,
-        }
+        self.end.view()
     }
 
     fn is_down(&self) -> bool {
