@@ -12,6 +12,7 @@ mod link;
 mod listener;
 mod manager;
 mod meeting;
+mod parting;
 mod pool;
 mod prefork;
 mod route;
