@@ -13,7 +13,8 @@ use crate::cm::steps::Id;
 
 /// The kernel gives up on a disconnect before this, and a lane on its link.
 const LIMIT: Duration = Duration::from_secs(120);
-const PORT_CHECK: Duration = Duration::from_millis(250);
+/// A queue pair can fail before its port shows as down. The port is looked at after this time, and this often.
+pub(super) const SETTLING: Duration = Duration::from_millis(250);
 
 pub(super) struct Parting {
     id: Id,
@@ -33,7 +34,7 @@ impl Manager {
     ) {
         let now = Instant::now();
         self.parting.insert(key, Parting { id, connection, awaits_answer, until: now + LIMIT });
-        self.run_parting(key, now);
+        self.timers.set(key, Some(now + SETTLING));
     }
 
     pub(super) fn run_parting(&mut self, key: Key, now: Instant) {
@@ -41,7 +42,7 @@ impl Manager {
             return;
         };
         let next = if parting.connection.device.context.is_port_down(parting.id.port()) {
-            now + PORT_CHECK
+            now + SETTLING
         } else if parting.awaits_answer {
             let _ = parting.id.disconnect();
             parting.until
