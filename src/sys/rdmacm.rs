@@ -407,11 +407,6 @@ impl Id {
         self.device().map(device_name).ok_or(Errno::NODEV)
     }
 
-    /// Of its device.
-    pub fn port(&self) -> u8 {
-        self.fields().port_num
-    }
-
     pub fn is_iwarp(&self) -> bool {
         self.device().is_some_and(|device| device.transport_type == IBV_TRANSPORT_IWARP)
     }

@@ -52,23 +52,13 @@ impl Port {
 }
 
 impl Context {
-    fn query_port(&self, number: u8) -> Result<ibv_port_attr> {
-        let mut facts = ibv_port_attr::default();
-        // SAFETY: the context is open, and the structure is at least as long as any release writes.
-        check_code(unsafe { (self.library.ibv_query_port)(self.raw.as_ptr(), number, &mut facts) })
-            .map(|()| facts)
-    }
-
-    /// False if the device will not say.
-    pub fn is_port_down(&self, number: u8) -> bool {
-        self.query_port(number).is_ok_and(|facts| facts.state != IBV_PORT_ACTIVE)
-    }
-
     pub fn ports(&self) -> Result<Vec<Port>> {
         let mut ports = Vec::new();
         let mut table_len = 0;
         for number in 1..=self.port_count {
-            let facts = self.query_port(number)?;
+            let mut facts = ibv_port_attr::default();
+            // SAFETY: the context is open, and the structure is at least as long as any release writes.
+            check_code(unsafe { (self.library.ibv_query_port)(self.raw.as_ptr(), number, &mut facts) })?;
             table_len += facts.gid_tbl_len.max(0) as usize;
             let is_ethernet = u32::from(facts.link_layer) == LINK_LAYER_ETHERNET;
             let pkeys = (0..if is_ethernet { 1 } else { facts.pkey_tbl_len })

@@ -1,12 +1,12 @@
 //! The connection manager's event loop, and the connections that it has opened.
 //!
-//! `dial`, `desk`, `prefork`, `meeting` and `parting` add the parts for connecting, listening, sharing a
-//! listener, setting up lanes and ending a connection that was cut.
+//! `dial`, `desk`, `prefork` and `meeting` add the parts for connecting, listening, sharing a listener and
+//! setting up lanes.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libc::{POLLIN, pollfd};
 
@@ -16,7 +16,6 @@ use super::desk::Desk;
 use super::dial::{Dialing, Report};
 use super::doors::Doors;
 use super::meeting::{Attempt, Meeting};
-use super::parting::Parting;
 use super::prefork::{Link, Loan};
 use super::{ENGINE, Key, new_key};
 use crate::cm::steps::{Channel, Event, EventKind, Id, PortSpace};
@@ -29,6 +28,8 @@ use crate::transport::{Protocol, Transport};
 
 /// Events handled in one turn, so that a flood of requests cannot keep the lock for long.
 const EVENTS_PER_TURN: usize = 32;
+/// The kernel gives up on a disconnect before this.
+const PARTING_LIMIT: Duration = Duration::from_secs(120);
 
 /// The local side of a listener or a connection.
 #[derive(Clone, Copy, Debug)]
@@ -102,7 +103,8 @@ pub(super) struct Manager {
     pub doors: Doors,
     /// Each id is there to hear of the device's removal.
     pub ports: BTreeMap<Key, (Id, Arc<UdPort>)>,
-    pub parting: BTreeMap<Key, Parting>,
+    /// Failed links whose peer has not confirmed the disconnect.
+    parting: BTreeMap<Key, (Id, Arc<Connection>)>,
 }
 
 impl Manager {
@@ -156,12 +158,12 @@ impl Manager {
         let flagged: Vec<Key> = ENGINE.get().flagged.lock().drain(..).collect();
         flagged.into_iter().for_each(|key| self.review(key, now));
         while let Some(key) = self.timers.pop_due(now) {
-            self.run_parting(key, now);
             self.review(key, now);
             self.expire_dial(key, now);
             self.expire_loan(key);
             self.run_desk(key);
             self.run_meeting(key, now);
+            self.parting.remove(&key);
         }
         self.serve_line(now);
         watch.extend(self.channel.as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));
@@ -200,12 +202,15 @@ impl Manager {
                 self.close_port(key);
                 self.lose_port(key);
                 self.end(key);
-                self.end_parting(key, false);
+                self.parting.remove(&key);
             }
             EventKind::Disconnected | EventKind::Rejected | EventKind::Failed => {
                 self.end(key);
-                // After a time-out the status says so.
-                self.end_parting(key, event.status == 0);
+                if let Some((_, connection)) = self.parting.remove(&key) {
+                    self.timers.set(key, None);
+                    // After a time-out the status says so.
+                    (event.status == 0).then(|| connection.handle_disconnect());
+                }
             }
             _ => {}
         }
@@ -248,11 +253,10 @@ impl Manager {
         if let Some(open) = self.open.remove(&key) {
             match open.control {
                 Control::Borrowed { link, ticket } => self.give_back(link, ticket),
-                Control::Own(id) if open.connection.was_cut() => {
-                    self.begin_parting(key, id, open.connection, false)
-                }
-                Control::Lane(id) if open.connection.was_cut() => {
-                    self.begin_parting(key, id, open.connection, true)
+                Control::Lane(mut id) if open.connection.was_cut() => {
+                    let _ = id.disconnect();
+                    self.parting.insert(key, (id, open.connection));
+                    self.timers.set(key, Some(Instant::now() + PARTING_LIMIT));
                 }
                 Control::Own(_) | Control::Lane(_) => {}
             }

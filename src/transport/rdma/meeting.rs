@@ -12,7 +12,6 @@ use zerocopy::IntoBytes;
 
 use super::connection::Connection;
 use super::manager::{Control, Manager, Open};
-use super::parting::SETTLING;
 use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
 use crate::cm::steps::{Connector, Endpoints, Event, Parameters, PortSpace, Progress, Request};
@@ -76,8 +75,7 @@ impl Handle {
         let (pause, reason) = (FIRST_PAUSE, Reason::PeerHasNoRsock);
         let meeting = Meeting { ends, slot: slot.clone(), deadline, is_redial, pause, reason, attempt: None };
         manager.meetings.insert(key, meeting);
-        let delay = if is_redial && !ends.is_client { SETTLING } else { Duration::ZERO };
-        manager.timers.set(key, Some(Instant::now() + delay));
+        manager.timers.set(key, Some(Instant::now()));
         Ok(Self { key, slot })
     }
 }

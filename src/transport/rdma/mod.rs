@@ -12,7 +12,6 @@ mod link;
 mod listener;
 mod manager;
 mod meeting;
-mod parting;
 mod pool;
 mod prefork;
 mod route;
