@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 const FREE_WRITES: u32 = 3;
 /// A burst is held for this many times the cost of a post, which bounds posting's share of the time.
 const HOLD_FACTOR: u32 = 16;
-/// Within a burst, the clock is read at one write in this many.
-const UNTIMED: u32 = 8;
+/// Within a burst the clock is read about once in the time of a post, and at least at one write in this many.
+const MAX_SPAN: u32 = 64;
 /// No write is held longer than this, however slow the device.
 const MAX_HOLD: Duration = Duration::from_millis(1);
 
@@ -47,8 +47,9 @@ impl Pacer {
         let gap = now.saturating_duration_since(std::mem::replace(returned, now));
         let left = limit.saturating_sub(now.saturating_duration_since(*posted));
         let holds = gap < self.post_cost * self.span && !left.is_zero();
-        self.untimed = if gap * UNTIMED < self.post_cost.min(left) * self.span { UNTIMED - 1 } else { 0 };
-        self.span = self.untimed + 1;
+        let writes = self.post_cost.min(left).subsec_nanos() * self.span / gap.subsec_nanos().max(1);
+        self.span = if holds { writes.clamp(1, MAX_SPAN) } else { 1 };
+        self.untimed = self.span - 1;
         holds
     }
 

@@ -15,10 +15,10 @@ use super::stream::Stream;
 use super::table::{self, Kind};
 use super::{Mode, Policy, Socket, anchor, datagram, fork_scheme, lifecycle};
 use crate::runtime::wait::{self, Step, Turn};
-use crate::runtime::{Outcome, Stop, progress};
+use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::{Errno, Result, signal};
 use crate::transport::parts::window;
-use crate::transport::{Peer, Protocol, Status, Take};
+use crate::transport::{Peer, Protocol, Take};
 
 /// The most that a write to a closed peer appears to send, as if into the kernel's send buffer.
 const BOUNCE_LIMIT: usize = 64 << 10;
@@ -90,18 +90,16 @@ struct Fed {
     len: usize,
     /// What is still to come; 0 ends the call.
     left: usize,
-    status: Status,
 }
 
 /// Calls `feed` with the count sent so far, until it has no more.
-#[inline]
 fn send_with(
     fd: RawFd,
     flags: i32,
+    mut sent: usize,
     mut feed: impl FnMut(&Socket, &Stream, usize) -> Result<Fed>,
 ) -> Outcome<usize> {
-    fork_scheme::before_use(fd);
-    let (mut handle, mut sent) = (Handle::new(fd), 0);
+    let mut handle = Handle::new(fd);
     let outcome = wait::block(None, |turn| {
         let socket = handle.socket(turn)?;
         let stream = match socket.for_io(turn) {
@@ -119,8 +117,12 @@ fn send_with(
         }
         let mut has_reaped = false;
         loop {
-            let Fed { len, left, status } = feed(&socket, stream, sent)?;
+            let Fed { len, left } = feed(&socket, stream, sent)?;
             sent += len;
+            if len > 0 && left == 0 {
+                return Ok(Step::Done(()));
+            }
+            let status = stream.transport.status();
             if len == 0 && stream.has_write_ended(&status) {
                 let error = if sent == 0 { stream.take_error(&status) } else { None };
                 return Err(error.unwrap_or(Errno::PIPE).into());
@@ -147,34 +149,51 @@ fn send_with(
 #[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     match table::kind(fd) {
-        Kind::Native => {}
+        Kind::Native => fork_scheme::before_use(fd),
         Kind::Datagram => return datagram::send(fd, data, flags, &[]),
         _ => return anchor::io::send(fd, data, flags),
     }
     let total: usize = data.iter().map(|part| part.len()).sum();
-    send_with(fd, flags, |socket, stream, sent| {
-        let (len, status) = match total - sent {
+    let at_once = if total < LARGE && flags & MSG_OOB == 0 { send_at_once(fd, data)? } else { 0 };
+    if at_once == total && total > 0 { Ok(total) } else { send_the_rest(fd, data, flags, at_once, total) }
+}
+
+/// Takes what it can of `data`, if the socket is connected.
+#[inline]
+fn send_at_once(fd: RawFd, data: &[&[u8]]) -> Outcome<usize> {
+    guard::test_cancel();
+    guard::run(|| {
+        let socket = table::socket(fd)?;
+        let transport = socket.stream.get().map(|stream| &stream.transport);
+        Ok(transport.filter(|transport| transport.is_here()).map_or(0, |transport| transport.send(data, 0)))
+    })
+}
+
+#[inline(never)]
+fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, sent: usize, total: usize) -> Outcome<usize> {
+    send_with(fd, flags, sent, |socket, stream, sent| {
+        let len = match total - sent {
             1.. if flags & MSG_OOB != 0 => send_urgently(stream, data, sent)?,
             LARGE.. => send_large(socket, stream, data, sent, flags),
             _ => stream.transport.send(data, sent),
         };
-        Ok(Fed { len, left: total - sent - len, status })
+        Ok(Fed { len, left: total - sent - len })
     })
 }
 
 /// The last byte is the urgent one.
 #[cold]
-fn send_urgently(stream: &Stream, data: &[&[u8]], sent: usize) -> Result<(usize, Status)> {
+fn send_urgently(stream: &Stream, data: &[&[u8]], sent: usize) -> Result<usize> {
     let mut parts: Vec<&[u8]> = data.iter().copied().filter(|part| !part.is_empty()).collect();
     let byte = *parts.last_mut().and_then(|last| last.split_off_last()).ok_or(Errno::INVAL)?;
     if parts.iter().map(|part| part.len()).sum::<usize>() > sent {
         return Ok(stream.transport.send(&parts, sent));
     }
-    Ok((stream.transport.send_urgent(byte)?.into(), stream.transport.status()))
+    Ok(stream.transport.send_urgent(byte)?.into())
 }
 
 /// Only a call that may block can lend its buffer.
-fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> (usize, Status) {
+fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> usize {
     let may_lend = matches!(
         socket.wait::<()>(flags, 0, |options| options.send_timeout),
         Step::Wait { timeout: None, .. }
@@ -185,24 +204,24 @@ fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, fla
         .map_or(0, |part| stream.transport.lend(part))
     {
         0 => stream.transport.send(data, sent),
-        len => (len, stream.transport.status()),
+        len => len,
     }
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     match table::kind(fd) {
-        Kind::Native => {}
+        Kind::Native => fork_scheme::before_use(fd),
         Kind::Datagram => return datagram::refuse_file(fd),
         _ => return anchor::io::send_file(fd, file),
     }
-    send_with(fd, 0, |_, stream, sent| {
+    send_with(fd, 0, 0, |_, stream, sent| {
         // Reading even without room is what finds the end of the file, or a bad descriptor.
         let chunk = file.read(sent, stream.transport.status().room)?;
-        let (len, status) = stream.transport.send(&[&chunk], 0);
+        let len = stream.transport.send(&[&chunk], 0);
         let left = file.advance(sent + len)?;
         // How much of the file is left is unknown, so a write to a closed peer counts for one chunk.
-        let left = if chunk.is_empty() || status.peer == Peer::Closed { chunk.len() - len } else { left };
-        Ok(Fed { len, left, status })
+        let is_last = chunk.is_empty() || stream.transport.status().peer == Peer::Closed;
+        Ok(Fed { len, left: if is_last { chunk.len() - len } else { left } })
     })
 }
 

@@ -105,7 +105,7 @@ pub trait Placement {
 /// A reliable byte stream. Only `lend` waits, and every change is announced on [`Self::source`].
 pub trait Transport: Send + Sync {
     /// Takes what it can of `data` after its first `skip` bytes.
-    fn send(&self, data: &[&[u8]], skip: usize) -> (usize, Status);
+    fn send(&self, data: &[&[u8]], skip: usize) -> usize;
     /// Fills what it can of `into` after its first `skip` bytes.
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status);
     fn status(&self) -> Status;

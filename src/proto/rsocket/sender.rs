@@ -35,7 +35,7 @@ pub enum Kind {
 }
 
 pub struct Sender<B> {
-    ring: Ring<B>,
+    pub ring: Ring<B>,
     posted: u64,
     queue: VecDeque<Segment>,
     /// The peer's buffers. The front one shrinks as it is used.
@@ -124,6 +124,27 @@ impl<B: Block> Sender<B> {
         len
     }
 
+    /// Adds all of `data` to the last segment, if that leaves less than `limit` unposted and room to be writable.
+    #[inline(always)]
+    pub fn append(&mut self, data: &[u8], limit: usize) -> bool {
+        let (len, size) = (data.len(), self.ring.size());
+        let fits = self.tail_is_open
+            && self.unposted() + len < limit.min(MAX_SEGMENT)
+            && (1..=size.saturating_sub(len)).contains(&self.ring.position())
+            && self.ring.free() >= size / 4 + len
+            && self.window >= self.writable_room + len as u64;
+        match (self.queue.back_mut(), self.targets.front_mut()) {
+            (Some(tail), Some(target)) if fits && len < target.len as usize => {
+                tail.source.len += self.ring.put(data).len;
+                tail.target.len += len as u32;
+                *target = target.slice(len, target.len as usize - len);
+                self.window -= len as u64;
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// Queues as much of `data` as fits the ring and `target`, outside the stream. It needs no credit.
     pub fn place(&mut self, memory: &mut impl Memory<Block = B>, data: &[u8], target: Region) -> usize {
         let len = self.ring.make_room(memory, data.len().min(target.len as usize).min(MAX_SEGMENT));
@@ -152,7 +173,7 @@ impl<B: Block> Sender<B> {
     /// Forgets what is queued, for a peer that will never read it.
     pub fn discard(&mut self) {
         self.queue.clear();
-        self.ring.written = self.posted;
+        self.posted = self.ring.written;
         self.targets.clear();
         self.window = 0;
     }

@@ -10,7 +10,8 @@ use super::sender::{Kind, Sender, TABLE_ENTRIES};
 use super::wire::{ENTRY_LEN, EXTENSION, IOMAP_ENTRY_LEN, Message};
 use super::{Endian, Hello, Window};
 use crate::proto::queue::{
-    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Timers, Violation,
+    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers,
+    Violation,
 };
 
 /// Receives that are posted beyond the credits granted, for the peer's control messages.
@@ -270,6 +271,17 @@ impl<M: Memory> Stream<M> {
 
     fn may_write(&self) -> bool {
         self.ending.is_none() && self.peer.reads()
+    }
+
+    /// Takes all of `data` or none, and only if it merely joins what is queued, keeping that under `limit`.
+    #[inline]
+    pub fn append(&mut self, data: &[u8], limit: usize) -> bool {
+        self.may_write() && self.sender.append(data, limit)
+    }
+
+    /// It has what was written, even once the stream is lost.
+    pub fn ring(&mut self) -> &mut Ring<M::Block> {
+        &mut self.sender.ring
     }
 
     /// Sends a note after the data already written, in place of any that has not left yet.

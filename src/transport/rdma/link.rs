@@ -3,7 +3,6 @@
 //! Each connection starts, both ways, with the cursor of its first byte. The sender replays what it has
 //! kept, and the reader discards what it has had.
 
-use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
@@ -16,7 +15,6 @@ use crate::proto::lane::{Health, Notes, Patience, Report, Stage, View, WINDOW};
 use crate::runtime::notify::{Events, READABLE, Watcher};
 use crate::status::{self, Reason};
 use crate::transport::link::{Link, Mailslot, Meeting, Observer, tell_change};
-use crate::transport::parts::window;
 use crate::transport::{Description, Peer, Take, Transport};
 
 /// A reader reports its cursor after this many bytes.
@@ -87,11 +85,11 @@ struct RdmaLink {
     mine: Report,
     reported: Report,
     peer: Report,
-    /// The bytes before `mine.written` that the peer may still need.
-    kept: VecDeque<u8>,
     acknowledged: u32,
-    /// How far the connection has been given them.
-    posted: u32,
+    /// How many bytes before `mine.written` the peer may still need. The connection keeps those that it has taken.
+    kept: usize,
+    /// The last of them, which a new connection has yet to take.
+    backlog: Vec<u8>,
     /// The cursor of the connection's first unread byte, once the peer has said.
     head: Option<u32>,
 }
@@ -115,9 +113,9 @@ impl RdmaLink {
             mine: Report::default(),
             reported: Report::default(),
             peer: Report::default(),
-            kept: VecDeque::new(),
             acknowledged: 0,
-            posted: 0,
+            kept: 0,
+            backlog: Vec::new(),
             head: None,
         };
         link.begin();
@@ -125,12 +123,13 @@ impl RdmaLink {
     }
 
     fn begin(&mut self) {
-        (self.posted, self.head) = (self.mine.written.wrapping_sub(self.kept.len() as u32), None);
-        self.connected_at = Instant::now();
+        (self.head, self.connected_at) = (None, Instant::now());
         self.connection.set_keepalive((!self.ends.is_client).then_some(PROBE_EVERY));
         self.relay.is_discarding.store(true, SeqCst);
         self.connection.source().subscribe(self.relay.clone());
-        self.is_broken |= self.connection.send(&[&self.posted.to_be_bytes()], 0).0 != 4;
+        let first = self.mine.written.wrapping_sub(self.kept as u32);
+        self.is_broken |= self.connection.send(&[&first.to_be_bytes()], 0) != 4;
+        self.connection.keep(0);
     }
 
     fn report(&mut self) {
@@ -139,18 +138,22 @@ impl RdmaLink {
     }
 
     fn replay(&mut self) {
-        let behind = past(self.mine.written, self.posted);
-        if behind > 0 {
-            let (first, second) = self.kept.as_slices();
-            let sent = self.connection.send(&[first, second], self.kept.len() - behind).0;
-            self.posted = self.posted.wrapping_add(sent as u32);
-            if sent == behind {
+        if !self.backlog.is_empty() {
+            self.backlog.drain(..self.connection.send(&[&self.backlog], 0));
+            if self.backlog.is_empty() {
                 // So that a delivered note vouches for these bytes too.
                 self.report();
             }
         }
-        let needed = past(self.mine.written, self.acknowledged).max(past(self.mine.written, self.posted));
-        self.kept.drain(..self.kept.len().saturating_sub(needed));
+        self.kept = past(self.mine.written, self.acknowledged).clamp(self.backlog.len(), self.kept);
+        self.connection.keep(self.kept - self.backlog.len());
+    }
+
+    /// The last `len` of the bytes that are kept.
+    fn last(&self, len: usize) -> Vec<u8> {
+        let mut bytes = self.connection.recall(len.saturating_sub(self.backlog.len()));
+        bytes.extend(&self.backlog[self.backlog.len().saturating_sub(len)..]);
+        bytes
     }
 
     /// Takes from the connection what comes before our cursor. True if the next byte is ours to read.
@@ -220,6 +223,7 @@ impl RdmaLink {
         match handle.slot.take() {
             Some(Ok(connection)) => {
                 self.connection.source().clear();
+                self.backlog = self.last(self.kept);
                 (self.connection, self.redial) = (connection, None);
                 self.begin();
                 self.report();
@@ -247,7 +251,7 @@ impl Link for RdmaLink {
 
     fn view(&mut self) -> View {
         // In this order, so that the peer's notes are at least as new as the delivery of ours.
-        let was_delivered = self.connection.notes().0 && self.posted == self.mine.written;
+        let was_delivered = self.connection.notes().0 && self.backlog.is_empty();
         self.relay.has_news.store(false, SeqCst);
         self.connection.device.drain();
         let was_open = self.connection.status().peer == Peer::Open;
@@ -292,19 +296,17 @@ impl Link for RdmaLink {
     fn want(&self, _: bool, _: bool) {}
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        if self.posted != self.mine.written {
+        if !self.backlog.is_empty() {
             return 0;
         }
-        let room = limit.min(WINDOW - self.kept.len());
-        let sent = self.connection.send_up_to(data, skip, room).0;
-        window(data, skip, sent).for_each(|part| self.kept.extend(part));
-        self.posted = self.posted.wrapping_add(sent as u32);
-        self.mine.written = self.posted;
+        let sent = self.connection.send_up_to(data, skip, limit.min(WINDOW - self.kept));
+        self.kept += sent;
+        self.mine.written = self.mine.written.wrapping_add(sent as u32);
         sent
     }
 
     fn is_writable(&mut self) -> bool {
-        let has_room = self.posted == self.mine.written && self.kept.len() <= WINDOW - WINDOW / 4;
+        let has_room = self.backlog.is_empty() && self.kept <= WINDOW - WINDOW / 4;
         has_room && self.connection.is_writable()
     }
 
@@ -326,7 +328,7 @@ impl Link for RdmaLink {
     }
 
     fn recall(&self) -> Vec<u8> {
-        self.kept.range(self.kept.len() - past(self.mine.written, self.acknowledged)..).copied().collect()
+        self.last(past(self.mine.written, self.acknowledged))
     }
 
     fn unread(&mut self) -> usize {

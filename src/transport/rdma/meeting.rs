@@ -152,11 +152,7 @@ impl Attempt {
                 connection.meet(hello, &connector.last_steps()?).and_then(|()| connector.establish())?;
                 connection.establish();
                 let proof = self.transcript.proof(key());
-                if connection.send(&[&proof], 0).0 == proof.len() {
-                    Ok(true)
-                } else {
-                    Err(Errno::PROTO.into())
-                }
+                if connection.send(&[&proof], 0) == proof.len() { Ok(true) } else { Err(Errno::PROTO.into()) }
             }
         }
     }

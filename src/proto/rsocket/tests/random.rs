@@ -33,6 +33,37 @@ fn a_cut_link_never_looks_like_the_end_of_the_stream() {
 }
 
 #[test]
+fn appending_changes_nothing_but_the_bytes() {
+    let mut appended = 0;
+    for seed in 0..100 {
+        let rng = &mut Rng::with_seed(seed);
+        let (mut pair, mut sent, mut got) = (random_pair(rng), Vec::new(), Vec::new());
+        for _ in 0..2000 {
+            let mut data = vec![0; rng.usize(..300)];
+            rng.fill(&mut data);
+            let was_writable = pair.a.stream.is_writable();
+            if pair.a.stream.append(&data, 20_000) {
+                assert!(pair.a.stream.is_writable() == was_writable && pair.a.stream.unposted() < 20_000);
+                appended += 1;
+            } else {
+                data.truncate(pair.a.write_all_that_fits(&data));
+            }
+            sent.extend(data);
+            match rng.u8(..60) {
+                0 => pair.settle(),
+                1 => _ = pair.a.transmit(true),
+                2 => got.extend(pair.b.read(rng.usize(..30_000))),
+                _ => {}
+            }
+        }
+        pair.settle();
+        got.extend(pair.b.read(usize::MAX));
+        assert!(got == sent, "seed {seed}");
+    }
+    assert!(appended > 50_000, "{appended}");
+}
+
+#[test]
 fn the_message_count_wraps() {
     let mut pair = Pair::with(CONFIG, Config { credits: 17, ..CONFIG }, |hello| hello);
     for round in 0..140_000_u32 {

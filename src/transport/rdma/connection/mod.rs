@@ -2,6 +2,7 @@
 
 mod loan;
 mod placement;
+mod sending;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,16 +19,12 @@ use crate::proto::pacer::Pacer;
 use crate::proto::queue::{Arrival, Machine, Operation, Post};
 use crate::proto::rsocket::Note;
 use crate::runtime::notify::{ANY, NOTED, READABLE, Source, URGENT, WRITABLE};
-use crate::runtime::progress::{self, Backend};
 use crate::status::{self, board::Card};
 use crate::sys::process::Birth;
 use crate::sys::verbs::{Capacity, Completion, Domain, Opcode, Outcome, QueuePair, SendRequest, Transition};
 use crate::sys::{Errno, Lock, Result};
-use crate::transport::parts::{window, window_mut};
+use crate::transport::parts::window_mut;
 use crate::transport::{Description, Peer, Placement, Status, Take, Transport, Tuning};
-
-/// Queued data is never held once there is this much.
-const MERGE_LIMIT: usize = 32 << 10;
 
 pub struct Connection {
     pub key: Key,
@@ -200,37 +197,6 @@ impl Connection {
         self.inner.lock().notes()
     }
 
-    #[inline]
-    pub fn send_up_to(&self, data: &[&[u8]], skip: usize, limit: usize) -> (usize, Status) {
-        let mut inner = self.inner.lock();
-        let (was_spent, mut sent) = (inner.is_spent(), 0);
-        'parts: for mut rest in window(data, skip, limit) {
-            while !rest.is_empty() {
-                if inner.stream.unposted() >= MERGE_LIMIT {
-                    inner.transmit(true);
-                }
-                match inner.stream.write(rest) {
-                    0 => break 'parts,
-                    taken => (sent, rest) = (sent + taken, &rest[taken..]),
-                }
-            }
-        }
-        if inner.stream.unposted() > 0 {
-            self.push(&mut inner);
-        }
-        self.card.count(true, sent);
-        let status = inner.status();
-        inner.is_blocked |= !status.is_writable;
-        self.account(&mut inner, was_spent);
-        // A program that only writes would otherwise never see its completions or the peer's credits.
-        if std::mem::take(&mut inner.should_reap) {
-            drop(inner);
-            progress::attend();
-            self.engine.drive();
-        }
-        (sent, status)
-    }
-
     /// Consumes up to `len` bytes unread.
     pub fn discard(&self, len: usize) -> usize {
         self.update(|inner| inner.stream.consume(len))
@@ -241,10 +207,6 @@ impl Connection {
         let mut inner = self.inner.lock();
         inner.is_blocked |= !inner.stream.is_writable();
         inner.stream.is_writable()
-    }
-
-    pub fn flush(&self) {
-        self.update(|inner| inner.is_held = false);
     }
 
     /// Makes a change, posts all that can be posted, and tells whoever should know.
@@ -296,28 +258,6 @@ impl Connection {
             (false, true) => _ = self.engine.closing.fetch_add(1, SeqCst),
             (true, false) => _ = self.engine.closing.fetch_sub(1, SeqCst),
             _ => {}
-        }
-    }
-
-    /// Posts what has been written, unless more is likely to join it at once.
-    #[inline]
-    fn push(&self, inner: &mut Inner) {
-        let is_small = inner.stream.unposted() < MERGE_LIMIT && inner.stream.is_writable();
-        if !inner.pacer.count_write() {
-            return inner.transmit(true);
-        }
-        if inner.is_held && is_small && inner.pacer.joins_burst() {
-            return;
-        }
-        let now = Instant::now();
-        if (inner.pacer.should_hold(now) || inner.stream.is_congested()) && is_small {
-            if !std::mem::replace(&mut inner.is_held, true) {
-                self.me.upgrade().into_iter().for_each(|me| self.engine.hold(me));
-                progress::flush_within(inner.pacer.hold_time() * 2);
-            }
-        } else {
-            inner.transmit(true);
-            inner.pacer.handle_post(now, Instant::now());
         }
     }
 }
@@ -414,7 +354,7 @@ fn to_request(post: Post) -> SendRequest {
 }
 
 impl Transport for Connection {
-    fn send(&self, data: &[&[u8]], skip: usize) -> (usize, Status) {
+    fn send(&self, data: &[&[u8]], skip: usize) -> usize {
         self.send_up_to(data, skip, usize::MAX)
     }
 
