@@ -35,6 +35,8 @@ const LONGEST_PAUSE_IF_AWAITED: Duration = Duration::from_millis(150);
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// One short of the most, which Soft-RoCE takes to mean for ever. A lane would rather dial again.
 const RETRIES: u8 = 6;
+/// Dials share this source port. One that the kernel chose could be the door of a TCP client on this host.
+const DIAL_PORT: u16 = 65535;
 /// Dials under way at once, since each holds a queue pair.
 const MAX_DIALS: usize = 16;
 /// How far past its deadline a client waits for a server that is setting up other lanes.
@@ -226,12 +228,14 @@ impl Manager {
 
     fn dial_door(&mut self, meeting: Key, ends: Ends) -> Result<()> {
         let (key, mut attempt) = (new_key(), Attempt::new(meeting, ends, Party::default())?);
-        attempt.connector = Some(Connector::from_address(
-            self.new_id(key, PortSpace::Ib)?,
-            ends.local,
-            ends.peer,
-            resolve::preferred(ends.local, ends.peer),
-        )?);
+        let (mut id, mut source) = (self.new_id(key, PortSpace::Ib)?, ends.local);
+        id.set_reuse_address()?;
+        let mut bind = |port| {
+            source.set_port(port);
+            id.bind(source)
+        };
+        bind(DIAL_PORT).or_else(|_| bind(0))?;
+        attempt.connector = Some(Connector::start(id, ends.peer, resolve::preferred(ends.local, ends.peer))?);
         self.add_attempt(key, attempt);
         Ok(())
     }
@@ -343,7 +347,8 @@ impl Manager {
 
     /// Only what may pass is worth another try.
     fn try_again(&mut self, key: Key, reason: Reason) {
-        let Some(meeting) = self.meetings.get_mut(&key) else { return };
+        let deadline = self.meetings.get(&key).map(|meeting| self.deadline_of(meeting));
+        let Some((meeting, deadline)) = self.meetings.get_mut(&key).zip(deadline) else { return };
         let (now, host) = (Instant::now(), meeting.ends.peer.ip());
         let may_pass = match reason {
             _ if meeting.is_redial => true,
@@ -359,7 +364,7 @@ impl Manager {
         if may_pass {
             let is_awaited = settings().upgrade_after == 0 && !meeting.is_redial;
             let longest = if is_awaited { LONGEST_PAUSE_IF_AWAITED } else { LONGEST_PAUSE };
-            let next = (now + meeting.pause).min(meeting.deadline);
+            let next = (now + meeting.pause).min(deadline);
             meeting.pause = (meeting.pause * 3).min(longest);
             if reason == Reason::FailedProof {
                 crate::status::warn_of_failed_proof(meeting.ends.peer);
