@@ -23,6 +23,8 @@ RUNS = int(os.environ.get("RUNS", "5"))
 BUILT = Path(__file__).resolve().parent.parent / "target"
 RSOCK = [str(BUILT / "release/rsock"), "run"]
 PORT = 7400
+# A round is run again, up to so many times in all, if a hypervisor took this share of the cores' time.
+TRIES, STOLEN = 4, 0.03
 
 Row = dict[str, Callable[[], dict[str, float]]]
 
@@ -156,12 +158,20 @@ def host_rows(folder: Path) -> dict[str, Row]:
     }
 
 
-def perftest(tool: str, size: int, count: int, figure: str) -> dict[str, float]:
+def perftest(tool: str, size: int, count: int, figure: str, tries: int = 3) -> dict[str, float]:
     command = [tool, "-R", "-F", "-s", str(size), "-n", str(count), f"--output={figure}"]
     with subprocess.Popen(["timeout", "100", "taskset", "-c", "0", *command], stdout=subprocess.DEVNULL) as server:
         while "LISTEN" not in output("rdma", "resource", "show", "cm_id") and server.poll() is None:
             time.sleep(0.1)
-        value = float(output("taskset", "-c", "1", *command, "192.0.2.1").split()[-1])
+        try:
+            value = float(output("taskset", "-c", "1", *command, "192.0.2.1").split()[-1])
+        except subprocess.CalledProcessError:
+            # Its client can make its second connection before its server listens for that.
+            server.terminate()
+            server.wait()
+            if tries == 1:
+                raise
+            return perftest(tool, size, count, figure, tries - 1)
     # Half a round trip in microseconds, or millions of messages a second.
     return {"rate": 1e6 / (2 * value) if figure == "latency" else value * 1e6}
 
@@ -193,6 +203,22 @@ def guest_rows() -> dict[str, Row]:
     }
 
 
+def stolen_seconds() -> float:
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
+def one_round(row: Row) -> dict[str, dict[str, float]]:
+    """The first round that had the cores, or else the one that was least disturbed. Its figures have no say."""
+    rounds = []
+    for _ in range(TRIES):
+        start, stolen = time.monotonic(), stolen_seconds()
+        result = {column: measure() for column, measure in row.items()}
+        rounds.append(((stolen_seconds() - stolen) / (time.monotonic() - start) / (os.cpu_count() or 1), result))
+        if rounds[-1][0] < STOLEN:
+            break
+    return min(rounds, key=lambda each: each[0])[1]
+
+
 def main() -> None:
     results: dict[str, dict[str, list[dict[str, float]]]] = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -203,8 +229,8 @@ def main() -> None:
             results[name] = {column: [] for column in row}
             # Counts hardly vary.
             for _ in range(1 if name.startswith(("count", "idle", "steps")) else RUNS):
-                for column, measure in row.items():
-                    results[name][column].append(measure())
+                for column, result in one_round(row).items():
+                    results[name][column].append(result)
             print(name, results[name], file=sys.stderr)
     json.dump(results, sys.stdout)
 
