@@ -87,7 +87,9 @@ def counts_table(guest: Results) -> str:
     rows = [line("KiB pinned by an idle connection", "idle", "kib")]
     rows += [line(f"Instructions to {way} 64 B", "steps", way) for way in ("send", "receive")]
     for name, title in (("trips", "Round trip"), ("small", "64 B write"), ("large", "64 KiB write")):
-        figures = [figure for figure in guest[f"count-{name}"]["native"][0] if figure != "rate"]
+        # Short copies are not counted.
+        left_out = ("rate",) if name == "large" else ("rate", "copied")
+        figures = [figure for figure in guest[f"count-{name}"]["native"][0] if figure not in left_out]
         rows += [line(f"{title}: {figure}", f"count-{name}", figure) for figure in figures]
     return table(["", "Stock", "Native", "Anchored"], rows)
 
