@@ -1,7 +1,7 @@
 //! What `scripts/fuzz` feeds, and the tests feed too: each function takes any bytes, and panics on a fault.
 
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
@@ -29,14 +29,16 @@ impl Input<'_> {
     }
 }
 
-/// Memory that panics on any access outside it.
+type Bytes = RefCell<Vec<u8>>;
+
+/// Memory that panics on any access outside it, and its address.
 #[derive(Clone)]
-pub struct Plain(Rc<RefCell<Vec<u8>>>);
+pub struct Plain(Rc<Bytes>, u64);
 
 impl Plain {
     /// All zeros.
     pub fn new(len: usize) -> Self {
-        Self(Rc::new(RefCell::new(vec![0; len])))
+        Self(Rc::new(RefCell::new(vec![0; len])), 0)
     }
 
     fn update(&self, word: usize, change: impl FnOnce(u64) -> u64) -> u64 {
@@ -73,7 +75,7 @@ impl Shared for Plain {
 
 impl Block for Plain {
     fn local(&self) -> Region {
-        Region { addr: 0, key: 0, len: self.0.borrow().len() as u32 }
+        Region { addr: self.1, key: 0, len: self.0.borrow().len() as u32 }
     }
     fn remote_key(&self) -> u32 {
         0
@@ -86,16 +88,33 @@ impl Block for Plain {
     }
 }
 
-/// Hands out blocks, of which the first is a stream's control block.
+/// Hands out blocks, each with its number in the high half of its address.
 #[derive(Clone, Default)]
-struct Heap(Rc<RefCell<Option<Plain>>>);
+struct Heap(Rc<RefCell<Vec<Weak<Bytes>>>>);
+
+impl Heap {
+    /// The block that holds `region`, and where. Panics if a device would find none.
+    fn find(&self, region: Region) -> (Plain, usize) {
+        let (number, offset) = (region.addr >> 32, region.addr as u32 as usize);
+        let block = Plain(self.0.borrow()[number as usize].upgrade().expect("a freed block"), number << 32);
+        assert!(offset + region.len as usize <= block.size());
+        (block, offset)
+    }
+
+    fn check(&self, region: Region) {
+        if region.len > 0 {
+            self.find(region);
+        }
+    }
+}
 
 impl Memory for Heap {
     type Block = Plain;
 
     fn allocate(&mut self, size: usize, _: Access) -> Option<Plain> {
-        let block = Plain::new(size);
-        self.0.borrow_mut().get_or_insert_with(|| block.clone());
+        let mut blocks = self.0.borrow_mut();
+        let block = Plain(Plain::new(size).0, (blocks.len() as u64) << 32);
+        blocks.push(Rc::downgrade(&block.0));
         Some(block)
     }
 
@@ -204,7 +223,8 @@ pub fn stream(bytes: &[u8]) {
     let (Some(mut stream), Ok(hello)) = (Stream::new(heap.clone(), config), Hello::parse(&hello)) else {
         return;
     };
-    let Some(control) = heap.0.borrow().clone() else { return };
+    // The first block is the one that the peer writes its tables to.
+    let (control, _) = heap.find(Region::default());
     let mut buffer = vec![0; LIMIT];
     stream.handle_hello(hello);
     stream.handle_established();
@@ -235,12 +255,9 @@ pub fn stream(bytes: &[u8]) {
             _ => stream.handle_sent(),
         }
         while let Some(post) = stream.poll_post(true) {
-            assert!(post.source.addr + u64::from(post.source.len) <= LIMIT as u64);
+            heap.check(post.source);
         }
-        assert!(
-            std::iter::from_fn(|| stream.poll_receive())
-                .all(|region| (region.addr + u64::from(region.len)) as usize <= control.size())
-        );
+        std::iter::from_fn(|| stream.poll_receive()).for_each(|region| heap.check(region));
         assert!(stream.unread() <= 2 * LIMIT);
     }
 }
@@ -257,10 +274,7 @@ pub fn sdp(bytes: &[u8]) {
         may_read: true,
         caller: None,
     };
-    let Some((mut stream, first)) = sdp::Stream::new(heap.clone(), config).zip(heap.0.borrow().clone())
-    else {
-        return;
-    };
+    let Some(mut stream) = sdp::Stream::new(heap.clone(), config) else { return };
     stream.handle_hello(sdp::Hello {
         credits: 2 + input.below(40) as u16,
         receive_size: 17 + input.below(9000) as u32,
@@ -271,12 +285,13 @@ pub fn sdp(bytes: &[u8]) {
         (vec![0; 20_000], std::collections::VecDeque::new(), 0, 0);
     while !input.0.is_empty() {
         while let Some(post) = stream.poll_post(true) {
+            heap.check(post.source);
             sent += u32::from(post.operation == super::queue::Operation::Send);
         }
         receives.extend(std::iter::from_fn(|| stream.poll_receive()));
         match input.below(10) {
             0..=3 => {
-                let Some(place) = receives.pop_front().filter(|place| place.len == 2048) else { return };
+                let Some(place) = receives.pop_front() else { return };
                 let kinds = [
                     id::DATA,
                     id::SRC_AVAIL,
@@ -299,11 +314,8 @@ pub fn sdp(bytes: &[u8]) {
                     sequence: sequence.into(),
                     acknowledged: acknowledged.into(),
                 };
-                Shared::write(
-                    &first,
-                    place.addr as usize,
-                    &[header.as_bytes(), &input.take::<24>()].concat(),
-                );
+                let (block, at) = heap.find(place);
+                Shared::write(&block, at, &[header.as_bytes(), &input.take::<24>()].concat());
                 stream.handle_arrival(Arrival::Send { len });
             }
             4 => _ = stream.write(&buffer[..1 + input.below(19_000)]),
@@ -324,7 +336,6 @@ pub fn sdp(bytes: &[u8]) {
 }
 
 /// A request to the address daemon, and a reply from one.
-/// ibacm's requests and answers.
 pub fn acm(bytes: &[u8]) {
     assert!(acm::length(&Input(bytes).take()).is_none_or(|len| len <= acm::MAX_LEN));
     if let Ok(acm::Request::Resolve(query)) = acm::Request::parse(bytes) {
@@ -341,6 +352,13 @@ pub fn acm(bytes: &[u8]) {
 /// The kernel's network tables.
 pub fn netlink(bytes: &[u8]) {
     assert!(netlink::parse(bytes).len() <= bytes.len() / 8);
+}
+
+/// Found by fuzzing: a message is queued at the far end of a send ring that has just grown.
+#[test]
+fn sdp_stamps_a_message_in_the_block_that_holds_it() {
+    sdp(b"\xae\x05\x31\x35\x68\x00\x61\x6d\xa2\xa2\xa6\xa2\xa2\xa2\x15\xa6\xa2\xa2\x15\xa2\x15\xa2\x15\
+        \xa2\xe2\xa2\xa2\xa2\x82\xa2\xa2\xa2\x82\xa2\xa6\xa2\xa2\x15\xa2\x15\x15");
 }
 
 #[test]
