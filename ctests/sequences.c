@@ -1,6 +1,7 @@
 /*
  * Seeded random sequences of calls, each made on a connection under test and on one that the kernel alone
- * carries. Results, errno, data and readiness must agree. A sequence that fails is shrunk and printed.
+ * carries. Results, errno, data and readiness must agree. A sequence that fails is shrunk, and the last run that
+ * failed is printed: a race may not show again.
  *
  * SEQUENCES and SEED in the environment say how many to run, and from where.
  */
@@ -26,6 +27,9 @@ typedef struct {
     int fds[2], sets[2];
     unsigned char got[LARGEST];
 } world;
+
+static char trace[MOST_STEPS * 200], failed_trace[sizeof trace];
+#define TRACE(...) snprintf(trace + strlen(trace), sizeof trace - strlen(trace), __VA_ARGS__)
 
 static long attempt(world *w, step s, const unsigned char *data)
 {
@@ -80,15 +84,14 @@ static long state(const world *w, int side)
 }
 
 /* The kernel's loopback has finished within the call. Anything else is given time to get there too. */
-static bool settles(const world *subject, const world *oracle, bool is_loud)
+static bool settles(const world *subject, const world *oracle)
 {
     for (double end = now_ms() + (on_rdma || on_rdma_lane ? 3000 : 700);; usleep(200)) {
         int side = state(subject, 0) != state(oracle, 0) ? 0 : state(subject, 1) != state(oracle, 1) ? 1 : -1;
         if (side < 0)
             return true;
         if (now_ms() > end) {
-            if (is_loud)
-                fprintf(stderr, "side %d has count and events %#lx, not %#lx\n", side, state(subject, side), state(oracle, side));
+            TRACE("side %d has count and events %#lx, not %#lx\n", side, state(subject, side), state(oracle, side));
             return false;
         }
     }
@@ -114,11 +117,12 @@ static pair kernel_pair(void)
     return p;
 }
 
-static bool agrees(const step *steps, int count, bool is_loud)
+static bool agrees(const step *steps, int count)
 {
     static unsigned char data[LARGEST + MOST_STEPS];
     world subject = world_of(new_pair()), oracle = world_of(kernel_pair());
     bool is_same = true;
+    trace[0] = 0;
     for (size_t i = 0; i < sizeof data; i++)
         data[i] = i % 251;
     for (int i = 0; i < count && is_same; i++) {
@@ -129,11 +133,10 @@ static bool agrees(const step *steps, int count, bool is_loud)
             continue;
         long wanted = attempt(&oracle, s, data + i), wanted_errno = wanted < 0 ? errno : 0;
         long got = attempt(&subject, s, data + i), got_errno = got < 0 ? errno : 0;
-        if (is_loud)
-            fprintf(stderr, "side %d: %s %d gives %ld, errno %ld; the kernel %ld, errno %ld\n", s.side, names[s.kind], s.size,
-                    got, got_errno, wanted, wanted_errno);
-        is_same = got == wanted && got_errno == wanted_errno && !memcmp(subject.got, oracle.got, LARGEST) &&
-                  settles(&subject, &oracle, is_loud);
+        bool is_same_data = !memcmp(subject.got, oracle.got, LARGEST);
+        TRACE("side %d: %s %d gives %ld, errno %ld; the kernel %ld, errno %ld%s\n", s.side, names[s.kind], s.size, got,
+              got_errno, wanted, wanted_errno, is_same_data ? "" : "; the data differ");
+        is_same = got == wanted && got_errno == wanted_errno && is_same_data && settles(&subject, &oracle);
         /* A close shows nothing until the other end next acts, so its messages need time of their own. */
         if ((on_rdma || on_rdma_lane) && s.kind >= SHUT_WRITE && s.kind != TAKE_ERROR && s.kind != PEER_NAME && s.kind != LEVEL_WAIT)
             sleep_ms(60);
@@ -141,20 +144,21 @@ static bool agrees(const step *steps, int count, bool is_loud)
     for (int side = 0; side < 2; side++)
         for (int i = 0; i < 4; i++)
             close((int[]){subject.fds[side], subject.sets[side], oracle.fds[side], oracle.sets[side]}[i]);
+    if (!is_same)
+        strcpy(failed_trace, trace);
     return is_same;
 }
 
-static int shrink(step *steps, int count)
+static void shrink(step *steps, int count)
 {
     for (int i = count - 1; i >= 0; i--) {
         step fewer[MOST_STEPS];
         memcpy(fewer, steps, i * sizeof *steps);
         memcpy(fewer + i, steps + i + 1, (count - i - 1) * sizeof *steps);
         alarm(90);
-        if (!agrees(fewer, count - 1, false))
+        if (!agrees(fewer, count - 1))
             memcpy(steps, fewer, --count * sizeof *steps);
     }
-    return count;
 }
 
 CASE(random_sequences_match_the_kernel, HAS_ORACLE)
@@ -170,9 +174,9 @@ CASE(random_sequences_match_the_kernel, HAS_ORACLE)
             enum kind kind = random() % (random() % 4 ? SHUT_WRITE : on_rdma ? PORTABLE_KINDS : KINDS);
             steps[i] = (step){kind, random() % 2, random() % (random() % 2 ? 4 : LARGEST)};
         }
-        if (!agrees(steps, length, false)) {
-            fprintf(stderr, "seed %d:\n", seed);
-            agrees(steps, shrink(steps, length), true);
+        if (!agrees(steps, length)) {
+            shrink(steps, length);
+            fprintf(stderr, "seed %d:\n%s", seed, failed_trace);
             exit(1);
         }
     }
