@@ -84,6 +84,24 @@ CASE(linger_zero_resets, 0)
     EQUAL(get_int(p.client, SOL_SOCKET, SO_ERROR), 0);
 }
 
+/* Many times, since rsock's thread ends the lane meanwhile. */
+CASE(a_short_read_leaves_the_reset_for_the_next, 0)
+{
+    for (int i = 0; i < (on_rdma || on_rdma_lane ? 3 : 1000); i++) {
+        char got[10];
+        pair p = new_pair();
+        say(p.client, "unread");
+        say(p.server, "before");
+        await(p.server, POLLIN);
+        await(p.client, POLLIN);
+        OK(close(p.server));
+        await(p.client, POLLHUP);
+        EQUAL(recv(p.client, got, sizeof got, MSG_WAITALL), 6);
+        FAILS(read(p.client, got, 1), ECONNRESET);
+        OK(close(p.client));
+    }
+}
+
 static void *write_is_reset(void *fd)
 {
     FAILS(send(FD(fd), "x", 1, MSG_NOSIGNAL), ECONNRESET);

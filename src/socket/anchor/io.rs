@@ -98,7 +98,7 @@ impl Call {
             loop {
                 let asks_kernel = turn.has_slept || (timeout == Some(Duration::ZERO) && self.done == 0);
                 let announces = timeout.is_some() || turn.is_before_sleep();
-                match attempt(lane, self.done, Effort { asks_kernel, announces }) {
+                match attempt(lane, self.done, Effort { asks_kernel, announces, has_moved: self.done > 0 }) {
                     Ok((done, is_enough)) => {
                         let is_stuck = std::mem::replace(&mut self.done, done) == done;
                         if is_enough {
@@ -108,12 +108,7 @@ impl Call {
                         }
                     }
                     Err(Errno::AGAIN) => break,
-                    Err(errno) => {
-                        if self.done > 0 && errno != Errno::PIPE {
-                            lane.keep_error(errno);
-                        }
-                        return Err(errno.into());
-                    }
+                    Err(errno) => return Err(errno.into()),
                 }
             }
             if timeout != Some(Duration::ZERO) && lane.path == Path::Shm {

@@ -33,13 +33,15 @@ pub struct Effort {
     pub asks_kernel: bool,
     /// A writer that finds the lane full is notified of room.
     pub announces: bool,
+    /// The call has bytes to report, so an error is kept for the next one.
+    pub has_moved: bool,
 }
 
 impl Lane {
     /// Takes what it can of `data` after its first `skip` bytes, or gives EAGAIN.
     #[inline]
     pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
-        self.with(|driver| driver.send(data, skip, flags, effort))
+        self.transfer(effort, |driver| driver.send(data, skip, flags, effort))
     }
 
     /// Takes what it can of `data`, if writes go to the lane and nothing else needs doing.
@@ -54,7 +56,19 @@ impl Lane {
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
-        self.with(|driver| driver.receive(into, skip, flags, effort.asks_kernel))
+        self.transfer(effort, |driver| driver.receive(into, skip, flags, effort.asks_kernel))
+    }
+
+    /// An error is put back before the lock is released: the socket leaves an ended lane that has none.
+    #[inline]
+    fn transfer(&self, effort: Effort, work: impl FnOnce(&mut Driver) -> Result<usize>) -> Result<usize> {
+        self.with(|driver| {
+            work(driver).inspect_err(|errno| {
+                if effort.has_moved && !matches!(*errno, Errno::AGAIN | Errno::PIPE) {
+                    driver.tcp.error = Some(*errno);
+                }
+            })
+        })
     }
 
     /// What to spin on after a try that found no data, or no room.
@@ -106,11 +120,6 @@ impl Lane {
             driver.has_promised &= !is_kept && !is_late;
             is_kept
         })
-    }
-
-    /// Keeps an error for the next call, since this one has bytes to report.
-    pub fn keep_error(&self, errno: Errno) {
-        self.with(|driver| driver.tcp.error = Some(errno));
     }
 
     pub fn take_error(&self) -> Option<Errno> {
