@@ -154,6 +154,35 @@ CASE(batches_of_messages, 0)
     CHECK(!strcmp(got[0], "abc") && !strcmp(got[1], "de") && messages[1].msg_len == 2);
 }
 
+static void *reset_soon(void *fd)
+{
+    sleep_ms(200);
+    OK(setsockopt(FD(fd), SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)) || close(FD(fd)));
+    return NULL;
+}
+
+/* Unlike any other read, recvmmsg reports an error ahead of the data. */
+CASE(a_batch_loses_no_reset, 0)
+{
+    pair early = new_pair(), late = new_pair();
+    char got[8];
+    struct iovec in = {got, sizeof got};
+    struct mmsghdr one = {{.msg_iov = &in, .msg_iovlen = 1}, 0}, messages[] = {one, one};
+    say(early.client, "data");
+    say(late.client, "data");
+    await(early.server, POLLIN);
+    join(spawn(reset_soon, early.client));
+    await(early.server, POLLHUP);
+    FAILS(recvmmsg(early.server, messages, 2, 0, NULL), ECONNRESET);
+    hear(early.server, "data");
+
+    EQUAL(recvmmsg(late.server, messages, 1, MSG_PEEK, NULL), 1);
+    pthread_t thread = spawn(reset_soon, late.client);
+    EQUAL(recvmmsg(late.server, messages, 2, 0, NULL), 1);
+    FAILS(read(late.server, got, 1), ECONNRESET);
+    join(thread);
+}
+
 /* Lengths that the compiler cannot see make it call the __*_chk forms. */
 CASE(fortified_calls, 0)
 {

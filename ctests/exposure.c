@@ -50,6 +50,32 @@ CASE(stdio_reads_and_writes, ANCHORED)
     EQUAL(read(p.client, got, 1), 0);
 }
 
+/* The sender is stopped meanwhile, so that the reset is there before it can resend. */
+CASE(stdio_finds_a_reset, ANCHORED)
+{
+    int listener = new_listener();
+    pid_t child = fork();
+    if (!child) {
+        int client = dial(listener);
+        for (double end = now_ms() + PATIENCE_MS; !echoes_on_lane(client) && on_lane; sleep_ms(1))
+            CHECK(now_ms() < end);
+        say(client, "done, unread");
+        raise(SIGSTOP);
+        await(client, POLLHUP);
+        FILE *stream = fdopen(client, "r");
+        FAILS(fgetc(stream), ECONNRESET);
+        exit(!ferror(stream));
+    }
+    int server = accept(listener, NULL, NULL);
+    for (char word[5]; recv(server, word, 5, MSG_WAITALL) == 5 && !memcmp(word, "echo?", 5);)
+        say(server, "echo?");
+    EQUAL(waitpid(child, NULL, WUNTRACED), child);
+    OK(close(server));
+    sleep_ms(1500);
+    OK(kill(child, SIGCONT));
+    expect_exit(child, 0);
+}
+
 CASE(dprintf_keeps_its_place_and_its_arguments, ANCHORED)
 {
     pair p = half_read_pair();

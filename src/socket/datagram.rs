@@ -262,6 +262,10 @@ pub(super) fn with_sizes<T>(fd: RawFd, work: impl FnOnce(&mut Sizes) -> Result<T
     guard::run(|| Ok(work(&mut get(fd)?.exchange().1.sizes)?))
 }
 
+pub(super) fn keep_error(fd: RawFd, errno: Errno) {
+    ours(fd).into_iter().for_each(|socket| socket.exchange().1.error = Some(errno));
+}
+
 pub(super) fn take_error(fd: RawFd) -> Outcome<Errno> {
     guard::run(|| ours(fd)?.exchange().1.error.take().ok_or(Stop::Pass))
 }

@@ -8,6 +8,7 @@
 //! transport's.
 
 pub mod anchor;
+pub mod batch;
 pub mod connect;
 pub mod datagram;
 pub mod descriptor;

@@ -297,7 +297,7 @@ impl Socket {
         Ok(give(&value.to_ne_bytes(), into))
     }
 
-    fn take_error(&self) -> Option<Errno> {
+    pub(super) fn take_error(&self) -> Option<Errno> {
         let Some(stream) = self.stream.get() else { return self.take_connect_error() };
         progress::drive();
         stream.here().map_or_else(Some, |stream| stream.take_error(&stream.transport.status()))

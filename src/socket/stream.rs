@@ -85,6 +85,10 @@ impl Stream {
         self.reset(status).filter(|_| self.raise(ERROR_TAKEN))
     }
 
+    pub fn keep_error(&self) {
+        self.flags.fetch_and(!ERROR_TAKEN, Relaxed);
+    }
+
     /// The error that a read gives once the data has run out. After a FIN it gives none.
     pub fn take_read_error(&self, status: &Status) -> Option<Errno> {
         self.reset(status).filter(|errno| *errno == Errno::CONNRESET && self.raise(ERROR_TAKEN))

@@ -11,7 +11,7 @@ use super::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
 use crate::socket::table::{self, Kind};
-use crate::socket::{anchor, datagram, io};
+use crate::socket::{anchor, batch, datagram, io};
 use crate::sys::Errno;
 
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
@@ -271,8 +271,16 @@ pub unsafe fn recvmmsg(
         // SAFETY: the caller's contract covers the timeout, each message and its vectors.
         unsafe {
             let (start, limit) = (Instant::now(), to_duration(timeout)?);
+            if flags & libc::MSG_ERRQUEUE == 0 {
+                batch::begin(fd)?;
+            }
+            let mut is_first = true;
             each(slice_mut(messages, count as usize)?, |message| {
-                let got = receive_message(fd, message, flags & !libc::MSG_WAITFORONE)?;
+                let got = receive_message(fd, message, flags & !libc::MSG_WAITFORONE);
+                if let (false, Err(Stop::Fail(errno))) = (std::mem::take(&mut is_first), got) {
+                    batch::keep_error(fd, errno);
+                }
+                let got = got?;
                 if flags & libc::MSG_WAITFORONE != 0 {
                     flags |= libc::MSG_DONTWAIT;
                 }

@@ -10,7 +10,7 @@ use rustix::net::sockopt::{set_socket_linger, socket_linger};
 use smallvec::SmallVec;
 
 use super::{Traffic, Way};
-use crate::runtime::notify::{ANY, ERROR, Events, READABLE, URGENT};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT};
 use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, tcp};
 use crate::transport::parts::{window, window_mut};
@@ -163,11 +163,19 @@ impl Tcp {
     }
 
     fn offer_owed(&mut self) {
+        // A send would take the error, which a reader that passes no hook must find in the kernel.
+        if self.events() & HUNG_UP != 0 {
+            return self.owed = Vec::new();
+        }
         match self.send(&[&self.owed], 0, 0) {
             Ok(sent) => drop(self.owed.drain(..sent)),
             Err(Errno::AGAIN | Errno::NOBUFS | Errno::NOMEM) => {}
             // The connection is over. Every later write gives EPIPE anyway.
             Err(errno) => {
+                // With IP_RECVERR it would outlive an ICMP error, and go on without these bytes.
+                if self.events() & HUNG_UP == 0 {
+                    tcp::abort(self.fd);
+                }
                 (self.owed, self.error) =
                     (Vec::new(), self.error.or(Some(errno).filter(|errno| *errno != Errno::PIPE)))
             }
