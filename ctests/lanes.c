@@ -1,6 +1,7 @@
 /* Getting onto a lane and off it, and peers that stop, die or scribble. */
 #include "harness.h"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 static pair pair_between(const char *listen_on, const char *connect_to_address)
@@ -204,19 +205,25 @@ CASE(the_heir_of_a_killed_owner_gets_a_reset, LANE_ONLY)
 
 static unsigned scribble_seed;
 
+/* It writes through mappings of its own, since its rsock unmaps a lane that it finds spoilt. */
 static void scribble(int fd)
 {
     char line[300];
-    unsigned long start, end;
+    unsigned long starts[3], ends[3];
+    volatile int *words[2];
     FILE *maps = fopen("/proc/self/maps", "r");
     int found = 0;
+    while (found < 3 && fgets(line, sizeof line, maps))
+        found += strstr(line, "memfd:rsock") && sscanf(line, "%lx-%lx", &starts[found], &ends[found]) == 2;
+    EQUAL(found, 2);
+    for (int i = 0; i < 2; i++)
+        CHECK((words[i] = mremap((void *)starts[i], 0, ends[i] - starts[i], MREMAP_MAYMOVE)) != MAP_FAILED);
+    say(fd, "mapped");
     hear(fd, "go");
     srandom(scribble_seed);
-    while (fgets(line, sizeof line, maps))
-        if (strstr(line, "memfd:rsock") && sscanf(line, "%lx-%lx", &start, &end) == 2)
-            for (found++; start < end; start += sizeof(int))
-                *(volatile int *)start = scribble_seed % 2 ? random() : random() % 4;
-    EQUAL(found, 2);
+    for (int i = 0; i < 2; i++)
+        for (size_t at = 0; at < (ends[i] - starts[i]) / sizeof(int); at++)
+            words[i][at] = scribble_seed % 2 ? random() : random() % 4;
     pause();
     close(fd);
 }
@@ -229,6 +236,7 @@ CASE(a_scribbler_spoils_only_its_own_connection, LANE_ONLY)
         char got[4096];
         int fd = pair_with_child(scribble, &child);
         set_timeout(fd, SO_RCVTIMEO, 2000);
+        hear(fd, "mapped");
         say(fd, "go");
         sleep_ms(30);
         send(fd, "x", 1, MSG_NOSIGNAL);
