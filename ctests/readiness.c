@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <sys/resource.h>
+#include <time.h>
 
 static void *say_later(void *fd)
 {
@@ -91,11 +92,12 @@ CASE(select_sets_and_timeout, 0)
     FAILS(select(ends[1], &in, NULL, NULL, NULL), EBADF);
 }
 
+/* Yields and preemptions do not count: how many there are depends on what else the machine runs. */
 static long wake_ups(void)
 {
     struct rusage usage;
     getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_nvcsw + usage.ru_nivcsw;
+    return usage.ru_nvcsw;
 }
 
 CASE(an_idle_process_stays_asleep, 0)
@@ -108,9 +110,11 @@ CASE(an_idle_process_stays_asleep, 0)
     /* A writer checks once that its bytes were read. */
     sleep_ms(on_rdma_lane ? 4800 : on_lane ? 2300 : 300);
     long before = wake_ups();
+    clock_t used = clock();
     sleep_ms(1000);
     CHECK(wake_ups() - before <= 3);
     EQUAL(poll(&fd, 1, 2000), 0);
-    /* The spin may yield to other processes; a ticking thread would add a hundred. */
+    /* A ticking thread would add a hundred, and one that never sleeps would use seconds. */
     CHECK(wake_ups() - before <= 40);
+    CHECK(clock() - used < CLOCKS_PER_SEC / 2);
 }

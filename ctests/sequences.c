@@ -54,7 +54,7 @@ static long attempt(world *w, step s, const unsigned char *data)
     case CLOSE: return copy = *fd, *fd = -1, close(copy);
     case TAKE_ERROR: return get_int(*fd, SOL_SOCKET, SO_ERROR);
     case PEER_NAME: return getpeername(*fd, &(address){0}.any, &(socklen_t){sizeof(address)});
-    case LEVEL_WAIT: return epoll_wait(w->sets[s.side], &event, 1, 0) < 0 ? -1 : (long)event.events;
+    case LEVEL_WAIT: return (copy = epoll_wait(w->sets[s.side], &event, 1, 0)) == 1 ? (long)event.events : copy;
     case URGENT: return send(*fd, data, 1, flags | MSG_OOB);
     case TAKE_URGENT: return recv(*fd, w->got, 1, flags | MSG_OOB);
     case DUPLICATE: return close(dup(*fd));
