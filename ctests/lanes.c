@@ -123,6 +123,31 @@ static void expect_all(int fd)
     EQUAL(read(fd, &(char){0}, 1), 0);
 }
 
+static void expose_on_cue(int fd)
+{
+    hear(fd, "go");
+    CHECK(fdopen(fd, "r"));
+    pause();
+}
+
+CASE(a_socket_stays_writable_while_its_lane_ends, ANCHORED)
+{
+    for (int i = 0; i < (on_rdma_lane ? 4 : 100); i++) {
+        pid_t child;
+        int fd = pair_with_child(expose_on_cue, &child), set = epoll_create1(0);
+        struct epoll_event event = {EPOLLOUT, {0}};
+        OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
+        say(fd, "go");
+        for (double end = now_ms() + (on_rdma_lane ? 300 : 5); now_ms() < end;)
+            if (i % 2)
+                EQUAL(epoll_wait(set, &event, 1, 0), 1);
+            else
+                EQUAL(events_now(fd), POLLOUT);
+        OK(kill(child, SIGKILL) || close(fd) || close(set));
+        expect_exit(child, SIGKILL);
+    }
+}
+
 CASE(a_stopped_reader_gets_everything_later, ANCHORED)
 {
     pid_t child;

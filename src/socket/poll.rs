@@ -26,13 +26,15 @@ fn kernel_interest(fd: &pollfd, entry: Option<&Entry>) -> Option<i16> {
     }
 }
 
-/// Readiness, given what the kernel has said.
-fn events(fd: &pollfd, entry: &Entry, from_kernel: i16, turn: &mut Turn) -> i16 {
+/// Readiness, given what the kernel was asked, if anything, and has said.
+fn events(fd: &pollfd, entry: Option<&Entry>, polled: Option<&pollfd>, turn: &mut Turn) -> i16 {
+    let from_kernel = polled.map_or(0, |polled| polled.revents);
+    let Some(entry) = entry else { return from_kernel };
     let events = match entry {
         Entry::Anchor(anchor) => match anchor.managing_lane() {
             Some(lane) => anchor.poll(lane, wanted(fd), from_kernel != 0, turn),
-            // The kernel may have been asked the lane's question.
-            None if from_kernel != 0 && anchor.lane().is_some() => {
+            // The kernel was asked the lane's question.
+            None if polled.is_some_and(|polled| (polled.fd, polled.events) != (fd.fd, fd.events)) => {
                 return kernel::events_now(fd.fd, fd.events);
             }
             None => return from_kernel,
@@ -78,8 +80,7 @@ pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Option<&sigset_
             kernel::poll_now(&mut for_kernel)?;
         }
         for (place, (fd, entry)) in fds.iter_mut().zip(&entries).enumerate() {
-            let from_kernel = for_kernel.get(place).map_or(0, |polled| polled.revents);
-            fd.revents = entry.as_ref().map_or(from_kernel, |entry| events(fd, entry, from_kernel, turn));
+            fd.revents = events(fd, entry.as_ref(), for_kernel.get(place), turn);
         }
         Ok(match fds.iter().filter(|fd| fd.revents != 0).count() {
             0 => Step::Wait { timeout, restarts: false },

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use libc::{POLLOUT, epoll_event, fd_set, mmsghdr, nfds_t, pollfd, sigset_t, ssize_t};
 
 use super::readiness::{epoll_pwait, polled, selected};
-use super::slice;
+use super::{slice, slice_mut};
 use crate::socket::anchor::expose;
 use crate::socket::anchor::visit::{self, Way};
 use crate::socket::epoll;
@@ -151,16 +151,16 @@ pub unsafe fn epolling(
     if let Some(visit) = epoll::Visit::begin(set) {
         let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());
         let got = real();
-        if got <= 0 {
+        if got < 0 {
             return got;
         }
         // SAFETY: the kernel has just filled in this many.
-        match visit.finish(unsafe { std::slice::from_raw_parts_mut(events, got as usize) }) {
-            0 => {
+        match visit.finish(unsafe { slice_mut(events, got as usize) }.unwrap_or_default()) {
+            None => {
                 left = timeout
                     .map(|timeout| timeout.saturating_sub(start.map_or(timeout, |start| start.elapsed())))
             }
-            got => return got as c_int,
+            Some(got) => return got as c_int,
         }
     }
     // SAFETY: the caller's contract.

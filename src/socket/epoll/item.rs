@@ -98,10 +98,11 @@ impl Item {
             }
             return Ok(());
         }
-        if state.backing.replace(Backing::Library) != Some(Backing::Library) {
+        let is_with_kernel = state.backing.replace(Backing::Library) != Some(Backing::Library);
+        let moving = is_with_kernel.then(|| set.moves.begin());
+        if is_with_kernel {
             state.token.take().into_iter().for_each(|token| set.remove_token(token));
             set.tell_kernel(EPOLL_CTL_DEL, self.fd, 0, 0)?;
-            set.moves.fetch_add(1, SeqCst);
         }
         match backing {
             Backing::Library => {}
@@ -117,6 +118,7 @@ impl Item {
                 set.recall_visitors();
             }
         }
+        drop(moving);
         state.backing = Some(backing);
         self.is_kernels.store(backing == Backing::Kernel, SeqCst);
         Ok(())

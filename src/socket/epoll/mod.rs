@@ -7,6 +7,7 @@
 //! While a set holds nothing but the kernel's descriptors and watched sockets, the kernel does the waiting.
 
 mod item;
+mod moves;
 mod visit;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -21,6 +22,7 @@ use rustix::event::epoll::{self, CreateFlags};
 
 pub(super) use item::Item;
 use item::ItemState;
+use moves::Moves;
 pub use visit::{Visit, after_fork_in_child};
 
 use super::anchor::{self, Anchor};
@@ -54,8 +56,7 @@ pub(super) struct Epoll {
     has_tokens: AtomicBool,
     /// The kernel may still have a new token's first event, which is no edge of its own.
     has_new_tokens: AtomicBool,
-    /// Counts the items that have left the kernel's care.
-    moves: AtomicU32,
+    moves: Moves,
     /// Threads that wait in the kernel, and the bell that calls them out.
     visitors: AtomicU32,
     recall: Lock<Option<Bell>>,
@@ -75,7 +76,7 @@ impl Epoll {
             is_always_managed: AtomicBool::new(!anchor::is_enabled()),
             has_tokens: AtomicBool::new(false),
             has_new_tokens: AtomicBool::new(false),
-            moves: AtomicU32::new(0),
+            moves: Moves::default(),
             visitors: AtomicU32::new(0),
             recall: Lock::default(),
             is_inherited: AtomicBool::new(false),
@@ -245,6 +246,24 @@ impl Epoll {
         Ok(count)
     }
 
+    fn collect_all(&self, fd: RawFd, into: &mut [epoll_event]) -> Result<usize> {
+        loop {
+            // The kernel goes first, since its tokens add to our list, but in turn leaves us room.
+            let has_priority = self.kernel_first.fetch_xor(true, Relaxed) || self.has_new_tokens.load(SeqCst);
+            let reserved = if has_priority { 0 } else { self.ready.lock().len().min(into.len()) };
+            let (room, mark) = (into.len() - reserved, self.moves.mark());
+            let mut count = self.collect_kernel(fd, &mut into[..room])?;
+            // An item that the kernel has just reported may be ours by now, and must not come twice.
+            count += self.collect_ours(|| count > 0 && self.moves.mark() != mark, &mut into[count..]);
+            if count == 0 && room == 0 {
+                count = self.collect_kernel(fd, into)?;
+            }
+            if count > 0 || !self.moves.any_since(mark) {
+                return Ok(count);
+            }
+        }
+    }
+
     /// Takes the tokens out of the kernel's events. Returns how many are left.
     fn sift(&self, events: &mut [epoll_event]) -> usize {
         let mut count = 0;
@@ -350,21 +369,7 @@ pub fn wait(
             turn.needs_completions();
             progress::drive();
         }
-        let mut count = 0;
-        if turn.checks_kernel {
-            // The kernel goes first, since its tokens add to our list, but in turn leaves us room.
-            let has_priority = set.kernel_first.fetch_xor(true, Relaxed) || set.has_new_tokens.load(SeqCst);
-            let reserved = if has_priority { 0 } else { set.ready.lock().len().min(into.len()) };
-            let room = into.len() - reserved;
-            let moves = set.moves.load(SeqCst);
-            count = set.collect_kernel(fd, &mut into[..room])?;
-            // An item that the kernel has just reported may be ours by now, and must not come twice.
-            let has_moved = || count > 0 && set.moves.load(SeqCst) != moves;
-            count += set.collect_ours(has_moved, &mut into[count..]);
-            if count == 0 && room == 0 {
-                count = set.collect_kernel(fd, into)?;
-            }
-        }
+        let mut count = if turn.checks_kernel { set.collect_all(fd, into)? } else { 0 };
         if count == 0 {
             count = set.collect_ours(|| false, into);
         }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use libc::epoll_event;
 
 use super::Epoll;
+use super::moves::Mark;
 use crate::runtime::{Stop, guard};
 use crate::socket::anchor;
 use crate::socket::table::{self, Entry};
@@ -23,7 +24,7 @@ pub fn after_fork_in_child() {
 }
 
 /// A thread's wait in the kernel. It ends when dropped, by cancellation too.
-pub struct Visit(Option<Arc<Epoll>>);
+pub struct Visit(Option<(Arc<Epoll>, Mark)>);
 
 impl Visit {
     /// `None` if the wait is ours to carry out.
@@ -36,8 +37,9 @@ impl Visit {
                     inherited = set.anchors().into_iter().map(|(fd, _)| fd).collect();
                 } else if !set.is_managed() {
                     set.visitors.fetch_add(1, SeqCst);
-                    let mut visit = Self(Some(set));
-                    visit.0.as_ref().is_some_and(|set| set.is_managed()).then(|| visit.end());
+                    let mark = set.moves.mark();
+                    let mut visit = Self(Some((set, mark)));
+                    visit.0.as_ref().is_some_and(|(set, _)| set.is_managed()).then(|| visit.end());
                     return Ok(visit.0.is_some().then_some(visit));
                 }
                 Ok(None)
@@ -49,18 +51,21 @@ impl Visit {
         }
     }
 
-    /// Takes our tokens out of what the kernel gave. Returns how many events are left.
-    pub fn finish(mut self, events: &mut [epoll_event]) -> usize {
+    /// Takes our tokens out of what the kernel gave. Returns how many events are left, or `None` if the
+    /// wait must go on.
+    pub fn finish(mut self, events: &mut [epoll_event]) -> Option<usize> {
         let sift = || {
-            let count = self.0.as_ref().map_or(events.len(), |set| set.sift(events));
+            let Some((set, mark)) = &self.0 else { return Ok(Some(events.len())) };
+            let count = set.sift(events);
+            let is_over = count > 0 || (events.is_empty() && !set.moves.any_since(*mark));
             self.end();
-            Ok(count)
+            Ok(is_over.then_some(count))
         };
-        guard::run(sift).unwrap_or(events.len())
+        guard::run(sift).unwrap_or(Some(events.len()))
     }
 
     fn end(&mut self) {
-        if let Some(set) = self.0.take()
+        if let Some((set, _)) = self.0.take()
             && set.visitors.fetch_sub(1, SeqCst) > 1
             && set.is_managed()
         {

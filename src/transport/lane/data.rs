@@ -89,6 +89,7 @@ impl Lane {
             if announces {
                 driver.announce(wanted);
             }
+            driver.watched = (driver.life.source(), driver.life.sink());
             driver.interest(wanted).map(|events| events as i16)
         })
     }
@@ -373,7 +374,12 @@ impl Driver {
                 || (wanted & INPUT != 0 && !reads_lane)
                 || (wanted & WRITABLE != 0 && self.life.sink() == Sink::Tcp)
         };
-        let asks = hint == Hint::Stirred || (hint == Hint::Unchanged && depends_on_kernel());
+        let asks = match hint {
+            Hint::Stirred => true,
+            Hint::Unchanged => depends_on_kernel(),
+            // Its silence may be the answer to an outdated question.
+            Hint::Quiet => self.watched != (self.life.source(), self.life.sink()) && depends_on_kernel(),
+        };
         let kernel = if asks { self.ask_kernel() } else { 0 };
         let when = |condition: bool, events: Events| if condition { events } else { 0 };
         let input = match self.life.source() {

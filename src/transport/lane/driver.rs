@@ -71,6 +71,8 @@ pub struct Driver {
     /// The program has been told of bytes to read, and has read none since.
     pub has_promised: bool,
     pub is_blocked: bool,
+    /// Where reads and writes went when a waiter last asked what to watch the kernel for.
+    pub watched: (Source, Sink),
     /// Since a writer found the lane full, and since one last wrote.
     pub stall: Option<Stall>,
     pub neglect: Option<Stall>,
@@ -106,6 +108,7 @@ impl Driver {
             has_reader: false,
             has_promised: false,
             is_blocked: false,
+            watched: (Source::Tcp, Sink::Tcp),
             stall: None,
             neglect: None,
             allowance: None,
