@@ -50,6 +50,17 @@ CASE(stdio_reads_and_writes, ANCHORED)
     EQUAL(read(p.client, got, 1), 0);
 }
 
+/* The server is still looking for a peer that has left for TCP. */
+CASE(a_read_of_nothing_sees_an_urgent_byte, ANCHORED)
+{
+    char got;
+    int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
+    FAILS(recv(server, &got, 0, MSG_DONTWAIT), EAGAIN);
+    EQUAL(send(client, "!", 1, MSG_OOB), 1);
+    await(server, POLLPRI);
+    EQUAL(recv(server, &got, 0, MSG_DONTWAIT), 0);
+}
+
 /* The sender is stopped meanwhile, so that the reset is there before it can resend. */
 CASE(stdio_finds_a_reset, ANCHORED)
 {

@@ -232,7 +232,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
     let mut attempt = |lane: &Lane, got: usize, effort: Effort| {
         let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
         let len = match total {
-            0 => lane.receive(&mut [&mut [0]], 0, MSG_PEEK, effort).map(|_| 0),
+            0 => lane.receive_nothing(effort),
             _ => lane.receive(into, skip, flags, effort),
         };
         let len = len.inspect_err(|_| is_owed = effort.asks_kernel && lane.has_promised())?;

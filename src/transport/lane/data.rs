@@ -59,6 +59,18 @@ impl Lane {
         self.transfer(effort, |driver| driver.receive(into, skip, flags, effort.asks_kernel))
     }
 
+    /// A read of no bytes: 0 if a read would not have to wait, or else its error.
+    pub fn receive_nothing(&self, effort: Effort) -> Result<usize> {
+        self.with(|driver| {
+            driver.catch_up();
+            // An urgent byte counts too, though a peek would pass over it.
+            if driver.life.source() == Source::Tcp && driver.tcp.error.is_none() {
+                return driver.tcp.receive(&mut [], 0, 0, 0);
+            }
+            driver.receive(&mut [&mut [0]], 0, libc::MSG_PEEK, effort.asks_kernel).map(|_| 0)
+        })
+    }
+
     /// An error is put back before the lock is released: the socket leaves an ended lane that has none.
     #[inline]
     fn transfer(&self, effort: Effort, work: impl FnOnce(&mut Driver) -> Result<usize>) -> Result<usize> {
