@@ -184,6 +184,27 @@ CASE(unread_bytes_that_a_stopped_peer_cannot_resend_reset, LANE_ONLY)
     CHECK(fgetc(stream) == EOF && ferror(stream) && errno == ECONNRESET);
 }
 
+static void *expose(void *fd)
+{
+    return fdopen((long)fd, "r");
+}
+
+CASE(bytes_on_their_way_back_to_tcp_are_ready_on_arrival, LANE_ONLY)
+{
+    pid_t child;
+    int fd = pair_with_child(echo, &child);
+    say(fd, "returned");
+    await(fd, POLLIN);
+    stop(child);
+    pthread_t exposer = spawn(expose, fd);
+    for (double end = now_ms() + 3000; events_now(fd) & POLLIN; sleep_ms(1))
+        CHECK(now_ms() < end);
+    OK(kill(child, SIGCONT));
+    EQUAL(await(fd, POLLIN), POLLIN | POLLOUT);
+    hear(fd, "returned");
+    CHECK(join(exposer));
+}
+
 static void wait_for_ever(int fd)
 {
     say(fd, "last words");
