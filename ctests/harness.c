@@ -368,6 +368,17 @@ static long rxe_counter(const char *name)
     return total;
 }
 
+socklen_t meeting_name(int fd, struct sockaddr_un *name)
+{
+    char ends[2][37];
+    address both[] = {local_name(fd), peer_name(fd)};
+    for (int i = 0; i < 2; i++)
+        snprintf(ends[i], sizeof ends[i], "%024x%08x%04x", 0xffff, ntohl(both[i].v4.sin_addr.s_addr), port_of(&both[i]));
+    int low = strcmp(ends[0], ends[1]) > 0;
+    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
+    return offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(name->sun_path + 1, "rsock/1/%s/%s", ends[low], ends[!low]);
+}
+
 long number_in(const char *path, const char *format)
 {
     char line[1024];
@@ -437,6 +448,7 @@ int main(int argc, char **argv)
         excluded |= on_rdma && !getenv("RSOCK_CONFIG") ? UDP : 0;
 #endif
         excluded |= on_lane ? USES_TCP : LANE_ONLY;
+        excluded |= on_rdma_lane ? SHM_ONLY : 0;
         excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
         if (!is_chosen || cases[i].flags & excluded)
             continue;

@@ -12,11 +12,13 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -64,6 +66,7 @@ enum {
     SDP_ONLY = 256,
     RSOCKET_ONLY = 512,
     UDP = 1024, /* under the preload it is the kernel's, unless the settings' file names UDP */
+    SHM_ONLY = 2048,
 };
 
 void add_case(const char *name, void (*run)(void), int flags);
@@ -142,6 +145,8 @@ int pair_with_child(void (*run)(int fd), pid_t *child);
 void echo(int fd);
 /* Checks that an echoing peer answers, and returns whether that took the lane both ways. */
 bool echoes_on_lane(int fd);
+/* Where the ends of this IPv4 connection meet on one host. Returns the length of the name. */
+socklen_t meeting_name(int fd, struct sockaddr_un *name);
 /* Bytes that the kernel has received on this socket. */
 long tcp_received(int fd);
 address unused_port(void);

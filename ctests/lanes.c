@@ -50,6 +50,41 @@ CASE(a_crowd_gets_its_lanes, LANE_ONLY)
             CHECK(now_ms() < end);
 }
 
+static int by_falling_port(const void *one, const void *other)
+{
+    address a = local_name(*(const int *)one), b = local_name(*(const int *)other);
+    return port_of(&b) - port_of(&a);
+}
+
+/* Within half of the 10 s for which an end looks, so that no other name has been given up for that reason. */
+static void expect_name_held(int fd)
+{
+    struct sockaddr_un name;
+    char line[300];
+    bool is_held = false;
+    meeting_name(fd, &name);
+    for (double end = now_ms() + 5000; !is_held; sleep_ms(10)) {
+        CHECK(now_ms() < end);
+        FILE *sockets = fopen("/proc/net/unix", "r");
+        while (fgets(line, sizeof line, sockets))
+            is_held |= strstr(line, name.sun_path + 1) != NULL;
+        fclose(sockets);
+    }
+}
+
+/* Or two ends could each use up their names, on connections that the other has far back in its line. */
+CASE(names_taken_out_of_turn_give_way, LANE_ONLY | SHM_ONLY)
+{
+    enum { COUNT = 200 };
+    int listener = listener_at(host_v4, COUNT), clients[COUNT];
+    for (int i = 0; i < COUNT; i++)
+        clients[i] = dial(listener);
+    qsort(clients, COUNT, sizeof *clients, by_falling_port);
+    for (int i = 0; i < COUNT; i++)
+        events_now(clients[i]);
+    expect_name_held(clients[COUNT - 1]);
+}
+
 enum { SIZE = 400000 };
 
 static void write_then_read(int fd)

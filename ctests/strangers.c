@@ -1,21 +1,8 @@
 /* Strangers and bad peers at the name where the two ends of a connection meet on one host. */
 #include "harness.h"
 
-#include <stddef.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <sys/un.h>
-
-static socklen_t meeting_name(int fd, struct sockaddr_un *name)
-{
-    char ends[2][37];
-    address both[] = {local_name(fd), peer_name(fd)};
-    for (int i = 0; i < 2; i++)
-        snprintf(ends[i], sizeof ends[i], "%024x%08x%04x", 0xffff, ntohl(both[i].v4.sin_addr.s_addr), port_of(&both[i]));
-    int low = strcmp(ends[0], ends[1]) > 0;
-    *name = (struct sockaddr_un){.sun_family = AF_UNIX};
-    return offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(name->sun_path + 1, "rsock/1/%s/%s", ends[low], ends[!low]);
-}
 
 static void become_a_stranger(pair p)
 {

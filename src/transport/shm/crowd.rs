@@ -1,7 +1,8 @@
 //! All the meetings of one process, of which only so many hold a descriptor at once.
 //!
 //! The rest stand in a line that both ends put in the same order, so that two crowded processes come to each
-//! connection together. A slow sweep of the line finds the peers that hold a name out of turn.
+//! connection together. A name that was taken out of turn gives way to those ahead of it. A slow sweep of the
+//! line finds the peers whose turn is another, since they have other connections.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
@@ -82,12 +83,28 @@ impl Crowd {
         let Some(search) = self.take(id).and_then(|search| search.advance(now, room)) else { return false };
         let must_wait = search.state() == State::InLine;
         if must_wait {
-            self.line.insert((search.pair(), id));
-            self.waiting.insert(id, search);
+            self.put_in_line(id, search);
         } else {
             self.active.insert(id, search);
         }
         must_wait
+    }
+
+    fn put_in_line(&mut self, id: u64, search: Search) {
+        self.line.insert((search.pair(), id));
+        self.waiting.insert(id, search);
+    }
+
+    /// Gives up one name for each meeting in line that comes before it.
+    fn give_way(&mut self) {
+        let hosts = self.active.iter().filter(|(_, search)| search.holds_name());
+        let held: BTreeSet<Rank> = hosts.map(|(id, search)| (search.pair(), *id)).collect();
+        let count = held.iter().rev().zip(&self.line).take_while(|(held, next)| held > next).count();
+        for &(_, id) in held.iter().rev().take(count) {
+            if let Some(search) = self.active.remove(&id) {
+                self.put_in_line(id, search.give_up_name());
+            }
+        }
     }
 
     pub fn service(&mut self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
@@ -122,15 +139,16 @@ impl Crowd {
     }
 
     fn serve_line(&mut self, now: Instant) {
+        if self.next_sweep.is_none_or(|at| at <= now) {
+            (self.misses_left, self.next_sweep) = (SWEEP_MISSES, Some(now + SWEEP_EVERY));
+            self.give_way();
+        }
         let mut room = Room::of(self.active.values());
         while let Some(&(_, id)) = self.line.first()
             && room.may_start()
             && !self.advance(id, now, &mut room)
         {}
 
-        if self.next_sweep.is_none_or(|at| at <= now) {
-            (self.misses_left, self.next_sweep) = (SWEEP_MISSES, Some(now + SWEEP_EVERY));
-        }
         while self.misses_left > 0 && room.dialling < SWEEP_DIALS {
             let rest = (self.swept_to.map_or(Unbounded, Excluded), Unbounded);
             self.swept_to = self.line.range(rest).next().copied();

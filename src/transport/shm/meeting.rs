@@ -129,6 +129,15 @@ impl Search {
         }
     }
 
+    pub fn holds_name(&self) -> bool {
+        matches!(self.step, Step::Hosting(_))
+    }
+
+    /// A peer that has just dialled it finds the connection closed, and tries again.
+    pub fn give_up_name(self) -> Self {
+        Self { step: Step::InLine, ..self }
+    }
+
     /// Gives itself back, unless it is over.
     pub fn advance(mut self, now: Instant, room: &mut Room) -> Option<Self> {
         let outcome = match self.take_step(now, room).transpose() {
