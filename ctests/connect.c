@@ -39,6 +39,16 @@ CASE(listening_socket, NO_DATA)
     OK(close(listener_at(a, 1)));
 }
 
+/* Or the kernel could choose it for a listener, which could then not have it over RDMA. */
+CASE(a_clients_port_is_taken, 0)
+{
+    pair p = new_pair();
+    address a = local_name(p.client);
+    say(p.client, "x");
+    hear(p.server, "x");
+    FAILS(bind(new_socket(), &a.any, size_of(&a)), EADDRINUSE);
+}
+
 CASE(foreign_address_cannot_be_bound, NO_DATA)
 {
     address foreign = parse_address("198.51.100.7");

@@ -163,7 +163,13 @@ impl Socket {
                     "connect to {peer}: {}",
                     transport.description().tuning.protocol.transport()
                 ));
-                self.file.fds.lock().first().into_iter().for_each(|fd| report::show(*fd, &*transport));
+                if let Some(&fd) = self.file.fds.lock().first() {
+                    report::show(fd, &*transport);
+                    // TCP's ports are apart from RDMA's, and the kernel could give this one to a listener.
+                    if self.policy != Policy::Api {
+                        self.take_tcp_port(fd, local.port());
+                    }
+                }
                 self.attach(transport, false);
             }
             Err(errno) if self.policy == Policy::Fallback => {
@@ -177,12 +183,17 @@ impl Socket {
         }
     }
 
+    /// Does nothing if the socket is bound already, or the port is another's.
+    fn take_tcp_port(&self, fd: RawFd, port: u16) {
+        let _ = rustix::net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6(), port));
+    }
+
     /// Starts a TCP connect on the program's own socket, which keeps its bind and its options.
     fn connect_in_kernel(&self, peer: SocketAddr, port: Option<u16>) -> Result<RawFd> {
         let fds = self.file.fds.lock();
         let fd = *fds.first().ok_or(Errno::BADF)?;
         if let Some(port) = port {
-            let _ = rustix::net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6(), port));
+            self.take_tcp_port(fd, port);
         }
         let was_nonblocking = kernel::is_nonblocking(fd)?;
         kernel::set_nonblocking(fd, true)?;
