@@ -92,12 +92,12 @@ static void serve(int listener)
     pause();
 }
 
-/* The bytes that the kernel has received and sent. */
-static long tcp_bytes(void)
+/* The segments with data that the kernel has received and sent. TCP_INFO's byte counters include a lane's bytes. */
+static long tcp_segments(void)
 {
-    long info[26];
+    unsigned info[40];
     CHECK(!getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){sizeof info}));
-    return info[16] + info[25];
+    return (long)info[38] + info[39];
 }
 
 static void trip(void)
@@ -117,10 +117,10 @@ static void dial(void)
 static bool trip_is_fast(void)
 {
     bool wants_lane = !strcmp(fast_path, "lane");
-    long before = wants_lane ? tcp_bytes() : 0;
+    long before = wants_lane ? tcp_segments() : 0;
     trip();
     CHECK(strcmp(fast_path, "native") || !getsockopt(fd, SOL_RDMA, 0, &(int){0}, &(socklen_t){sizeof(int)}));
-    return !wants_lane || tcp_bytes() == before;
+    return !wants_lane || tcp_segments() == before;
 }
 
 static void open_warm(void)
@@ -206,12 +206,12 @@ static void print_rate(double seconds)
     bool is_one_way = is("small") || is("nagle") || is("large");
     bool wants_lane = !strcmp(fast_path, "lane") && !is("connects");
     void (*step)(void) = is_one_way ? write_one : is("connects") ? connect_once : trip;
-    long total, count = repeat(seconds / 10, step), warm = count, before = wants_lane ? tcp_bytes() : 0;
+    long total, count = repeat(seconds / 10, step), warm = count, before = wants_lane ? tcp_segments() : 0;
     if (counts_begin)
         counts_begin();
     double start = seconds_now();
     count = repeat(seconds, step);
-    CHECK(!wants_lane || tcp_bytes() - before <= count * (long)size / 100);
+    CHECK(!wants_lane || tcp_segments() - before <= count * (long)size / 100);
     if (is_one_way) {
         CHECK(!shutdown(fd, SHUT_WR));
         get(fd, &total, sizeof total);

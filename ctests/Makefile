@@ -2,19 +2,32 @@
 OUT := ../target/ctests
 LIB := $(abspath ../target/release)
 CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
-BOTH := harness.c connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
+HEADERS := $(wildcard *.h) ../include/rsock.h
+HARNESS := harness.c runner.c
+# Each file here that holds a CASE is part of the program `sockets`, unless it has another program of its own.
+CASES := $(filter-out placement.c rogue.c manager.c,$(shell grep -l '^CASE.[a-z]' *.c))
+# These cases make only calls that the C API has too.
+API_CASES := connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c
 
 all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos $(OUT)/soak $(OUT)/rogue \
 	$(OUT)/manager $(OUT)/lookup $(OUT)/route $(OUT)/forking-echo
 
+objects = $(patsubst %.c,$(OUT)/objects/%$(1).o,$(HARNESS) $(2))
+
+$(OUT)/objects/%.o: %.c $(HEADERS) | $(OUT)/objects
+	$(CC) $(CFLAGS) -c $< -o $@
+
+$(OUT)/objects/%.api.o: %.c $(HEADERS) | $(OUT)/objects
+	$(CC) $(CFLAGS) -DUSE_RSOCKETS -c $< -o $@
+
 # Plain sockets: run bare, it checks the tests against Linux; under the preload, it checks rsock.
-$(OUT)/sockets: $(BOTH) descriptors.c fallback.c children.c exposure.c lanes.c strangers.c odd_calls.c scenarios.c sdp.c harness.h | $(OUT)
-	$(CC) $(CFLAGS) $(filter %.c,$^) -o $@
+$(OUT)/sockets: $(call objects,,$(CASES))
+	$(CC) $(CFLAGS) $^ -o $@
 
 # The same cases through the C API, built against rdma-core's header.
-$(OUT)/rsockets: $(BOTH) placement.c harness.h ../include/rsock.h | $(OUT)
-	$(CC) $(CFLAGS) -DUSE_RSOCKETS $(filter %.c,$^) $(OURS) -o $@
+$(OUT)/rsockets: $(call objects,.api,$(API_CASES) placement.c)
+	$(CC) $(CFLAGS) $^ $(OURS) -o $@
 
 # Linked with stock, so that preloading rsock swaps the implementation.
 $(OUT)/route-dump: route_dump.c | $(OUT)
@@ -23,11 +36,11 @@ $(OUT)/route-dump: route_dump.c | $(OUT)
 $(OUT)/standalone: standalone.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) -DRSOCK_STANDALONE $< $(OURS) -o $@
 
-$(OUT)/rogue: harness.c rogue.c harness.h | $(OUT)
-	$(CC) $(CFLAGS) $(filter %.c,$^) -lrdmacm -libverbs -o $@
+$(OUT)/rogue: $(call objects,,rogue.c)
+	$(CC) $(CFLAGS) $^ -lrdmacm -libverbs -o $@
 
-$(OUT)/manager: harness.c manager.c harness.h ../include/rsock.h | $(OUT)
-	$(CC) $(CFLAGS) $(filter %.c,$^) $(OURS) -libverbs -o $@
+$(OUT)/manager: $(call objects,,manager.c)
+	$(CC) $(CFLAGS) $^ $(OURS) -libverbs -o $@
 
 $(OUT)/lookup $(OUT)/route: $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) $< $(OURS) -o $@
@@ -35,8 +48,8 @@ $(OUT)/lookup $(OUT)/route: $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT
 $(OUT)/forking-echo: forking_echo.c | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 
-$(OUT)/chaos $(OUT)/soak: $(OUT)/%: %.c | $(OUT)
+$(OUT)/chaos $(OUT)/soak: $(OUT)/%: %.c $(HEADERS) | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 
-$(OUT):
+$(OUT) $(OUT)/objects:
 	mkdir -p $@

@@ -6,6 +6,8 @@
  * and without the preload, and hand the socket to stdio or splice. With "lanes", the kernel's counters
  * must show that most rounds had bytes on a lane, and many had bytes on both paths.
  */
+#include "kernel_tcp.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -154,15 +156,14 @@ static void run(long steps)
 
 static void play(int fd, uint64_t round)
 {
-    uint64_t info[17];
     *end = (struct end){fd, end->state_fd, end->side, round, mix(round * 2 + end->side), {0}, {0}, 0, false, false};
     for (int way = IN; way <= OUT; way++)
         end->total[way] = mix(~round * 2 + (end->side ^ way)) % 1200000;
     alarm(ROUND_LIMIT_S);
     CHECK(!setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     run(-1);
-    CHECK(!getsockopt(end->fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){sizeof info}) && !close(end->fd));
-    end->tcp_received = info[16] - 1; /* the FIN counts */
+    end->tcp_received = kernel_tcp_counter(end->fd, KERNEL_BYTES_RECEIVED) - 1; /* the FIN counts */
+    CHECK(!close(end->fd));
 }
 
 static void map_state(int fd)

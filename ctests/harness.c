@@ -1,32 +1,13 @@
-/*
- * Usage: PROGRAM tcp|rdma|sdp|mixed|shm-lane|rdma-lane ADDRESS IPV4_ADDRESS [CASE...]
- *
- * "rdma" and "sdp" prove by the device's and the kernel's counters that each case used RDMA and no TCP. "mixed" is
- * for the preload without --strict, and adds the cases that fall back. With lanes, the kernel's counters
- * prove that each pair is on one before the case begins. Each case has a process of its own.
- */
+/* What the cases have in common: checks, connections and proofs of a lane. runner.c runs them. */
 #include "harness.h"
+#include "kernel_tcp.h"
 
 #include <dirent.h>
 #include <glob.h>
 #include <time.h>
 
-static struct {
-    const char *name;
-    void (*run)(void);
-    int flags;
-} cases[400];
-static int case_count;
-
 bool on_rdma, on_lane, on_rdma_lane, on_sdp;
 address host, host_v4;
-
-void add_case(const char *name, void (*run)(void), int flags)
-{
-    cases[case_count].name = name;
-    cases[case_count].run = run;
-    cases[case_count++].flags = flags;
-}
 
 void fail(const char *file, int line, const char *what, long got, long wanted)
 {
@@ -114,23 +95,14 @@ int dial(int listener)
     return fd;
 }
 
-/* The C library's `struct tcp_info` ends before the counters of bytes. */
-static long tcp_counter(int fd, int offset)
-{
-    long info[26];
-    socklen_t len = sizeof info;
-    OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &len));
-    return info[offset / sizeof(long)];
-}
-
 long tcp_received(int fd)
 {
-    return tcp_counter(fd, 128);
+    return kernel_tcp_counter(fd, KERNEL_BYTES_RECEIVED);
 }
 
 static long tcp_sent(int fd)
 {
-    return tcp_counter(fd, 200);
+    return kernel_tcp_counter(fd, KERNEL_BYTES_SENT);
 }
 
 bool takes_lane(int from, int to)
@@ -274,6 +246,12 @@ void hear(int fd, const char *text)
 
 static unsigned char pattern[251 + 65536];
 
+__attribute__((constructor)) static void make_pattern(void)
+{
+    for (size_t i = 0; i < sizeof pattern; i++)
+        pattern[i] = i % 251;
+}
+
 void send_pattern(int fd, size_t start, size_t len)
 {
     for (size_t end = start + len, part; start < end; start += part) {
@@ -391,75 +369,9 @@ long number_in(const char *path, const char *format)
     return number;
 }
 
-static long tcp_connects(void)
-{
-    return number_in("/proc/net/snmp", "Tcp: %*d %*d %*d %*d %ld");
-}
-
 /* rxe acknowledges each message and each keepalive; set-up packets are sends, which it counts apart. */
 long rdma_messages(void)
 {
     sleep_ms(15); /* the counters are cached for 10 ms */
     return rxe_counter("sent_pkts") - rxe_counter("rdma_sends");
-}
-
-static const char *run_case(int index)
-{
-    long messages = on_rdma ? rdma_messages() : 0, connects = tcp_connects();
-    int flags = cases[index].flags, status;
-    pid_t child = fork();
-    if (!child) {
-        setpgid(0, 0);
-        alarm(90);
-        cases[index].run();
-        exit(0);
-    }
-    waitpid(child, &status, 0);
-    kill(-child, SIGKILL);
-    if (status)
-        return WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "failed";
-    if (on_rdma && !(flags & NO_DATA) && rdma_messages() <= messages)
-        return "sent nothing over RDMA";
-    if (on_rdma && !(flags & HAS_ORACLE) && (tcp_connects() > connects) != !!(flags & USES_TCP))
-        return flags & USES_TCP ? "made no TCP connection" : "fell back to TCP";
-    return NULL;
-}
-
-int main(int argc, char **argv)
-{
-    int passed = 0, failed = 0;
-    CHECK(argc >= 4);
-    on_rdma_lane = !strcmp(argv[1], "rdma-lane");
-    on_lane = on_rdma_lane || !strcmp(argv[1], "shm-lane");
-    on_rdma = !on_lane && strcmp(argv[1], "tcp");
-    on_sdp = !strcmp(argv[1], "sdp");
-    host = parse_address(argv[2]);
-    host_v4 = parse_address(argv[3]);
-    for (size_t i = 0; i < sizeof pattern; i++)
-        pattern[i] = i % 251;
-    setvbuf(stdout, NULL, _IOLBF, 0);
-    for (int i = 0; i < case_count; i++) {
-        bool is_chosen = argc == 4;
-        for (int word = 4; word < argc; word++)
-            is_chosen |= !strcmp(argv[word], cases[i].name);
-        int excluded = on_rdma ? ANCHORED | (strcmp(argv[1], "mixed") ? USES_TCP : 0) : RDMA_ONLY;
-        excluded |= on_sdp ? RSOCKET_ONLY : SDP_ONLY | (on_rdma ? NEEDS_URGENT : 0);
-#ifndef USE_RSOCKETS
-        excluded |= on_rdma && !getenv("RSOCK_CONFIG") ? UDP : 0;
-#endif
-        excluded |= on_lane ? USES_TCP : LANE_ONLY;
-        excluded |= on_rdma_lane ? SHM_ONLY : 0;
-        excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
-        if (!is_chosen || cases[i].flags & excluded)
-            continue;
-        double start = now_ms();
-        const char *problem = run_case(i);
-        if (now_ms() - start > 5000)
-            printf("%s took %.0f s\n", cases[i].name, (now_ms() - start) / 1000);
-        if (problem)
-            printf("FAIL %s: %s\n", cases[i].name, problem);
-        problem ? failed++ : passed++;
-    }
-    printf("%d passed, %d failed\n", passed, failed);
-    return failed || !passed;
 }

@@ -24,6 +24,8 @@
 
 #include <rsock.h>
 
+#include "time_scale.h"
+
 #ifdef USE_RSOCKETS
 #define socket rsocket
 #define bind rbind
@@ -97,7 +99,7 @@ _Noreturn void fail(const char *file, int line, const char *what, long got, long
     } while (0)
 
 /* Long enough for anything that is going to happen, even under emulation. */
-enum { PATIENCE_MS = 20000 };
+#define PATIENCE_MS scaled(20000)
 #define ALL_EVENTS (POLLIN | POLLOUT | POLLRDHUP | POLLPRI)
 
 typedef union {

@@ -7,6 +7,8 @@
  *
  * One process echoes through epoll. Every byte is checked, and with "lanes" so is the path.
  */
+#include "kernel_tcp.h"
+
 #include <arpa/inet.h>
 #include <dirent.h>
 #include <errno.h>
@@ -114,9 +116,7 @@ static void expect(int fd, long number)
 /* Received, and sent. */
 static long tcp_bytes(int fd)
 {
-    long info[26];
-    CHECK(!getsockopt(fd, IPPROTO_TCP, TCP_INFO, info, &(socklen_t){sizeof info}));
-    return info[16] + info[25];
+    return kernel_tcp_counter(fd, KERNEL_BYTES_RECEIVED) + kernel_tcp_counter(fd, KERNEL_BYTES_SENT);
 }
 
 /* One request on each connection. Returns how many of them TCP carried. */

@@ -15,7 +15,7 @@ use serde_json::Value;
 const TRAFFIC: &str = "import socket, sys
 listener = socket.create_server(('127.0.0.1', 0))
 a = socket.create_connection(listener.getsockname()); b = listener.accept()[0]
-on_tcp = lambda: a.getsockopt(6, socket.TCP_INFO, 136)[120:]
+on_tcp = lambda: a.getsockopt(6, socket.TCP_INFO, 160)[152:]  # segments with data
 def trips(count):
     before = on_tcp()
     for _ in range(count): a.send(bytes(1000)); b.send(b.recv(1000)[:1]); a.recv(1)

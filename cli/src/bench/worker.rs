@@ -153,8 +153,8 @@ impl Client {
 
     fn is_on_fast_path(&self, fd: RawFd, exchange: impl FnOnce() -> Result<()>) -> Result<bool> {
         const SOL_RDMA: i32 = 0x10000;
-        // In `tcp_info`, the counts of bytes acknowledged and received.
-        let on_tcp = || option::<136>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[120..].to_vec());
+        // In `tcp_info`, the counts of segments with data. Unlike the byte counts, they leave a lane out.
+        let on_tcp = || option::<160>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[152..].to_vec());
         match self.contender {
             Contender::Tcp => Ok(true),
             Contender::Shm | Contender::Rdma => {
