@@ -8,8 +8,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use rsock::config::{Key, Settings};
 use rsock::resolve::{self, Address, Device, Port, Service};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Serialize;
+use zerocopy::IntoBytes;
 
 use crate::bench::{self, Contender};
 use crate::config::Flags;
@@ -227,6 +229,20 @@ impl Findings {
         }
     }
 
+    fn ipsec(&mut self) {
+        const EFFECT: &str = "the connections that they cover stay on TCP";
+        match outgoing_ipsec_policies() {
+            Some(0) => self.ok("ipsec", "no policies"),
+            Some(count) => self.add(
+                Level::Note,
+                "ipsec",
+                format!("outgoing policies: {count}; {EFFECT}"),
+                "none is needed; to send those over RDMA unencrypted, write a rule with bypass_protection = true",
+            ),
+            None => self.ok("ipsec", format!("policies cannot be listed by this user; if there are any, {EFFECT}")),
+        }
+    }
+
     fn transfer(&mut self, contender: Contender, server: SocketAddr, is_local: bool) -> bool {
         let topic = &format!("{} to {}", contender.name(), server.ip());
         let error = match bench::try_out(contender, server, is_local) {
@@ -261,6 +277,26 @@ impl Findings {
         self.add(Level::Fail, topic, format!("{error:#}"), fix);
         false
     }
+}
+
+/// Asks the kernel with XFRM_MSG_GETSPDINFO, which needs CAP_NET_ADMIN.
+fn outgoing_ipsec_policies() -> Option<u32> {
+    const GET_SPD_INFO: u16 = 0x25;
+    const NEW_SPD_INFO: u16 = 0x24;
+    /// The count follows the message's header, its flags, an attribute's header and the incoming count.
+    const COUNT_AT: usize = 28;
+    let socket = match net::socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(net::netlink::XFRM)) {
+        // This kernel has no IPsec.
+        Err(rustix::io::Errno::PROTONOSUPPORT) => return Some(0),
+        socket => socket.ok()?,
+    };
+    let header = [GET_SPD_INFO, libc::NLM_F_REQUEST as u16];
+    net::send(&socket, &[20_u32.as_bytes(), header.as_bytes(), &[0; 12]].concat(), SendFlags::empty())
+        .ok()?;
+    let mut answer = [0; 256];
+    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).ok()?;
+    let count = u32::from_ne_bytes(*answer[COUNT_AT..].first_chunk()?);
+    answer[4..].starts_with(NEW_SPD_INFO.as_bytes()).then_some(count)
 }
 
 fn quote(word: &str) -> String {
@@ -309,6 +345,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         }
     }
     findings.locked_memory();
+    findings.ipsec();
     if let (Ok(()), Some(settings)) = (has_preload, settings) {
         let has_key = settings.key_file.as_ref().is_some_and(|path| Key::read(path).is_ok());
         let over_rdma = |ip| {

@@ -75,6 +75,7 @@ CASES = {
         "error": (RSOCKET, "os.system(f'rdma_server -p {PLAIN} >&2 &')\nwhile True: a = dial(V4, PLAIN); time.sleep(2)"),
         "no_key": (RDMA | {"KEY_FILE": "/dev/null/key"}, "busy(*pair(V4))"),
         "not_on_link": (RDMA, "busy(*pair('198.51.100.1', V4))"),
+        "protected": (RDMA, "a, b = pair(V4); a.setsockopt(0, 17, bytes(40) + bytes([2]) + bytes(127)); busy(a, b)"),
         "out_of_memory": (
             RSOCKET,
             "resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0)); os.setuid(65534); libc.prctl(4, 1); a = dial(V4, PLAIN)",

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::fields::Parsed;
+use super::fields::{Parsed, switch};
 use super::{Origin, Settings, Subnet, Transport, stock};
 
 /// What a site wants of the RDMA paths to a destination.
@@ -28,12 +28,13 @@ pub struct Rule {
     pub(super) is_udp: bool,
     pub(super) transport: Option<Transport>,
     path: PathPolicy,
+    bypass_protection: Option<bool>,
 }
 
 impl Rule {
     pub(super) fn new(origin: Origin) -> Self {
-        let (program, address, ports, is_udp, transport, path) = Default::default();
-        Self { origin, program, address, ports, is_udp, transport, path }
+        let (program, address, ports, is_udp, transport, path, bypass_protection) = Default::default();
+        Self { origin, program, address, ports, is_udp, transport, path, bypass_protection }
     }
 
     pub(super) fn set(&mut self, key: &str, text: &str) -> Parsed<()> {
@@ -54,6 +55,7 @@ impl Rule {
             "protocol" if text.eq_ignore_ascii_case("udp") => self.is_udp = true,
             "protocol" => return Err("expected tcp or udp"),
             "transport" => self.transport = Some(text.parse()?),
+            "bypass_protection" => self.bypass_protection = Some(switch(text)?),
             "traffic_class" => self.path.traffic_class = Some(text.parse().map_err(|_| "expected 0 to 255")?),
             "mtu" => {
                 let mtu = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
@@ -66,8 +68,8 @@ impl Rule {
 
     pub(super) fn check(&self) -> Parsed<()> {
         let has_policy = self.path != PathPolicy::default();
-        if self.transport.is_none() && !has_policy {
-            Err("it needs a transport, a traffic_class or an mtu")
+        if self.transport.is_none() && !has_policy && self.bypass_protection.is_none() {
+            Err("it needs a transport, a traffic_class, an mtu or bypass_protection")
         } else if self.is_udp && !matches!(self.transport, Some(Transport::Rsocket | Transport::Tcp)) {
             Err("UDP can only have the transport rsocket, or tcp for the kernel's")
         } else if has_policy && (self.ports.is_some() || self.is_udp) {
@@ -105,6 +107,7 @@ impl fmt::Display for Rule {
             self.transport.map(|transport| format!("transport={transport}")),
             self.path.traffic_class.map(|class| format!("traffic_class={class}")),
             self.path.mtu.map(|mtu| format!("mtu={mtu}")),
+            self.bypass_protection.map(|bypass| format!("bypass_protection={bypass}")),
         ];
         f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
     }
@@ -144,6 +147,12 @@ impl Settings {
             }
         }
         is_wanted(self.transport)
+    }
+
+    /// Whether a rule lets an RDMA lane go around IPsec or a TCP signature. The port is the server's.
+    pub(crate) fn may_bypass_protection(&self, peer: IpAddr, port: u16) -> bool {
+        let mut matching = self.rules.iter().filter(|rule| !rule.is_udp && rule.matches(peer, port));
+        matching.find_map(|rule| rule.bypass_protection).unwrap_or(false)
     }
 
     pub(crate) fn has_udp_rules(&self) -> bool {

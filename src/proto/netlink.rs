@@ -1,6 +1,6 @@
 //! The kernel's messages about links, addresses, neighbours and routes. Integers are in host order.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -36,6 +36,11 @@ pub struct Link {
     pub is_ipoib: bool,
     pub hardware: Vec<u8>,
     pub broadcast: Vec<u8>,
+    /// It is not Ethernet, InfiniBand or loopback. WireGuard, xfrm, VTI and TUN interfaces are not.
+    pub is_tunnel: bool,
+    pub mtu: u32,
+    /// A router advertisement or a sysctl can make IPv6's MTU lower than the interface's.
+    pub ipv6_mtu: Option<u32>,
 }
 
 /// One of this host's addresses.
@@ -60,6 +65,19 @@ pub struct Route {
     pub gateway: Option<IpAddr>,
     pub source: Option<IpAddr>,
     pub hop_limit: Option<u8>,
+    /// Set if the route has an MTU of its own, configured or discovered.
+    pub mtu: Option<u32>,
+    /// The route has an `advmss`.
+    pub has_fixed_mss: bool,
+}
+
+/// What routing rules may know of a TCP connection.
+pub struct Flow {
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    /// The interface to which the socket is bound.
+    pub link: Option<u32>,
+    pub mark: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,14 +126,39 @@ fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
+pub fn link_request(index: u32) -> Vec<u8> {
+    request(GET_LINKS, REQUEST, [0, index, 0, 0].as_bytes())
+}
+
 /// `link` narrows the search, as a link-local destination needs.
 pub fn route_request(destination: IpAddr, source: Option<IpAddr>, link: Option<u32>) -> Vec<u8> {
+    request(GET_ROUTE, REQUEST, &route_body(destination, source, link))
+}
+
+/// Asks for the route that a TCP connection takes before any IPsec policy is applied.
+pub fn tcp_route_request(flow: &Flow) -> Vec<u8> {
+    const MARK: u16 = 16;
+    const IP_PROTOCOL: u16 = 27;
+    const SOURCE_PORT: u16 = 28;
+    const DESTINATION_PORT: u16 = 29;
+    const TCP: u8 = 6;
+    let body = [
+        route_body(flow.destination.ip(), Some(flow.source.ip()), flow.link),
+        attribute(MARK, flow.mark.as_bytes()),
+        attribute(IP_PROTOCOL, &[TCP]),
+        attribute(SOURCE_PORT, &flow.source.port().to_be_bytes()),
+        attribute(DESTINATION_PORT, &flow.destination.port().to_be_bytes()),
+    ];
+    request(GET_ROUTE, REQUEST, &body.concat())
+}
+
+fn route_body(destination: IpAddr, source: Option<IpAddr>, link: Option<u32>) -> Vec<u8> {
     let (family, bits) = if destination.is_ipv4() { (INET, 32) } else { (INET6, 128) };
     let mut body = vec![family, bits, source.map_or(0, |_| bits), 0, 0, 0, 0, 0, 0, 0, 0, 0];
     body.extend(attribute(1, &octets(destination)));
     body.extend(source.into_iter().flat_map(|source| attribute(2, &octets(source))));
     body.extend(link.into_iter().flat_map(|link| attribute(4, link.as_bytes())));
-    request(GET_ROUTE, REQUEST, &body)
+    body
 }
 
 fn find(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
@@ -141,10 +184,13 @@ fn ip(bytes: &[u8]) -> Option<IpAddr> {
 }
 
 fn parse_one(kind: u16, body: &[u8]) -> Option<Message> {
+    const ETHERNET: u16 = 1;
     const INFINIBAND: u16 = 32;
+    const LOOPBACK: u16 = 772;
     const INCOMPLETE_OR_FAILED: u16 = 0x21;
     const LOCAL: u8 = 2;
     let get = |fixed: usize, wanted| find(body.get(fixed..)?, wanted);
+    let metric = |wanted| number::<u32>(find(get(12, 8)?, wanted)?, 0);
     Some(match kind {
         ERROR | DONE => Message::Done(number::<i32>(body, 0).unwrap_or(0).wrapping_neg()),
         NEW_LINK => Message::Link(Link {
@@ -152,6 +198,10 @@ fn parse_one(kind: u16, body: &[u8]) -> Option<Message> {
             is_ipoib: number(body, 2) == Some(INFINIBAND),
             hardware: get(16, 1).unwrap_or_default().into(),
             broadcast: get(16, 2).unwrap_or_default().into(),
+            is_tunnel: !matches!(number(body, 2)?, ETHERNET | INFINIBAND | LOOPBACK),
+            mtu: get(16, 4).and_then(|mtu| number(mtu, 0)).unwrap_or(0),
+            // It is entry DEVCONF_MTU6 of IFLA_INET6_CONF, within IFLA_AF_SPEC.
+            ipv6_mtu: get(16, 26).and_then(|families| number(find(find(families, INET6.into())?, 2)?, 8)),
         }),
         NEW_ADDRESS => {
             Message::Address(Address { link: number(body, 4)?, ip: ip(get(8, 2).or_else(|| get(8, 1))?)? })
@@ -168,7 +218,9 @@ fn parse_one(kind: u16, body: &[u8]) -> Option<Message> {
             is_local: body[7] == LOCAL,
             gateway: get(12, 5).and_then(ip),
             source: get(12, 7).and_then(ip),
-            hop_limit: get(12, 8).and_then(|metrics| number::<u32>(find(metrics, 10)?, 0)?.try_into().ok()),
+            hop_limit: metric(10).and_then(|limit| limit.try_into().ok()),
+            mtu: metric(2),
+            has_fixed_mss: metric(8).is_some(),
         }),
         _ => return None,
     })

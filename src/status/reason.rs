@@ -27,6 +27,8 @@ pub enum Reason {
     OtherHost,
     NoKey,
     NotOnLink,
+    /// IPsec, a tunnel or a TCP signature covers the connection, and an RDMA lane would bypass it.
+    Protected,
     FailedProof,
     /// The kernel would not say who owns the other end.
     NoSocketDiagnostics,
@@ -113,6 +115,7 @@ impl Reason {
             Self::OtherHost => ("other_host", "the peer is not in this host's network namespace"),
             Self::NoKey => ("no_key", "no key, and the peer is not in a trusted subnet"),
             Self::NotOnLink => ("not_on_link", "the peer is neither on-link nor in a trusted subnet"),
+            Self::Protected => ("protected", "protected by IPsec, a tunnel or a TCP signature"),
             Self::FailedProof => ("failed_proof", "the peer failed to prove that it holds the other end"),
             Self::NoSocketDiagnostics => ("no_socket_diagnostics", "no sock_diag in this kernel or sandbox"),
             Self::OutOfDescriptors => ("out_of_descriptors", "out of descriptors (see ulimit -n)"),

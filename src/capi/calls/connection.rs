@@ -116,6 +116,9 @@ pub unsafe fn setsockopt(
     value: *const c_void,
     len: socklen_t,
 ) -> Option<c_int> {
+    if crate::transport::lane::protection::note_option(fd, level, name) {
+        anchor::expose::socket(fd, crate::status::Reason::Protected);
+    }
     on(fd, || {
         let len = usize::try_from(len as c_int).map_err(|_| Errno::INVAL)?;
         let bad_pointer = if level == options::SOL_RDMA { Errno::FAULT.into() } else { Stop::Pass };

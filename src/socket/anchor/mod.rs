@@ -230,8 +230,14 @@ impl Anchor {
         }
         let (holder, source) = (Arc::downgrade(self) as Weak<dyn Holder>, self.file.source.clone());
         let ends = ends_of(fd, self.is_client)?;
-        let lane =
-            Lane::new(fd, ends, Path::choose(&ends, self.transport)?, self.traffic.clone(), source, holder);
+        let lane = Lane::new(
+            fd,
+            ends,
+            Path::choose(fd, &ends, self.transport)?,
+            self.traffic.clone(),
+            source,
+            holder,
+        );
         Ok(Some(self.lane.get_or_init(|| lane).clone()))
     }
 

@@ -11,6 +11,7 @@ mod keeper;
 mod kernel;
 mod leaving;
 mod path;
+pub mod protection;
 mod traffic;
 
 use std::os::fd::RawFd;

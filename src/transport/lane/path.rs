@@ -1,8 +1,10 @@
 //! Which kind of link a connection can have.
 
+use std::os::fd::RawFd;
 use std::sync::{Once, Weak};
 use std::time::{Duration, Instant};
 
+use super::protection;
 use crate::config::{Transport, settings, site_key};
 use crate::proto::lane::greeting::Ends;
 use crate::status::Reason;
@@ -28,8 +30,16 @@ pub fn prepare() {
 }
 
 impl Path {
-    /// `chosen` takes the place of the settings' transport.
-    pub fn choose(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
+    /// The path for the connected socket `fd`. `chosen` takes the place of the settings' transport.
+    pub fn choose(fd: RawFd, ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
+        match Self::reaching(ends, chosen)? {
+            Self::Rdma if protection::applies(fd, ends) => Err(Reason::Protected),
+            path => Ok(path),
+        }
+    }
+
+    /// The path that the settings allow and that can reach the peer.
+    fn reaching(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
         let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
         let is_near = || {
             peer.is_loopback()
