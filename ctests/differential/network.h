@@ -1,0 +1,18 @@
+/* The tester's network namespace, and the kernel's own view of the sockets in it. */
+#pragma once
+
+#include <stdbool.h>
+
+/* How much of its peer's ending a socket has seen. This only ever rises. */
+enum ending { OPEN, GOT_FIN, CLOSED };
+
+typedef struct {
+    enum ending ending;
+    bool is_sending; /* It has bytes or a FIN that the peer has not acknowledged. */
+    unsigned data_segments_in, data_segments_out;
+} kernel_socket;
+
+/* Moves this process to a new namespace, in which loopback TCP delivers each write within its call. */
+void enter_network(void);
+/* Asks sock_diag, which neither rsock nor the socket's holder can notice. */
+kernel_socket inspect_socket(int port, int peer_port);
