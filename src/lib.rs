@@ -44,5 +44,6 @@ pub mod observed {
 #[doc(hidden)]
 pub mod hooks {
     pub use crate::capi::calls::*;
+    pub use crate::runtime::heap::Heap;
     pub use crate::sys::real::{Next, missing};
 }

@@ -1,22 +1,18 @@
 //! Hooks for functions that Rust cannot define: those that are variadic, and `vfork`, which returns twice.
 //!
-//! A detour saves the argument registers, calls a function of ours that chooses where to go, restores them
+//! A detour saves the argument registers, calls a function of ours that returns where to go, restores them
 //! and jumps there. The C library's function then sees the program's own stack frame.
 
 use std::arch::naked_asm;
 
 /// `fn name = |[first three arguments]| work;` does the work and goes on to the C library's function.
-/// `fn name = |arguments| work, or other;` goes to `other` instead if the work gives true.
 macro_rules! detours {
-    ($(fn $name:ident = |$arguments:pat_param| $work:expr $(, or $other:ident)?;)*) => {$(
+    ($(fn $name:ident = |$arguments:pat_param| $work:expr;)*) => {$(
         const _: () = {
             extern "C" fn choose(first: usize, second: usize, third: usize) -> *mut std::ffi::c_void {
                 static NEXT: rsock::hooks::Next = rsock::hooks::Next::new(concat!(stringify!($name), "\0"));
                 let work = |$arguments: [usize; 3]| $work;
-                let _result = work([first, second, third]);
-                $(if _result {
-                    return libc::$other as *mut _;
-                })?
+                work([first, second, third]);
                 NEXT.address()
             }
 

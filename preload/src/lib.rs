@@ -57,6 +57,9 @@ mod readiness;
 mod sockets;
 mod syscall;
 
+#[global_allocator]
+static HEAP: rsock::hooks::Heap = rsock::hooks::Heap;
+
 /// Tells librsock.so, if it is loaded too, where the process's one engine is.
 #[unsafe(no_mangle)]
 extern "C" fn rsock_preload_marker() {}

@@ -32,7 +32,7 @@ detours! {
     fn execl = |_| ours::before_exec();
     fn execle = |_| ours::before_exec();
     fn execlp = |_| ours::before_exec();
-    fn vfork = |_| ours::must_fork(), or fork;
+    fn vfork = |_| ours::before_vfork();
     fn clone = |[_, _, flags]| before_clone(flags);
 }
 

@@ -42,6 +42,7 @@ impl Listener {
     }
 
     /// The next connection, and its peer's address.
+    #[allow(unsafe_code)]
     pub fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         let from_kernel = || {
             let (fd, peer) = net::acceptfrom_with(self.0.borrow(), SocketFlags::CLOEXEC)?;
@@ -52,9 +53,9 @@ impl Listener {
         let accepted = rustix::io::retry_on_intr(|| {
             or_kernel(listen::accept(self.0.fd, libc::SOCK_CLOEXEC), from_kernel)
         });
-        self.0
-            .settle(accepted, libc::POLLIN)
-            .map(|(fd, peer)| (Stream(Socket::own(fd, self.0.transport)), peer))
+        let (fd, peer) = self.0.settle(accepted, libc::POLLIN)?;
+        // SAFETY: the descriptor is new.
+        Ok((Stream(unsafe { Socket::own(fd, self.0.transport) }), peer))
     }
 
     /// The connections, without end.

@@ -1,6 +1,8 @@
 //! What a stream and a listener share. Where the socket layer passes a call on, it goes straight to the kernel,
 //! so that a preload in the same process never sees these sockets.
 
+#![allow(unsafe_code)]
+
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -40,7 +42,9 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn own(fd: RawFd, transport: Option<Transport>) -> Self {
+    /// # Safety
+    /// The caller must own `fd`, and gives it up.
+    pub unsafe fn own(fd: RawFd, transport: Option<Transport>) -> Self {
         Self { fd, transport, mirror: OnceLock::new() }
     }
 
@@ -53,14 +57,16 @@ impl Socket {
                 if transport.is_some() || settings().strict { Policy::Api } else { Policy::Fallback };
             let made =
                 socket::create(family.as_raw().into(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0, policy);
-            let socket = Self::own(or_kernel(made, || Err(Errno::DEADLK))?, transport);
+            // SAFETY: the descriptor is new.
+            let socket = unsafe { Self::own(or_kernel(made, || Err(Errno::DEADLK))?, transport) };
             return socket
                 .set(SOL_RDMA, RSOCK_PROTOCOL, &i32::from(chosen == Transport::Sdp).to_ne_bytes())
                 .map(|()| socket);
         }
         let fd = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         anchor::watch(fd.as_raw_fd(), None, transport);
-        Ok(Self::own(kernel::release(fd), transport))
+        // SAFETY: the descriptor is new.
+        Ok(unsafe { Self::own(kernel::release(fd), transport) })
     }
 
     pub fn borrow(&self) -> BorrowedFd<'_> {
@@ -104,7 +110,9 @@ impl Socket {
 
     pub fn try_clone(&self) -> io::Result<Self> {
         let duplicate = || rustix::io::fcntl_dupfd_cloexec(self.borrow(), 3).map(kernel::release);
-        Ok(Self::own(or_kernel(descriptor::duplicate(self.fd, None, duplicate), duplicate)?, self.transport))
+        let new = or_kernel(descriptor::duplicate(self.fd, None, duplicate), duplicate)?;
+        // SAFETY: the descriptor is new.
+        Ok(unsafe { Self::own(new, self.transport) })
     }
 
     pub fn poll_fd(&self) -> io::Result<BorrowedFd<'_>> {
@@ -128,6 +136,7 @@ impl Drop for Socket {
     fn drop(&mut self) {
         self.mirror.take();
         let _ = descriptor::close(self.fd);
-        kernel::close(self.fd);
+        // SAFETY: this socket owns the descriptor.
+        unsafe { kernel::close(self.fd) };
     }
 }

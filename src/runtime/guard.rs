@@ -6,20 +6,29 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
+use super::deferred::Deferred;
 use super::{Outcome, Stop};
-use crate::sys::{self, Errno, process, signal};
+use crate::sys::{self, Errno, process};
+
+// Where a thread is.
+const OUTSIDE: u8 = 0;
+const INSIDE: u8 = 1;
+/// Outside, and it has called `vfork`. The child runs on this thread's memory, thread-local variables included, but
+/// has descriptors of its own, so it must not act for the library.
+const VFORKED: u8 = 2;
 
 /// Per-thread state. Signal handlers may touch all of it.
 pub(super) struct Thread {
-    inside: AtomicBool,
+    place: AtomicU8,
     /// Index into `OCCUPANTS` plus one, or 0 before the first entry.
     counter: AtomicUsize,
     cancel_state: AtomicI32,
-    /// Signals that arrived inside. They are queued again, and blocked until the thread leaves.
-    pub deferred: AtomicU64,
+    pub deferred: Deferred,
+    /// Signals whose handlers have begun on this thread, and have not returned.
+    pub running_handlers: AtomicU64,
     /// Signals whose handlers have run during the current wait.
     pub handled: AtomicU64,
     /// The thread is asleep in a wait, or about to be.
@@ -29,10 +38,11 @@ pub(super) struct Thread {
 thread_local! {
     pub(super) static THREAD: Thread = const {
         Thread {
-            inside: AtomicBool::new(false),
+            place: AtomicU8::new(OUTSIDE),
             counter: AtomicUsize::new(0),
             cancel_state: AtomicI32::new(0),
-            deferred: AtomicU64::new(0),
+            deferred: Deferred::new(),
+            running_handlers: AtomicU64::new(0),
             handled: AtomicU64::new(0),
             sleeping: AtomicBool::new(false),
         }
@@ -46,6 +56,9 @@ struct Counter(AtomicU32);
 static OCCUPANTS: [Counter; 32] = [const { Counter(AtomicU32::new(0)) }; 32];
 static NEXT_COUNTER: AtomicUsize = AtomicUsize::new(0);
 static CLOSED: AtomicBool = AtomicBool::new(false);
+/// Threads that are in [`uninterrupted`] from outside, and whether `fork` keeps more from coming.
+static PASSERS: AtomicU32 = AtomicU32::new(0);
+static CLOSED_TO_PASSERS: AtomicBool = AtomicBool::new(false);
 /// No thread has been cancelled, and [`before_cancel`] will say when one is.
 static IS_CANCEL_UNUSED: AtomicBool = AtomicBool::new(false);
 static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
@@ -53,12 +66,27 @@ const CANCEL_UNTOUCHED: i32 = -1;
 
 impl Thread {
     pub fn is_inside(&self) -> bool {
-        self.inside.load(Relaxed)
+        self.place.load(Relaxed) == INSIDE
     }
 
-    fn step_in(&self) {
-        self.inside.store(true, Relaxed);
+    /// The parent finds out here that its child has left.
+    #[cold]
+    fn is_vfork_child(&self) -> bool {
+        let has_vforked = self.place.load(Relaxed) == VFORKED;
+        let is_child = has_vforked && process::is_borrowed();
+        if has_vforked && !is_child {
+            self.place.store(OUTSIDE, Relaxed);
+        }
+        is_child
+    }
+
+    /// Returns where the thread was.
+    #[inline]
+    fn step_in(&self) -> u8 {
+        let before = self.place.load(Relaxed);
+        self.place.store(INSIDE, Relaxed);
         compiler_fence(SeqCst);
+        before
     }
 
     #[inline]
@@ -67,16 +95,21 @@ impl Thread {
         self.cancel_state.store(state, Relaxed);
     }
 
-    /// Deferred handlers run here, and may never return.
-    fn step_out(&self) {
+    #[inline]
+    fn restore_cancel(&self) {
         if let state @ 0.. = self.cancel_state.load(Relaxed) {
             process::restore_cancel(state);
         }
+    }
+
+    /// Deferred handlers run here, and may never return.
+    #[inline]
+    fn step_out(&self, place: u8) {
         compiler_fence(SeqCst);
-        self.inside.store(false, Relaxed);
+        self.place.store(place, Relaxed);
         compiler_fence(SeqCst);
-        if self.deferred.load(Relaxed) != 0 {
-            signal::unblock(self.deferred.swap(0, Relaxed));
+        if !self.deferred.is_empty() {
+            self.deferred.release();
         }
     }
 
@@ -85,14 +118,35 @@ impl Thread {
             self.counter.store(NEXT_COUNTER.fetch_add(1, Relaxed) % OCCUPANTS.len() + 1, Relaxed);
         }
         let counter = &OCCUPANTS[self.counter.load(Relaxed) - 1].0;
-        loop {
-            counter.fetch_add(1, SeqCst);
-            if !CLOSED.load(SeqCst) {
-                return counter;
-            }
-            counter.fetch_sub(1, Release);
-            wait_until(|| !CLOSED.load(Relaxed));
+        join(counter, &CLOSED);
+        counter
+    }
+
+    #[inline]
+    fn enter<T>(&self, operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+        let errno = sys::errno();
+        let place = self.step_in();
+        let counter = self.occupy();
+        self.bar_cancel();
+        let outcome = catch_unwind(AssertUnwindSafe(operation)).unwrap_or_else(|_| Err(Errno::IO.into()));
+        counter.fetch_sub(1, Release);
+        sys::set_errno(errno);
+        self.restore_cancel();
+        self.step_out(place);
+        outcome
+    }
+}
+
+/// Adds this thread to `counter`, at a moment when the way in is not closed.
+#[inline]
+fn join(counter: &AtomicU32, is_closed: &AtomicBool) {
+    loop {
+        counter.fetch_add(1, SeqCst);
+        if !is_closed.load(SeqCst) {
+            return;
         }
+        counter.fetch_sub(1, Release);
+        wait_until(|| !is_closed.load(Relaxed));
     }
 }
 
@@ -106,22 +160,26 @@ pub fn is_inside() -> bool {
     THREAD.with(Thread::is_inside)
 }
 
-/// Runs `operation` inside the library. A thread that is already inside gets [`Stop::Pass`].
+/// The thread is about to call `vfork`.
+pub fn note_vfork() {
+    THREAD.with(|thread| _ = thread.place.compare_exchange(OUTSIDE, VFORKED, Relaxed, Relaxed));
+}
+
+/// Whether this is a child of `vfork`, running on its parent's memory.
+#[inline]
+pub fn is_vfork_child() -> bool {
+    THREAD.with(|thread| thread.place.load(Relaxed) == VFORKED && thread.is_vfork_child())
+}
+
+/// Runs `operation` inside the library. A thread that is already inside gets [`Stop::Pass`], and so does a child of
+/// `vfork`.
 #[inline]
 pub fn run<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     THREAD.with(|thread| {
-        if thread.is_inside() {
+        if thread.place.load(Relaxed) != OUTSIDE && (thread.is_inside() || thread.is_vfork_child()) {
             return Err(Stop::Pass);
         }
-        let errno = sys::errno();
-        thread.step_in();
-        let counter = thread.occupy();
-        thread.bar_cancel();
-        let outcome = catch_unwind(AssertUnwindSafe(operation)).unwrap_or_else(|_| Err(Errno::IO.into()));
-        counter.fetch_sub(1, Release);
-        sys::set_errno(errno);
-        thread.step_out();
-        outcome
+        thread.enter(operation)
     })
 }
 
@@ -130,12 +188,32 @@ pub fn within<T>(operation: impl FnOnce() -> sys::Result<T>) -> sys::Result<T> {
     if is_inside() {
         return operation();
     }
-    run(|| Ok(operation()?)).map_err(|stop| if let Stop::Fail(errno) = stop { errno } else { Errno::IO })
+    let outcome = THREAD.with(|thread| thread.enter(|| Ok(operation()?)));
+    outcome.map_err(|stop| if let Stop::Fail(errno) = stop { errno } else { Errno::IO })
+}
+
+/// Runs a short piece of work, from anywhere, with signal handlers and `fork` held off. The work may take one lock,
+/// and must neither panic nor reach a cancellation point.
+///
+/// Unlike [`within`], it goes on while `fork` waits for threads to leave, since one of those may be waiting for it.
+#[inline]
+pub fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
+    THREAD.with(|thread| {
+        if thread.is_inside() {
+            return work();
+        }
+        let place = thread.step_in();
+        join(&PASSERS, &CLOSED_TO_PASSERS);
+        let result = work();
+        PASSERS.fetch_sub(1, Release);
+        thread.step_out(place);
+        result
+    })
 }
 
 /// Whether a signal handler or a fork is waiting for this thread to leave.
 pub fn is_awaited() -> bool {
-    CLOSED.load(Relaxed) || THREAD.with(|thread| thread.deferred.load(Relaxed)) != 0
+    CLOSED.load(Relaxed) || THREAD.with(|thread| !thread.deferred.is_empty())
 }
 
 /// A value that takes the library's locks when it is dropped, and that a program may drop anywhere.
@@ -176,16 +254,23 @@ pub fn close(work: impl FnOnce()) {
     THREAD.with(Thread::bar_cancel);
     wait_until(|| OCCUPANTS.iter().all(|counter| counter.0.load(SeqCst) == 0));
     contain(work);
+    CLOSED_TO_PASSERS.store(true, SeqCst);
+    wait_until(|| PASSERS.load(SeqCst) == 0);
 }
 
 /// Undoes [`close`]. In a forked child the other threads are gone, and so are their counts.
 pub fn reopen(in_child: bool, work: impl FnOnce()) {
-    contain(work);
     if in_child {
         OCCUPANTS.iter().for_each(|counter| counter.0.store(0, Relaxed));
+        PASSERS.store(0, Relaxed);
     }
+    CLOSED_TO_PASSERS.store(false, SeqCst);
+    contain(work);
     CLOSED.store(false, SeqCst);
-    THREAD.with(Thread::step_out);
+    THREAD.with(|thread| {
+        thread.restore_cancel();
+        thread.step_out(OUTSIDE);
+    });
 }
 
 /// The preload sees every `pthread_cancel`, so until the first one the door need not turn it off.

@@ -1,7 +1,11 @@
 //! Living inside another program: entering the library, waiting, signals and the progress thread.
 
 pub mod callback;
+#[allow(unsafe_code)]
+mod deferred;
 pub mod guard;
+#[allow(unsafe_code)]
+pub mod heap;
 pub mod notify;
 pub mod progress;
 #[allow(unsafe_code)]

@@ -1,11 +1,13 @@
 //! How a change in a socket reaches the threads and epoll sets that wait for it.
 
-use std::sync::Arc;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Weak};
 
-use crate::sys::Lock;
 use crate::sys::kernel::Bell;
+use crate::sys::process::PerProcess;
+use crate::sys::{Lock, own_fd};
 
 /// Readiness bits. `poll` and `epoll` give them the same values.
 pub type Events = u32;
@@ -63,23 +65,89 @@ const AWAKE: u8 = 0;
 const NOTIFIED: u8 = 1;
 const ASLEEP: u8 = 2;
 
+/// So many threads get a wake-up descriptor even when the process has few to spare.
+const BELLS_IN_ANY_CASE: usize = 2;
+
+/// The wakers that have had a descriptor.
+static WAKERS: PerProcess<Lock<Vec<Weak<Waker>>>> = PerProcess::new();
+
 /// Wakes one thread. It costs a system call only if the thread really sleeps.
+#[derive(Default)]
 pub struct Waker {
     state: AtomicU8,
-    /// `None` when the process is out of descriptors; the thread then naps instead.
-    pub(super) bell: Option<Bell>,
+    bell: Lock<BellSlot>,
+}
+
+#[derive(Default)]
+struct BellSlot {
+    /// `None` when the process is short of descriptors; the thread then naps instead.
+    bell: Option<Bell>,
+    /// The thread is polling the descriptor, or about to, so only it may close that.
+    is_polled: bool,
+    is_recalled: bool,
+}
+
+fn for_each_waker(mut visit: impl FnMut(&Waker)) {
+    WAKERS.get().lock().iter().filter_map(Weak::upgrade).for_each(|waker| visit(&waker));
+}
+
+/// Closes every thread's wake-up descriptor. Threads that sleep on theirs are woken, and close it themselves.
+pub fn recall_bells() {
+    for_each_waker(|waker| {
+        let mut slot = waker.bell.lock();
+        slot.is_recalled = slot.is_polled;
+        match &slot.bell {
+            Some(bell) if slot.is_polled => bell.ring(),
+            _ => slot.bell = None,
+        }
+    });
+}
+
+pub fn has_recalled_bells() -> bool {
+    let mut has_any = false;
+    for_each_waker(|waker| has_any |= waker.bell.lock().is_recalled);
+    has_any
 }
 
 impl Waker {
-    pub(super) fn new() -> Arc<Self> {
-        Arc::new(Self { state: AtomicU8::new(AWAKE), bell: Bell::new().ok() })
+    /// The descriptor for the thread to sleep on until [`Self::end_poll`], if one can be had.
+    pub(super) fn begin_poll(self: &Arc<Self>) -> Option<RawFd> {
+        let lend = || {
+            let mut slot = self.bell.lock();
+            let fd = slot.bell.as_ref().filter(|bell| bell.0.is_here())?.0.as_raw_fd();
+            slot.is_polled = true;
+            Some(fd)
+        };
+        lend().or_else(|| {
+            let mut wakers = WAKERS.get().lock();
+            wakers.retain(|waker| waker.upgrade().is_some_and(|waker| waker.bell.lock().bell.is_some()));
+            let bell = (wakers.len() < BELLS_IN_ANY_CASE || own_fd::spare() > 0).then(Bell::new)?.ok()?;
+            *self.bell.lock() = BellSlot { bell: Some(bell), ..BellSlot::default() };
+            wakers.push(Arc::downgrade(self));
+            lend()
+        })
+    }
+
+    pub(super) fn end_poll(&self, has_rung: bool) {
+        let mut slot = self.bell.lock();
+        if slot.is_recalled {
+            *slot = BellSlot::default();
+        }
+        slot.is_polled = false;
+        if let (Some(bell), true) = (&slot.bell, has_rung) {
+            bell.silence();
+        }
+    }
+
+    pub(super) fn ring(&self) {
+        if let Some(bell) = &self.bell.lock().bell {
+            bell.ring();
+        }
     }
 
     pub(super) fn wake(&self) {
-        if self.state.swap(NOTIFIED, SeqCst) == ASLEEP
-            && let Some(bell) = &self.bell
-        {
-            bell.ring();
+        if self.state.swap(NOTIFIED, SeqCst) == ASLEEP {
+            self.ring();
         }
     }
 

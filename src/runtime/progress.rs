@@ -8,16 +8,16 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use libc::{POLLIN, pollfd};
 use smallvec::SmallVec;
 
+use super::guard;
 use super::notify::Waker;
-use super::{callback, guard};
 use crate::sys::kernel::{self, Bell};
 use crate::sys::process::{self, PerProcess, ThreadExitHook};
+use crate::sys::thread::{self, Thread};
 use crate::sys::{Lock, Result, real};
 
 /// How often the progress thread checks that a busy program is still calling in.
@@ -51,6 +51,8 @@ pub trait Backend: Sync {
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant>;
     /// Replaces what the kernel no longer lets this process use.
     fn credentials_changed(&self) {}
+    /// Closes the descriptors that it can open again later. It is idle, and the progress thread has ended.
+    fn close_idle_descriptors(&self) {}
 }
 
 /// Back ends are called in this order, so that lanes act on what the others have just found.
@@ -73,9 +75,8 @@ struct Sleepers {
 #[derive(Default)]
 struct Progress {
     backends: [OnceLock<&'static dyn Backend>; 4],
-    bell: OnceLock<Bell>,
-    /// It returns its id in the kernel.
-    thread: Lock<Option<JoinHandle<i32>>>,
+    bell: Lock<Option<Bell>>,
+    thread: Lock<Option<Thread>>,
     stopping: AtomicBool,
     sleepers: Lock<Sleepers>,
     /// The program has reaped completions since the last tick.
@@ -106,11 +107,10 @@ impl Progress {
         if thread.is_some() || self.stopping.load(SeqCst) {
             return Ok(());
         }
-        if self.bell.get().is_none() {
-            let _ = self.bell.set(Bell::new()?);
+        if self.bell.lock().is_none() {
+            *self.bell.lock() = Some(Bell::new()?);
         }
-        let builder = std::thread::Builder::new().name("rsock".into()).stack_size(256 << 10);
-        *thread = Some(callback::spawn(builder, move || Worker::new(self).run())?);
+        *thread = Some(Thread::spawn(|| Worker::new(PROGRESS.get()).run())?);
         Ok(())
     }
 
@@ -123,7 +123,7 @@ impl Progress {
         let take = || self.thread.lock().take().inspect(|_| self.stopping.store(true, SeqCst));
         let Ok(Some(thread)) = guard::run(|| Ok(should().then(take).flatten())) else { return false };
         kick();
-        let id = thread.join().unwrap_or(0);
+        let id = thread.join();
         while guard::run(|| Ok(process::has_thread(id))) == Ok(true) {
             process::nap(Duration::from_micros(20));
         }
@@ -164,9 +164,8 @@ pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
 
 /// Ends the progress thread if it has nothing to do. Some calls are refused to a process with threads.
 pub fn stop_if_idle() {
-    let (start, is_busy) =
-        (Instant::now(), || Ok(PROGRESS.existing().is_some_and(|progress| !progress.is_idle())));
-    while guard::run(is_busy) == Ok(true) && start.elapsed() < WINDING_DOWN {
+    let start = Instant::now();
+    while guard::run(|| Ok(is_idle())) == Ok(false) && start.elapsed() < WINDING_DOWN {
         kick();
         process::nap(Duration::from_micros(200));
     }
@@ -174,6 +173,22 @@ pub fn stop_if_idle() {
         && progress.pause(|| progress.is_idle())
     {
         guard::visit(|| progress.resume());
+    }
+}
+
+/// Whether no back end needs the progress thread.
+pub fn is_idle() -> bool {
+    PROGRESS.existing().is_none_or(Progress::is_idle)
+}
+
+/// Closes the descriptors that are of no use while the progress thread does not run.
+pub fn close_idle_descriptors() {
+    let Some(progress) = PROGRESS.existing().filter(|progress| progress.is_idle()) else { return };
+    let thread = progress.thread.lock();
+    if thread.is_none() && !progress.stopping.load(SeqCst) {
+        progress.bell.lock().take();
+        drop(thread);
+        progress.backends().for_each(Backend::close_idle_descriptors);
     }
 }
 
@@ -191,8 +206,8 @@ pub fn follow_main_thread() {
 
 /// Makes the progress thread look again.
 pub fn kick() {
-    if let Some(bell) = PROGRESS.existing().and_then(|progress| progress.bell.get()) {
-        bell.ring();
+    if let Some(progress) = PROGRESS.existing() {
+        guard::uninterrupted(|| progress.bell.lock().as_ref().map(Bell::ring));
     }
 }
 
@@ -284,7 +299,8 @@ impl Worker {
         Self { progress, fds: PollSet::new(), flush_interval: TICK, idle_flushes: 0 }
     }
 
-    fn run(mut self) -> i32 {
+    fn run(mut self) {
+        thread::set_name(c"rsock");
         while !self.progress.stopping.load(SeqCst) {
             let mut timeout = guard::run(|| Ok(self.turn())).unwrap_or(Some(TICK));
             if HAS_MAIN_LEFT.load(SeqCst) {
@@ -294,20 +310,20 @@ impl Worker {
                 timeout = timeout.into_iter().chain([LAST_THREAD_CHECK]).min();
             }
             if !self.progress.stopping.load(SeqCst) && real::ppoll(&mut self.fds, timeout, None).is_err() {
-                std::thread::sleep(TICK);
+                process::nap(TICK);
             }
         }
-        process::thread_id()
     }
 
     /// Does what is due, and returns how long to sleep on `self.fds`.
     fn turn(&mut self) -> Option<Duration> {
         let polled = std::mem::take(&mut self.fds);
-        let bell = self.progress.bell.get()?;
-        if polled.first().is_some_and(|fd| fd.revents != 0) {
-            bell.silence();
+        if let Some(bell) = &*self.progress.bell.lock() {
+            if polled.first().is_some_and(|fd| fd.revents != 0) {
+                bell.silence();
+            }
+            self.fds.push(kernel::interest(bell.0.as_raw_fd(), POLLIN));
         }
-        self.fds.push(kernel::interest(bell.0.as_raw_fd(), POLLIN));
         self.progress.backends().for_each(|backend| backend.acknowledge(&polled));
         let deadline =
             self.progress.backends().filter_map(|backend| backend.service(&polled, &mut self.fds)).min();

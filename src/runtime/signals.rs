@@ -7,8 +7,11 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t};
+use libc::{
+    SA_NODEFER, SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sigaction, sighandler_t, siginfo_t,
+};
 
+use super::deferred::{Handler, is_real_time};
 use super::guard::THREAD;
 use super::{Outcome, Stop, wait};
 use crate::sys::signal::{self, Set, bit};
@@ -31,19 +34,12 @@ struct Wrapped {
 static WRAPPED: [Wrapped; 64] =
     [const { Wrapped { handler: AtomicUsize::new(SIG_DFL), wants_info: AtomicBool::new(false) } }; 64];
 
-type Handler = unsafe extern "C-unwind" fn(i32, *mut siginfo_t, *mut c_void);
-
 fn wrapper_address() -> sighandler_t {
     wrapper as Handler as sighandler_t
 }
 
 fn slot(signal: i32) -> Option<&'static Wrapped> {
     WRAPPED.get(usize::try_from(signal).ok()?.checked_sub(1)?).filter(|_| FAULTS & bit(signal) == 0)
-}
-
-fn current(signal: i32) -> sys::Result<sigaction> {
-    // SAFETY: no handler is installed.
-    unsafe { signal::action(signal, None) }
 }
 
 /// # Safety
@@ -60,9 +56,13 @@ unsafe extern "C-unwind" fn wrapper(signal: i32, info: *mut siginfo_t, context: 
     }
     // A wait inside the handler starts its own record.
     let handled = THREAD.with(|thread| thread.handled.load(Relaxed)) | bit(signal);
+    let running = THREAD.with(|thread| thread.running_handlers.fetch_or(bit(signal), Relaxed));
     // SAFETY: the program installed this handler. One that takes a single argument ignores the others.
     unsafe { std::mem::transmute::<usize, Handler>(wrapped.handler.load(SeqCst))(signal, info, context) };
-    THREAD.with(|thread| thread.handled.fetch_or(handled, Relaxed));
+    THREAD.with(|thread| {
+        thread.running_handlers.store(running, Relaxed);
+        thread.handled.fetch_or(handled, Relaxed);
+    });
     if was_sleeping {
         wait::cut_sleep_short();
     }
@@ -70,10 +70,8 @@ unsafe extern "C-unwind" fn wrapper(signal: i32, info: *mut siginfo_t, context: 
 
 fn defer(signal: i32, info: &siginfo_t, context: &mut libc::ucontext_t) {
     let errno = sys::errno();
-    signal::block(bit(signal));
-    // SAFETY: the set is the mask that the kernel restores when the wrapper returns.
-    unsafe { libc::sigaddset(&mut context.uc_sigmask, signal) };
-    if let Ok(mut action) = current(signal)
+    if !is_real_time(signal)
+        && let Ok(mut action) = signal::current_action(signal)
         && action.sa_flags & SA_RESETHAND != 0
         && action.sa_sigaction == SIG_DFL
     {
@@ -82,9 +80,28 @@ fn defer(signal: i32, info: &siginfo_t, context: &mut libc::ucontext_t) {
         // SAFETY: it was installed until a moment ago.
         let _ = unsafe { signal::action(signal, Some(&action)) };
     }
-    signal::requeue(signal, info);
-    THREAD.with(|thread| thread.deferred.fetch_or(bit(signal), Relaxed));
+    // SAFETY: the wrapper is this signal's handler.
+    THREAD.with(|thread| unsafe { thread.deferred.add(signal, info, context, wrapper) });
     sys::set_errno(errno);
+}
+
+/// Whether this thread may be in a signal handler, which may have interrupted `malloc`. Starting a thread and
+/// calling rdma-core both use `malloc`, and must then wait for a later call.
+pub fn may_be_in_handler() -> bool {
+    let blocked = signal::block(0);
+    // A handler that has jumped away never said that it ended, but the jump has unblocked its signal.
+    let is_running = |signal: &i32| {
+        blocked & bit(*signal) != 0
+            || signal::current_action(*signal).is_ok_and(|action| action.sa_flags & SA_NODEFER != 0)
+    };
+    let running = THREAD.with(|thread| {
+        let noted = thread.running_handlers.load(Relaxed);
+        let running = (1..=64).filter(|signal| noted & bit(*signal) != 0).filter(is_running);
+        thread.running_handlers.store(running.fold(0, |set, signal| set | bit(signal)), Relaxed);
+        thread.running_handlers.load(Relaxed)
+    });
+    // The handlers of faults are not wrapped. A program has no other reason to block just one of those signals.
+    running != 0 || (blocked & FAULTS).count_ones() == 1
 }
 
 /// `sigaction`, with the wrapper put in and kept out of sight. Returns the action from before.
@@ -116,7 +133,7 @@ pub unsafe fn install(signal: i32, new: Option<sigaction>) -> Outcome<sigaction>
 pub fn adopt(signal: i32, old: sighandler_t) -> sighandler_t {
     let Some(wrapped) = slot(signal).filter(|_| old != libc::SIG_ERR) else { return old };
     let old = if old == wrapper_address() { wrapped.handler.load(SeqCst) } else { old };
-    if let Ok(action) = current(signal)
+    if let Ok(action) = signal::current_action(signal)
         && ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction)
     {
         // SAFETY: the handler is already installed.
@@ -129,12 +146,13 @@ pub fn adopt(signal: i32, old: sighandler_t) -> sighandler_t {
 pub(super) fn unwrapped() -> Set {
     let is_unwrapped =
         |action: sigaction| ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction);
-    let handled = (1..=64).filter(|signal| current(*signal).is_ok_and(is_unwrapped));
+    let handled = (1..=64).filter(|signal| signal::current_action(*signal).is_ok_and(is_unwrapped));
     handled.fold(0, |set, signal| set | bit(signal)) & !FAULTS & !signal::block(0)
 }
 
 /// Whether the handlers of all these signals ask for interrupted calls to be restarted.
 pub(super) fn all_restart(set: Set) -> bool {
-    let restarts = |signal| current(signal).is_ok_and(|action| action.sa_flags & SA_RESTART != 0);
+    let restarts =
+        |signal| signal::current_action(signal).is_ok_and(|action| action.sa_flags & SA_RESTART != 0);
     (1..=64).filter(|signal| set & bit(*signal) != 0).all(restarts)
 }

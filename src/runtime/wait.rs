@@ -7,7 +7,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use super::spin::Spinner;
 use super::{Outcome, Stop, signals};
 use crate::sys::process::ThreadExitHook;
 use crate::sys::shared::Probe;
-use crate::sys::{self, Errno, kernel, real};
+use crate::sys::{self, Errno, kernel, real, signal};
 
 /// How long a thread sleeps at a time when it could get no descriptor to be woken by.
 const NAP: Duration = Duration::from_millis(2);
@@ -55,6 +55,7 @@ struct Watching<'a> {
     sources: &'a mut Vec<Arc<Source>>,
     fds: &'a mut PollSet,
     held: &'a mut Option<Held>,
+    has_bell: bool,
 }
 
 pub type Held = Arc<dyn Any + Send + Sync>;
@@ -69,6 +70,11 @@ impl Turn<'_> {
     #[inline]
     pub fn is_before_sleep(&self) -> bool {
         self.before_sleep.is_some()
+    }
+
+    /// Whether the thread is about to sleep with no descriptor by which another could wake it.
+    pub fn is_out_of_descriptors(&self) -> bool {
+        self.before_sleep.as_ref().is_some_and(|watching| !watching.has_bell)
     }
 
     /// Until this moves, a spin need not try again.
@@ -130,23 +136,27 @@ fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
     SLEEPER.with_borrow_mut(|sleeper| work(sleeper))
 }
 
+static EXIT_HOOK: LazyLock<Option<ThreadExitHook>> = LazyLock::new(|| ThreadExitHook::new(on_thread_exit));
+
+extern "C" fn on_thread_exit(_: *mut c_void) {
+    guard::visit(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
+}
+
+/// Takes a thread key while low ones are free. The C library calls `malloc` when a thread first uses a high one.
+pub fn on_load() {
+    LazyLock::force(&EXIT_HOOK);
+}
+
 impl Sleeper {
     const NEW: Self =
         Self { waker: None, sources: Vec::new(), held: None, is_enlisted: false, spinner: Spinner::NEW };
 
     fn waker(&mut self) -> Arc<Waker> {
-        extern "C" fn on_thread_exit(_: *mut c_void) {
-            guard::visit(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
-        }
-        static EXIT_HOOK: LazyLock<Option<ThreadExitHook>> =
-            LazyLock::new(|| ThreadExitHook::new(on_thread_exit));
-        match &self.waker {
-            Some(waker) if waker.bell.as_ref().is_some_and(|bell| bell.0.is_here()) => waker.clone(),
-            _ => {
-                EXIT_HOOK.iter().for_each(ThreadExitHook::enable_for_this_thread);
-                self.waker.insert(Waker::new()).clone()
-            }
-        }
+        let new = || {
+            EXIT_HOOK.iter().for_each(ThreadExitHook::enable_for_this_thread);
+            Arc::default()
+        };
+        self.waker.get_or_insert_with(new).clone()
     }
 
     /// Withdraws from everything. `polled` is what the sleep saw, with the thread's own bell first.
@@ -154,9 +164,7 @@ impl Sleeper {
         THREAD.with(|thread| thread.sleeping.store(false, Relaxed));
         let Some(waker) = &self.waker else { return };
         waker.reset();
-        if let (Some(bell), Some(1..)) = (&waker.bell, polled.first().map(|fd| fd.revents)) {
-            bell.silence();
-        }
+        waker.end_poll(polled.first().is_some_and(|fd| fd.revents != 0));
         self.sources.drain(..).for_each(|source| source.unsubscribe(waker));
         if std::mem::take(&mut self.is_enlisted) {
             progress::resign(waker, polled);
@@ -179,9 +187,37 @@ pub fn let_go() {
 
 /// The handler came back. If it ran just before the sleep began, the sleep must not last.
 pub(super) fn cut_sleep_short() {
-    guard::visit(|| {
-        with_sleeper(|sleeper| sleeper.waker.iter().flat_map(|waker| &waker.bell).for_each(|b| b.ring()))
-    });
+    guard::visit(|| with_sleeper(|sleeper| sleeper.waker.iter().for_each(|waker| waker.ring())));
+}
+
+/// The signals that a call's mask blocks and the thread's own does not. They stay blocked between the call's sleeps.
+struct AddedToMask(signal::Set);
+
+impl AddedToMask {
+    fn new(mask: &sigset_t) -> Self {
+        let bits = signal::bits_of(mask);
+        Self(if bits == 0 { 0 } else { bits & !signal::block(bits) })
+    }
+}
+
+impl Drop for AddedToMask {
+    fn drop(&mut self) {
+        if self.0 != 0 {
+            signal::unblock(self.0);
+        }
+    }
+}
+
+/// True if a signal handler ended the sleep.
+fn sleep(fds: &mut PollSet, timeout: Option<Duration>, mask: Option<&sigset_t>) -> sys::Result<bool> {
+    let errno = sys::errno();
+    let slept = match real::ppoll(fds, timeout, mask) {
+        // Our descriptors may have taken the set past RLIMIT_NOFILE, or past what the kernel has memory for.
+        Err(Errno::INVAL | Errno::NOMEM) => real::ppoll(&mut [], Some(timeout.unwrap_or(NAP).min(NAP)), mask),
+        slept => slept,
+    };
+    sys::set_errno(errno);
+    slept.map(|_| false).or_else(|errno| if errno == Errno::INTR { Ok(true) } else { Err(errno) })
 }
 
 enum Next<T> {
@@ -198,9 +234,12 @@ struct Waiting {
     may_hold: bool,
     /// The kernel ended the sleep for a signal handler.
     was_interrupted: bool,
+    /// The call has a signal mask of its own, and whether the signals that it lets in have had their chance.
+    has_mask: bool,
+    has_tried_mask: bool,
 }
 
-/// Tries `attempt` until it is done; `None` if its time ran out. `mask` applies during the sleep.
+/// Tries `attempt` until it is done; `None` if its time ran out. `mask` applies once a try has failed.
 #[inline]
 pub fn block<T>(
     mask: Option<&sigset_t>,
@@ -218,7 +257,10 @@ pub fn block<T>(
         has_spun: false,
         may_hold: false,
         was_interrupted: false,
+        has_mask: mask.is_some(),
+        has_tried_mask: false,
     };
+    let mut added_to_mask = None;
     loop {
         let advance = || {
             let next = waiting.advance(&mut attempt);
@@ -231,16 +273,11 @@ pub fn block<T>(
             Next::Return(value) => return Ok(value),
             Next::Retry => {}
             Next::Sleep(timeout) => {
-                let errno = sys::errno();
-                let slept = real::ppoll(&mut waiting.fds, timeout, mask);
-                sys::set_errno(errno);
-                match slept {
-                    Ok(_) | Err(Errno::INTR) => waiting.was_interrupted = slept.is_err(),
-                    Err(errno) => {
-                        step_aside();
-                        return Err(errno.into());
-                    }
+                if added_to_mask.is_none() {
+                    added_to_mask = mask.map(AddedToMask::new);
                 }
+                waiting.was_interrupted =
+                    sleep(&mut waiting.fds, timeout, mask).inspect_err(|_| step_aside())?;
             }
         }
     }
@@ -273,11 +310,19 @@ impl Waiting {
             with_sleeper(|sleeper| sleeper.get_up(&self.fds));
             self.fds.clear();
         }
+        // A program that lets signals in only here may look for their effect only after EINTR.
+        if self.has_mask && self.was_interrupted {
+            return Err(Errno::INTR.into());
+        }
         let (timeout, restarts) = match attempt(&mut turn)? {
             Step::Done(value) => return Ok(Next::Return(Some(value))),
             Step::Wait { timeout, restarts } => (timeout, restarts),
         };
         progress::flush();
+        // Spinning might otherwise find work every time, and a pending signal would never get in.
+        if self.has_mask && !std::mem::replace(&mut self.has_tried_mask, true) {
+            return Ok(Next::Sleep(Some(Duration::ZERO)));
+        }
         if timeout == Some(Duration::ZERO) {
             return Ok(Next::Return(None));
         }
@@ -295,9 +340,7 @@ impl Waiting {
                     let step = attempt(&mut turn);
                     *probe = turn.probe;
                     match step {
-                        Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.load(Relaxed)) == 0 => {
-                            None
-                        }
+                        Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.is_empty()) => None,
                         // A signal handler is waiting for this thread to leave the guard.
                         Ok(Step::Wait { .. }) => Some(Ok(Next::Retry)),
                         Ok(Step::Done(value)) => Some(Ok(Next::Return(Some(value)))),
@@ -337,20 +380,22 @@ impl Waiting {
         sleeper.get_up(&[]);
         let waker = sleeper.waker();
         self.may_hold = true;
-        self.fds.push(kernel::interest(waker.bell.as_ref().map_or(-1, |bell| bell.0.as_raw_fd()), POLLIN));
+        let bell = waker.begin_poll();
+        self.fds.push(kernel::interest(bell.unwrap_or(-1), POLLIN));
         let mut turn = Turn {
             before_sleep: Some(Watching {
                 waker: &waker,
                 sources: &mut sleeper.sources,
                 fds: &mut self.fds,
                 held: &mut sleeper.held,
+                has_bell: bell.is_some(),
             }),
             ..Turn::new(false)
         };
         if let Step::Done(value) = attempt(&mut turn)? {
             return Ok(Next::Return(Some(value)));
         }
-        let naps = turn.naps || waker.bell.is_none();
+        let naps = turn.naps || bell.is_none();
         if turn.needs_completions {
             sleeper.is_enlisted = true;
             progress::enlist(&waker, &mut self.fds);

@@ -1,10 +1,14 @@
 //! Duplicating and closing descriptors, with the library's own kept out of reach.
 
+use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
-use super::{anchor, lifecycle, table};
+use rustix::fs::{Mode, OFlags, RawDir};
+
+use super::{anchor, lifecycle, limits, table};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{Exposure, Reason};
+use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, own_fd, process};
 
 /// Whether closing or replacing `fd` could concern us. It needs no guard.
@@ -17,13 +21,26 @@ fn is_own(fd: RawFd) -> bool {
     own_fd::may_be_own(fd) && !own_fd::within(fd, fd).is_empty()
 }
 
-/// A vfork child has its own descriptors but its parent's table.
+/// A child that was made without fork handlers has its own descriptors but its parent's table.
 fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     guard::run(|| if process::is_borrowed() { Err(Stop::Pass) } else { operation() })
 }
 
+/// The kernel has just given the program `fd`. If the table still has that number, it was closed out of our sight.
+#[inline]
+pub fn forget_earlier_file(fd: RawFd) {
+    if table::is_tracked(fd) {
+        let _ = run_as_owner(|| Ok(table::remove_closed(fd)));
+    }
+}
+
 /// Our part of `close`. The kernel's part comes after, so success is `Err(Pass)`.
 pub fn close(fd: RawFd) -> Outcome<()> {
+    // A child of `vfork` needs our descriptors to reach its parent's progress thread. Its `exec` closes them.
+    if guard::is_vfork_child() && guard::within(|| Ok(is_own(fd)))? {
+        return Err(Errno::BADF.into());
+    }
+    anchor::expose::before_close(fd);
     run_as_owner(|| {
         if is_own(fd) {
             return Err(Errno::BADF.into());
@@ -33,7 +50,13 @@ pub fn close(fd: RawFd) -> Outcome<()> {
     })
 }
 
-pub fn close_range(first: u32, last: u32, flags: u32) -> Outcome<()> {
+/// `close` makes the system call, for the parts of the range that are not the library's.
+pub fn close_range(
+    first: u32,
+    last: u32,
+    flags: u32,
+    close: impl Fn(u32, u32, u32) -> Result<()>,
+) -> Outcome<()> {
     if !lifecycle::is_in_use()
         || first > last
         || first > RawFd::MAX as u32
@@ -41,22 +64,26 @@ pub fn close_range(first: u32, last: u32, flags: u32) -> Outcome<()> {
     {
         return Err(Stop::Pass);
     }
-    run_as_owner(|| {
-        // An empty range finds out whether the kernel has the call, before anything is forgotten.
-        kernel::close_range(u32::MAX, u32::MAX, flags)?;
-        let (low, high) = (first as RawFd, last.min(RawFd::MAX as u32) as RawFd);
-        table::within(low, high).filter(|fd| !is_own(*fd)).for_each(table::close);
+    let (low, high) = (first as RawFd, last.min(RawFd::MAX as u32) as RawFd);
+    let close_around_ours = || {
         let mut next = first;
         for own in own_fd::within(low, high).into_iter().map(|fd| fd as u32) {
             if own > next {
-                kernel::close_range(next, own - 1, 0)?;
+                close(next, own - 1, 0)?;
             }
             next = own + 1;
         }
-        if next <= last {
-            kernel::close_range(next, last, 0)?;
-        }
-        Ok(())
+        if next <= last { close(next, last, 0) } else { Ok(()) }
+    };
+    if guard::is_vfork_child() {
+        return Ok(guard::within(close_around_ours)?);
+    }
+    // An empty range finds out whether the kernel has the call, before anything is forgotten.
+    run_as_owner(|| Ok(close(u32::MAX, u32::MAX, flags)?))?;
+    table::within(low, high).for_each(anchor::expose::before_close);
+    run_as_owner(|| {
+        table::within(low, high).filter(|fd| !is_own(*fd)).for_each(table::close);
+        Ok(close_around_ours()?)
     })
 }
 
@@ -66,26 +93,33 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
         return Err(Stop::Pass);
     }
     super::fork_scheme::before_use(old);
-    let new = run_as_owner(|| {
+    anchor::expose::if_in_vfork_child(old);
+    if let Some(target) = target {
+        if guard::run(|| Ok(is_own(target))) == Ok(true) {
+            limits::give_back_descriptors();
+        }
+        anchor::expose::before_close(target);
+    }
+    let (new, is_followed) = run_as_owner(|| {
         if is_own(old) {
             return Err(Errno::BADF.into());
         }
         if let Some(target) = target {
-            rustix::io::fcntl_getfd(kernel::borrow(old))?;
+            kernel::is_close_on_exec(old)?;
             if is_own(target) {
                 return Err(Errno::BUSY.into());
             }
             table::close(target);
         }
         let new = call()?;
-        if let Some(entry) = table::get(old) {
-            table::insert(new, entry).inspect_err(|_| kernel::close(new))?;
-        }
-        Ok(new)
+        table::remove_closed(new);
+        Ok((new, table::get(old).is_none_or(|entry| table::insert(new, entry).is_ok())))
     })?;
-    // The C library reads and writes these three by itself.
+    // The C library reads and writes the first three by itself, and the table ends at Linux's default ceiling.
     if new <= 2 {
         anchor::expose::socket(new, Reason::Exposed(Exposure::Stdio));
+    } else if !is_followed {
+        anchor::expose::socket(old, Reason::OutOfDescriptors);
     }
     Ok(new)
 }
@@ -99,14 +133,23 @@ pub fn select_limit(count: usize) -> Option<usize> {
         return None;
     }
     // Usually `count` is one more than a descriptor that is open.
-    let is_open = |fd: usize| rustix::io::fcntl_getfd(kernel::borrow(fd as RawFd)).is_ok();
+    let is_open = |fd: usize| kernel::is_close_on_exec(fd as RawFd).is_ok();
     if count <= libc::FD_SETSIZE || (!own_fd::may_be_own(count as RawFd - 1) && is_open(count - 1)) {
         return Some(count);
     }
     let highest = guard::run(|| {
-        let Ok(open) = std::fs::read_dir("/proc/self/fd") else { return Ok(count) };
-        let numbers = open.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse::<RawFd>().ok());
-        Ok(numbers.filter(|fd| !is_own(*fd)).max().unwrap_or(0) as usize)
+        // `opendir` would call the program's `malloc`.
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let Ok(folder) = OwnFd::open(|| rustix::fs::open(c"/proc/self/fd", flags, Mode::empty())) else {
+            return Ok(count);
+        };
+        let (mut buffer, mut highest) = ([MaybeUninit::uninit(); 2048], 0);
+        let mut entries = RawDir::new(&folder, &mut buffer);
+        while let Some(Ok(entry)) = entries.next() {
+            let fd = entry.file_name().to_str().ok().and_then(|name| name.parse().ok());
+            highest = highest.max(fd.filter(|fd| !is_own(*fd)).unwrap_or(0));
+        }
+        Ok(highest as usize)
     });
     Some(count.min((highest.ok()? + 1).max(libc::FD_SETSIZE)))
 }

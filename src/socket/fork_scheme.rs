@@ -110,10 +110,12 @@ fn switch(fd: RawFd, due: &[Step]) {
     });
 }
 
+#[allow(unsafe_code)]
 fn discard(fd: RawFd) {
     let _ = guard::within(|| {
         table::close(fd);
-        kernel::close(fd);
+        // SAFETY: the descriptor is a native socket that this module made, and that the program never saw.
+        unsafe { kernel::close(fd) };
         Ok(())
     });
 }
@@ -196,6 +198,7 @@ fn dial(fd: RawFd, peer: SocketAddr) -> std::result::Result<RawFd, Reason> {
 }
 
 /// Puts the socket behind `native` in the place of `old`, with its flags, options and epoll sets.
+#[allow(unsafe_code)]
 fn replace(old: &Arc<Socket>, fd: RawFd, native: RawFd) -> Result<()> {
     let new = table::socket(native).map_err(|_| Errno::BADF)?;
     let is_nonblocking = kernel::is_nonblocking(fd)?;
@@ -206,7 +209,8 @@ fn replace(old: &Arc<Socket>, fd: RawFd, native: RawFd) -> Result<()> {
     let _ = tcp::shutdown(fd, true, true);
     epoll::carry_over(&Entry::Socket(old.clone()), Entry::Socket(new), |fd, new| {
         let flags = fcntl_getfd(kernel::borrow(fd)).unwrap_or(FdFlags::empty());
-        kernel::duplicate_onto(native, fd)?;
+        // SAFETY: the table lists `fd` as the program's socket, which the fork scheme asks us to replace.
+        unsafe { kernel::duplicate_onto(native, fd) }?;
         fcntl_setfd(kernel::borrow(fd), flags)?;
         table::insert(fd, new.clone())
     });

@@ -32,6 +32,11 @@ impl PinSlot {
         })
     }
 
+    /// Whether calls sleep on the file, and so will keep it open.
+    pub fn is_held(&self) -> bool {
+        self.current.strong_count() > usize::from(self.kept.is_some())
+    }
+
     /// The pin, if calls sleep on it. It ends with the last of them.
     fn give_up(&mut self) -> Option<Arc<Pin>> {
         self.kept = None;

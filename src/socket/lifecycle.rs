@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use super::{Socket, anchor, epoll, handle, table};
 use crate::runtime::notify::READABLE;
-use crate::runtime::{Stop, guard, progress};
-use crate::sys::{Errno, Lock, own_fd, process};
+use crate::runtime::{Stop, guard, progress, wait};
+use crate::sys::{Errno, Lock, low_fd, own_fd, process};
 use crate::transport::rdma;
 
 /// The longest that exit or exec waits for peers' devices to acknowledge what was sent.
@@ -41,6 +41,7 @@ fn watch_forks<const SET: u8>() {
 pub fn on_load() {
     watch_forks::<0>();
     progress::follow_main_thread();
+    wait::on_load();
 }
 
 /// Comes before each new socket or epoll set, outside the guard. The second set of fork handlers takes
@@ -70,10 +71,20 @@ fn pending() -> Vec<Arc<Socket>> {
 
 extern "C" fn before_fork<const SET: u8>() {
     if !guard::is_inside() {
-        guard::close(|| {
-            pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork());
-            anchor::fork::before_fork();
-        });
+        let mut is_ready = false;
+        while !is_ready {
+            is_ready = true;
+            guard::close(|| {
+                is_ready = anchor::fork::before_fork();
+                if is_ready {
+                    pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork());
+                }
+            });
+            if !is_ready {
+                guard::reopen(false, || {});
+                anchor::expose::finish_leaving();
+            }
+        }
         FORKING.set(Some(SET));
     }
 }
@@ -93,6 +104,7 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
         guard::reopen(true, || {
             handle::pinned().for_each(table::remove);
             own_fd::close_in_child();
+            low_fd::after_fork_in_child();
             epoll::after_fork_in_child();
             for socket in pending() {
                 if socket.end_attempt(&mut socket.control.lock()).is_some() {

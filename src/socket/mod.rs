@@ -18,6 +18,7 @@ pub mod fork_scheme;
 mod handle;
 pub mod io;
 pub mod lifecycle;
+pub mod limits;
 pub mod listen;
 pub mod options;
 pub mod placement;

@@ -8,7 +8,7 @@ use libc::{epoll_event, pollfd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
-use super::own_fd::{AtFork, OwnFd};
+use super::own_fd::OwnFd;
 use super::{Errno, Result, check};
 
 /// Lends a descriptor to a system call. A number that is not open fails there with EBADF.
@@ -17,15 +17,25 @@ pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
     unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
 }
 
-pub fn close(fd: RawFd) {
-    // SAFETY: callers close only descriptors that are theirs to close.
+/// # Safety
+/// The descriptor must be the caller's to close.
+pub unsafe fn close(fd: RawFd) {
+    // SAFETY: the caller's contract.
     unsafe { rustix::io::close(fd) }
 }
 
-/// Makes `target`, which is the program's, stand for the file of `fd`.
-pub fn duplicate_onto(fd: RawFd, target: RawFd) -> Result<()> {
-    // SAFETY: the caller replaces the program's file on its behalf.
+/// Makes `target` stand for the file of `fd`.
+///
+/// # Safety
+/// `target` must be the caller's to replace.
+pub unsafe fn duplicate_onto(fd: RawFd, target: RawFd) -> Result<()> {
+    // SAFETY: the caller's contract.
     check(unsafe { libc::dup2(fd, target) }).map(drop)
+}
+
+/// Tells the file behind `fd` from every other socket that is open.
+pub fn inode(fd: RawFd) -> Result<(u64, u64)> {
+    rustix::fs::fstat(borrow(fd)).map(|file| (file.st_dev, file.st_ino))
 }
 
 /// Sends a signal to the process or group that has asked for a socket's with F_SETOWN.
@@ -42,6 +52,11 @@ pub fn signal_owner(fd: RawFd, signal: i32) {
 /// Hands a new descriptor to the program.
 pub fn release(fd: OwnedFd) -> RawFd {
     fd.into_raw_fd()
+}
+
+/// EBADF if the number is not open.
+pub fn is_close_on_exec(fd: RawFd) -> Result<bool> {
+    Ok(rustix::io::fcntl_getfd(borrow(fd))?.contains(rustix::io::FdFlags::CLOEXEC))
 }
 
 pub fn is_nonblocking(fd: RawFd) -> Result<bool> {
@@ -109,8 +124,10 @@ pub fn epoll_now(set: RawFd, events: &mut [epoll_event]) -> Result<usize> {
     check(unsafe { libc::epoll_wait(set, events.as_mut_ptr(), events.len() as i32, 0) }).map(|n| n as usize)
 }
 
-pub fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
-    // SAFETY: the program asked for these descriptors to be closed.
+/// # Safety
+/// The descriptors must be the caller's to close.
+pub unsafe fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
+    // SAFETY: the caller's contract.
     check(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) } as i32).map(drop)
 }
 
@@ -125,7 +142,7 @@ pub struct Bell(pub OwnFd);
 
 impl Bell {
     pub fn new() -> Result<Self> {
-        Ok(Self(OwnFd::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?, AtFork::Close)))
+        OwnFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
     }
 
     /// Safe in a signal handler.

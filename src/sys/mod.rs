@@ -4,8 +4,11 @@
 
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+pub mod clock;
+pub mod heap;
 pub mod kernel;
 mod library;
+pub mod low_fd;
 pub mod netlink;
 pub mod own_fd;
 pub mod packet;
@@ -16,6 +19,7 @@ pub mod shared;
 pub mod signal;
 pub mod sockaddr;
 pub mod tcp;
+pub mod thread;
 pub mod verbs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};

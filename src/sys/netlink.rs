@@ -6,7 +6,7 @@ use rustix::net::netlink::{KOBJECT_UEVENT, SOCK_DIAG, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::Result;
-use super::own_fd::{AtFork, OwnFd};
+use super::own_fd::OwnFd;
 
 pub const LINKS: u32 = 1;
 pub const NEIGHBOURS: u32 = 4;
@@ -21,10 +21,8 @@ pub struct Netlink(OwnFd);
 impl Netlink {
     fn open(protocol: Option<Protocol>, groups: u32) -> Result<Self> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = OwnFd::new(
-            net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol)?,
-            AtFork::Close,
-        );
+        let socket =
+            OwnFd::open(|| net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol))?;
         net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
         // Once connected to the kernel, it takes nobody else's messages.
         net::connect(&socket, &SocketAddrNetlink::new(0, 0)).map(|()| Self(socket))

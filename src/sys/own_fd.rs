@@ -8,11 +8,13 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, getrlimit};
 
+pub use super::low_fd::shielded;
 use super::process::Birth;
-use super::{Lock, kernel};
+use super::{Lock, Result, kernel};
 
 /// What happens to a descriptor in a forked child.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +24,10 @@ pub enum AtFork {
     Keep,
 }
 
-static LISTED: Lock<BTreeMap<RawFd, AtFork>> = Lock::new(BTreeMap::new());
+/// The C library uses the numbers below this for standard input, output and error.
+const FIRST_UNRESERVED: RawFd = 3;
+
+static LISTED: Lock<BTreeMap<RawFd, (AtFork, Birth)>> = Lock::new(BTreeMap::new());
 static LOWEST: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 /// The listing of a descriptor that something else closes.
@@ -33,17 +38,47 @@ pub struct Listing {
     birth: Birth,
 }
 
+fn limit() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
+}
+
 /// Where our descriptors begin. The kernel's table grows to the highest in use, and fork copies all of it.
 fn floor() -> RawFd {
-    let ceiling = getrlimit(Resource::Nofile).current.map_or(4096, |limit| limit.min(4096)) as RawFd;
-    ceiling - ceiling / 8
+    let ceiling = limit().min(4096) as RawFd;
+    (ceiling - ceiling / 8).max(FIRST_UNRESERVED)
+}
+
+/// The program's next descriptor, or `None` if it can have no more.
+fn lowest_free() -> Option<RawFd> {
+    // Reads and writes on such a descriptor fail as on a closed number.
+    shielded(|| {
+        rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok().map(|fd| fd.as_raw_fd())
+    })
+}
+
+pub fn is_any_free() -> bool {
+    lowest_free().is_some()
+}
+
+pub fn count() -> usize {
+    LISTED.lock().len()
+}
+
+/// Whether our descriptors leave fewer than `wanted` numbers free, in a process that uses every number up to `fd`.
+pub fn crowds(fd: RawFd, wanted: usize) -> bool {
+    let (limit, listed) = (limit(), LISTED.lock());
+    let left = limit.saturating_sub(fd as usize + 1);
+    let is_in_the_way = |own: &&RawFd| (**own as usize) < limit;
+    left < wanted + listed.len()
+        && listed.keys().any(|own| is_in_the_way(&own))
+        && left < wanted + listed.range(fd..).map(|(own, _)| own).filter(is_in_the_way).count()
 }
 
 /// How many more descriptors optional work may take. Ours stay within an eighth of the limit, and take
 /// no more than a quarter of what the program has left.
 pub fn spare() -> usize {
-    let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-    let lowest_free = eventfd(0, EventfdFlags::CLOEXEC).map_or(limit, |probe| probe.as_raw_fd() as usize);
+    let limit = limit();
+    let lowest_free = lowest_free().map_or(limit, |fd| fd as usize);
     let listed = LISTED.lock();
     let above = listed.range(lowest_free.min(RawFd::MAX as usize) as RawFd..).count();
     (limit / 8)
@@ -52,15 +87,17 @@ pub fn spare() -> usize {
 }
 
 impl Listing {
-    /// Moves a descriptor that the caller owns, and updates the caller's record of it.
-    pub fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
-        let floor = floor();
-        if *fd < floor
-            && let Ok(high) = rustix::io::fcntl_dupfd_cloexec(kernel::borrow(*fd), floor)
-        {
-            kernel::close(std::mem::replace(fd, high.into_raw_fd()));
+    /// Moves a descriptor to a high number, and updates the caller's record of it.
+    ///
+    /// # Safety
+    /// The caller must own the descriptor, and `fd` must be the only record of its number.
+    pub unsafe fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
+        let from = |lowest| (*fd < lowest).then(|| fcntl_dupfd_cloexec(kernel::borrow(*fd), lowest).ok())?;
+        if let Some(high) = from(floor()).or_else(|| from(FIRST_UNRESERVED)) {
+            // SAFETY: the caller's contract.
+            unsafe { kernel::close(std::mem::replace(fd, high.into_raw_fd())) };
         }
-        LISTED.lock().insert(*fd, at_fork);
+        LISTED.lock().insert(*fd, (at_fork, Birth::now()));
         LOWEST.fetch_min(*fd, Relaxed);
         Self { fd: *fd, at_fork, birth: Birth::now() }
     }
@@ -84,14 +121,21 @@ impl Drop for Listing {
 pub struct OwnFd(Listing);
 
 impl OwnFd {
+    /// `fd` should have been made inside [`shielded`], as [`Self::open`] does.
     pub fn new(fd: OwnedFd, at_fork: AtFork) -> Self {
-        Self(Listing::relocate(&mut fd.into_raw_fd(), at_fork))
+        // SAFETY: the descriptor is ours, and the listing becomes its only record.
+        Self(unsafe { Listing::relocate(&mut fd.into_raw_fd(), at_fork) })
+    }
+
+    /// Makes a descriptor that a forked child closes.
+    pub fn open(make: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        shielded(|| Ok(Self::new(make()?, AtFork::Close)))
     }
 
     /// Keeps one of the program's files open after the program has closed it.
-    pub fn duplicate(fd: RawFd) -> super::Result<Self> {
-        let from = |lowest| rustix::io::fcntl_dupfd_cloexec(kernel::borrow(fd), lowest);
-        from(floor()).or_else(|_| from(3)).map(|fd| Self::new(fd, AtFork::Close))
+    pub fn duplicate(fd: RawFd) -> Result<Self> {
+        let from = |lowest| fcntl_dupfd_cloexec(kernel::borrow(fd), lowest);
+        from(floor()).or_else(|_| from(FIRST_UNRESERVED)).map(|fd| Self::new(fd, AtFork::Close))
     }
 
     pub fn is_here(&self) -> bool {
@@ -114,7 +158,8 @@ impl AsRawFd for OwnFd {
 impl Drop for OwnFd {
     fn drop(&mut self) {
         if self.is_here() {
-            kernel::close(self.0.fd);
+            // SAFETY: the descriptor is ours, and this is its only record.
+            unsafe { kernel::close(self.0.fd) };
         }
     }
 }
@@ -130,11 +175,14 @@ pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
     LISTED.lock().range(first..=last).map(|(fd, _)| *fd).collect()
 }
 
+/// Closes the descriptors that a parent process made and that its children do not keep.
 pub fn close_in_child() {
-    LISTED.lock().retain(|fd, at_fork| {
-        if *at_fork == AtFork::Close {
-            kernel::close(*fd);
+    LISTED.lock().retain(|fd, (at_fork, birth)| {
+        let stays = *at_fork == AtFork::Keep || birth.is_here();
+        if !stays {
+            // SAFETY: the descriptor is ours, and its owner will not close it in this process.
+            unsafe { kernel::close(*fd) };
         }
-        *at_fork == AtFork::Keep
+        stays
     });
 }

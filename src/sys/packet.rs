@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -11,13 +11,13 @@ use rustix::net::{
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::own_fd::{AtFork, OwnFd};
+use super::own_fd::{AtFork, OwnFd, shielded};
 use super::{Errno, Result};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const MAX_FDS: usize = 2;
 
-pub type Fds = SmallVec<[OwnedFd; MAX_FDS]>;
+pub type Fds = SmallVec<[OwnFd; MAX_FDS]>;
 
 /// Who made the other end of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,15 +31,24 @@ pub struct Credentials {
 #[derive(Debug)]
 pub struct Port(OwnFd);
 
+impl AsFd for Port {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Port {
     pub fn pair(at_fork: AtFork) -> Result<(Self, Self)> {
-        let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-        Ok((Self(OwnFd::new(a, at_fork)), Self(OwnFd::new(b, at_fork))))
+        shielded(|| {
+            let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
+            Ok((Self(OwnFd::new(a, at_fork)), Self(OwnFd::new(b, at_fork))))
+        })
     }
 
     fn at(name: &str) -> Result<(Self, SocketAddrUnix)> {
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-        Ok((Self(OwnFd::new(socket, AtFork::Close)), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+        let socket =
+            OwnFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
+        Ok((Self(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
     /// Listens on an abstract name, which anybody in the network namespace may take or dial.
@@ -54,7 +63,7 @@ impl Port {
     }
 
     pub fn accept(&self) -> Result<Self> {
-        net::accept_with(&self.0, FLAGS).map(|fd| Self(OwnFd::new(fd, AtFork::Close)))
+        OwnFd::open(|| net::accept_with(&self.0, FLAGS)).map(Self)
     }
 
     pub fn credentials(&self) -> Result<Credentials> {
@@ -103,7 +112,7 @@ impl Port {
     }
 
     fn with_port<T>((message, mut fds): (T, Fds)) -> (T, Option<Self>) {
-        (message, fds.pop().map(|fd| Self(OwnFd::new(fd, AtFork::Close))))
+        (message, fds.pop().map(Self))
     }
 
     fn read<T: FromBytes + IntoBytes>(&self, flags: RecvFlags) -> Result<(T, Fds)> {
@@ -111,13 +120,16 @@ impl Port {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut message = T::new_zeroed();
         let buffers = &mut [IoSliceMut::new(message.as_mut_bytes())];
-        let len = net::recvmsg(&self.0, buffers, &mut control, flags | RecvFlags::CMSG_CLOEXEC)?.bytes;
         let mut fds = Fds::new();
-        for item in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = item {
-                fds.extend(rights);
+        let len = shielded(|| {
+            let len = net::recvmsg(&self.0, buffers, &mut control, flags | RecvFlags::CMSG_CLOEXEC)?.bytes;
+            for item in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(rights) = item {
+                    fds.extend(rights.map(|fd| OwnFd::new(fd, AtFork::Close)));
+                }
             }
-        }
+            Ok(len)
+        })?;
         if len == size_of::<T>() { Ok((message, fds)) } else { Err(Errno::PIPE) }
     }
 }

@@ -76,10 +76,15 @@ pub fn has_symbol(name: &std::ffi::CStr) -> bool {
     !unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.is_null()
 }
 
+/// The text of a file under /proc, or none if it cannot be read.
+pub fn read_proc(path: &str) -> String {
+    super::low_fd::shielded(|| std::fs::read_to_string(path)).unwrap_or_default()
+}
+
 /// False for the number that stands in for every user whom this user namespace cannot name.
 pub fn is_mapped_user(user: u32) -> bool {
     let numbers = |path| {
-        let text = std::fs::read_to_string(path).unwrap_or_default();
+        let text = read_proc(path);
         text.split_whitespace().map_while(|word| word.parse().ok()).collect::<Vec<u32>>()
     };
     static OVERFLOW: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
@@ -94,7 +99,7 @@ pub fn thread_id() -> i32 {
 
 /// Whether the caller is the only thread but for a main one that has ended, and which still counts.
 pub fn is_last_thread() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let status = read_proc("/proc/self/status");
     status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 
@@ -197,8 +202,9 @@ pub fn test_cancel() {
 
 /// CPUs that are online, whatever this thread is pinned to.
 pub fn online_cpus() -> usize {
-    // SAFETY: sysconf has no preconditions.
-    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+    // SAFETY: sysconf has no preconditions. It opens a file.
+    usize::try_from(super::low_fd::shielded(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }))
+        .unwrap_or(1)
 }
 
 /// How often this thread has lost its CPU to another, by yielding too.

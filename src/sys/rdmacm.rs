@@ -100,7 +100,8 @@ impl Channel {
             let raw = check_pointer((library.rdma_create_event_channel)())?;
             (raw, &mut (*raw.as_ptr()).fd)
         };
-        let channel = Self { library, raw, listing: Listing::relocate(fd, AtFork::Close) };
+        // SAFETY: as above.
+        let channel = Self { library, raw, listing: unsafe { Listing::relocate(fd, AtFork::Close) } };
         kernel::set_nonblocking(channel.fd(), true)?;
         Ok(Arc::new(channel))
     }

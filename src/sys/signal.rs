@@ -13,15 +13,26 @@ pub const fn bit(signal: i32) -> Set {
     1 << (signal - 1)
 }
 
-fn change_mask(how: i32, set: Set) -> Set {
-    // SAFETY: all-zero is an empty set, whose first word holds signals 1 to 64. The C library leaves
-    // out the signals that it uses itself.
+pub fn bits_of(set: &sigset_t) -> Set {
+    // SAFETY: the first word of a set holds signals 1 to 64.
+    unsafe { std::ptr::from_ref(set).cast::<Set>().read() }
+}
+
+pub fn set_of(bits: Set) -> sigset_t {
+    // SAFETY: all-zero is an empty set, whose first word holds signals 1 to 64.
     unsafe {
-        let (mut new, mut old): (sigset_t, sigset_t) = (zeroed(), zeroed());
-        (&raw mut new).cast::<Set>().write(set);
-        libc::pthread_sigmask(how, &new, &mut old);
-        (&raw const old).cast::<Set>().read()
+        let mut set: sigset_t = zeroed();
+        (&raw mut set).cast::<Set>().write(bits);
+        set
     }
+}
+
+/// The C library leaves out the signals that it uses itself.
+fn change_mask(how: i32, bits: Set) -> Set {
+    let mut old = set_of(0);
+    // SAFETY: both sets live for the call.
+    unsafe { libc::pthread_sigmask(how, &set_of(bits), &mut old) };
+    bits_of(&old)
 }
 
 /// Returns the mask from before.
@@ -47,6 +58,11 @@ pub fn raise(signal: i32) {
 pub fn requeue(signal: i32, info: &siginfo_t) {
     // SAFETY: the kernel only reads `info`.
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), libc::gettid(), signal, info) };
+}
+
+pub fn current_action(signal: i32) -> Result<libc::sigaction> {
+    // SAFETY: no handler is installed.
+    unsafe { action(signal, None) }
 }
 
 /// The C library's `sigaction`, past the preload's hook. Returns the action from before.

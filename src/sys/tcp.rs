@@ -110,6 +110,11 @@ pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Result<()> {
     net::shutdown(kernel::borrow(fd), how)
 }
 
+/// Whether SO_LINGER is set to end the connection with a reset.
+pub fn resets_at_close(fd: RawFd) -> bool {
+    net::sockopt::socket_linger(kernel::borrow(fd)) == Ok(Some(std::time::Duration::ZERO))
+}
+
 /// Resets the connection, and leaves the socket as a reset from the peer would.
 pub fn abort(fd: RawFd) {
     let _ = net::connect_unspec(kernel::borrow(fd));

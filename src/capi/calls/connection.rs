@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use libc::{sockaddr, socklen_t};
 
+use super::descriptors::{dup, making, returned, with_room};
 use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{
@@ -15,13 +16,13 @@ use crate::sys::Errno;
 use crate::sys::sockaddr::RawAddress;
 
 /// `real` makes the call itself.
-pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -> c_int) -> c_int {
+pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
     let plan = Plan::get();
     let native = plan.policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
     let udp =
         || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
     native.or_else(udp).unwrap_or_else(|| {
-        let fd = real();
+        let fd = making(real, returned);
         if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchor::is_enabled() {
             anchor::watch(fd, None, None);
         }
@@ -29,8 +30,16 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl FnOnce() -
     })
 }
 
-/// Completes an `accept` of the C library's, which has returned `fd`.
-pub fn after_accept(listener: c_int, fd: c_int) -> c_int {
+/// Makes an `accept` of the C library's.
+pub fn accepting(listener: c_int, real: impl Fn() -> c_int) -> c_int {
+    let call = || {
+        // The call may block, so it cannot keep its turn until it returns.
+        super::descriptors::in_turn(|| {});
+        let fd = real();
+        descriptor::forget_earlier_file(fd);
+        fd
+    };
+    let fd = with_room(call, returned);
     if fd >= 0 && !fork_scheme::adopt(listener, fd) && anchor::is_enabled() {
         anchor::watch(fd, Some(listener), None);
     }
@@ -147,7 +156,7 @@ pub unsafe fn getsockopt(
 }
 
 /// `real` makes the call itself.
-pub fn fcntl(fd: c_int, command: c_int, real: impl FnOnce() -> c_int) -> Option<c_int> {
+pub fn fcntl(fd: c_int, command: c_int, real: impl Fn() -> c_int) -> Option<c_int> {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => dup(fd, None, real),
         libc::F_SETFL => on(fd, || options::change_flags(fd, || checked(real()))),
@@ -184,20 +193,4 @@ pub unsafe fn ioctl(
 
 pub fn sockatmark(fd: c_int) -> Option<c_int> {
     on(fd, || options::is_at_mark(fd).map(c_int::from))
-}
-
-/// Any of the `dup` family; `target` is the number asked for, and `real` makes the call itself.
-#[inline]
-pub fn dup(fd: c_int, target: Option<c_int>, real: impl FnOnce() -> c_int) -> Option<c_int> {
-    let matters = descriptor::may_matter(fd) || target.is_some_and(descriptor::may_matter);
-    if matters { finish(descriptor::duplicate(fd, target, || checked(real()))) } else { None }
-}
-
-#[inline]
-pub fn close(fd: c_int) -> Option<c_int> {
-    if descriptor::may_matter(fd) { finish(descriptor::close(fd).map(|()| 0)) } else { None }
-}
-
-pub fn close_range(first: u32, last: u32, flags: u32) -> Option<c_int> {
-    finish(descriptor::close_range(first, last, flags).map(|()| 0))
 }

@@ -77,11 +77,6 @@ pub fn before_raw_fork() {
     sockets::all(Reason::Exposed(Exposure::RawCall));
 }
 
-/// Whether `vfork` must be a `fork`, so that the child can use and expose sockets like any other process.
-pub fn must_fork() -> bool {
-    sockets::has_candidates()
-}
-
 /// The C library ends the parent without a hook.
 pub fn before_daemon() {
     sockets::lanes(Reason::SharedWithAnotherProcess, None);

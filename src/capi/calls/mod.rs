@@ -8,6 +8,7 @@
 
 mod connection;
 mod data;
+mod descriptors;
 mod exposure;
 mod placement;
 mod process;
@@ -18,6 +19,7 @@ use std::ffi::{c_int, c_void};
 
 pub use connection::*;
 pub use data::*;
+pub use descriptors::*;
 pub use exposure::*;
 pub use placement::*;
 pub use process::*;
@@ -45,7 +47,11 @@ fn finish<T: From<i8>>(outcome: Outcome<T>) -> Option<T> {
 /// Runs `call` only for a descriptor of ours.
 #[inline]
 fn on<T: From<i8>>(fd: c_int, call: impl FnOnce() -> Outcome<T>) -> Option<T> {
-    if table::is_tracked(fd) { finish(call()) } else { None }
+    let result = finish(table::is_tracked(fd).then(call)?);
+    if result.is_none() {
+        crate::socket::anchor::expose::if_in_vfork_child(fd);
+    }
+    result
 }
 
 /// Fails with `errno`.

@@ -6,7 +6,8 @@ use libc::sighandler_t;
 
 use super::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
-use crate::runtime::{progress, signals};
+use crate::runtime::{guard, progress, signals};
+pub use crate::socket::limits::before_new_limit;
 use crate::socket::plan::Plan;
 use crate::socket::{anchor, lifecycle};
 use crate::sys;
@@ -46,6 +47,13 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });
     result
+}
+
+/// The child of the coming `vfork` will run our hooks on this thread's memory.
+pub fn before_vfork() {
+    if !sys::process::is_confined() {
+        guard::note_vfork();
+    }
 }
 
 pub fn before_exit() {

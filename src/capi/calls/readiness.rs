@@ -7,6 +7,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI};
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use smallvec::SmallVec;
 
+use super::descriptors::{in_turn, returned, with_room};
 use super::{finish, on, slice_mut};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{self, epoll, table};
@@ -173,7 +174,7 @@ pub fn epoll_create1(flags: c_int) -> Option<c_int> {
 }
 
 pub(in crate::capi) fn api_epoll_create(flags: c_int) -> Option<c_int> {
-    finish(epoll::create(flags))
+    with_room(|| in_turn(|| finish(epoll::create(flags))), |fd| returned(&fd.unwrap_or(-1)))
 }
 
 #[inline]
@@ -200,6 +201,8 @@ pub unsafe fn epoll_pwait(
         let count = usize::try_from(count).ok().filter(|count| *count > 0).ok_or(Stop::Pass)?;
         // SAFETY: the caller's contract.
         let (events, mask) = unsafe { (slice_mut(events, count)?, mask.as_ref()) };
+        // Unlike `ppoll`, a call that does not wait lets no signal in.
+        let mask = mask.filter(|_| timeout != Some(Duration::ZERO));
         epoll::wait(set, events, timeout, mask).map(|ready| ready as c_int)
     })
 }

@@ -7,19 +7,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rustix::io::{FdFlags, fcntl_getfd};
-
 use super::{Anchor, IS_BARRED, Phase};
 use crate::runtime::{guard, progress};
 use crate::socket::lifecycle;
-use crate::socket::table::{self, Entry};
+use crate::socket::table::{self, Entry, Kind};
 use crate::status::{Exposure, Reason};
-use crate::sys::{kernel, process, tcp};
+use crate::sys::{kernel, own_fd, process, tcp};
 use crate::transport::lane::{self, Holder, Path, Use};
 
 /// How often another process is asked to retire its lane, and for how long.
 const RING_EVERY: Duration = Duration::from_millis(100);
 const CLAIM_LIMIT: Duration = Duration::from_secs(35);
+/// How long `close` waits for a lane to end, where an epoll set could otherwise report the closed socket.
+const CLOSE_LIMIT: Duration = Duration::from_millis(500);
 
 impl Anchor {
     /// Whether it has a lane, or may get one.
@@ -59,25 +59,65 @@ impl Anchor {
         is_settled
     }
 
-    /// Asks the process that has the lane for it. If it is gone, so are the lane's bytes.
+    /// [`Self::settle`] for a child of `vfork`. Its descriptors are not the ones that the lane knows, so it leaves
+    /// the work to its parent's progress thread.
+    fn settle_through_parent(&self, reason: Reason) -> bool {
+        let reason = *self.control.lock().bar.get_or_insert(reason);
+        let claim = self.traffic.claim.get().inspect(|claim| claim.contest());
+        match self.lane() {
+            Some(lane) => lane.request_retirement(reason),
+            None => claim.is_none_or(|claim| claim.assert() != Use::Wait),
+        }
+    }
+
+    /// Asks the process that has the lane for it.
+    ///
+    /// If that process is gone, the peer still reads what it left on the lane, and resends what it had not read.
+    /// Where that is not enough, the process had set the socket to reset the connection when closed.
     fn press_claim(&self, has_waited_enough: bool) {
         let Some(claim) = self.traffic.claim.get().filter(|_| self.lane().is_none()) else { return };
         if has_waited_enough || !claim.ring() {
-            self.file.fds.lock().first().into_iter().for_each(|fd| tcp::abort(*fd));
+            let fd = self.file.fds.lock().first().copied();
+            if let Some(fd) = fd.filter(|fd| has_waited_enough || tcp::resets_at_close(*fd)) {
+                tcp::abort(fd);
+                self.control.lock().bar = Some(Reason::Reset);
+            }
             claim.end();
-            self.control.lock().bar = Some(Reason::Reset);
         }
+    }
+
+    /// How long the last `close` should wait for the lane to end, if it cannot leave that to the progress thread.
+    fn close_limit(&self) -> Option<Duration> {
+        self.lane().filter(|lane| self.file.fds.lock().len() == 1 && lane.has_link())?;
+        // The lane would keep the socket open through a descriptor of its own.
+        if !own_fd::is_any_free() {
+            return Some(Duration::MAX);
+        }
+        // The kernel goes on reporting a socket that is open in any way. It has this one under the program's own
+        // data if it never moved, or must get it back so because another process may share the set.
+        let (items, is_shared) = (self.file.items.lock().clone(), self.traffic.claim.get().is_some());
+        items
+            .iter()
+            .any(|item| item.is_registered() && (is_shared || !item.is_managed()))
+            .then_some(CLOSE_LIMIT)
     }
 }
 
 /// Naps until `is_done`, which runs inside the guard.
 pub(super) fn wait_until(mut is_done: impl FnMut() -> bool) {
+    let is_vfork_child = guard::is_vfork_child();
     let mut pause = Duration::from_micros(20);
     let mut attempt = || {
-        progress::drive();
-        Ok(is_done())
+        if is_vfork_child {
+            return guard::within(|| Ok(is_done())).unwrap_or(true);
+        }
+        let driven = guard::run(|| {
+            progress::drive();
+            Ok(is_done())
+        });
+        driven.unwrap_or(true)
     };
-    while guard::run(&mut attempt) == Ok(false) {
+    while !attempt() {
         process::nap(pause);
         pause = (pause * 2).min(Duration::from_millis(2));
     }
@@ -85,7 +125,8 @@ pub(super) fn wait_until(mut is_done: impl FnMut() -> bool) {
 
 /// Exposes the sockets that `choose` lists. All of them retire at once.
 fn chosen(reason: Reason, choose: impl FnOnce() -> Vec<Arc<Anchor>>) {
-    if !lifecycle::is_in_use() || guard::is_inside() || process::is_borrowed() {
+    let is_vfork_child = guard::is_vfork_child();
+    if !lifecycle::is_in_use() || guard::is_inside() || (process::is_borrowed() && !is_vfork_child) {
         return;
     }
     let (mut choose, mut waiting) = (Some(choose), Vec::new());
@@ -93,15 +134,49 @@ fn chosen(reason: Reason, choose: impl FnOnce() -> Vec<Arc<Anchor>>) {
     wait_until(|| {
         if let Some(choose) = choose.take() {
             waiting = choose();
-            waiting.iter().for_each(|anchor| anchor.begin_exposure(reason));
+            if !is_vfork_child {
+                waiting.iter().for_each(|anchor| anchor.begin_exposure(reason));
+            }
         }
-        waiting.retain(|anchor| !anchor.settle());
+        waiting.retain(
+            |anchor| !if is_vfork_child { anchor.settle_through_parent(reason) } else { anchor.settle() },
+        );
         if start.elapsed() >= next_ring {
             next_ring += RING_EVERY;
             waiting.iter().for_each(|anchor| anchor.press_claim(next_ring > CLAIM_LIMIT));
         }
-        waiting.is_empty()
+        // The parent of a `vfork` may have been killed.
+        let is_done = waiting.is_empty() || (is_vfork_child && next_ring > CLAIM_LIMIT);
+        if is_done {
+            waiting = Vec::new();
+        }
+        is_done
     });
+}
+
+/// A child of `vfork` cannot use a lane, so whatever it does with a socket returns that to TCP.
+#[inline]
+pub fn if_in_vfork_child(fd: RawFd) {
+    if guard::is_vfork_child() {
+        socket(fd, Reason::SharedWithAnotherProcess);
+    }
+}
+
+/// Ends the lane of a socket that is about to be closed, in the few cases where that cannot be left for later.
+pub fn before_close(fd: RawFd) {
+    if !matches!(table::kind(fd), Kind::Watched | Kind::Managed) {
+        return;
+    }
+    let limit = guard::run(|| {
+        let Some(Entry::Anchor(anchor)) = table::get(fd) else { return Ok(None) };
+        let limit =
+            anchor.close_limit().filter(|_| !process::is_borrowed() && !anchor.file.pin.lock().is_held());
+        Ok(limit.inspect(|_| anchor.begin_exposure(Reason::Closed)))
+    });
+    if let Ok(Some(limit)) = limit {
+        let start = Instant::now();
+        wait_until(|| anchors_behind(fd).iter().all(Anchor::settle) || start.elapsed() >= limit);
+    }
 }
 
 /// An epoll set stands for the sockets in it.
@@ -128,7 +203,7 @@ fn those(reason: Reason, is_chosen: impl Fn(RawFd, &Anchor) -> bool) {
 }
 
 fn is_inherited(fd: RawFd) -> bool {
-    fcntl_getfd(kernel::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+    kernel::is_close_on_exec(fd) == Ok(false)
 }
 
 /// A child is about to run another program, with no hook in between.
@@ -138,7 +213,8 @@ pub fn inherited(reason: Reason) {
 
 /// This process is about to run another program, which ends its lanes too.
 pub fn at_exec(reason: Reason) {
-    those(reason, |fd, anchor| anchor.lane().is_some() || is_inherited(fd));
+    let ends_lanes = !guard::is_vfork_child();
+    those(reason, |fd, anchor| (ends_lanes && anchor.lane().is_some()) || is_inherited(fd));
 }
 
 /// The lanes that this process has, or those of one kind.
@@ -161,7 +237,7 @@ pub fn all(reason: Reason) {
 
 /// As [`all`], and later sockets too.
 pub fn for_good(reason: Reason) {
-    if guard::is_inside() {
+    if guard::is_inside() || guard::is_vfork_child() {
         return;
     }
     if !IS_BARRED.swap(true, SeqCst) && super::is_enabled() {
@@ -177,10 +253,4 @@ pub fn finish_leaving() {
         lane::for_each(|lane| is_done &= !lane.is_leaving());
         is_done
     });
-}
-
-/// Whether a child could get hold of a socket that has a lane, or may get one.
-pub fn has_candidates() -> bool {
-    lifecycle::is_in_use()
-        && guard::run(|| Ok(table::anchors().any(|(_, anchor)| anchor.is_candidate()))) == Ok(true)
 }

@@ -1,14 +1,13 @@
 //! A fork retires nothing. It only gives each socket a claim, on which the processes' later uses meet.
 
-use std::sync::Arc;
-
 use super::{Anchor, Phase};
 use crate::socket::table;
-use crate::status::Reason;
 use crate::transport::lane::{self, Claims, Way};
 
-/// No other thread is in the library.
-pub fn before_fork() {
+/// No other thread is in the library. False if the fork must first wait for lanes that are returning to TCP, because
+/// the child would have had no way to ask for them.
+pub fn before_fork() -> bool {
+    let mut is_ready = true;
     let anchors = || table::anchors().filter(|(_, anchor)| anchor.is_candidate());
     let unclaimed = anchors().filter(|(_, anchor)| anchor.traffic.claim.get().is_none()).count();
     let mut claims = (unclaimed > 0).then(|| Claims::new(unclaimed));
@@ -24,10 +23,14 @@ pub fn before_fork() {
         };
         match made.and_then(|()| if is_linked { lane::answer_claims() } else { Ok(()) }) {
             Ok(()) => anchor.offer_to_child(),
-            Err(errno) => anchor.give_up_lane(errno.into()),
+            Err(errno) => {
+                anchor.begin_exposure(errno.into());
+                is_ready &= !anchor.lane().is_some_and(|lane| lane.has_link());
+            }
         }
         table::follow_phase(fd, &anchor, Phase::Watched);
     }
+    is_ready
 }
 
 impl Anchor {
@@ -36,15 +39,6 @@ impl Anchor {
         let is_waited_on = [Way::In, Way::Out].into_iter().any(|way| self.traffic.has_visitors(way));
         if !is_waited_on && self.lane.get().is_none() && self.file.items.lock().is_empty() {
             self.traffic.claim.get().into_iter().for_each(|claim| claim.release());
-        }
-    }
-
-    /// The child would have no way to ask for the lane.
-    fn give_up_lane(self: &Arc<Self>, reason: Reason) {
-        self.begin_exposure(reason);
-        while self.lane().is_some_and(|lane| !lane.is_settled(true)) {
-            crate::runtime::progress::drive();
-            crate::sys::process::nap(std::time::Duration::from_millis(1));
         }
     }
 }

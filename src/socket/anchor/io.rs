@@ -18,6 +18,7 @@ use crate::socket::handle::Handle;
 use crate::socket::io::{conclude, signal_broken_pipe};
 use crate::socket::options::timeout;
 use crate::socket::table::{self, Entry};
+use crate::status::Reason;
 use crate::sys::{Errno, Result, kernel};
 use crate::transport::lane::{Effort, Hint, Lane, Path, Way};
 
@@ -78,6 +79,7 @@ impl Call {
         mut self,
         mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
     ) -> Outcome<usize> {
+        let fd = self.handle.fd;
         let outcome = wait::block(None, |turn| {
             let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
             let is_first = !self.has_begun;
@@ -85,6 +87,17 @@ impl Call {
             let timeout = anchor.blocking.timeout(self.way, self.flags);
             if is_first && self.way == Way::In && timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
                 spin::let_trickle_gather();
+            }
+            if turn.is_out_of_descriptors() {
+                // The kernel can wait on TCP without a second descriptor, where this thread could only nap.
+                lane.retire(Reason::OutOfDescriptors);
+                if anchor.phase() == Phase::Plain
+                    && self.done == 0
+                    && timeout.is_none()
+                    && self.handle.fd == fd
+                {
+                    return Err(Stop::Pass);
+                }
             }
             anchor.prepare(lane, turn);
             // An empty peek would otherwise end every sleep at once.

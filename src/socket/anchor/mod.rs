@@ -28,9 +28,9 @@ use super::plan::Plan;
 use super::table::{self, Entry, File};
 use crate::config::{Transport, settings};
 use crate::proto::lane::greeting::Ends;
-use crate::runtime::guard;
+use crate::runtime::{guard, signals};
 use crate::status::{self, Exposure, Reason};
-use crate::sys::{Lock, Result, kernel, process, sockaddr, tcp};
+use crate::sys::{Lock, Result, heap, kernel, process, sockaddr, tcp};
 use crate::transport::lane::{self, Holder, Lane, Path, Standing, Traffic};
 
 /// This many bytes make a connection as busy as one call does.
@@ -107,9 +107,16 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
     });
 }
 
-/// `None` once no socket of this process gets a lane any more.
+/// `None` once no socket of this process gets a lane any more, and while there is no memory to follow one with.
 pub(super) fn new_entry(fd: RawFd, is_client: bool, transport: Option<Transport>) -> Option<Entry> {
-    (!IS_BARRED.load(Relaxed)).then(lane::prepare)?;
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if IS_BARRED.load(Relaxed) || !heap::has_room() {
+        return None;
+    }
+    if !IS_PREPARED.load(Relaxed) && !signals::may_be_in_handler() {
+        lane::prepare();
+        IS_PREPARED.store(true, Relaxed);
+    }
     Some(Entry::Anchor(Arc::new(Anchor {
         file: File::new(Arc::default()),
         is_client,
@@ -186,7 +193,7 @@ impl Anchor {
         if self.busy_at.load(Relaxed) == u64::MAX || self.phase() == Phase::Plain {
             return;
         }
-        if control.next_meeting.is_some_and(|time| Instant::now() < time) {
+        if control.next_meeting.is_some_and(|time| Instant::now() < time) || signals::may_be_in_handler() {
             return self.busy_at.store(later, Relaxed);
         }
         let lane = match control.bar.map_or_else(|| self.make_lane(), Err) {
@@ -224,6 +231,9 @@ impl Anchor {
         let info = tcp::Info::of(fd)?;
         if !info.can_send() && !info.can_receive() {
             return Ok(None);
+        }
+        if !heap::has_room() {
+            return Err(Reason::OutOfMemory);
         }
         if control::needs_kernel(fd) {
             return Err(Reason::Exposed(Exposure::Option));
@@ -286,7 +296,7 @@ impl Anchor {
             lane.close(is_exiting);
             reason = if let Standing::Over(reason) = lane.standing() { reason } else { Reason::Closed };
             // Another process may go on with an epoll set that we have changed.
-            if claim.is_some() && !is_exiting {
+            if claim.is_some() && !is_exiting && !lane.has_link() {
                 self.set_phase(Phase::Plain);
             }
         }

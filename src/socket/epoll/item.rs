@@ -75,6 +75,11 @@ impl Item {
             && self.set.upgrade().is_none_or(|set| set.visitors.load(SeqCst) == 0)
     }
 
+    /// Whether the program has it in its set.
+    pub fn is_registered(&self) -> bool {
+        !self.state.lock().is_parked
+    }
+
     /// A token that fires for nothing would make the set itself look ready.
     fn token_events(&self, state: &ItemState) -> Events {
         let is_anchor = matches!(self.target, Entry::Anchor(_));

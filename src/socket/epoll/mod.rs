@@ -23,16 +23,17 @@ use rustix::event::epoll::{self, CreateFlags};
 pub(super) use item::Item;
 use item::ItemState;
 use moves::Moves;
-pub use visit::{Visit, after_fork_in_child};
+pub use visit::{Visit, after_fork_in_child, close_idle_descriptors};
 
 use super::anchor::{self, Anchor};
 use super::handle::Handle;
-use super::table::{self, Backing, Entry, File};
+use super::table::{self, Backing, Entry, File, Kind};
 use crate::runtime::notify::{ANY, Events, READABLE, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
+use crate::status::Reason;
 use crate::sys::kernel::{self, Bell};
-use crate::sys::{Errno, Lock, Result, process};
+use crate::sys::{Errno, Lock, Result, heap, process};
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
@@ -323,7 +324,7 @@ pub(super) fn carry_over(old: &Entry, new: Entry, replace: impl Fn(RawFd, &Entry
 pub fn create(flags: i32) -> Outcome<RawFd> {
     super::lifecycle::on_use();
     guard::run(|| {
-        if process::is_borrowed() {
+        if process::is_borrowed() || !heap::has_room() {
             return Err(Stop::Pass);
         }
         Ok(table::adopt(epoll::create(CreateFlags::from_bits_retain(flags as u32))?, Epoll::new_entry())?)
@@ -333,6 +334,13 @@ pub fn create(flags: i32) -> Outcome<RawFd> {
 pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u64) -> Outcome<()> {
     if set_fd == fd || !matches!(operation, EPOLL_CTL_ADD | EPOLL_CTL_MOD | EPOLL_CTL_DEL) {
         return Err(Stop::Pass);
+    }
+    if operation == EPOLL_CTL_ADD && !heap::has_room() {
+        // A socket on TCP needs no item.
+        anchor::expose::socket(fd, Reason::OutOfMemory);
+        if matches!(table::kind(fd), Kind::Watched | Kind::Managed | Kind::Plain) {
+            return Err(Stop::Pass);
+        }
     }
     if operation != EPOLL_CTL_DEL {
         anchor::visit::touch(fd);

@@ -23,6 +23,15 @@ pub fn after_fork_in_child() {
     }
 }
 
+/// Closes the descriptors by which sets recall their waiting threads, where no recall is under way.
+pub fn close_idle_descriptors() {
+    for entry in table::within(0, RawFd::MAX).filter_map(table::get) {
+        if let Entry::Epoll(set) = entry {
+            set.recall.lock().take_if(|_| set.visitors.load(SeqCst) == 0 || !set.is_managed());
+        }
+    }
+}
+
 /// A thread's wait in the kernel. It ends when dropped, by cancellation too.
 pub struct Visit(Option<(Arc<Epoll>, Mark)>);
 

@@ -97,7 +97,8 @@ impl Context {
             check_code((library.ibv_query_device)(raw.as_ptr(), &mut limits))?;
             context.channel.insert(check_pointer((library.ibv_create_comp_channel)(raw.as_ptr()))?).as_mut()
         };
-        context.listings.push(Listing::relocate(&mut channel.fd, AtFork::Close));
+        // SAFETY: the channel is new, so nothing else has copied its descriptor.
+        context.listings.push(unsafe { Listing::relocate(&mut channel.fd, AtFork::Close) });
         [channel.fd, context.news_fd()].into_iter().try_for_each(|fd| kernel::set_nonblocking(fd, true))?;
         (context.guid, context.port_count) = (u64::from_be(limits.node_guid), limits.phys_port_cnt);
         context.max_queue = limits.max_qp_wr as u32;
@@ -135,7 +136,8 @@ impl Context {
 /// Moves a context's descriptors out of the program's way.
 pub(super) fn relocate(context: &mut ibv_context, at_fork: AtFork) -> Vec<Listing> {
     let fds = [&mut context.cmd_fd, &mut context.async_fd];
-    fds.into_iter().filter(|fd| **fd >= 0).map(|fd| Listing::relocate(fd, at_fork)).collect()
+    // SAFETY: the context owns both descriptors, and holds the only record of their numbers.
+    fds.into_iter().filter(|fd| **fd >= 0).map(|fd| unsafe { Listing::relocate(fd, at_fork) }).collect()
 }
 
 impl Drop for Context {

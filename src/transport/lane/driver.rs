@@ -44,7 +44,7 @@ pub struct Stall {
 pub struct Driver {
     pub tcp: Tcp,
     pub path: Path,
-    meeting: Option<Box<dyn Meeting>>,
+    pub meeting: Option<Box<dyn Meeting>>,
     pub link: Option<Box<dyn Link>>,
     pub life: Life,
     published: Notes,
@@ -59,6 +59,8 @@ pub struct Driver {
     /// Since when somebody has been waiting for a retirement.
     pub hurry: Option<Instant>,
     pub is_leaving: bool,
+    /// A child of `vfork` has asked for a retirement, for this reason.
+    pub requested_retirement: Option<Reason>,
     pub is_closed: bool,
     /// Resent bytes are on their way, and are waited for until then.
     pub landing: Option<Instant>,
@@ -100,6 +102,7 @@ impl Driver {
             linked_at: Instant::now(),
             hurry: None,
             is_leaving: false,
+            requested_retirement: None,
             is_closed: false,
             landing: None,
             is_read_shut: false,
@@ -233,6 +236,9 @@ impl Driver {
 
     /// A step for when the program is not calling. TCP may know that a link is down because its peer is dead.
     pub fn review(&mut self) {
+        if let Some(reason) = self.requested_retirement.take() {
+            self.retire(reason);
+        }
         self.step();
         if self.link.as_ref().is_some_and(|link| link.is_down()) {
             self.ask_kernel();

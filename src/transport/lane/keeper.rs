@@ -1,10 +1,10 @@
 //! The lanes of this process that are meeting or linked, and what they do between the program's calls.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libc::{POLLIN, pollfd};
 
@@ -15,6 +15,8 @@ use crate::sys::packet::Port;
 use crate::sys::process::PerProcess;
 use crate::sys::{Lock, Result, kernel};
 
+const BELL_REST: Duration = Duration::from_millis(10);
+
 #[derive(Default)]
 struct Keeper {
     lanes: Lock<BTreeMap<u64, Arc<Lane>>>,
@@ -22,7 +24,9 @@ struct Keeper {
     due: Lock<VecDeque<Arc<Lane>>>,
     has_due: AtomicBool,
     /// Dialled by processes that contest one of our sockets.
-    bell: OnceLock<Port>,
+    bell: Lock<Option<Port>>,
+    /// With no descriptor to accept on, the bell goes on ringing. It is then not polled until this time.
+    bell_rests_until: Lock<Option<Instant>>,
 }
 
 static KEEPER: PerProcess<Keeper> = PerProcess::new();
@@ -58,13 +62,17 @@ pub(super) fn add_due(lane: Arc<Lane>) {
 
 /// Makes this process reachable by those that share its sockets.
 pub fn answer_claims() -> Result<()> {
-    let keeper = KEEPER.get();
-    let _only_one = keeper.lanes.lock();
-    if keeper.bell.get().is_none() {
-        let _ = keeper.bell.set(claim::listen()?);
+    let mut bell = KEEPER.get().bell.lock();
+    if bell.is_none() {
+        *bell = Some(claim::listen()?);
         progress::kick();
     }
     Ok(())
+}
+
+/// Whether any lane is meeting or linked.
+pub fn any_is_active() -> bool {
+    KEEPER.existing().is_some_and(|keeper| !keeper.is_idle())
 }
 
 /// Visits every lane that is meeting or linked, those of closed sockets too. No lock is held meanwhile.
@@ -75,6 +83,25 @@ pub fn for_each(mut visit: impl FnMut(&Arc<Lane>)) {
 }
 
 impl Keeper {
+    /// Looks at every claim if another process has asked for that. Returns when to come back to the bell.
+    fn answer_bell(&self, polled: &[pollfd], watch: &mut PollSet, now: Instant) -> Option<Instant> {
+        let (bell, mut rests_until) = (self.bell.lock(), self.bell_rests_until.lock());
+        let port = bell.as_ref()?;
+        let has_rung = polled.iter().any(|fd| fd.fd == port.fd() && fd.revents != 0);
+        if has_rung && port.accept().is_err() {
+            *rests_until = Some(now + BELL_REST);
+        }
+        rests_until.take_if(|until| *until <= now);
+        if rests_until.is_none() {
+            watch.push(kernel::interest(port.fd(), POLLIN));
+        }
+        drop(bell);
+        if has_rung {
+            for_each(|lane| lane.attend());
+        }
+        *rests_until
+    }
+
     fn next_due(&self) -> Option<Arc<Lane>> {
         let mut due = self.due.lock();
         due.pop_front().inspect(|_| self.has_due.store(!due.is_empty(), SeqCst))
@@ -107,23 +134,23 @@ impl Backend for Keeper {
     }
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
-        if let Some(bell) = self.bell.get() {
-            if polled.iter().any(|fd| fd.fd == bell.fd() && fd.revents != 0) {
-                // With no descriptor to accept on, the bell goes on ringing.
-                if bell.accept().is_err() {
-                    crate::sys::process::nap(std::time::Duration::from_millis(1));
-                }
-                for_each(|lane| lane.attend());
-            }
-            watch.push(kernel::interest(bell.fd(), POLLIN));
-        }
         let now = Instant::now();
+        let bell_due = self.answer_bell(polled, watch, now);
         let due = || self.timers.lock().pop_due(now);
         while let Some(id) = due() {
             let lane = self.lanes.lock().get(&id).cloned();
             lane.into_iter().for_each(|lane| lane.attend());
         }
         self.drive();
-        if self.has_due.load(SeqCst) { Some(now) } else { self.timers.lock().next() }
+        if self.has_due.load(SeqCst) {
+            Some(now)
+        } else {
+            self.timers.lock().next().into_iter().chain(bell_due).min()
+        }
+    }
+
+    fn close_idle_descriptors(&self) {
+        let lanes = self.lanes.lock();
+        self.bell.lock().take_if(|_| lanes.is_empty());
     }
 }

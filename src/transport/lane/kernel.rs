@@ -12,15 +12,14 @@ use smallvec::SmallVec;
 use super::{Traffic, Way};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT};
 use crate::sys::own_fd::OwnFd;
-use crate::sys::{Errno, Result, kernel, tcp};
+use crate::sys::{Errno, Result, kernel, process, tcp};
 use crate::transport::parts::{window, window_mut};
 
 const SO_BUF_LOCK: i32 = 72;
 
 /// The largest send buffer that a process without privileges can ask for.
 static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
-    let limit = std::fs::read_to_string("/proc/sys/net/core/wmem_max").ok();
-    2 * limit.and_then(|text| text.trim().parse().ok()).unwrap_or(212_992).min(1 << 29)
+    2 * process::read_proc("/proc/sys/net/core/wmem_max").trim().parse().unwrap_or(212_992).min(1 << 29)
 });
 
 pub struct Tcp {

@@ -1,12 +1,12 @@
 //! The program's ways off a lane: exposure, close and shutdown.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::driver::Driver;
 use crate::proto::lane::Source;
 use crate::runtime::notify::ANY;
 use crate::status::Reason;
-use crate::sys::{Result, process};
+use crate::sys::Result;
 
 impl Driver {
     pub fn retire(&mut self, reason: Reason) {
@@ -17,6 +17,16 @@ impl Driver {
         }
         self.begin_leaving(reason, true);
         self.step();
+    }
+
+    pub fn request_retirement(&mut self, reason: Reason) -> bool {
+        let is_idle = self.link.is_none() && self.meeting.is_none();
+        if is_idle {
+            self.retire(reason);
+        } else if !self.is_leaving {
+            self.requested_retirement = Some(reason);
+        }
+        is_idle
     }
 
     pub fn close(&mut self, is_exiting: bool) {
@@ -37,11 +47,9 @@ impl Driver {
             }
         }
         if !is_exiting && self.link.is_some() && self.tcp.keep().is_err() {
-            // With no descriptor to keep the socket by, the close has to wait. `OVER` bounds that.
-            while self.link.is_some() {
-                process::nap(Duration::from_millis(1));
-                self.step();
-            }
+            // Another thread has taken the last descriptor since the caller looked. Bytes may now be lost.
+            self.life.abandon_inbound();
+            self.reset();
         }
         self.is_closed = !is_exiting;
         if self.link.is_none() {

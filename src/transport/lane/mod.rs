@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 pub use claim::{Claim, Claims, Use};
 pub use data::{Effort, Hint};
-pub use keeper::{answer_claims, for_each};
+pub use keeper::{answer_claims, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use traffic::{Traffic, Way};
 
@@ -30,6 +30,7 @@ use super::Description;
 use super::link::Observer;
 use crate::proto::lane::greeting::Ends;
 use crate::runtime::notify::{READABLE, Source};
+use crate::runtime::progress;
 use crate::status::Reason;
 use crate::sys::process::Birth;
 use crate::sys::{Lock, Result};
@@ -159,6 +160,17 @@ impl Lane {
     /// Starts returning both directions to TCP for good, unread bytes included.
     pub fn retire(&self, reason: Reason) {
         self.with(|driver| driver.retire(reason));
+    }
+
+    /// Has the progress thread do [`Self::retire`], for a caller that must not use the lane's descriptors. True once
+    /// the lane is over.
+    pub fn request_retirement(self: &Arc<Self>, reason: Reason) -> bool {
+        let is_over = self.driver.lock().request_retirement(reason);
+        if !is_over {
+            keeper::add_due(self.clone());
+            progress::kick();
+        }
+        is_over
     }
 
     /// This process is about to close the socket, or to exit. Otherwise the lane keeps the socket open

@@ -56,6 +56,10 @@ impl Backend for Engine {
         self.peers.collect();
         self.meetings.lock().service(polled, watch)
     }
+
+    fn close_idle_descriptors(&self) {
+        self.peers.close_idle_descriptors();
+    }
 }
 
 impl Shared for Arc<Mapping> {

@@ -1,10 +1,10 @@
 //! Another process with which this one has lanes: their board, and the socket that wakes either.
 
 use std::mem::MaybeUninit;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use libc::{POLLIN, pollfd};
 use rustix::event::{Timespec, epoll};
@@ -12,7 +12,7 @@ use rustix::event::{Timespec, epoll};
 use super::ENGINE;
 use crate::proto::lane::board::{Board, MARKS};
 use crate::runtime::progress::{self, PollSet};
-use crate::sys::own_fd::{AtFork, OwnFd};
+use crate::sys::own_fd::OwnFd;
 use crate::sys::packet::{Credentials, Port};
 use crate::sys::shared::Mapping;
 use crate::sys::{Errno, Lock, Result, kernel};
@@ -103,7 +103,7 @@ impl Drop for Seat {
 pub struct Peers {
     list: Lock<Vec<Arc<Peer>>>,
     /// An epoll set of every peer's port.
-    doorbell: OnceLock<OwnFd>,
+    doorbell: Lock<Option<OwnFd>>,
     has_rung: AtomicBool,
 }
 
@@ -129,12 +129,16 @@ impl Peers {
         observer: &Weak<dyn Observer>,
     ) -> Result<Seat> {
         let (credentials, mut list) = (port.credentials()?, self.list.lock());
-        if self.doorbell.get().is_none() {
-            let _ = self.doorbell.set(OwnFd::new(epoll::create(epoll::CreateFlags::CLOEXEC)?, AtFork::Close));
-        }
-        let (doorbell, data) =
-            (self.doorbell.get().ok_or(Errno::IO)?, epoll::EventData::new_u64(port.fd() as u64));
-        epoll::add(doorbell, kernel::borrow(port.fd()), data, epoll::EventFlags::IN)?;
+        let mut doorbell = self.doorbell.lock();
+        let set =
+            doorbell.take().map_or_else(|| OwnFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)), Ok)?;
+        epoll::add(
+            doorbell.insert(set),
+            &port,
+            epoll::EventData::new_u64(port.fd() as u64),
+            epoll::EventFlags::IN,
+        )?;
+        drop(doorbell);
         let peer =
             Arc::new(Peer { name, credentials, board, port, is_gone: false.into(), seats: Lock::default() });
         let seat = peer.seat(observer).ok_or(Errno::IO)?;
@@ -145,9 +149,18 @@ impl Peers {
     }
 
     fn unwatch(&self, peer: &Peer) {
-        if let Some(doorbell) = self.doorbell.get() {
-            let _ = epoll::delete(doorbell, kernel::borrow(peer.port.fd()));
+        if let Some(doorbell) = &*self.doorbell.lock() {
+            let _ = epoll::delete(doorbell, &peer.port);
         }
+    }
+
+    pub fn close_idle_descriptors(&self) {
+        let list = self.list.lock();
+        self.doorbell.lock().take_if(|_| list.is_empty());
+    }
+
+    fn doorbell(&self) -> Option<RawFd> {
+        self.doorbell.lock().as_ref().map(OwnFd::as_raw_fd)
     }
 
     #[inline]
@@ -157,9 +170,9 @@ impl Peers {
     }
 
     pub fn arm(&self, doorbells: &mut PollSet) {
-        let (list, Some(doorbell)) = (self.list.lock(), self.doorbell.get()) else { return };
+        let (list, Some(doorbell)) = (self.list.lock(), self.doorbell()) else { return };
         if self.has_rung.swap(false, SeqCst) {
-            self.silence(doorbell, &list);
+            self.silence(&list);
         }
         for peer in list.iter() {
             peer.board.fall_asleep();
@@ -167,13 +180,18 @@ impl Peers {
                 peer.collect();
             }
         }
-        doorbells.push(kernel::interest(doorbell.as_raw_fd(), POLLIN));
+        doorbells.push(kernel::interest(doorbell, POLLIN));
     }
 
-    /// What it leaves ends the next sleep at once.
-    fn silence(&self, doorbell: &OwnFd, list: &[Arc<Peer>]) {
+    /// Drains up to 64 peers' wake-up sockets. Any others stay readable, so the next sleep returns at once.
+    fn silence(&self, list: &[Arc<Peer>]) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(doorbell, &mut events, Some(&Timespec::default())) else { return };
+        let ready = self
+            .doorbell
+            .lock()
+            .as_ref()
+            .map(|set| epoll::wait(set, &mut events, Some(&Timespec::default())));
+        let Some(Ok((events, _))) = ready else { return };
         let peer_of =
             |event: &epoll::Event| list.iter().find(|peer| peer.port.fd() as u64 == event.data.u64());
         for peer in events.iter().filter_map(peer_of) {
@@ -186,7 +204,7 @@ impl Peers {
     }
 
     pub fn acknowledge(&self, polled: &[pollfd]) {
-        let doorbell = self.doorbell.get().map(OwnFd::as_raw_fd);
+        let doorbell = self.doorbell();
         if polled.iter().any(|fd| Some(fd.fd) == doorbell && fd.revents != 0) {
             self.has_rung.store(true, SeqCst);
         }

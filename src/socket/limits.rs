@@ -1,0 +1,63 @@
+//! The program's descriptors come first. When it runs short of them, the library gives its own back.
+
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use super::{anchor, epoll, lifecycle};
+use crate::runtime::{guard, notify, progress};
+use crate::status::Reason;
+use crate::sys::{own_fd, process};
+use crate::transport::lane;
+
+/// So many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
+const LEAST_FREE: usize = 4;
+/// The kernel refuses to poll more descriptors than the limit, and a wait on a lane polls several.
+const LEAST_LIMIT: u64 = 16;
+/// How long sleeping threads are given to wake and close their wake-up descriptors.
+const WAKING_LIMIT: Duration = Duration::from_millis(500);
+
+fn own_count() -> usize {
+    guard::run(|| Ok(own_fd::count())).unwrap_or(0)
+}
+
+/// Returns every lane to TCP, and closes the descriptors that the library then has no use for. Those of native
+/// connections stay. True if any was closed.
+#[cold]
+pub fn give_back_descriptors() -> bool {
+    let before = own_count();
+    if before == 0 || process::is_borrowed() {
+        return false;
+    }
+    let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
+    anchor::expose::lanes(Reason::OutOfDescriptors, None);
+    anchor::expose::finish_leaving();
+    if had_lanes || guard::run(|| Ok(progress::is_idle())) == Ok(true) {
+        progress::stop_if_idle();
+    }
+    guard::visit(|| {
+        progress::close_idle_descriptors();
+        epoll::close_idle_descriptors();
+        notify::recall_bells();
+    });
+    let start = Instant::now();
+    while guard::run(|| Ok(notify::has_recalled_bells())) == Ok(true) && start.elapsed() < WAKING_LIMIT {
+        process::nap(Duration::from_micros(100));
+    }
+    own_count() < before
+}
+
+/// The program has just been given `fd`, and so has every lower number in use.
+#[inline]
+pub fn note_new_descriptor(fd: RawFd) {
+    let is_near_ours = own_fd::may_be_own(fd.saturating_add(LEAST_FREE as RawFd));
+    if is_near_ours && guard::run(|| Ok(own_fd::crowds(fd, LEAST_FREE))) == Ok(true) {
+        give_back_descriptors();
+    }
+}
+
+/// Comes before the process sets one of its soft limits.
+pub fn before_new_limit(resource: u32, limit: u64) {
+    if resource == libc::RLIMIT_NOFILE && limit < LEAST_LIMIT && lifecycle::is_in_use() {
+        give_back_descriptors();
+    }
+}

@@ -1,0 +1,17 @@
+//! The monotonic clock as plain numbers, for time stamps that are stored in atomics or in shared memory.
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// Nanoseconds on a scale that the processes of one host share.
+#[inline]
+pub fn nanos() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Milliseconds, as of the kernel's last tick. It reads no hardware, and so costs only a few loads.
+#[inline]
+pub fn coarse_millis() -> u64 {
+    let time = clock_gettime(ClockId::MonotonicCoarse);
+    time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
+}
