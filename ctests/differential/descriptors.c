@@ -134,10 +134,16 @@ static long set_receive_timeout(call *c) { return set_timeout(c, SO_RCVTIMEO); }
 static long set_new_receive_timeout(call *c) { return set_timeout(c, SO_RCVTIMEO_NEW); }
 static long set_send_timeout(call *c) { return set_timeout(c, SO_SNDTIMEO); }
 static long set_no_delay(call *c) { return setsockopt(c->fd, IPPROTO_TCP, TCP_NODELAY, &(int){c->argument}, sizeof(int)); }
-static long set_low_water(call *c) { return setsockopt(c->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){c->argument}, sizeof(int)); }
+
+static long set_low_water(call *c)
+{
+    shared->ends[END_OF(c->slot)].has_linger_or_low_water = true;
+    return setsockopt(c->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){c->argument}, sizeof(int));
+}
 
 static long set_linger(call *c)
 {
+    shared->ends[END_OF(c->slot)].has_linger_or_low_water = true;
     struct linger linger = {c->argument >= 0, MAX(c->argument, 0)};
     return setsockopt(c->fd, SOL_SOCKET, SO_LINGER, &linger, sizeof linger);
 }

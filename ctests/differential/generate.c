@@ -1,6 +1,6 @@
 /*
  * Makes a program from a seed. The generator keeps a rough picture of who holds what, so that most steps make
- * sense. It need not be exact: run.c skips a step that cannot be carried out.
+ * sense. It need not be exact: admit.c skips a step that cannot be carried out.
  */
 #include "program.h"
 
@@ -127,9 +127,43 @@ static void add(generator *g, const char *name, int process, int end, const char
     append(g, s);
 }
 
+static void add_full_read(generator *g, int process, int end)
+{
+    step s = make_step(g, operation_named("recv"), process, end);
+    s.size = MIN(g->unread[end] + 1, LARGEST);
+    s.choice = choice_named(s.operation, "MSG_DONTWAIT");
+    append(g, s);
+}
+
+/* Most steps are skipped on a congested connection, so it meets a few upsets and is then drained. */
+static void add_congestion(generator *g, step write)
+{
+    int end = END_OF(write.slot);
+    if (g->unread[end])
+        add_full_read(g, ANY, end);
+    append(g, write);
+    for (int tries = 0; tries < 6; tries++) {
+        const operation *upset = pick_operation(g, 0);
+        if (!(upset->traits & (WRITES | READS | OBSERVES)))
+            append(g, make_step(g, upset, ANY, one_in(g, 2) ? end : PEER(end)));
+    }
+    add(g, "glance", ANY, PEER(end), NULL);
+    add(g, "drain", ANY, PEER(end), NULL);
+    g->unread[PEER(end)] = 0;
+}
+
+static void add_step(generator *g, step s)
+{
+    bool is_too_much = has(&s, CONGESTS) || g->unread[PEER(END_OF(s.slot))] + s.size > SMALL_WINDOW;
+    if (g->program->has_small_buffers && has(&s, WRITES) && is_too_much)
+        add_congestion(g, s);
+    else
+        append(g, s);
+}
+
 static void add_write(generator *g, int end)
 {
-    append(g, make_step(g, pick_operation(g, WRITES), ANY, end));
+    add_step(g, make_step(g, pick_operation(g, WRITES), ANY, end));
 }
 
 static void add_connection(generator *g)
@@ -144,21 +178,13 @@ static void add_connection(generator *g)
             add(g, "epoll_add", ANY, end, one_in(g, 3) ? "EPOLLIN" : NULL);
 }
 
-static void add_drain(generator *g, int process, int end)
-{
-    step s = make_step(g, operation_named("recv"), process, end);
-    s.size = MIN(g->unread[end] + 1, LARGEST);
-    s.choice = choice_named(s.operation, "MSG_DONTWAIT");
-    append(g, s);
-}
-
 /* A process finds nothing ready, its peers write in a random order, and it asks epoll again. */
 static void add_arrivals(generator *g)
 {
     int process = pick_process(g), first = below(g, ENDS), stride = one_in(g, 2) ? 1 : ENDS - 1;
     for (int end = 0; end < ENDS; end++)
         if (g->holds[process][FIRST_SLOT(end)] && g->unread[end])
-            add_drain(g, process, end);
+            add_full_read(g, process, end);
     add(g, "epoll_wait", process, ANY, "now");
     for (int i = 0, end = first; i < ENDS; i++, end = (end + stride) % ENDS)
         if (g->holds[process][FIRST_SLOT(end)])
@@ -174,7 +200,7 @@ static void add_random_step(generator *g)
     /* Most faults need bytes that are unread when something else happens. */
     if ((is_upset || has(&s, READS)) && one_in(g, 2))
         add_write(g, is_upset && one_in(g, 2) ? end : PEER(end));
-    append(g, s);
+    add_step(g, s);
     if (is_upset && g->unread[PEER(end)] && one_in(g, 2))
         add(g, "glance", ANY, PEER(end), NULL);
     /* A process that blocks takes no more steps, so something should soon wake it. */
@@ -190,6 +216,7 @@ void generate(uint64_t seed, const char *excluded, program *p)
     *p = (program){.upgrades_at_once = one_in(&g, 2)};
     for (int group = 0; group < GROUPS; group++)
         g.uses[group] = group == BASIC || one_in(&g, 3);
+    p->has_small_buffers = g.uses[CONGESTION];
     g.has_large_sizes = one_in(&g, 3);
     for (int count = 1 + below(&g, CONNECTIONS); count > 0; count--)
         add_connection(&g);
@@ -204,7 +231,7 @@ void generate(uint64_t seed, const char *excluded, program *p)
     /* At the end every stream is read, so that lost bytes and wrong endings show. */
     for (int end = 0; end < 2 * g.connections; end++) {
         add(&g, "poll_one", ANY, end, NULL);
-        add_drain(&g, ANY, end);
-        add_drain(&g, ANY, end);
+        add_full_read(&g, ANY, end);
+        add_full_read(&g, ANY, end);
     }
 }

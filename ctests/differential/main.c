@@ -31,13 +31,19 @@ static struct {
     const char *excluded, *replay, *preload;
 } options = {.count = -1, .jobs = 1, .excluded = ""};
 
-enum { KINDS = 4096 };
+/* A difference that has been printed: how it differed, and the operations of its shrunk program. */
+typedef struct {
+    char difference[128];
+    unsigned __int128 operations;
+} finding;
+enum { MOST_FINDINGS = 1000 };
 
 /* The jobs share these. Writes are counted apart for the default settings and for RSOCK_UPGRADE_AFTER=0. */
 static struct {
     _Atomic long taken, programs, steps, differing, unrepeated_by_linux, seen_once, rule_uses[MOST_RULES];
     struct { _Atomic long writes, lane_writes, bytes, lane_bytes; } by_settings[2];
-    _Atomic bool has_printed[KINDS];
+    _Atomic int finding_count;
+    finding findings[MOST_FINDINGS];
 } *totals;
 
 static void count_run(const experiment *e)
@@ -70,14 +76,27 @@ static void report(const experiment *e, long seed, const char *verdict)
     fflush(stdout);
 }
 
-static _Atomic bool *printed_flag(const experiment *e)
+static finding finding_of(const experiment *e)
 {
-    char difference[128];
-    unsigned hash = 0;
-    describe_difference(&e->reference, &e->subject, difference, sizeof difference);
-    for (const char *at = difference; *at; at++)
-        hash = hash * 31 + *at;
-    return &totals->has_printed[hash % KINDS];
+    finding f = {0};
+    describe_difference(&e->reference, &e->subject, f.difference, sizeof f.difference);
+    for (int i = 0; i < e->subject.count; i++) {
+        const step *s = &e->subject.steps[i].step;
+        bool is_common = is(s, "write") || is(s, "read") || is(s, "connect");
+        for (int index = 0; operation_at(index) && !is_common && e->reference.steps[i].outcome.status != SKIPPED; index++)
+            f.operations |= (unsigned __int128)(operation_at(index) == s->operation) << index;
+    }
+    return f;
+}
+
+/* A program that differs in the same way as a printed one, and has all its operations, probably has the same fault. */
+static bool is_known(const experiment *e)
+{
+    finding f = finding_of(e);
+    for (int i = 0; i < MIN(totals->finding_count, MOST_FINDINGS); i++)
+        if (!strcmp(totals->findings[i].difference, f.difference) && !(totals->findings[i].operations & ~f.operations))
+            return true;
+    return false;
 }
 
 /*
@@ -87,7 +106,7 @@ static _Atomic bool *printed_flag(const experiment *e)
 static void investigate(experiment *e, long seed)
 {
     static experiment again;
-    if (*printed_flag(e)) {
+    if (is_known(e)) {
         totals->differing++;
         return;
     }
@@ -105,8 +124,10 @@ static void investigate(experiment *e, long seed)
         return;
     }
     totals->differing++;
-    *printed_flag(e) = true;
     shrink(e, options.preload);
+    if (is_known(e))
+        return;
+    totals->findings[totals->finding_count++ % MOST_FINDINGS] = finding_of(e);
     report(e, seed, "DIFFERS: ");
 }
 

@@ -38,14 +38,18 @@ void enter_network(void)
 {
     if (unshare(CLONE_NEWNET))
         become_root_of_user_namespace();
-    /* With these buffers and windows, and no delayed ACK or pacing, no result depends on a timer of TCP's. */
-    write_file("/proc/sys/net/ipv4/tcp_wmem", "4096 8388608 8388608");
-    write_file("/proc/sys/net/ipv4/tcp_rmem", "4096 16777216 16777216");
+    /* With wide initial windows, and no delayed ACK or pacing, no result depends on a timer of TCP's. */
     write_file("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
     write_file("/proc/sys/net/ipv4/tcp_autocorking", "0");
     REQUIRE(!system("PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && ip route replace local 127.0.0.1 dev lo "
                     "table local quickack 1 initcwnd 200 initrwnd 200"));
     REQUIRE((diagnostics = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG)) >= 0);
+}
+
+void choose_buffers(bool are_small)
+{
+    write_file("/proc/sys/net/ipv4/tcp_wmem", are_small ? "4096 16384 4194304" : "4096 8388608 8388608");
+    write_file("/proc/sys/net/ipv4/tcp_rmem", are_small ? "4096 131072 2097152" : "4096 16777216 16777216");
 }
 
 kernel_socket inspect_socket(int port, int peer_port)

@@ -12,7 +12,9 @@ typedef struct {
     unsigned data_segments_in, data_segments_out;
 } kernel_socket;
 
-/* Moves this process to a new namespace, in which loopback TCP delivers each write within its call. */
+/* Moves this process to a new namespace, in which loopback TCP delivers all that fits at once. */
 void enter_network(void);
+/* Sets the buffers of later connections: large enough for any program's writes, or about as Linux has them. */
+void choose_buffers(bool are_small);
 /* Asks sock_diag, which neither rsock nor the socket's holder can notice. */
 kernel_socket inspect_socket(int port, int peer_port);

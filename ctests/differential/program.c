@@ -77,6 +77,7 @@ int print_step(FILE *out, const step *s)
 void print_program(FILE *out, const program *p)
 {
     fputs(p->upgrades_at_once ? "at-once" : "defaults", out);
+    fputs(p->has_small_buffers ? " small-buffers" : "", out);
     for (int i = 0; i < p->count; i++) {
         fputs("; ", out);
         print_step(out, &p->steps[i]);
@@ -128,10 +129,11 @@ static step parse_step(char *text)
 void parse_program(const char *text, program *p)
 {
     char *copy = strdup(text), *rest;
-    const char *settings = strtok_r(copy, ";", &rest) ?: "";
-    *p = (program){.upgrades_at_once = !strcmp(settings, "at-once")};
-    if (!p->upgrades_at_once && strcmp(settings, "defaults"))
-        error(2, 0, "a program begins with 'defaults' or 'at-once'");
+    char *buffers = strtok_r(copy, ";", &rest);
+    const char *settings = strsep(&buffers, " ") ?: "";
+    *p = (program){.upgrades_at_once = !strcmp(settings, "at-once"), .has_small_buffers = buffers};
+    if ((!p->upgrades_at_once && strcmp(settings, "defaults")) || (buffers && strcmp(buffers, "small-buffers")))
+        error(2, 0, "a program begins with 'defaults' or 'at-once', which 'small-buffers' may follow");
     for (char *part; (part = strtok_r(NULL, ";", &rest));) {
         if (p->count == MOST_STEPS)
             error(2, 0, "a program has at most %d steps", MOST_STEPS);

@@ -25,6 +25,9 @@ enum { PROCESSES = 4, CONNECTIONS = 3, ENDS = 2 * CONNECTIONS, SLOTS = 2 * ENDS,
 #define TWIN(slot) ((slot) ^ 1)
 #define PEER(end) ((end) ^ 1)
 
+/* Small buffers take SMALL_WINDOW bytes at the receiver at once. More than that congests a connection. */
+enum { SMALL_WINDOW = 32 << 10 };
+
 /* What the generator, the conductor and the comparison need to know of an operation. */
 enum trait {
     ON_SOCKET = 1 << 0,     /* It needs a descriptor in the step's slot. */
@@ -42,11 +45,12 @@ enum trait {
     CLOSES_MANY = 1 << 12,  /* It can close several sockets, in no promised order. */
     NEEDS_FILES = 1 << 13,  /* It cannot be carried out under a tiny RLIMIT_NOFILE. */
     OBSERVES = 1 << 14,     /* It only asks, and gives a connection no reason to change its path. */
+    CONGESTS = 1 << 15,     /* It writes more than small buffers can hold. */
 };
 
 /* Each program draws on a random choice of these groups, so that no common fault hides the rarer ones. */
 enum group { BASIC, VECTORS, FILES, STDIO, POLLING, EPOLL, DESCRIPTORS, RAW_CLOSE, PASSING, FLAGS, OPTIONS, COUNTERS,
-             ENDING, FORKING, HELPERS, EXEC, EXITS, SIGNALS, LIMITS, GROUPS, INTERNAL = GROUPS };
+             ENDING, FORKING, HELPERS, EXEC, EXITS, SIGNALS, LIMITS, CONGESTION, GROUPS, INTERNAL = GROUPS };
 
 typedef struct {
     const char *name;
@@ -71,6 +75,7 @@ typedef struct {
 
 typedef struct {
     bool upgrades_at_once; /* Whether it runs with RSOCK_UPGRADE_AFTER=0, or with the default settings. */
+    bool has_small_buffers; /* Whether TCP's buffers start at their usual size, so that a connection can be congested. */
     int count;
     step steps[MOST_STEPS];
 } program;

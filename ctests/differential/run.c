@@ -4,121 +4,19 @@
  */
 #include "run.h"
 
-#include <sys/socket.h>
+#include "admit.h"
 
-/* The namespace's buffers take MOST_UNREAD bytes at once. Loopback delivers a write of ATOMIC_WRITE bytes whole. */
-enum { MOST_UNREAD = 2 * LARGEST, ATOMIC_WRITE = 4096, NOBODY = -1 };
+enum { NOBODY = -1 };
 
 typedef struct {
-    const trace *reference;
     trace *trace;
     bool has_preload;
     int ports[ENDS], sleeper, signals_sent;
 } conductor;
 
-static int fd_in(int process, int slot)
-{
-    return shared->processes[process].fds[slot];
-}
-
-static long unread_at(int end)
-{
-    return shared->ends[PEER(end)].written - shared->ends[end].consumed;
-}
-
-/* Finds a process and a slot that hold an end. */
-static bool find_holder(int end, int *process, int *slot)
-{
-    for (*process = 0; *process < PROCESSES; ++*process)
-        for (*slot = FIRST_SLOT(end); END_OF(*slot) == end; ++*slot)
-            if (is_alive(*process) && fd_in(*process, *slot) >= 0)
-                return true;
-    return false;
-}
-
-static bool is_held(int end)
-{
-    return find_holder(end, &(int){0}, &(int){0});
-}
-
-static int ends_held_by(int process)
-{
-    int count = 0;
-    for (int end = 0; end < ENDS; end++)
-        count += fd_in(process, FIRST_SLOT(end)) >= 0 || fd_in(process, TWIN(FIRST_SLOT(end))) >= 0;
-    return count;
-}
-
 static const step *sleeping_step(const conductor *c)
 {
     return c->sleeper == NOBODY ? NULL : &c->trace->steps[c->sleeper].step;
-}
-
-static bool can_act(const conductor *c, int process, const step *s)
-{
-    bool is_blocked = sleeping_step(c) && sleeping_step(c)->process == process;
-    return is_alive(process) && !is_blocked && !(has(s, NEEDS_FILES) && shared->processes[process].has_few_files);
-}
-
-static bool is_idle_connection(int client)
-{
-    for (int end = client; end <= client + 1; end++)
-        if (!is_held(end) || unread_at(end) || shared->ends[end].has_shut_read || shared->ends[end].has_shut_write)
-            return false;
-    return true;
-}
-
-/* Says whether the step's processes and descriptors exist, and are in a state to carry it out. */
-static bool is_possible(const conductor *c, const step *s)
-{
-    const process_state *process = &shared->processes[s->process];
-    int end = END_OF(s->slot);
-    if (is(s, "kill") || is(s, "sigqueue"))
-        return is_alive(s->process);
-    if (!can_act(c, s->process, s) || s->operation->group == INTERNAL || (has(s, ON_SOCKET) && process->fds[s->slot] < 0))
-        return false;
-    if (is(s, "fork"))
-        return !has_started(s->other);
-    if (is(s, "connect"))
-        return can_act(c, s->other, s) && !c->ports[end];
-    if (is(s, "pass"))
-        return can_act(c, s->other, s) && (fd_in(s->other, s->slot) < 0 || fd_in(s->other, TWIN(s->slot)) < 0);
-    if (is(s, "warm_up"))
-        return c->sleeper == NOBODY && is_idle_connection(end & ~1);
-    if (is(s, "glance"))
-        return unread_at(end) >= 10; /* No SO_RCVLOWAT of a program's is higher. */
-    if (is(s, "signal_storm"))
-        return !process->masks_signals;
-    return !has(s, DUPLICATES) || process->fds[TWIN(s->slot)] < 0;
-}
-
-/* Says whether the step has only one possible result on Linux, after making a write smaller if that helps. */
-static bool make_deterministic(const conductor *c, step *s)
-{
-    const step *sleeper = sleeping_step(c);
-    int end = END_OF(s->slot);
-    if (sleeper && sleeper->process != s->process) {
-        /* Two calls that sleep at once, or that read the same bytes, would race. */
-        bool returns_at_once = has(s, READS) ? argument_of(s) & MSG_DONTWAIT && s->operation->choices : argument_of(s) >= 0;
-        if (has(s, MAY_BLOCK) && !returns_at_once && !(has(s, READS) && !(argument_of(s) & MSG_WAITALL) && !is(s, "fread") && unread_at(end) >= 10))
-            return false;
-        if (has(s, READS) && has(sleeper, READS) && END_OF(sleeper->slot) == end)
-            return false;
-        /* A wait on several sockets would wake after any number of them had closed. */
-        bool may_close_many = has(s, CLOSES_MANY) || (has(s, WRITES) && shared->processes[s->process].dies_of_sigpipe);
-        if (has(sleeper, WATCHES_ALL) && may_close_many && ends_held_by(s->process) > 1)
-            return false;
-    }
-    if (has(s, WRITES)) {
-        s->size = MIN(s->size, MAX(MOST_UNREAD - unread_at(PEER(end)), 0));
-        /* A sleeper would wake, or a reset would come back, somewhere in the middle of a long write. */
-        bool wakes_sleeper = sleeper && (has(sleeper, WATCHES_ALL) || (END_OF(sleeper->slot) == PEER(end) && !(argument_of(sleeper) & MSG_WAITALL)));
-        if (wakes_sleeper || !is_held(PEER(end)) || shared->ends[PEER(end)].has_shut_read) {
-            s->size = MIN(s->size, ATOMIC_WRITE);
-            return !has(s, PIECEMEAL);
-        }
-    }
-    return true;
 }
 
 static kernel_socket inspect_end(const conductor *c, int end)
@@ -135,7 +33,7 @@ static void await_delivery(const conductor *c, kernel_socket *sockets)
         is_sending = false;
         for (int end = 0; end < ENDS; end++) {
             sockets[end] = inspect_end(c, end);
-            is_sending |= sockets[end].is_sending;
+            is_sending |= sockets[end].is_sending && !is_congested(end);
         }
     } while (is_sending && pause_within(start, patience));
 }
@@ -147,7 +45,7 @@ static void await_delivery(const conductor *c, kernel_socket *sockets)
 static void await_endings(const conductor *c, const kernel_socket *on_linux, bool *is_overdue)
 {
     for (int end = 0; end < ENDS; end++) {
-        if (on_linux[end].ending == OPEN || !is_held(end) || is_overdue[end])
+        if (on_linux[end].ending == OPEN || !is_held(end) || is_congested(end) || is_overdue[end])
             continue;
         for (double start = now(); inspect_end(c, end).ending < on_linux[end].ending && !is_overdue[end];)
             is_overdue[end] = !pause_within(start, patience / 2);
@@ -194,6 +92,7 @@ static outcome make_connection(conductor *c, const step *s)
     outcome o;
     if (has_failed(o = perform(s->other, "listen", 0, 0, port)) || has_failed(o = perform(s->process, "dial", s->slot, 0, port)))
         return o;
+    shared->ends[end].exists = shared->ends[PEER(end)].exists = true;
     c->ports[end] = o.result.value;
     c->ports[PEER(end)] = port;
     if (has_failed(o = perform(s->other, "accept", FIRST_SLOT(PEER(end)), 0, 0)) || !argument_of(s))
@@ -204,7 +103,8 @@ static outcome make_connection(conductor *c, const step *s)
 static outcome pass_descriptor(const step *s)
 {
     outcome o = perform(s->process, "send_rights", s->slot, 0, 0);
-    return has_failed(o) ? o : perform(s->other, "receive_rights", fd_in(s->other, s->slot) < 0 ? s->slot : TWIN(s->slot), 0, 0);
+    int free_slot = shared->processes[s->other].fds[s->slot] < 0 ? s->slot : TWIN(s->slot);
+    return has_failed(o) ? o : perform(s->other, "receive_rights", free_slot, 0, 0);
 }
 
 static void send_storm(conductor *c, int process)
@@ -281,14 +181,17 @@ static void take_step(conductor *c, observation *seen, const observation *expect
 
     if (has(s, WRITES)) {
         seen->bytes_written = shared->ends[end].written - written;
-        seen->took_lane = seen->bytes_written > 0 && seen->sockets[end].ending != CLOSED && before.data_segments_out == seen->sockets[end].data_segments_out && !has(s, ENDS_PROCESS);
+        /* The counters of a socket that has closed prove nothing. */
+        bool has_counters = seen->sockets[end].ending != CLOSED && seen->outcome.status != DIED;
+        seen->took_lane = seen->bytes_written > 0 && has_counters && before.data_segments_out == seen->sockets[end].data_segments_out;
     }
 }
 
 void run(const program *p, const char *preload, const trace *reference, trace *t)
 {
-    conductor c = {.reference = reference, .trace = t, .has_preload = preload, .sleeper = NOBODY};
+    conductor c = {.trace = t, .has_preload = preload, .sleeper = NOBODY};
     bool is_overdue[ENDS] = {0};
+    choose_buffers(p->has_small_buffers);
     start_workers(preload, p->upgrades_at_once);
     t->count = 0;
     t->differs = false;
@@ -296,7 +199,7 @@ void run(const program *p, const char *preload, const trace *reference, trace *t
         int i = t->count++;
         observation *seen = &t->steps[i];
         *seen = (observation){.step = p->steps[i], .sleeper = NOBODY};
-        if (is_possible(&c, &seen->step) && make_deterministic(&c, &seen->step)) {
+        if (admit(&seen->step, sleeping_step(&c), p->has_small_buffers)) {
             /* Bytes whose write has returned must be visible at once, so a glance gets no time. */
             if (reference && i > 0 && !is(&seen->step, "glance"))
                 await_endings(&c, reference->steps[i - 1].sockets, is_overdue);

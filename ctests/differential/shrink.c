@@ -28,7 +28,8 @@ bool kernel_repeats(const experiment *e)
 /* Keeps only the steps that were carried out, up to the difference. */
 static void trim(experiment *e, program *trimmed)
 {
-    *trimmed = (program){.upgrades_at_once = e->program.upgrades_at_once};
+    *trimmed = e->program;
+    trimmed->count = 0;
     for (int i = 0; i < e->subject.count; i++)
         if (e->reference.steps[i].outcome.status != SKIPPED)
             trimmed->steps[trimmed->count++] = e->reference.steps[i].step;
@@ -75,7 +76,7 @@ static void simplify_steps(shrinker *s)
     for (int i = 0; i < s->smallest.count; i++) {
         program candidate = s->smallest;
         step *changed = &candidate.steps[i];
-        if (has(changed, WRITES | READS) && !is(changed, "write") && !is(changed, "read")) {
+        if (has(changed, SIZED) && !is(changed, "write") && !is(changed, "read")) {
             changed->operation = operation_named(has(changed, WRITES) ? "write" : "read");
             changed->choice = 0;
             try_candidate(s, &candidate);

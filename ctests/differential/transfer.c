@@ -2,6 +2,7 @@
 #include "worker.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -184,6 +185,48 @@ static long do_recvmmsg(call *c)
     return received(c, recvmmsg(c->fd, &message, 1, c->argument, NULL) == 1 ? (long)message.msg_len : -1, c->argument);
 }
 
+/* Writes until the socket is full. How much that takes is the socket's own affair, so only the errno is reported. */
+static long fill(call *c)
+{
+    while (wrote(c, send(c->fd, outgoing(c), c->argument, MSG_DONTWAIT | MSG_NOSIGNAL)) > 0)
+        continue;
+    return -1;
+}
+
+/* Says whether a failed call should be made again, after waiting until the socket is ready for it. */
+static bool awaits_retry(const call *c, short event)
+{
+    return errno == EINTR || (errno == EAGAIN && (poll(&(struct pollfd){c->fd, event, 0}, 1, -1) == 1 || errno == EINTR));
+}
+
+/* Writes more than any buffer holds, and so blocks until the peer drains it. The peer is told the total beforehand. */
+static long flood(call *c)
+{
+    enum { FLOOD_SIZE = 8 << 20 };
+    long position = shared->ends[END_OF(c->slot)].written, goal = position + wrote(c, FLOOD_SIZE);
+    while (position < goal) {
+        long count = send(c->fd, pattern + pattern_offset(END_OF(c->slot), position), MIN(goal - position, LARGEST), c->argument | MSG_NOSIGNAL);
+        if (count < 0 && !awaits_retry(c, POLLOUT))
+            return -1;
+        position += MAX(count, 0);
+    }
+    return 0;
+}
+
+/* Reads all that the peer has written, in pieces of any size. It returns 1, or 0 if the stream ends too soon. */
+static long drain(call *c)
+{
+    end_state *end = &shared->ends[END_OF(c->slot)], *peer = &shared->ends[PEER(END_OF(c->slot))];
+    while (end->consumed < peer->written) {
+        c->size = MIN(peer->written - end->consumed, 100000);
+        long count = received(c, recv(c->fd, prepare_read(c), c->size, c->argument), 0);
+        if (count == 0 || (count < 0 && !awaits_retry(c, POLLIN)))
+            return count;
+    }
+    peer->is_congested = false;
+    return 1;
+}
+
 /* The two halves of a warm-up. They make one call for each byte, since calls are what makes a connection busy. */
 static long write_singly(call *c)
 {
@@ -227,6 +270,9 @@ const operation transfer_operations[] = {
     {"recvmsg", VECTORS, 4, READ, do_recvmsg, RECEIVE_FLAGS},
     {"recvmmsg", VECTORS, 1, READ, do_recvmmsg, RECEIVE_FLAGS},
     {"fread", STDIO, 3, READ | NEEDS_FILES, do_fread, NULL},
+    {"fill", CONGESTION, 3, ON_SOCKET | WRITES | CONGESTS, fill, CHOICES(NAMED(4096), NAMED(300000))},
+    {"flood", CONGESTION, 3, ON_SOCKET | WRITES | CONGESTS | MAY_BLOCK | NEEDS_FILES, flood, CHOICES(NAMED(0), NAMED(MSG_DONTWAIT))},
+    {"drain", CONGESTION, 0, ON_SOCKET | READS | NEEDS_FILES, drain, CHOICES(NAMED(0), NAMED(MSG_DONTWAIT), NAMED(MSG_WAITALL))},
     {"write_singly", INTERNAL, 0, WRITE, write_singly, NULL},
     {"read_singly", INTERNAL, 0, READ, read_singly, NULL},
     {0},

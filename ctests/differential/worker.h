@@ -31,7 +31,8 @@ typedef struct {
 
 typedef struct {
     long written, consumed; /* The bytes that this end has written, and those that it has read. */
-    bool has_shut_read, has_shut_write;
+    bool exists, has_shut_read, has_shut_write, has_linger_or_low_water;
+    bool is_congested; /* Some of what this end has written may be waiting for room at its peer. */
 } end_state;
 
 /* This lies in shared memory, where it survives exec and SIGKILL. */
