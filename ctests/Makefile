@@ -4,7 +4,7 @@ LIB := $(abspath ../target/release)
 CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
 HEADERS := $(wildcard *.h) ../include/rsock.h
-HARNESS := harness.c runner.c
+HARNESS := harness.c pattern.c runner.c
 # Each file here that holds a CASE is part of the program `sockets`, unless it has another program of its own.
 CASES := $(filter-out placement.c rogue.c manager.c,$(shell grep -l '^CASE.[a-z]' *.c))
 # These cases make only calls that the C API has too.

@@ -1,12 +1,14 @@
 /*
- * Usage: chaos IPV4_ADDRESS SEED ROUNDS [lanes]
+ * Usage: chaos IPV4_ADDRESS SEED ROUNDS [lanes|late-lanes]
  *
  * Each round is one connection between two processes. Both send a stream in which every byte is a function
  * of its offset, and check the other's, while they at random change how they call, pause, fork, exec with
  * and without the preload, and hand the socket to stdio or splice. With "lanes", the kernel's counters
- * must show that most rounds had bytes on a lane, and many had bytes on both paths.
+ * must show that most rounds had bytes on a lane, and many had bytes on both paths. With "late-lanes", which
+ * many rounds are too short for, some must have had bytes on both.
  */
 #include "kernel_tcp.h"
+#include "time_scale.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -55,7 +57,7 @@ static uint64_t below(uint64_t limit)
     return mix(end->random += 0x9E3779B97F4A7C15) % limit;
 }
 
-/* The pattern's period is a prime that no buffer's size shares a factor with. */
+/* Each round and direction starts at its own place in the pattern, whose period is a prime. */
 static const unsigned char *expected(int way)
 {
     return pattern + (end->done[way] + mix(end->round * 2 + (end->side ^ way)) % 65521) % 65521;
@@ -159,7 +161,7 @@ static void play(int fd, uint64_t round)
     *end = (struct end){fd, end->state_fd, end->side, round, mix(round * 2 + end->side), {0}, {0}, 0, false, false};
     for (int way = IN; way <= OUT; way++)
         end->total[way] = mix(~round * 2 + (end->side ^ way)) % 1200000;
-    alarm(ROUND_LIMIT_S);
+    alarm(scaled(ROUND_LIMIT_S));
     CHECK(!setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     run(-1);
     end->tcp_received = kernel_tcp_counter(end->fd, KERNEL_BYTES_RECEIVED) - 1; /* the FIN counts */
@@ -185,7 +187,7 @@ int main(int argc, char **argv)
     int listener = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (argc < 4 || !inet_aton(argv[1], &address.sin_addr) || bind(listener, (void *)&address, sizeof address) ||
         listen(listener, 1) || getsockname(listener, (void *)&address, &(socklen_t){sizeof address}))
-        return fputs("usage: chaos IPV4_ADDRESS SEED ROUNDS [lanes]\n", stderr), 2;
+        return fputs("usage: chaos IPV4_ADDRESS SEED ROUNDS [lanes|late-lanes]\n", stderr), 2;
     pid_t server = fork();
     int state = memfd_create("chaos", 0);
     if (ftruncate(state, sizeof *end))
@@ -206,5 +208,7 @@ int main(int argc, char **argv)
         return 0;
     join(server);
     printf("%ld rounds; the client read from a lane in %ld, and from both paths in %ld\n", rounds, with_lane, with_both);
+    if (argc > 4 && !strcmp(argv[4], "late-lanes"))
+        return !with_both;
     return argc > 4 && (with_lane < rounds / 2 || with_both < rounds / 4);
 }

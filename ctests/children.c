@@ -13,7 +13,7 @@ static void expect_echo_of_the_rest(pair p)
     OK(close(p.server));
     send_pattern(p.client, SENT, 20000);
     OK(shutdown(p.client, SHUT_WR));
-    expect_pattern(p.client, READ, SENT - READ + 20000);
+    expect_echoed_pattern(p.client, READ, SENT - READ + 20000);
     EQUAL(recv(p.client, &(char){0}, 1, 0), 0);
 }
 
@@ -67,7 +67,7 @@ CASE(the_owner_itself_execs, ANCHORED)
     pid_t child;
     int fd = pair_with_child(exec_cat, &child);
     send_pattern(fd, 0, SENT);
-    expect_pattern(fd, READ, SENT - READ);
+    expect_echoed_pattern(fd, READ, SENT - READ);
     say(fd, "more");
     hear(fd, "more");
 }
@@ -173,7 +173,7 @@ CASE(a_daemon_keeps_its_connection, ANCHORED)
     pid_t child;
     int fd = pair_with_child(detach, &child);
     send_pattern(fd, 0, SENT);
-    expect_pattern(fd, READ, SENT - READ);
+    expect_echoed_pattern(fd, READ, SENT - READ);
     expect_exit(child, 0);
     say(fd, "more");
     hear(fd, "more");

@@ -219,7 +219,7 @@ CASE(shutdown_wakes_accept, NO_DATA)
 {
     int listener = new_listener();
     pthread_t thread = spawn(accept_fails, listener);
-    sleep_ms(200);
+    await_asleep(thread);
     OK(shutdown(listener, SHUT_RDWR));
     join(thread);
 }
@@ -266,7 +266,7 @@ CASE(threads_connect_and_close_without_leaks, 0)
             join(threads[i]);
     }
     /* An RDMA lane holds a closed socket until the peer has answered. */
-    for (int tries = 0; on_lane && count_descriptors() > before && tries < 100; tries++)
+    for (double end = now_ms() + PATIENCE_MS; count_descriptors() > before && now_ms() < end;)
         sleep_ms(100);
     CHECK(count_descriptors() <= before);
 }

@@ -121,8 +121,7 @@ CASE(files_are_sent, 0)
     pair p = new_pair();
     int file = memfd_create("data", 0);
     static char bytes[FILE_SIZE];
-    for (int i = 0; i < FILE_SIZE; i++)
-        bytes[i] = i % 251;
+    copy_pattern(pattern_sent_by(p.client), 0, bytes, FILE_SIZE);
     EQUAL(pwrite(file, bytes, FILE_SIZE, 0), FILE_SIZE);
     pthread_t reader = spawn(expect_file, p.server);
     off_t offset = 100;
@@ -154,9 +153,11 @@ CASE(batches_of_messages, 0)
     CHECK(!strcmp(got[0], "abc") && !strcmp(got[1], "de") && messages[1].msg_len == 2);
 }
 
+static pthread_t receiver;
+
 static void *reset_soon(void *fd)
 {
-    sleep_ms(200);
+    await_asleep(receiver);
     OK(setsockopt(FD(fd), SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)) || close(FD(fd)));
     return NULL;
 }
@@ -168,6 +169,7 @@ CASE(a_batch_loses_no_reset, 0)
     char got[8];
     struct iovec in = {got, sizeof got};
     struct mmsghdr one = {{.msg_iov = &in, .msg_iovlen = 1}, 0}, messages[] = {one, one};
+    receiver = pthread_self();
     say(early.client, "data");
     say(late.client, "data");
     await(early.server, POLLIN);
@@ -207,7 +209,7 @@ CASE(close_under_a_blocked_reader, 0)
 {
     pair p = new_pair();
     pthread_t reader = spawn(read_one, p.server);
-    sleep_ms(300);
+    await_asleep(reader);
     OK(close(p.server));
     say(p.client, "x");
     EQUAL(join(reader), 0);

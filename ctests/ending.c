@@ -34,7 +34,7 @@ CASE(shutdown_of_reading_wakes_a_reader, 0)
 {
     pair p = new_pair();
     pthread_t reader = spawn(read_ends, p.client);
-    sleep_ms(200);
+    await_asleep(reader);
     OK(shutdown(p.client, SHUT_RD));
     join(reader);
     EQUAL(events_now(p.client), ENDED);
@@ -113,7 +113,7 @@ CASE(close_wakes_a_blocked_writer, 0)
     pair p = new_pair();
     fill(p.client);
     pthread_t writer = spawn(write_is_reset, p.client);
-    sleep_ms(200);
+    await_asleep(writer);
     OK(close(p.server));
     join(writer);
 }

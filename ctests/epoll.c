@@ -148,7 +148,7 @@ CASE(epoll_added_to_while_a_thread_waits, 0)
 {
     int set = epoll_create1(0);
     pthread_t waiter = spawn(wait_in, set);
-    sleep_ms(100);
+    await_asleep(waiter);
     pair p = new_pair();
     int copy = fcntl(set, F_DUPFD, 0);
     OK(control(copy, EPOLL_CTL_ADD, expected = p.server, EPOLLIN));
@@ -165,7 +165,7 @@ CASE(epoll_nested_and_polled, 0)
     CHECK(is_quiet(outer));
     expected = inner;
     pthread_t waiter = spawn(wait_in, outer);
-    sleep_ms(100);
+    await_asleep(waiter);
     say(p.client, "x");
     join(waiter);
     EQUAL(events_now(inner), POLLIN);

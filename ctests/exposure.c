@@ -23,12 +23,6 @@ static long raw(long number, long a, long b, long c)
 #endif
 }
 
-static void expect_bytes(const unsigned char *got, size_t start, size_t len)
-{
-    for (size_t i = 0; i < len; i++)
-        EQUAL(got[i], (start + i) % 251);
-}
-
 static void expect_the_rest(pair p, size_t start)
 {
     send_pattern(p.client, SENT, 3000);
@@ -44,7 +38,7 @@ CASE(stdio_reads_and_writes, ANCHORED)
     say(p.server, "lane, ");
     FILE *stream = fdopen(p.server, "r+");
     EQUAL(fread(got, 1, sizeof got, stream), sizeof got);
-    expect_bytes(got, READ, sizeof got);
+    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     CHECK(fputs("stdio", stream) >= 0 && !fclose(stream));
     hear(p.client, "lane, stdio");
     EQUAL(read(p.client, got, 1), 0);
@@ -101,8 +95,9 @@ CASE(standard_input_and_output, ANCHORED)
     pair p = half_read_pair();
     say(p.server, "before ");
     CHECK(dup2(p.server, 0) == 0 && dup2(p.server, 1) == 1);
+    pattern sent = pattern_sent_by(p.client);
     for (int i = READ; i < SENT; i++)
-        EQUAL(getchar(), i % 251);
+        check_pattern(sent, i, &(char){getchar()}, 1);
     puts("after");
     OK(fflush(stdout));
     hear(p.client, "before after\n");
@@ -116,7 +111,7 @@ CASE(splice_both_ways, ANCHORED)
     OK(pipe(ends));
     EQUAL(splice(p.server, NULL, ends[1], NULL, sizeof got, 0), sizeof got);
     EQUAL(read(ends[0], got, sizeof got), sizeof got);
-    expect_bytes(got, READ, sizeof got);
+    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     expect_the_rest(p, READ + sizeof got);
 
     p = half_read_pair();
@@ -164,7 +159,7 @@ CASE(posix_aio_reads, ANCHORED)
     OK(aio_read(&request));
     OK(aio_suspend((const struct aiocb *[]){&request}, 1, NULL));
     EQUAL(aio_return(&request), sizeof got);
-    expect_bytes(got, READ, sizeof got);
+    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     expect_the_rest(p, READ + sizeof got);
 }
 
@@ -184,7 +179,7 @@ CASE(calls_through_syscall_stay_on_the_lane, ANCHORED)
     unsigned char got[100];
     pair p = half_read_pair();
     EQUAL(syscall(SYS_read, p.server, got, sizeof got), sizeof got);
-    expect_bytes(got, READ, sizeof got);
+    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     EQUAL(syscall(SYS_write, p.server, "raw", 3), 3);
     hear(p.client, "raw");
     expect_the_rest(p, READ + sizeof got);
@@ -215,7 +210,7 @@ CASE(a_read_past_the_hooks_gets_its_bytes_in_the_end, ANCHORED)
     unsigned char got[SENT];
     pair p = half_read_pair();
     EQUAL(raw(SYS_read, p.server, (long)got, 100), 100);
-    expect_bytes(got, READ, 100);
+    check_pattern(pattern_sent_by(p.client), READ, got, 100);
     expect_the_rest(p, READ + 100);
 }
 
@@ -243,7 +238,7 @@ static int survives(void (*what)(void))
     change = what;
     int fd = pair_with_child(change_then_echo, &child);
     send_pattern(fd, 0, SENT);
-    expect_pattern(fd, READ, SENT - READ);
+    expect_echoed_pattern(fd, READ, SENT - READ);
     for (int i = 0; i < 100; i++)
         echoes_on_lane(fd);
     return fd;
@@ -316,6 +311,6 @@ CASE(an_io_uring_can_read, ANCHORED)
     /* Whether or not this kernel allows one, the socket must be the kernel's from here on. */
     syscall(SYS_io_uring_setup, 4, parameters);
     EQUAL(raw(SYS_read, p.server, (long)got, sizeof got), sizeof got);
-    expect_bytes(got, READ, sizeof got);
+    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     expect_the_rest(p, READ + sizeof got);
 }

@@ -108,8 +108,9 @@ static long tcp_sent(int fd)
 bool takes_lane(int from, int to)
 {
     long before = tcp_received(to);
-    say(from, "lane?");
-    hear(to, "lane?");
+    send_pattern(from, 0, 5);
+    await(to, POLLIN);
+    expect_pattern(to, 0, 5);
     return tcp_received(to) == before;
 }
 
@@ -244,47 +245,6 @@ void hear(int fd, const char *text)
     OK(strcmp(got, text));
 }
 
-static unsigned char pattern[251 + 65536];
-
-__attribute__((constructor)) static void make_pattern(void)
-{
-    for (size_t i = 0; i < sizeof pattern; i++)
-        pattern[i] = i % 251;
-}
-
-void send_pattern(int fd, size_t start, size_t len)
-{
-    for (size_t end = start + len, part; start < end; start += part) {
-        part = end - start < 65536 ? end - start : 65536;
-        EQUAL(send(fd, pattern + start % 251, part, 0), part);
-    }
-}
-
-void expect_pattern(int fd, size_t start, size_t len)
-{
-    unsigned char got[65536];
-    for (size_t end = start + len; start < end;) {
-        ssize_t part = recv(fd, got, end - start < sizeof got ? end - start : sizeof got, 0);
-        CHECK(part > 0);
-        OK(memcmp(got, pattern + start % 251, part));
-        start += part;
-    }
-}
-
-size_t fill(int fd)
-{
-    size_t total = 0;
-    struct pollfd p = {fd, POLLOUT, 0};
-    for (bool grew = true; grew; poll(&p, 1, on_rdma_lane ? 2500 : 300)) {
-        size_t before = total;
-        for (ssize_t sent; (sent = send(fd, pattern + total % 251, 65536, MSG_DONTWAIT)) > 0;)
-            total += sent;
-        EQUAL(errno, EAGAIN);
-        grew = total > before;
-    }
-    return total;
-}
-
 void sleep_ms(int ms)
 {
     struct timespec time = {ms / 1000, ms % 1000 * 1000000L};
@@ -311,6 +271,23 @@ void *join(pthread_t thread)
     void *result;
     OK(pthread_join(thread, &result));
     return result;
+}
+
+void await_asleep(pthread_t thread)
+{
+    char path[60];
+    clockid_t clock;
+    /* The number of a thread's CPU clock holds its id, which the C library offers in no other way. */
+    OK(pthread_getcpuclockid(thread, &clock));
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", ~(clock >> 3));
+    /* It must be seen asleep several times running, since it may also sleep briefly on a lock. */
+    double end = now_ms() + PATIENCE_MS;
+    for (int times = 0; times < 5; sleep_ms(10)) {
+        char state;
+        FILE *file = fopen(path, "r");
+        CHECK(file && fscanf(file, "%*d (%*[^)]) %c", &state) == 1 && !fclose(file) && now_ms() < end);
+        times = state == 'S' ? times + 1 : 0;
+    }
 }
 
 void expect_exit(pid_t child, int status)

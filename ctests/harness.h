@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,6 +70,7 @@ enum {
     RSOCKET_ONLY = 512,
     UDP = 1024, /* under the preload it is the kernel's, unless the settings' file names UDP */
     SHM_ONLY = 2048,
+    LATE_LANE_ONLY = 4096, /* it is about the lanes that default settings bring, once a connection is busy */
 };
 
 void add_case(const char *name, void (*run)(void), int flags);
@@ -163,9 +165,20 @@ int await(int fd, int events);
 
 void say(int fd, const char *text);
 void hear(int fd, const char *text);
-/* A pattern in which every offset is recognisable. */
+
+/* Each direction of each connection has a pattern of bytes of its own, in which every offset is recognisable. */
+typedef uint32_t pattern;
+/* Each of these two asks the socket for its addresses. */
+pattern pattern_sent_by(int fd);
+pattern pattern_received_by(int fd);
+void copy_pattern(pattern which, size_t start, void *into, size_t len);
+void check_pattern(pattern which, size_t start, const void *got, size_t len);
 void send_pattern(int fd, size_t start, size_t len);
+/* Reads what the peer sent with send_pattern; or what this end sent, from a peer that echoes. */
 void expect_pattern(int fd, size_t start, size_t len);
+void expect_echoed_pattern(int fd, size_t start, size_t len);
+/* The runner calls this at the start of each case. */
+void forget_patterns(void);
 /* Sends the pattern until no more fits; returns how much did. */
 size_t fill(int fd);
 
@@ -173,6 +186,8 @@ void sleep_ms(int ms);
 double now_ms(void);
 pthread_t spawn(void *(*run)(void *), int fd);
 void *join(pthread_t thread);
+/* Returns once the thread has blocked. */
+void await_asleep(pthread_t thread);
 void expect_exit(pid_t child, int status);
 int count_descriptors(void);
 /* The number that `format` finds on some line of a file. */

@@ -28,6 +28,17 @@ CASE(accept_fork_and_serve_gets_a_lane, LANE_ONLY)
     CHECK(echoes_on_lane(pair_with_child(echo, &child)));
 }
 
+/* Answers an "echo?", or else exchanges patterns, which shows that each lane joins the right two ends. */
+static void answer_once(int fd)
+{
+    char word[6] = "";
+    EQUAL(recv(fd, word, 5, MSG_WAITALL), 5);
+    if (!strcmp(word, "echo?"))
+        return say(fd, word);
+    expect_pattern(fd, 0, 100);
+    send_pattern(fd, 0, 100);
+}
+
 /* More than either end can look for at once, and busy in opposite orders. */
 CASE(a_crowd_gets_its_lanes, LANE_ONLY)
 {
@@ -41,13 +52,41 @@ CASE(a_crowd_gets_its_lanes, LANE_ONLY)
         while (poll(servers, count, -1) > 0)
             for (int i = 0; i < count; i++)
                 if (servers[i].revents)
-                    hear(servers[i].fd, "echo?"), say(servers[i].fd, "echo?");
+                    answer_once(servers[i].fd);
     for (int i = 0; i < count; i++)
         events_now(clients[i]);
     double end = now_ms() + PATIENCE_MS;
     for (int i = 0; i < count; i++)
         while (!echoes_on_lane(clients[i]))
             CHECK(now_ms() < end);
+    for (int i = 0; i < count; i++)
+        say(clients[i], "swap!"), send_pattern(clients[i], 0, 100);
+    for (int i = 0; i < count; i++)
+        expect_pattern(clients[i], 0, 100);
+}
+
+/* Each stream goes on, checked, until the kernel's counter has stood still for many writes running. */
+CASE(busy_connections_get_lanes_in_mid_stream, LATE_LANE_ONLY)
+{
+    enum { PAIRS = 4, PART = 3000, ENOUGH = 50 };
+    int ends[2 * PAIRS];
+    for (int i = 0; i < PAIRS; i++) {
+        pair p = new_pair();
+        ends[2 * i] = p.client, ends[2 * i + 1] = p.server;
+    }
+    double end = now_ms() + PATIENCE_MS;
+    for (size_t at = 0, on_lanes = 0; on_lanes < ENOUGH; at += PART, on_lanes++) {
+        CHECK(now_ms() < end);
+        for (int i = 0; i < 2 * PAIRS; i++) {
+            long before = tcp_received(ends[i ^ 1]);
+            send_pattern(ends[i], at, PART);
+            expect_pattern(ends[i ^ 1], at, PART);
+            if (tcp_received(ends[i ^ 1]) != before)
+                on_lanes = 0;
+        }
+    }
+    for (int i = 0; i < 2 * PAIRS; i++)
+        CHECK(tcp_received(ends[i]) >= PART);
 }
 
 static int by_falling_port(const void *one, const void *other)
@@ -115,7 +154,9 @@ CASE(a_peek_sees_across_the_switch, ANCHORED)
     int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL), unread;
     say(client, "tcp");
     long before = (await(server, POLLIN), tcp_received(server));
-    sleep_ms(on_rdma_lane ? 3000 : 300);
+    /* The other direction shows when the lane has come, and leaves the first bytes unread. */
+    for (double end = now_ms() + PATIENCE_MS; on_lane && !takes_lane(server, client); sleep_ms(1))
+        CHECK(now_ms() < end);
     say(client, "lane");
     EQUAL(recv(server, got, 7, MSG_PEEK | MSG_WAITALL), 7);
     EQUAL(tcp_received(server) == before, on_lane);
@@ -240,20 +281,19 @@ CASE(bytes_on_their_way_back_to_tcp_are_ready_on_arrival, LANE_ONLY)
     CHECK(join(exposer));
 }
 
-static void wait_for_ever(int fd)
+static void die_without_reading(int fd)
 {
     say(fd, "last words");
-    pause();
+    await(fd, POLLIN);
+    raise(SIGKILL);
 }
 
 CASE(a_peer_killed_with_bytes_unread_resets, ANCHORED)
 {
     pid_t child;
-    int fd = pair_with_child(wait_for_ever, &child);
+    int fd = pair_with_child(die_without_reading, &child);
     await(fd, POLLIN);
     say(fd, "unread");
-    sleep_ms(100);
-    OK(kill(child, SIGKILL));
     expect_exit(child, SIGKILL);
     hear(fd, "last words");
     FAILS(read(fd, &(char){0}, 1), ECONNRESET);
@@ -316,7 +356,7 @@ CASE(a_scribbler_spoils_only_its_own_connection, LANE_ONLY)
     for (scribble_seed = 0; scribble_seed < (on_rdma_lane ? 0 : 20); scribble_seed++) {
         char got[4096];
         int fd = pair_with_child(scribble, &child);
-        set_timeout(fd, SO_RCVTIMEO, 2000);
+        set_timeout(fd, SO_RCVTIMEO, PATIENCE_MS);
         hear(fd, "mapped");
         say(fd, "go");
         sleep_ms(30);

@@ -204,7 +204,7 @@ CASE(close_under_a_blocked_writer, 0)
     pair p = new_pair();
     size_t filled = fill(p.client);
     pthread_t writer = spawn(write_much, p.client);
-    sleep_ms(300);
+    await_asleep(writer);
     OK(close(p.client));
     EQUAL(open("/dev/null", O_RDONLY) <= p.client, true);
     expect_pattern(p.server, 0, filled);

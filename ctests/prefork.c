@@ -78,7 +78,7 @@ CASE(a_daemon_keeps_listening_after_its_parent_exits, 0)
     expect_exit(starter, 0);
     EQUAL(read(news[0], &(char){0}, 1), 1);
     /* The master needs a moment to take the RDMA port over. */
-    sleep_ms(1000);
+    sleep_ms(scaled(1000));
     for (int i = 0; i < 3; i++)
         OK(close(served_by(a, &worker)));
 }

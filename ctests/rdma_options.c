@@ -137,7 +137,7 @@ CASE(queue_sizes, RDMA_ONLY)
 CASE(keepalive_probes_an_idle_connection, RDMA_ONLY)
 {
     pair p = new_pair();
-    sleep_ms(200);
+    sleep_ms(scaled(200));
     long before = rdma_messages();
     sleep_ms(1200);
     EQUAL(rdma_messages(), before);

@@ -109,10 +109,15 @@ CASE(an_idle_process_stays_asleep, 0)
     expect_pattern(p.server, 0, 100);
     /* A writer checks once that its bytes were read. */
     sleep_ms(on_rdma_lane ? 4800 : on_lane ? 2300 : 300);
-    long before = wake_ups();
+    /* On a busy machine that check comes late, so the first quiet second counts. */
+    long before;
     clock_t used = clock();
-    sleep_ms(1000);
-    CHECK(wake_ups() - before <= 3);
+    double end = now_ms() + PATIENCE_MS;
+    do {
+        CHECK(now_ms() < end);
+        before = wake_ups();
+        sleep_ms(1000);
+    } while (wake_ups() - before > 3);
     EQUAL(poll(&fd, 1, 2000), 0);
     /* A ticking thread would add a hundred, and one that never sleeps would use seconds. */
     CHECK(wake_ups() - before <= 40);

@@ -2,6 +2,7 @@
  * Usage: PROGRAM MODE ADDRESS IPV4_ADDRESS [CASE...]
  *
  *   tcp                  proves nothing about the path
+ *   late-lane            is "tcp" for the preload with default settings, and adds the cases that prove that lanes come
  *   shm-lane, rdma-lane  the kernel's counters prove that each pair is on a lane before the case begins
  *   rdma, sdp            the device's and the kernel's counters prove that each case used RDMA and no TCP
  *   mixed                is "rdma" for the preload without --strict, and adds the cases that fall back to TCP
@@ -34,7 +35,7 @@ static struct test_case {
     long rdma_messages, tcp_connects;
 } cases[1000];
 static int case_count;
-static bool is_mixed, uses_namespaces;
+static bool is_mixed, has_late_lanes, uses_namespaces;
 
 void add_case(const char *name, void (*run)(void), int flags)
 {
@@ -105,6 +106,7 @@ static void start(struct test_case *test)
         if (other->pid || other == test)
             OK(syscall(SYS_close, other->output));
     CHECK(!uses_namespaces || enter_namespace());
+    forget_patterns();
     alarm(scaled(CASE_LIMIT_S));
     test->run();
     exit(0);
@@ -157,6 +159,7 @@ static int excluded_flags(void)
     excluded |= on_lane ? USES_TCP : LANE_ONLY;
     excluded |= on_rdma_lane ? SHM_ONLY : 0;
     excluded |= on_rdma_lane || geteuid() ? SHM_AS_ROOT : 0;
+    excluded |= has_late_lanes ? 0 : LATE_LANE_ONLY;
     return excluded;
 }
 
@@ -169,11 +172,12 @@ static _Noreturn void refuse(const char *what, const char *word)
 static void set_mode(const char *mode)
 {
     is_mixed = !strcmp(mode, "mixed");
+    has_late_lanes = !strcmp(mode, "late-lane");
     on_sdp = !strcmp(mode, "sdp");
     on_rdma = is_mixed || on_sdp || !strcmp(mode, "rdma");
     on_rdma_lane = !strcmp(mode, "rdma-lane");
     on_lane = on_rdma_lane || !strcmp(mode, "shm-lane");
-    if (!on_rdma && !on_lane && strcmp(mode, "tcp"))
+    if (!on_rdma && !on_lane && !has_late_lanes && strcmp(mode, "tcp"))
         refuse("mode", mode);
 }
 
@@ -199,7 +203,7 @@ static int job_limit(void)
 int main(int argc, char **argv)
 {
     if (argc < 4) {
-        fprintf(stderr, "usage: %s tcp|shm-lane|rdma-lane|rdma|sdp|mixed ADDRESS IPV4_ADDRESS [CASE...]\n", argv[0]);
+        fprintf(stderr, "usage: %s tcp|late-lane|shm-lane|rdma-lane|rdma|sdp|mixed ADDRESS IPV4_ADDRESS [CASE...]\n", argv[0]);
         return 2;
     }
     set_mode(argv[1]);

@@ -77,10 +77,11 @@ static void *send_numbers(void *fd)
 CASE(spinning_on_recv_beside_a_sender_gives_data_or_eagain, 0)
 {
     pair p = new_pair();
+    pattern sent = pattern_sent_by(p.server);
     pthread_t senders[] = {spawn(send_numbers, p.client), spawn(send_numbers, p.server)};
     for (int got = 0; got < 3000; sched_yield())
         if (recv(p.client, &byte, 1, MSG_DONTWAIT) == 1)
-            EQUAL((unsigned char)byte, got++ % 251);
+            check_pattern(sent, got++, &byte, 1);
         else
             EQUAL(errno, EAGAIN);
     expect_pattern(p.server, 0, 3000);
@@ -99,7 +100,7 @@ CASE(listeners_added_under_a_waiter_are_reported, NO_DATA)
 {
     int set = epoll_create1(0);
     pthread_t waiter = spawn(wait_for_two, set);
-    sleep_ms(100);
+    await_asleep(waiter);
     for (unsigned bit = 1; bit <= 2; bit++) {
         int listener = new_socket();
         set_int(listener, SOL_SOCKET, SO_REUSEPORT, 1);

@@ -41,8 +41,7 @@ static void *expect_large(void *fd)
 
 static void send_large(int fd)
 {
-    for (size_t i = 0; i < SIZE; i++)
-        large[i] = i % 251;
+    copy_pattern(pattern_sent_by(fd), 0, large, SIZE);
     EQUAL(write(fd, large, SIZE), SIZE);
     memset(large, 0, SIZE);
 }

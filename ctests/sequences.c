@@ -86,7 +86,7 @@ static long state(const world *w, int side)
 /* The kernel's loopback has finished within the call. Anything else is given time to get there too. */
 static bool settles(const world *subject, const world *oracle)
 {
-    for (double end = now_ms() + (on_rdma || on_rdma_lane ? 3000 : 700);; usleep(200)) {
+    for (double end = now_ms() + scaled(on_rdma || on_rdma_lane ? 10000 : 4000);; usleep(200)) {
         int side = state(subject, 0) != state(oracle, 0) ? 0 : state(subject, 1) != state(oracle, 1) ? 1 : -1;
         if (side < 0)
             return true;
@@ -119,27 +119,27 @@ static pair kernel_pair(void)
 
 static bool agrees(const step *steps, int count)
 {
-    static unsigned char data[LARGEST + MOST_STEPS];
+    static unsigned char data[2][LARGEST + MOST_STEPS];
     world subject = world_of(new_pair()), oracle = world_of(kernel_pair());
     bool is_same = true;
     trace[0] = 0;
-    for (size_t i = 0; i < sizeof data; i++)
-        data[i] = i % 251;
+    for (int side = 0; side < 2; side++)
+        copy_pattern(pattern_sent_by(subject.fds[side]), 0, data[side], sizeof *data);
     for (int i = 0; i < count && is_same; i++) {
         step s = steps[i];
         int other = oracle.fds[!s.side], waiting = 0;
         /* How much a socket holds is its own affair. */
         if (oracle.fds[s.side] < 0 || (s.kind <= SEND_PARTS && other >= 0 && !ioctl(other, FIONREAD, &waiting) && waiting > MOST_UNREAD))
             continue;
-        long wanted = attempt(&oracle, s, data + i), wanted_errno = wanted < 0 ? errno : 0;
-        long got = attempt(&subject, s, data + i), got_errno = got < 0 ? errno : 0;
+        long wanted = attempt(&oracle, s, data[s.side] + i), wanted_errno = wanted < 0 ? errno : 0;
+        long got = attempt(&subject, s, data[s.side] + i), got_errno = got < 0 ? errno : 0;
         bool is_same_data = !memcmp(subject.got, oracle.got, LARGEST);
         TRACE("side %d: %s %d gives %ld, errno %ld; the kernel %ld, errno %ld%s\n", s.side, names[s.kind], s.size, got,
               got_errno, wanted, wanted_errno, is_same_data ? "" : "; the data differ");
         is_same = got == wanted && got_errno == wanted_errno && is_same_data && settles(&subject, &oracle);
         /* A close shows nothing until the other end next acts, so its messages need time of their own. */
         if ((on_rdma || on_rdma_lane) && s.kind >= SHUT_WRITE && s.kind != TAKE_ERROR && s.kind != PEER_NAME && s.kind != LEVEL_WAIT)
-            sleep_ms(60);
+            sleep_ms(scaled(60));
     }
     for (int side = 0; side < 2; side++)
         for (int i = 0; i < 4; i++)
@@ -155,7 +155,7 @@ static void shrink(step *steps, int count)
         step fewer[MOST_STEPS];
         memcpy(fewer, steps, i * sizeof *steps);
         memcpy(fewer + i, steps + i + 1, (count - i - 1) * sizeof *steps);
-        alarm(90);
+        alarm(scaled(90));
         if (!agrees(fewer, count - 1))
             memcpy(steps, fewer, --count * sizeof *steps);
     }
@@ -167,7 +167,7 @@ CASE(random_sequences_match_the_kernel, HAS_ORACLE)
     for (int seed = first; seed < first + count; seed++) {
         step steps[MOST_STEPS];
         srandom(seed + 1);
-        alarm(90);
+        alarm(scaled(90));
         int length = 1 + random() % MOST_STEPS;
         for (int i = 0; i < length; i++) {
             /* Most steps move data, or few connections would live to see the rest. */

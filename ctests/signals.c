@@ -23,9 +23,9 @@ static pthread_t target;
 /* Signals the target, and then gives it something to read. */
 static void *interrupt(void *fd)
 {
-    sleep_ms(200);
+    await_asleep(target);
     pthread_kill(target, SIGUSR1);
-    sleep_ms(200);
+    await_asleep(target);
     say(FD(fd), "x");
     return NULL;
 }
@@ -55,7 +55,7 @@ CASE(read_restarts_only_when_asked, 0)
 
 static void *only_interrupt(void *unused)
 {
-    sleep_ms(300);
+    await_asleep(target);
     pthread_kill(target, SIGUSR1);
     return unused;
 }
@@ -106,7 +106,7 @@ CASE(cancelled_reader, 0)
     ends = new_pair();
     for (int i = 1; i <= 3; i++) {
         pthread_t reader = spawn(read_for_ever, ends.server);
-        sleep_ms(100);
+        await_asleep(reader);
         OK(pthread_cancel(reader));
         CHECK(join(reader) == PTHREAD_CANCELED && calls == i);
     }
@@ -153,7 +153,7 @@ CASE(handler_writes_to_the_socket_in_use, 0)
         for (byte = 0; byte != '.'; marks += byte == '!')
             EQUAL(read(ends.server, &byte, 1), 1);
     }
-    OK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_sec = 30}, NULL));
+    OK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_sec = scaled(30)}, NULL));
     signal(SIGALRM, SIG_DFL);
     while (marks < calls) {
         hear(ends.server, "!");

@@ -5,9 +5,11 @@
  *   cycles   COUNT times connect, exchange, close; one in a hundred is busy
  *   victims  COUNT streaming clients, each stopped and killed at random, beside one that is left alone
  *
- * One process echoes through epoll. Every byte is checked, and with "lanes" so is the path.
+ * One process answers through epoll, with the complement of each byte. No two connections ask the same at the same
+ * time. Every byte is checked, and with "lanes" so is the path.
  */
 #include "kernel_tcp.h"
+#include "time_scale.h"
 
 #include <arpa/inet.h>
 #include <dirent.h>
@@ -89,6 +91,8 @@ static void serve(int listener)
             }
             ssize_t len = recv(fd, buffer, sizeof buffer, MSG_DONTWAIT);
             CHECK(len >= 0 || errno == ECONNRESET);
+            for (ssize_t i = 0; i < len; i++)
+                buffer[i] = ~buffer[i];
             if (len <= 0 || send(fd, buffer, len, MSG_NOSIGNAL) != len)
                 CHECK(!close(fd));
         }
@@ -109,8 +113,8 @@ static void ask(int fd, long number)
 static void expect(int fd, long number)
 {
     long got;
-    alarm(120);
-    CHECK(recv(fd, &got, sizeof got, MSG_WAITALL) == sizeof got && got == number);
+    alarm(scaled(120));
+    CHECK(recv(fd, &got, sizeof got, MSG_WAITALL) == sizeof got && got == ~number);
 }
 
 /* Received, and sent. */
@@ -122,7 +126,7 @@ static long tcp_bytes(int fd)
 /* One request on each connection. Returns how many of them TCP carried. */
 static long sweep(const int *fds, long count, bool counts)
 {
-    long on_tcp = 0, *before = calloc(count, sizeof *before), salt = random();
+    long on_tcp = 0, *before = calloc(count, sizeof *before), salt = (long)getpid() << 32 | random();
     for (long i = 0; i < count; i++)
         before[i] = counts ? tcp_bytes(fds[i]) : 0, ask(fds[i], i ^ salt);
     for (long i = 0; i < count; i++)

@@ -141,6 +141,8 @@ CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
         EQUAL(read(port, (char[64]){0}, 64), 40);
         if (replies[i][0])
             send_reply(port, p, replies[i][0], replies[i][1], replies[i][2], replies[i][3]);
+        for (double end = now_ms() + PATIENCE_MS; i == 7 && !has_mapped_bad_memory(); sleep_ms(1))
+            CHECK(now_ms() < end);
         EQUAL(has_mapped_bad_memory(), i == 7);
         for (int trip = 0; trip < 20; trip++)
             CHECK(!takes_lane(p.client, p.server) && !takes_lane(p.server, p.client));
