@@ -179,7 +179,8 @@ static void take_step(conductor *c, observation *seen, const observation *expect
         c->sleeper = seen - c->trace->steps;
     observe_signals(seen, expected);
 
-    if (has(s, WRITES)) {
+    /* A blocked write has yet to choose its path, and is not counted. */
+    if (has(s, WRITES) && seen->outcome.status != BLOCKED) {
         seen->bytes_written = shared->ends[end].written - written;
         /* The counters of a socket that has closed prove nothing. */
         bool has_counters = seen->sockets[end].ending != CLOSED && seen->outcome.status != DIED;

@@ -204,8 +204,12 @@ static long flood(call *c)
 {
     enum { FLOOD_SIZE = 8 << 20 };
     long position = shared->ends[END_OF(c->slot)].written, goal = position + wrote(c, FLOOD_SIZE);
+    /* The call does not count as blocked until a small first write has returned, since that may wait for a lane. */
+    self->call_times_out = true;
     while (position < goal) {
-        long count = send(c->fd, pattern + pattern_offset(END_OF(c->slot), position), MIN(goal - position, LARGEST), c->argument | MSG_NOSIGNAL);
+        long size = self->call_times_out ? 100 : MIN(goal - position, LARGEST);
+        long count = send(c->fd, pattern + pattern_offset(END_OF(c->slot), position), size, c->argument | MSG_NOSIGNAL);
+        self->call_times_out = false;
         if (count < 0 && !awaits_retry(c, POLLOUT))
             return -1;
         position += MAX(count, 0);
