@@ -257,7 +257,9 @@ CASE(unread_bytes_that_a_stopped_peer_cannot_resend_reset, LANE_ONLY)
     await(fd, POLLIN);
     stop(child);
     FILE *stream = fdopen(fd, "r");
-    CHECK(fgetc(stream) == EOF && ferror(stream) && errno == ECONNRESET);
+    /* What had arrived comes first. Over RDMA the sender may have begun to resend that, so it is dropped. */
+    EQUAL(fread((char[20]){0}, 1, 20, stream), on_rdma_lane ? 0 : strlen("stranded"));
+    CHECK(ferror(stream) && errno == ECONNRESET);
 }
 
 static void *expose(void *fd)
@@ -265,7 +267,7 @@ static void *expose(void *fd)
     return fdopen((long)fd, "r");
 }
 
-CASE(bytes_on_their_way_back_to_tcp_are_ready_on_arrival, LANE_ONLY)
+CASE(bytes_that_a_stopped_peer_has_yet_to_resend_stay_readable, LANE_ONLY)
 {
     pid_t child;
     int fd = pair_with_child(echo, &child);
@@ -273,8 +275,9 @@ CASE(bytes_on_their_way_back_to_tcp_are_ready_on_arrival, LANE_ONLY)
     await(fd, POLLIN);
     stop(child);
     pthread_t exposer = spawn(expose, fd);
-    for (double end = now_ms() + 3000; events_now(fd) & POLLIN; sleep_ms(1))
-        CHECK(now_ms() < end);
+    await_asleep(exposer);
+    for (int look = 0; look < 20; look++, sleep_ms(1))
+        CHECK(events_now(fd) & POLLIN);
     OK(kill(child, SIGCONT));
     EQUAL(await(fd, POLLIN), POLLIN | POLLOUT);
     hear(fd, "returned");
@@ -310,18 +313,27 @@ static void fork_and_die(int fd)
         raise(SIGKILL);
     while (getppid() == owner)
         sleep_ms(10);
-    FAILS(read(fd, &(char){0}, 1), ECONNRESET);
+    if (on_rdma_lane) {
+        FAILS(read(fd, &(char){0}, 1), ECONNRESET);
+    } else {
+        hear(fd, "unread");
+        say(fd, "the heir");
+    }
     say(report[1], "r");
 }
 
-CASE(the_heir_of_a_killed_owner_gets_a_reset, LANE_ONLY)
+/* Over RDMA it is unknown which bytes the owner had read. */
+CASE(the_heir_of_a_killed_owner_goes_on, ANCHORED)
 {
     pid_t child;
     char verdict;
     OK(pipe(report));
-    say(pair_with_child(fork_and_die, &child), "lost");
+    int fd = pair_with_child(fork_and_die, &child);
+    say(fd, "unread");
     OK(close(report[1]));
     EQUAL(read(report[0], &verdict, 1), 1);
+    if (!on_rdma_lane)
+        hear(fd, "the heir");
 }
 
 static unsigned scribble_seed;

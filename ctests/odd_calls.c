@@ -54,16 +54,14 @@ CASE(a_wild_pointer_is_loud, NO_DATA)
         CHECK(!status || (getenv("LD_PRELOAD") && WTERMSIG(status) == SIGSEGV));
 }
 
-CASE(own_descriptors_cannot_be_replaced, LANE_ONLY)
+CASE(any_number_can_be_taken_with_dup2, ANCHORED | SHM_ONLY)
 {
-    int refused = 0;
-    pair p = new_pair();
-    for (int fd = 20; fd < getdtablesize() && fd < 70000; fd++)
-        if (dup2(0, fd) < 0)
-            refused += errno == EBUSY;
-        else
-            OK(close(fd));
-    CHECK(refused > 0 && takes_lane(p.client, p.server));
+    pair p = half_read_pair();
+    for (int fd = 20; fd < getdtablesize() && fd < 5000; fd++) {
+        EQUAL(dup2(0, fd), fd);
+        OK(close(fd));
+    }
+    expect_pattern(p.server, READ, SENT - READ);
 }
 
 CASE(linger_reads_back_and_delivers, 0)

@@ -347,7 +347,7 @@ pub fn shutdown(fd: RawFd, how: i32) -> Outcome<()> {
 /// `getsockname`.
 pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
     guard::run(|| {
-        let socket = table::socket(fd)?;
+        let Ok(socket) = table::socket(fd) else { return anchor::name(fd, false) };
         let mut control = socket.control.lock();
         let address = if let Some(stream) = socket.stream.get() {
             stream.transport.description().local
@@ -368,7 +368,7 @@ pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
 /// `getpeername`. Without a connection the kernel's socket gives the right error.
 pub fn peer_name(fd: RawFd) -> Outcome<SocketAddr> {
     guard::run(|| {
-        let socket = table::socket(fd)?;
+        let Ok(socket) = table::socket(fd) else { return anchor::name(fd, true) };
         let stream = socket.stream.get().ok_or(Stop::Pass)?;
         if stream.transport.is_here() && stream.is_over(&stream.transport.status()) {
             return Err(Errno::NOTCONN.into());

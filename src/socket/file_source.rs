@@ -2,13 +2,15 @@
 
 use std::os::fd::RawFd;
 
-use rustix::fs::{SeekFrom, seek, tell};
+use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, seek, tell};
 
 use crate::sys::{Errno, Result, kernel};
 
 /// The most that Linux moves in one call.
 const MAX_COUNT: usize = 0x7FFF_F000;
 pub const CHUNK: usize = 64 << 10;
+/// With O_DIRECT, the buffer, the offset and the length of a read must be multiples of the device's block size.
+const BLOCK: usize = 4096;
 
 pub struct FileSource {
     file: RawFd,
@@ -18,8 +20,16 @@ pub struct FileSource {
     count: usize,
 }
 
-fn unsuitable(errno: Errno) -> Errno {
-    if matches!(errno, Errno::SPIPE | Errno::ISDIR) { Errno::INVAL } else { errno }
+/// Reads the whole blocks around the bytes that are wanted.
+fn read_direct(file: RawFd, offset: u64, wanted: usize) -> Result<Vec<u8>> {
+    let skip = offset as usize % BLOCK;
+    let len = (skip + wanted).next_multiple_of(BLOCK);
+    let mut bytes = vec![0; len + BLOCK];
+    let start = bytes.as_ptr().addr().wrapping_neg() % BLOCK;
+    let got = rustix::io::pread(kernel::borrow(file), &mut bytes[start..start + len], offset - skip as u64)?;
+    bytes.truncate(start + got.max(skip));
+    bytes.drain(..start + skip);
+    Ok(bytes)
 }
 
 impl FileSource {
@@ -30,11 +40,21 @@ impl FileSource {
     /// Up to `limit` of the bytes after the first `sent`; none at the end.
     pub fn read(&mut self, sent: usize, limit: usize) -> Result<Vec<u8>> {
         let file = kernel::borrow(self.file);
-        let start = *self.start.insert(self.start.map_or_else(|| tell(file).map_err(unsuitable), Ok)?);
-        let wanted = (self.count - sent).min(limit.clamp(1, CHUNK));
+        let unsuitable = |errno| match errno {
+            Errno::ISDIR => Errno::INVAL,
+            Errno::SPIPE if self.has_position => Errno::INVAL,
+            other => other,
+        };
+        let start = self.start.map_or_else(|| tell(file).map_err(unsuitable), Ok)?;
+        let (offset, wanted) = (start + sent as u64, (self.count - sent).min(limit.clamp(1, CHUNK)));
         let mut chunk = Vec::with_capacity(wanted);
-        rustix::io::pread(file, rustix::buffer::spare_capacity(&mut chunk), start + sent as u64)
-            .map_err(unsuitable)?;
+        match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut chunk), offset) {
+            Err(Errno::INVAL) if fcntl_getfl(file)?.contains(OFlags::DIRECT) => {
+                chunk = read_direct(self.file, offset, wanted)?;
+            }
+            result => _ = result.map_err(unsuitable)?,
+        }
+        self.start = Some(start);
         chunk.truncate(wanted);
         Ok(chunk)
     }

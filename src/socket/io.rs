@@ -16,6 +16,7 @@ use super::table::{self, Kind};
 use super::{Mode, Policy, Socket, anchor, datagram, fork_scheme, lifecycle};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
+use crate::sys::heap::Untouched;
 use crate::sys::{Errno, Result, signal};
 use crate::transport::parts::window;
 use crate::transport::{Peer, Protocol, Take};
@@ -223,6 +224,14 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
         let is_last = chunk.is_empty() || stream.transport.status().peer == Peer::Closed;
         Ok(Fed { len, left: if is_last { chunk.len() - len } else { left } })
     })
+}
+
+/// A receive of up to `len` bytes with MSG_TRUNC. The buffer that stands in for the program's is never written.
+pub fn discard(fd: RawFd, len: usize, flags: i32) -> Outcome<usize> {
+    let mut small = [0; 4096];
+    let mut large = (len > small.len()).then(|| Untouched::new(len.min(i32::MAX as usize))).flatten();
+    let buffer = large.as_mut().map_or(&mut small[..len.min(4096)], Untouched::bytes);
+    receive(fd, &mut [buffer], flags)
 }
 
 #[inline]

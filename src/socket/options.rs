@@ -113,9 +113,11 @@ impl Options {
         let read = |level, name| kernel::get_int(fd, level, name);
         // The kernel doubles these too, but its own limits are about other memory.
         let buffer_size = || int(value).map(|size| (size as u32 as usize * 2).min(Sizes::MAX_BUFFER));
+        let name = timeout_name(level, name).unwrap_or(name);
+        let time = || if is_negative_time(value) { Ok(Some(Duration::ZERO)) } else { timeout(fd, name) };
         match (level, name) {
-            (SOL_SOCKET, libc::SO_RCVTIMEO) => self.receive_timeout = timeout(fd, name)?,
-            (SOL_SOCKET, libc::SO_SNDTIMEO) => self.send_timeout = timeout(fd, name)?,
+            (SOL_SOCKET, libc::SO_RCVTIMEO) => self.receive_timeout = time()?,
+            (SOL_SOCKET, libc::SO_SNDTIMEO) => self.send_timeout = time()?,
             (SOL_SOCKET, libc::SO_RCVLOWAT) => {
                 self.low_water = (read(level, name)? as usize).clamp(1, MAX_LOW_WATER)
             }
@@ -174,6 +176,22 @@ fn set_size(sizes: &mut Sizes, name: i32, value: &[u8]) -> Result<()> {
 
 fn int(value: &[u8]) -> Result<i32> {
     value.first_chunk().map(|bytes| i32::from_ne_bytes(*bytes)).ok_or(Errno::INVAL)
+}
+
+/// SO_RCVTIMEO or SO_SNDTIMEO, if the option is one of those by either of its numbers.
+pub fn timeout_name(level: i32, name: i32) -> Option<i32> {
+    const SO_RCVTIMEO_NEW: i32 = 66;
+    const SO_SNDTIMEO_NEW: i32 = 67;
+    match (level, name) {
+        (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW) => Some(libc::SO_RCVTIMEO),
+        (SOL_SOCKET, libc::SO_SNDTIMEO | SO_SNDTIMEO_NEW) => Some(libc::SO_SNDTIMEO),
+        _ => None,
+    }
+}
+
+/// Whether a `timeval` has negative seconds, which tell the kernel not to wait at all.
+pub fn is_negative_time(value: &[u8]) -> bool {
+    value.first_chunk().is_some_and(|seconds| i64::from_ne_bytes(*seconds) < 0)
 }
 
 pub fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {

@@ -39,6 +39,8 @@ pub enum Reason {
     SharedWithAnotherProcess,
     PeerLeft,
     Unreliable,
+    /// Keep-alive probes on the TCP connection went unanswered while the lane worked.
+    AnchorSilent,
     Closed,
     Reset,
     Other(Errno),
@@ -123,6 +125,9 @@ impl Reason {
             Self::SharedWithAnotherProcess => ("shared_with_another_process", "used by two processes"),
             Self::PeerLeft => ("peer_left", "the peer left the lane"),
             Self::Unreliable => ("unreliable", "the RDMA path keeps failing"),
+            Self::AnchorSilent => {
+                ("anchor_silent", "the TCP connection's packets are being dropped, as by a firewall")
+            }
             Self::Closed => ("closed", "closed"),
             Self::Reset => ("reset", "reset, since bytes on the lane could reach nobody"),
             Self::Exposed(_) => ("exposed", "exposed by "),

@@ -86,3 +86,25 @@ pub fn has_room() -> bool {
     }
     !reserve.is_null()
 }
+
+/// Zeroed pages outside the heap, which take no memory unless they are written.
+pub struct Untouched(*mut u8, usize);
+
+impl Untouched {
+    pub fn new(len: usize) -> Option<Self> {
+        let start = map(len);
+        (!start.is_null()).then(|| Self(start, len))
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the mapping has this length, and `self` is its only owner.
+        unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
+    }
+}
+
+impl Drop for Untouched {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, and nothing borrows it.
+        let _ = unsafe { mm::munmap(self.0.cast(), self.1) };
+    }
+}

@@ -22,7 +22,10 @@ const CLOSE_WAIT: u8 = 8;
 #[repr(C)]
 pub struct Info {
     state: u8,
-    _unused: [u8; 119],
+    _congestion_and_retransmits: [u8; 2],
+    /// Probes that have had no answer.
+    pub probes: u8,
+    _unused: [u8; 116],
     bytes_acked: u64,
     bytes_received: u64,
 }
@@ -119,6 +122,16 @@ pub fn resets_at_close(fd: RawFd) -> bool {
 pub fn abort(fd: RawFd) {
     let _ = net::connect_unspec(kernel::borrow(fd));
     let _ = shutdown(fd, true, true);
+}
+
+/// Ends the socket's connection and starts one to `address`, without waiting, whatever the socket's own flag.
+pub fn reconnect(fd: RawFd, address: SocketAddr) -> Result<()> {
+    let was_nonblocking = kernel::is_nonblocking(fd)?;
+    net::connect_unspec(kernel::borrow(fd))?;
+    kernel::set_nonblocking(fd, true)?;
+    let started = net::connect(kernel::borrow(fd), &address);
+    kernel::set_nonblocking(fd, was_nonblocking)?;
+    started.or_else(|errno| if errno == Errno::INPROGRESS { Ok(()) } else { Err(errno) })
 }
 
 /// `struct inet_diag_sockid`.

@@ -31,6 +31,8 @@ pub trait Link: Send {
     fn publish(&mut self, notes: Notes);
     /// The TCP connection shows that the peer has gone.
     fn lose(&mut self);
+    /// Finds out now whether the peer's process has ended, where the link can tell without waiting.
+    fn check_peer(&mut self) {}
     /// Asks to be told once there is more data, or room. Look again afterwards.
     fn want(&self, data: bool, room: bool);
     /// What to spin on for data, or else for room, where there is such a thing.

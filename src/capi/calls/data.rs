@@ -57,23 +57,27 @@ unsafe fn gather(
 }
 
 #[inline]
-unsafe fn buffers<'a>(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<SmallVec<[&'a mut [u8]; 8]>> {
-    // With MSG_TRUNC a stream copies nothing, and programs pass no buffer.
-    let start = |vector: &iovec| match vector.iov_base.cast::<u8>() {
-        start if start.is_null() && flags & libc::MSG_TRUNC != 0 && table::kind(fd) != Kind::Datagram => {
-            std::ptr::dangling_mut()
-        }
-        start => start,
-    };
-    // SAFETY: the caller's contract covers each vector; with MSG_TRUNC only the lengths are used.
-    let parts = vectors.iter().map(|vector| unsafe { slice_mut(start(vector), vector.iov_len) });
+unsafe fn buffers<'a>(fd: c_int, vectors: &[iovec]) -> Outcome<SmallVec<[&'a mut [u8]; 8]>> {
+    // SAFETY: the caller's contract covers each vector.
+    let parts =
+        vectors.iter().map(|vector| unsafe { slice_mut(vector.iov_base.cast::<u8>(), vector.iov_len) });
     parts.collect::<Outcome<_>>().map_err(|_| bad_buffer(fd, Errno::FAULT))
+}
+
+/// With MSG_TRUNC a stream copies nothing, so the program's buffers need not exist. Only their length counts.
+#[cold]
+fn discard(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<usize> {
+    let len = vectors.iter().fold(0_usize, |len, vector| len.saturating_add(vector.iov_len));
+    io::discard(fd, len, flags)
 }
 
 #[inline]
 unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<ssize_t> {
+    if flags & libc::MSG_TRUNC != 0 && table::kind(fd) != Kind::Datagram {
+        return discard(fd, vectors, flags).map(|got| got as ssize_t);
+    }
     // SAFETY: the caller's contract.
-    io::receive(fd, &mut unsafe { buffers(fd, vectors, flags) }?, flags).map(|got| got as ssize_t)
+    io::receive(fd, &mut unsafe { buffers(fd, vectors) }?, flags).map(|got| got as ssize_t)
 }
 
 /// Also gives the flags of `recvmsg`. TCP reports no sender.
@@ -93,7 +97,7 @@ unsafe fn scatter_from(
                 .inspect(|_| _ = wants_sender.then(|| *from_len = 0))
                 .map(|got| (got, 0));
         }
-        let received = datagram::receive(fd, &mut buffers(fd, vectors, flags)?, flags)?;
+        let received = datagram::receive(fd, &mut buffers(fd, vectors)?, flags)?;
         wants_sender.then(|| address_out(received.from, from, from_len)).transpose()?;
         Ok((received.len as ssize_t, if received.is_cut { libc::MSG_TRUNC } else { 0 }))
     }
@@ -200,11 +204,11 @@ pub unsafe fn sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size
 
 #[inline]
 pub unsafe fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
-    // SAFETY: the caller's contract.
-    on(fd, || match unsafe { slice_mut(buffer.cast(), len) } {
-        Ok(into) => io::receive(fd, &mut [into], flags).map(|got| got as ssize_t),
+    // SAFETY: the caller's contract, which covers the buffer unless the bytes are to be discarded.
+    on(fd, || match (flags & libc::MSG_TRUNC == 0).then(|| unsafe { slice_mut(buffer.cast(), len) }) {
+        Some(Ok(into)) => io::receive(fd, &mut [into], flags).map(|got| got as ssize_t),
         // SAFETY: the caller's contract.
-        Err(_) => unsafe { scatter(fd, &[iovec { iov_base: buffer, iov_len: len }], flags) },
+        _ => unsafe { scatter(fd, &[iovec { iov_base: buffer, iov_len: len }], flags) },
     })
 }
 

@@ -48,6 +48,9 @@ pub enum Action {
     Resend,
     /// Discard the lane's unconsumed bytes, which follow on TCP.
     Skip,
+    /// The sender will resend nothing, and the next reader may have no shim. If the connection is over, put the
+    /// lane's unread bytes into the socket at this offset of TCP's stream, and let go of the link. Otherwise reset.
+    Refill { tcp_start: u64 },
     /// Bytes may be lost. Reset the TCP connection.
     Reset,
 }
@@ -131,6 +134,7 @@ impl Life {
         match self.inbound {
             In::Tcp => Source::Tcp,
             In::Granted => Source::Granted,
+            In::Finishing(_) if self.is_exposed => Source::Wait,
             In::Lane(tcp_start) | In::Finishing(tcp_start) => Source::Lane { tcp_start },
             In::Frozen => Source::Wait,
         }
@@ -185,7 +189,7 @@ impl Life {
     pub fn retire_inbound(&mut self) {
         self.is_exposed = true;
         self.notes.reading = Reading { is_open: false, is_retired: true, ..self.notes.reading };
-        if self.inbound != In::Tcp {
+        if self.inbound != In::Tcp && !self.is_finishing() {
             self.inbound = In::Frozen;
         }
     }
@@ -202,16 +206,13 @@ impl Life {
         }
     }
 
-    /// The TCP connection has been reset. With `can_read_on`, the next bytes to read have arrived on the
-    /// lane, and can still be read.
-    pub fn handle_reset(&mut self, can_read_on: bool) {
+    /// The TCP connection has been reset. With `readable_from`, the lane has unread bytes that follow that offset of
+    /// TCP's stream, and everything before them has arrived, so they can still be read.
+    pub fn handle_reset(&mut self, readable_from: Option<u64>) {
         self.notes.sending.is_retired = true;
         self.notes.reading.is_retired = true;
         self.outbound = Out::Tcp;
-        self.inbound = match self.inbound {
-            In::Lane(start) | In::Finishing(start) if can_read_on => In::Finishing(start),
-            _ => In::Tcp,
-        };
+        self.inbound = readable_from.map_or(In::Tcp, In::Finishing);
     }
 
     /// Whether the kernel may send a FIN. A reader that has granted a round takes one that it was not
@@ -266,10 +267,16 @@ impl Life {
             return None;
         }
         // The sender's last word has been heard, or a reset has made it moot.
-        if let In::Finishing(_) = self.inbound {
-            let is_cut_off = view.has_pending && !view.has_unread && view.health != Health::Up;
-            self.inbound = if view.has_pending { self.inbound } else { In::Tcp };
-            return is_cut_off.then_some(Action::Reset);
+        if let In::Finishing(tcp_start) = self.inbound {
+            if !view.has_pending {
+                self.inbound = In::Tcp;
+                return None;
+            } else if self.is_exposed && view.has_unread && self.outbound == Out::Tcp {
+                return Some(Action::Refill { tcp_start });
+            }
+            let is_cut_off = !view.has_unread && view.health != Health::Up;
+            return (is_cut_off || (self.is_exposed && view.patience == Patience::Over))
+                .then_some(Action::Reset);
         }
         // `None` while the sender has not answered the grant.
         let stage = match sender.stage {
@@ -286,7 +293,6 @@ impl Life {
                 return Some(Action::Skip);
             }
             (Some(Stage::Final), _) if !view.has_pending => self.inbound = In::Tcp,
-            (Some(Stage::Final), _) if self.is_exposed => return Some(Action::Reset),
             (Some(Stage::Final), _) => self.inbound = In::Finishing(sender.tcp_start),
             (Some(Stage::Taken), In::Granted) => self.inbound = In::Lane(sender.tcp_start),
             _ if view.health == Health::Broken => return Some(Action::Reset),

@@ -13,6 +13,8 @@ const SENDING: usize = 0;
 /// The cursor value that lies at the start of the ring.
 const BASE: usize = 8;
 const TCP_START: usize = 16;
+/// When the sender last called its reader for data, on the monotonic clock.
+const CALLED_AT: usize = 24;
 const READING: usize = 128;
 /// Written by the other side.
 const INBOX: usize = 256;
@@ -89,6 +91,17 @@ impl<S: Shared> End<S> {
     #[inline]
     pub fn poll_calls(&mut self) -> Calls {
         std::mem::take(&mut self.calls)
+    }
+
+    /// Notes the time of a call for data, by which the reader puts the calls of several lanes in order.
+    #[inline]
+    pub fn stamp_call(&self, nanos: u64) {
+        self.memory.store(self.mine + CALLED_AT, nanos, Relaxed);
+    }
+
+    /// The word in which the peer notes the same.
+    pub fn peer_stamp(&self) -> usize {
+        self.theirs + CALLED_AT
     }
 
     #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Options, flags and `shutdown` on an anchored socket. The kernel carries out nearly all of them.
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,9 +12,11 @@ use super::{Anchor, Phase, ends_of, expose, visit};
 use crate::proto::route::Route;
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
+use crate::socket::options;
 use crate::socket::table::{self, Entry};
 use crate::status::{Exposure, Reason};
-use crate::sys::{Result, kernel};
+use crate::sys::{Result, kernel, sockaddr};
+use crate::transport::lane::Lane;
 use crate::transport::rdma::{self, RouteQuery};
 
 /// Options that act on the kernel's own copy of the bytes, and the greatest value of each that does not.
@@ -21,16 +24,31 @@ const KERNEL_ONLY: &[(i32, i32, i32)] = &[
     (SOL_SOCKET, libc::SO_RCVLOWAT, 1),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1),
     (SOL_SOCKET, libc::SO_TIMESTAMPING, 0),
+    (SOL_SOCKET, SO_TIMESTAMPING_NEW, 0),
     (SOL_SOCKET, SO_ZEROCOPY, 0),
     (IPPROTO_TCP, libc::TCP_REPAIR, 0),
     (IPPROTO_TCP, libc::TCP_ULP, 0),
 ];
+/// Options that act on the kernel's packets, whatever their value.
+const ACT_ON_PACKETS: &[i32] = &[libc::SO_ATTACH_FILTER, SO_ATTACH_BPF, SO_MAX_PACING_RATE];
+const SO_MAX_PACING_RATE: i32 = 47;
+const SO_ATTACH_BPF: i32 = 50;
 const SO_ZEROCOPY: i32 = 60;
+const SO_TIMESTAMP_NEW: i32 = 63;
+const SO_TIMESTAMPNS_NEW: i32 = 64;
+const SO_TIMESTAMPING_NEW: i32 = 65;
+/// A `getsockopt` that consumes bytes.
+const TCP_ZEROCOPY_RECEIVE: i32 = 35;
 /// A program that asks for a smaller SO_RCVBUF wants its peer held back, which a lane would not do.
 const LEAST_RECEIVE_BUFFER: i32 = 16 << 10;
 /// Options that matter only to a read with room for control data.
-const ADD_CONTROL_DATA: &[(i32, i32)] =
-    &[(SOL_SOCKET, libc::SO_TIMESTAMP), (SOL_SOCKET, libc::SO_TIMESTAMPNS), (IPPROTO_TCP, libc::TCP_INQ)];
+const ADD_CONTROL_DATA: &[(i32, i32)] = &[
+    (SOL_SOCKET, libc::SO_TIMESTAMP),
+    (SOL_SOCKET, libc::SO_TIMESTAMPNS),
+    (SOL_SOCKET, SO_TIMESTAMP_NEW),
+    (SOL_SOCKET, SO_TIMESTAMPNS_NEW),
+    (IPPROTO_TCP, libc::TCP_INQ),
+];
 
 pub(super) fn adds_control_data(fd: RawFd) -> bool {
     ADD_CONTROL_DATA
@@ -40,7 +58,12 @@ pub(super) fn adds_control_data(fd: RawFd) -> bool {
 
 /// Comes before a read with room for control data, which only the kernel can give.
 pub fn before_control_data(fd: RawFd) {
-    if guard::run(|| Ok(anchor(fd)?.blocking.adds_control_data.load(Relaxed))) == Ok(true) {
+    let adds_any = || {
+        let anchor = anchor(fd)?;
+        anchor.follow_flags(fd);
+        Ok(anchor.blocking.adds_control_data.load(Relaxed))
+    };
+    if guard::run(adds_any) == Ok(true) {
         expose::socket(fd, Reason::Exposed(Exposure::Option));
     }
 }
@@ -57,11 +80,13 @@ pub(super) fn needs_kernel(fd: RawFd) -> bool {
         || fcntl_getfl(kernel::borrow(fd)).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
 }
 
+fn any_anchor(fd: RawFd) -> Option<Arc<Anchor>> {
+    if let Some(Entry::Anchor(anchor)) = table::get(fd) { Some(anchor) } else { None }
+}
+
+/// The socket behind `fd`, unless its calls are the kernel's for good.
 fn anchor(fd: RawFd) -> Outcome<Arc<Anchor>> {
-    match table::get(fd) {
-        Some(Entry::Anchor(anchor)) if anchor.phase() != Phase::Plain => Ok(anchor),
-        _ => Err(Stop::Pass),
-    }
+    any_anchor(fd).filter(|anchor| anchor.phase() != Phase::Plain).ok_or(Stop::Pass)
 }
 
 /// It has become a listener.
@@ -77,52 +102,92 @@ pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()>
     };
     let is_tight =
         (level, name) == (SOL_SOCKET, libc::SO_RCVBUF) && (0..LEAST_RECEIVE_BUFFER).contains(&number);
-    if is_tight || KERNEL_ONLY.iter().any(is_needed) {
+    let is_timeout = options::timeout_name(level, name).is_some();
+    // A negative time-out means that calls do not wait, but reads back as none.
+    let is_hidden = (is_timeout && options::is_negative_time(value))
+        || (level == SOL_SOCKET && ACT_ON_PACKETS.contains(&name));
+    if is_hidden {
+        guard::visit(|| {
+            any_anchor(fd).iter().for_each(|anchor| anchor.has_hidden_option.store(true, Relaxed))
+        });
+    }
+    if is_hidden || is_tight || KERNEL_ONLY.iter().any(is_needed) {
         expose::socket(fd, Reason::Exposed(Exposure::Option));
     }
-    let is_noted =
-        level == SOL_SOCKET && matches!(name, libc::SO_RCVTIMEO | libc::SO_SNDTIMEO | libc::SO_LINGER);
-    if !is_noted && !ADD_CONTROL_DATA.contains(&(level, name)) {
-        return Err(Stop::Pass);
+    let set = || kernel::set_option(fd, level, name, value);
+    if Lane::borrows_option(level, name) {
+        with_own_options(fd, set)
+    } else if is_timeout || ADD_CONTROL_DATA.contains(&(level, name)) {
+        guard::run(|| Ok(anchor(fd)?.change_flags(fd, set)?))
+    } else {
+        Err(Stop::Pass)
     }
-    guard::run(|| {
-        let anchor = anchor(fd)?;
-        let _control = anchor.control.lock();
-        let set = || kernel::set_option(fd, level, name, value);
-        let Some(lane) = anchor.lane() else { return Ok(set()?) };
-        if name == libc::SO_LINGER { lane.with_own_linger(set) } else { set() }?;
-        anchor.blocking.read(fd);
-        Ok(())
-    })
+}
+
+/// Makes a call that reads or sets an option that a lane borrows.
+fn with_own_options<T>(fd: RawFd, call: impl FnOnce() -> Result<T>) -> Outcome<T> {
+    // Only the process that has the lane knows the program's values.
+    if guard::run(|| Ok(anchor(fd)?.traffic.claim.get().is_some_and(|claim| claim.is_linked_elsewhere())))? {
+        visit::touch(fd);
+    }
+    guard::run(|| Ok(anchor(fd)?.lane().ok_or(Stop::Pass)?.with_own_options(call)?))
 }
 
 /// Returns the length of the value.
 pub fn get_option(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> {
-    if level != SOL_SOCKET || !matches!(name, libc::SO_ERROR | libc::SO_LINGER) {
-        return Err(Stop::Pass);
-    }
-    guard::run(|| {
-        let anchor = anchor(fd)?;
-        let lane = anchor.managing_lane().ok_or(Stop::Pass)?;
-        if name == libc::SO_LINGER {
-            return Ok(lane.with_own_linger(|| kernel::get_option(fd, level, name, into))?);
+    match (level, name) {
+        (SOL_SOCKET, libc::SO_ERROR) => guard::run(|| {
+            let errno = anchor(fd)?.managing_lane().and_then(|lane| lane.take_error()).ok_or(Stop::Pass)?;
+            Ok(options::give(&errno.raw_os_error().to_ne_bytes(), into))
+        }),
+        (IPPROTO_TCP, libc::TCP_INFO) => guard::run(|| {
+            let anchor = any_anchor(fd).filter(|anchor| anchor.lane.get().is_some()).ok_or(Stop::Pass)?;
+            progress::drive();
+            Ok(anchor.tcp_info(fd, into)?)
+        }),
+        (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) => {
+            expose::socket(fd, Reason::Exposed(Exposure::Option));
+            Err(Stop::Pass)
         }
-        let errno = lane.take_error().ok_or(Stop::Pass)?;
-        Ok(crate::socket::options::give(&errno.raw_os_error().to_ne_bytes(), into))
-    })
+        _ if Lane::borrows_option(level, name) => {
+            with_own_options(fd, || kernel::get_option(fd, level, name, into))
+        }
+        _ => Err(Stop::Pass),
+    }
+}
+
+/// The socket's own address or its peer's, where the kernel no longer has the one that the program knows.
+pub fn name(fd: RawFd, of_peer: bool) -> Outcome<SocketAddr> {
+    let anchor =
+        any_anchor(fd).filter(|anchor| anchor.traffic.is_refilled.load(Relaxed)).ok_or(Stop::Pass)?;
+    let ends = anchor.lane.get().ok_or(Stop::Pass)?.ends;
+    let (now, before) =
+        if of_peer { (sockaddr::peer_of(fd)?, ends.peer) } else { (sockaddr::name_of(fd)?, ends.local) };
+    Ok(sockaddr::as_seen_by(now.is_ipv6(), before))
+}
+
+impl Anchor {
+    /// Makes a call that may change how reads and writes behave, here and in every process that holds the socket.
+    fn change_flags<T>(&self, fd: RawFd, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _control = self.control.lock();
+        let result = call()?;
+        if let Some(claim) = self.traffic.claim.get() {
+            claim.note_change();
+        }
+        if self.lane.get().is_some() {
+            self.read_flags(fd);
+        }
+        Ok(result)
+    }
 }
 
 /// Makes a call that may change O_NONBLOCK or O_ASYNC.
 pub fn with_new_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<i32> {
     let (result, is_async) = guard::run(|| {
         let anchor = anchor(fd)?;
-        let _control = anchor.control.lock();
-        let result = call()?;
-        if anchor.lane.get().is_none() {
-            return Ok((result, false));
-        }
-        anchor.blocking.read(fd);
-        Ok((result, fcntl_getfl(kernel::borrow(fd))?.contains(OFlags::ASYNC)))
+        let result = anchor.change_flags(fd, call)?;
+        let may_have_lane = anchor.lane.get().is_some() || anchor.traffic.claim.get().is_some();
+        Ok((result, may_have_lane && fcntl_getfl(kernel::borrow(fd))?.contains(OFlags::ASYNC)))
     })?;
     if is_async {
         expose::socket(fd, Reason::Exposed(Exposure::AsyncIo));
@@ -147,9 +212,8 @@ pub fn unread(fd: RawFd) -> Outcome<usize> {
 
 pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Outcome<()> {
     visit::touch(fd);
-    let with_lane = |ask: fn(&crate::transport::lane::Lane) -> bool| {
-        anchor(fd).is_ok_and(|anchor| anchor.lane().is_some_and(|lane| ask(lane)))
-    };
+    let with_lane =
+        |ask: fn(&Lane) -> bool| anchor(fd).is_ok_and(|anchor| anchor.lane().is_some_and(|lane| ask(lane)));
     // From the shutdown on, a read that finds nothing gives the end of the stream.
     if read && guard::run(|| Ok(with_lane(|lane| lane.stop_reading()))) == Ok(true) {
         expose::wait_until(|| !with_lane(|lane| !lane.is_settled(false)));
@@ -158,6 +222,7 @@ pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Outcome<()> {
         let anchor = anchor(fd)?;
         let mut control = anchor.control.lock();
         let result = match anchor.lane() {
+            Some(lane) if lane.has_lost_socket() => return Err(Stop::Pass),
             Some(lane) => lane.shutdown(read, write),
             None => crate::sys::tcp::shutdown(fd, read, write),
         };
@@ -168,6 +233,9 @@ pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Outcome<()> {
 
 /// Comes before `connect` with AF_UNSPEC, after which the kernel's counts start again.
 pub fn dissolve(fd: RawFd) {
+    guard::visit(|| {
+        any_anchor(fd).iter().for_each(|anchor| anchor.traffic.is_refilled.store(false, Relaxed))
+    });
     guard::visit(|| anchor(fd).iter().flat_map(|anchor| anchor.lane()).for_each(|lane| lane.abort()));
     expose::socket(fd, Reason::Closed);
 }

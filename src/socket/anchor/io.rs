@@ -20,7 +20,7 @@ use crate::socket::options::timeout;
 use crate::socket::table::{self, Entry};
 use crate::status::Reason;
 use crate::sys::{Errno, Result, kernel};
-use crate::transport::lane::{Effort, Hint, Lane, Path, Way};
+use crate::transport::lane::{Effort, Hint, Lane, Path, Room, Way};
 
 const PROMISE_LIMIT: Duration = Duration::from_secs(1);
 /// A read that empties the lane and gets less than this is keeping pace with small writes.
@@ -29,7 +29,8 @@ const TRICKLE: usize = 8 << 10;
 /// How the socket's calls behave, as the kernel last said.
 #[derive(Default)]
 pub(super) struct Blocking {
-    is_nonblocking: AtomicBool,
+    /// How many changes the socket's claim had counted by then.
+    changes: AtomicU64,
     /// In microseconds by [`Way`], with 0 for none.
     timeouts: [AtomicU64; 2],
     pub adds_control_data: AtomicBool,
@@ -37,22 +38,38 @@ pub(super) struct Blocking {
     has_written: AtomicBool,
 }
 
-impl Blocking {
-    pub fn read(&self, fd: RawFd) {
-        self.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
-        self.adds_control_data.store(super::control::adds_control_data(fd), Relaxed);
-        for (micros, name) in self.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
+impl Anchor {
+    pub(super) fn read_flags(&self, fd: RawFd) {
+        let blocking = &self.blocking;
+        blocking.changes.store(self.traffic.claim.get().map_or(0, |claim| claim.changes()), Relaxed);
+        self.traffic.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
+        blocking.adds_control_data.store(super::control::adds_control_data(fd), Relaxed);
+        for (micros, name) in blocking.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
             let time = timeout(fd, name).ok().flatten().unwrap_or_default();
             micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
         }
     }
 
+    /// Flags and options belong to the open file, so another process that holds it may have changed them.
     #[inline]
-    fn timeout(&self, way: Way, flags: i32) -> Option<Duration> {
-        if flags & MSG_DONTWAIT != 0 || self.is_nonblocking.load(Relaxed) {
+    pub(super) fn follow_flags(&self, fd: RawFd) {
+        if self
+            .traffic
+            .claim
+            .get()
+            .is_some_and(|claim| claim.changes() != self.blocking.changes.load(Relaxed))
+        {
+            self.read_flags(fd);
+        }
+    }
+
+    #[inline]
+    fn timeout(&self, fd: RawFd, way: Way, flags: i32) -> Option<Duration> {
+        self.follow_flags(fd);
+        if flags & MSG_DONTWAIT != 0 || self.traffic.is_nonblocking.load(Relaxed) {
             return Some(Duration::ZERO);
         }
-        Some(self.timeouts[way as usize].load(Relaxed))
+        Some(self.blocking.timeouts[way as usize].load(Relaxed))
             .filter(|micros| *micros > 0)
             .map(Duration::from_micros)
     }
@@ -79,12 +96,47 @@ impl Call {
         mut self,
         mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
     ) -> Outcome<usize> {
+        loop {
+            let outcome = self.run_until_refused(&mut attempt);
+            if outcome != Ok(None) || self.way == Way::In || !self.await_room() {
+                return conclude(outcome, self.done);
+            }
+        }
+    }
+
+    /// A write has run out of time, or had none. True if TCP would have taken more, for which there is now room.
+    fn await_room(&mut self) -> bool {
+        loop {
+            let has_room = wait::block(None, |turn| {
+                let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
+                let lane = anchor.lane().ok_or(Stop::Pass)?;
+                anchor.prepare(lane, turn);
+                Ok(match lane.make_room() {
+                    Room::Later(time) => {
+                        turn.spin_on(|| lane.probe(Way::Out));
+                        Step::Wait { timeout: Some(time), restarts: true }
+                    }
+                    room => Step::Done(room == Room::Ready),
+                })
+            });
+            if !matches!(has_room, Ok(None) | Err(Stop::Fail(Errno::INTR))) {
+                return has_room == Ok(Some(true));
+            }
+        }
+    }
+
+    /// `None` if the call's time runs out.
+    #[inline]
+    fn run_until_refused(
+        &mut self,
+        attempt: &mut impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
+    ) -> Outcome<Option<()>> {
         let fd = self.handle.fd;
-        let outcome = wait::block(None, |turn| {
+        wait::block(None, |turn| {
             let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
             let is_first = !self.has_begun;
             let lane = self.lane_of(&anchor)?;
-            let timeout = anchor.blocking.timeout(self.way, self.flags);
+            let timeout = anchor.timeout(self.handle.fd, self.way, self.flags);
             if is_first && self.way == Way::In && timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
                 spin::let_trickle_gather();
             }
@@ -121,6 +173,7 @@ impl Call {
                         }
                     }
                     Err(Errno::AGAIN) => break,
+                    Err(Errno::BADF | Errno::NOTSOCK) if lane.has_lost_socket() => return Err(Stop::Pass),
                     Err(errno) => return Err(errno.into()),
                 }
             }
@@ -128,8 +181,7 @@ impl Call {
                 turn.spin_on(|| lane.probe(self.way));
             }
             Ok(Step::Wait { timeout, restarts: timeout.is_none() && self.done == 0 })
-        });
-        conclude(outcome, self.done)
+        })
     }
 
     /// A call that has begun here ends here, even if the lane does not last.

@@ -8,6 +8,7 @@
 mod control;
 pub mod expose;
 pub mod fork;
+mod info;
 pub mod io;
 mod report;
 pub mod visit;
@@ -19,7 +20,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 pub use control::{
-    before_control_data, dissolve, get_option, route, set_option, shutdown, stop_watching, unread,
+    before_control_data, dissolve, get_option, name, route, set_option, shutdown, stop_watching, unread,
     with_new_flags,
 };
 
@@ -66,6 +67,8 @@ pub(super) struct Anchor {
     busy_at: AtomicU64,
     lane: OnceLock<Arc<Lane>>,
     blocking: io::Blocking,
+    /// It has an option that needs the kernel and that cannot be read back. Sockets that it accepts have that too.
+    has_hidden_option: AtomicBool,
     control: Lock<Control>,
 }
 
@@ -102,7 +105,13 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
         {
             table::remove_closed(fd);
         } else if !process::is_borrowed() {
-            new_entry(fd, listener.is_none(), transport).map(|entry| table::insert(fd, entry));
+            let entry = new_entry(fd, listener.is_none(), transport);
+            if let (Some(Entry::Anchor(new)), Some(Entry::Anchor(listener))) =
+                (&entry, listener.and_then(table::get))
+            {
+                new.has_hidden_option.store(listener.has_hidden_option.load(Relaxed), Relaxed);
+            }
+            entry.map(|entry| table::insert(fd, entry));
         }
     });
 }
@@ -127,6 +136,7 @@ pub(super) fn new_entry(fd: RawFd, is_client: bool, transport: Option<Transport>
         busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
         lane: OnceLock::new(),
         blocking: io::Blocking::default(),
+        has_hidden_option: AtomicBool::new(false),
         control: Lock::new(Control {
             bar: (fd <= 2).then_some(Reason::Exposed(Exposure::Stdio)),
             ..Control::default()
@@ -235,7 +245,7 @@ impl Anchor {
         if !heap::has_room() {
             return Err(Reason::OutOfMemory);
         }
-        if control::needs_kernel(fd) {
+        if self.has_hidden_option.load(Relaxed) || control::needs_kernel(fd) {
             return Err(Reason::Exposed(Exposure::Option));
         }
         let (holder, source) = (Arc::downgrade(self) as Weak<dyn Holder>, self.file.source.clone());
@@ -253,7 +263,7 @@ impl Anchor {
 
     fn manage(&self) {
         if self.phase() == Phase::Watched {
-            self.file.fds.lock().first().into_iter().for_each(|fd| self.blocking.read(*fd));
+            self.file.fds.lock().first().into_iter().for_each(|fd| self.read_flags(*fd));
             self.set_phase(Phase::Managed);
             self.check_sets();
         }

@@ -11,7 +11,7 @@ use super::{EDGE, Epoll, ONE_SHOT};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::socket::table::{Backing, Entry};
 use crate::sys::{Lock, Result, kernel};
-use crate::transport::lane::Hint;
+use crate::transport::lane::{Hint, Reported};
 
 pub(in crate::socket) struct Item {
     pub(super) set: Weak<Epoll>,
@@ -37,6 +37,8 @@ pub(super) struct ItemState {
     pub(super) token_events: Events,
     /// The program has removed it. Its token stays with the kernel, since event loops soon add it again.
     pub(super) is_parked: bool,
+    /// With EPOLLET, what a lane has reported since the item was armed.
+    pub(super) reported: Option<Reported>,
 }
 
 impl Watcher for Item {
@@ -158,19 +160,23 @@ impl Item {
     }
 
     /// The events to report, for an item that has been taken off the ready list.
-    pub(super) fn look(&self, state: &ItemState) -> Events {
+    pub(super) fn look(&self, state: &mut ItemState) -> Events {
         let armed = self.armed.load(SeqCst);
         armed
             & match state.backing {
                 _ if armed == 0 => 0,
                 Some(Backing::Library) => self.target.events(),
-                Some(Backing::Both) => self.look_at_both(armed),
+                Some(Backing::Both) => self.look_at_both(armed, state),
                 Some(Backing::Kernel) | None => 0,
             }
     }
 
-    fn look_at_both(&self, armed: Events) -> Events {
-        let from_kernel = |events: Events| Events::from(kernel::events_now(self.fd, events as i16) as u16);
+    fn look_at_both(&self, armed: Events, state: &mut ItemState) -> Events {
+        // The item lasts as long as its file, which may by now be open only under another number.
+        let from_kernel = |events: Events| {
+            let fd = self.target.file().fds.lock().first().copied();
+            fd.map_or(0, |fd| Events::from(kernel::events_now(fd, events as i16) as u16))
+        };
         let anchor = match &self.target {
             Entry::Anchor(anchor) => anchor,
             Entry::Datagram(socket) => return socket.events(),
@@ -178,6 +184,10 @@ impl Item {
         };
         let is_stirred = self.is_stirred.load(Relaxed) && self.is_stirred.swap(false, SeqCst);
         let hint = if is_stirred { Hint::Stirred } else { Hint::Unchanged };
-        anchor.managing_lane().map_or_else(|| from_kernel(armed), |lane| lane.events(armed, hint, true))
+        match anchor.managing_lane() {
+            Some(lane) if state.events & EDGE != 0 => lane.edge(armed, hint, &mut state.reported),
+            Some(lane) => lane.events(armed, hint, true),
+            None => from_kernel(armed),
+        }
     }
 }

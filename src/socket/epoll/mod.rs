@@ -154,6 +154,7 @@ impl Epoll {
                 token: None,
                 token_events: 0,
                 is_parked: false,
+                reported: None,
             });
             if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
                 self.recall_visitors();
@@ -198,7 +199,7 @@ impl Epoll {
                 if state.backing == Some(Backing::Kernel) && backing == Backing::Kernel {
                     self.tell_kernel(operation, fd, events, data)?;
                 }
-                (state.events, state.data, state.is_parked) = (events, data, false);
+                (state.events, state.data, state.is_parked, state.reported) = (events, data, false, None);
                 item.arm(events);
                 item.place(self, &mut state, backing)?;
                 item.clone().notify(ANY);
@@ -223,8 +224,8 @@ impl Epoll {
         let (mut count, queued) = (0, self.ready.lock().len());
         for _ in 0..if must_wait() { 0 } else { queued } {
             let Some(item) = (count < into.len()).then(|| self.next_ready()).flatten() else { break };
-            let state = item.state.lock();
-            let events = item.look(&state);
+            let mut state = item.state.lock();
+            let events = item.look(&mut state);
             if events != 0 {
                 into[count] = epoll_event { events, u64: state.data };
                 count += 1;
@@ -288,7 +289,13 @@ impl Epoll {
     pub fn events(&self) -> Events {
         let queued = self.ready.lock().len();
         for item in std::iter::from_fn(|| self.next_ready()).take(queued) {
-            if item.look(&item.state.lock()) != 0 {
+            let mut state = item.state.lock();
+            let reported = state.reported;
+            let is_ready = item.look(&mut state) != 0;
+            // Nothing has been reported to the program.
+            state.reported = reported;
+            drop(state);
+            if is_ready {
                 // Quietly, since whoever watches this set is the one looking.
                 if !item.is_queued.swap(true, SeqCst) {
                     self.ready.lock().push_front(item);

@@ -17,6 +17,9 @@ const LINKED: u64 = 1;
 const CONTESTED: u64 = 2;
 const FLAGS: u64 = LINKED | CONTESTED;
 
+/// A claim has two words. The second counts changes to the socket's flags and options.
+const CLAIM_LEN: usize = 16;
+
 /// Names this process. Unlike its id, it holds across PID namespaces and is never reused.
 struct Token(u64);
 
@@ -49,13 +52,13 @@ pub struct Claims {
 
 impl Claims {
     pub fn new(count: usize) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Mapping::for_children(count * 8)?), next: 0 })
+        Ok(Self { memory: Arc::new(Mapping::for_children(count * CLAIM_LEN)?), next: 0 })
     }
 
     pub fn next(&mut self, is_linked: bool) -> Claim {
         let claim = Claim { memory: self.memory.clone(), at: self.next };
         claim.word().store(token() | if is_linked { LINKED } else { 0 }, SeqCst);
-        self.next += 8;
+        self.next += CLAIM_LEN;
         claim
     }
 }
@@ -77,6 +80,20 @@ pub enum Use {
 impl Claim {
     fn word(&self) -> &AtomicU64 {
         self.memory.word(self.at)
+    }
+
+    /// This process has changed how the socket's calls behave, for every process that holds it.
+    pub fn note_change(&self) {
+        self.memory.word(self.at + 8).fetch_add(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn changes(&self) -> u64 {
+        self.memory.word(self.at + 8).load(SeqCst)
+    }
+
+    pub fn is_linked_elsewhere(&self) -> bool {
+        self.word().load(SeqCst) & LINKED != 0 && !self.is_mine()
     }
 
     /// This process is about to use the socket.

@@ -1,5 +1,6 @@
 //! The program's reads, writes and polls on a connection that has a lane.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::driver::{Driver, Stall};
@@ -41,7 +42,11 @@ impl Lane {
     /// Takes what it can of `data` after its first `skip` bytes, or gives EAGAIN.
     #[inline]
     pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
-        self.transfer(effort, |driver| driver.send(data, skip, flags, effort))
+        self.transfer(effort, |driver| {
+            let sent = driver.send(data, skip, flags, effort);
+            driver.exhaustion.writes += u64::from(sent == Err(Errno::AGAIN));
+            sent
+        })
     }
 
     /// Takes what it can of `data`, if writes go to the lane and nothing else needs doing.
@@ -56,7 +61,13 @@ impl Lane {
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
-        self.transfer(effort, |driver| driver.receive(into, skip, flags, effort.asks_kernel))
+        let wanted = into.iter().map(|part| part.len()).sum::<usize>() - skip;
+        self.transfer(effort, |driver| {
+            let got = driver.receive(into, skip, flags, effort.asks_kernel);
+            let is_short = got.is_ok_and(|got| got < wanted && flags & libc::MSG_PEEK == 0);
+            driver.exhaustion.reads += u64::from(is_short || got.is_err());
+            got
+        })
     }
 
     /// A read of no bytes: 0 if a read would not have to wait, or else its error.
@@ -64,7 +75,7 @@ impl Lane {
         self.with(|driver| {
             driver.catch_up();
             // An urgent byte counts too, though a peek would pass over it.
-            if driver.life.source() == Source::Tcp && driver.tcp.error.is_none() {
+            if driver.life.source() == Source::Tcp && driver.tcp.error.is_none() && driver.refill.is_none() {
                 return driver.tcp.receive(&mut [], 0, 0, 0);
             }
             driver.receive(&mut [&mut [0]], 0, libc::MSG_PEEK, effort.asks_kernel).map(|_| 0)
@@ -109,27 +120,34 @@ impl Lane {
     pub fn unread(&self) -> usize {
         self.with(|driver| {
             driver.step();
-            let (in_kernel, read) = (driver.tcp.unread(), driver.tcp.traffic.moved(Way::In));
-            match (driver.life.source(), &mut driver.link) {
-                (Source::Lane { tcp_start }, Some(link)) if read + in_kernel as u64 >= tcp_start => {
-                    driver.has_promised |= link.unread() > 0;
-                    in_kernel + link.unread()
-                }
-                _ => in_kernel,
-            }
+            let unread = driver.unread();
+            driver.has_promised |= unread > 0 && driver.life.source() != Source::Tcp;
+            unread
         })
     }
 
-    /// Whether the program has been told of bytes to read, and has read none since.
+    /// The unread bytes that the kernel has not seen.
+    pub fn unread_on_lane(&self) -> usize {
+        self.with(|driver| {
+            driver.catch_up();
+            let is_on_lane = driver.life.source() != Source::Tcp;
+            driver.link.as_mut().filter(|_| is_on_lane).map_or(0, |link| link.unread())
+        })
+    }
+
+    /// Whether a read should find bytes: the program has been told of some and has read none since, or some are on
+    /// their way back to TCP.
     pub fn has_promised(&self) -> bool {
-        self.with(|driver| driver.has_promised)
+        self.with(|driver| driver.has_promised || driver.has_bytes_in_transit())
     }
 
     /// Whether those can be read now. The promise lapses if so, or if it `is_late`.
     pub fn keep_promise(&self, is_late: bool) -> bool {
         self.with(|driver| {
-            let is_kept = !driver.has_promised
-                || driver.events(READABLE, Hint::Unchanged, false) & (READABLE | ERROR) != 0;
+            driver.catch_up();
+            let is_kept = !driver.has_bytes_in_transit()
+                && (!driver.has_promised
+                    || driver.events(READABLE, Hint::Unchanged, false) & (READABLE | ERROR) != 0);
             driver.has_promised &= !is_kept && !is_late;
             is_kept
         })
@@ -152,9 +170,40 @@ impl Driver {
     }
 
     #[inline]
-    fn catch_up(&mut self) {
+    pub(super) fn catch_up(&mut self) {
         if self.has_news() || self.wants_to_grant() {
             self.step();
+        }
+    }
+
+    /// Whether bytes that had arrived on the lane are being moved to TCP, and cannot be read just now.
+    fn has_bytes_in_transit(&mut self) -> bool {
+        match self.life.source() {
+            _ if self.refill.is_some() => true,
+            Source::Wait => {
+                let sending = self.peer.sending;
+                (sending.is_on_lane() && self.tcp.traffic.moved(Way::In) < sending.tcp_start)
+                    || self.link.as_mut().is_some_and(|link| link.unread() > 0)
+            }
+            Source::Tcp => self.is_landing(),
+            Source::Granted | Source::Lane { .. } => false,
+        }
+    }
+
+    /// The bytes that reads would get now.
+    pub(super) fn unread(&mut self) -> usize {
+        let is_steady = self.has_caught_up() && !self.life.is_finishing();
+        match (self.life.source(), &mut self.link) {
+            _ if self.refill.is_some() => 0,
+            (Source::Lane { .. }, Some(link)) if is_steady => link.unread(),
+            (Source::Lane { tcp_start }, Some(link)) => {
+                let (in_kernel, ahead) =
+                    (self.tcp.unread(), tcp_start.wrapping_sub(self.tcp.traffic.moved(Way::In)) as usize);
+                // Until the sender has left, anything more on TCP is the lane's own bytes, resent just now.
+                let on_tcp = if self.life.is_finishing() { in_kernel } else { ahead };
+                if in_kernel >= ahead { on_tcp + link.unread() } else { in_kernel }
+            }
+            _ => self.tcp.unread(),
         }
     }
 
@@ -167,7 +216,9 @@ impl Driver {
         let left = data.iter().map(|part| part.len()).sum::<usize>() - skip;
         loop {
             self.catch_up();
-            if self.life.can_take(&self.peer) && self.link.is_some() {
+            if self.refill.is_some() {
+                return Err(Errno::AGAIN);
+            } else if self.life.can_take(&self.peer) && self.link.is_some() && !self.is_overflowing() {
                 self.take();
             }
             match self.life.sink() {
@@ -182,7 +233,11 @@ impl Driver {
                 }
                 _ if self.tcp.error.is_some() => return Err(self.take_error().unwrap_or(Errno::PIPE)),
                 _ if self.is_write_shut && !self.has_sent_fin => return Err(Errno::PIPE),
-                Sink::Tcp => return self.tcp.send(data, skip, flags),
+                Sink::Tcp => {
+                    let sent = self.tcp.send(data, skip, flags);
+                    self.is_tcp_full = sent == Err(Errno::AGAIN);
+                    return sent;
+                }
                 Sink::Wait => {}
             }
             let before = self.life.sink();
@@ -202,7 +257,7 @@ impl Driver {
         if let Some((_, allowed)) = &mut self.allowance {
             *allowed -= sent;
         }
-        self.tcp.traffic.card.count(true, sent);
+        self.tcp.traffic.count_on_lane(Way::Out, sent);
         if self.neglect.is_none() {
             self.expect_reading();
         }
@@ -232,6 +287,7 @@ impl Driver {
             None => {}
             Some(false) => self.retire(Reason::Bypassed),
             Some(true) => {
+                self.is_tcp_full = false;
                 self.tcp.push();
                 // What this process has written may die with it, and the reader may by then have no shim.
                 if self.path == Path::Rdma {
@@ -279,6 +335,11 @@ impl Driver {
             self.catch_up();
             let before = self.life;
             match self.read(into, skip, flags) {
+                // This end of stream may have to be a reset.
+                Ok(0) if self.fin_deadline.is_some() && !self.is_read_shut => {
+                    self.step();
+                    continue;
+                }
                 Ok(0) | Err(Errno::AGAIN) if self.tcp.error.is_some() => {
                     return Err(self.take_error().unwrap_or(Errno::CONNRESET));
                 }
@@ -303,6 +364,7 @@ impl Driver {
     #[inline]
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, flags: i32) -> Result<usize> {
         match self.life.source() {
+            _ if self.refill.is_some() => Err(Errno::AGAIN),
             Source::Lane { tcp_start } => self.read_up_to_and_from_lane(tcp_start, into, skip, flags),
             Source::Tcp => self.tcp.receive(into, skip, usize::MAX, flags).inspect(|_| self.landing = None),
             Source::Granted => {
@@ -337,8 +399,8 @@ impl Driver {
         }
         if got == ahead {
             let from_lane = self.link.as_mut().map_or(0, |link| link.read(into, skip + got, take));
-            if take.consume && from_lane > 0 {
-                self.tcp.traffic.card.count(false, from_lane);
+            if take.consume {
+                self.tcp.traffic.count_on_lane(Way::In, from_lane);
             }
             got += from_lane;
         }
@@ -360,6 +422,7 @@ impl Driver {
 
     fn interest(&self, wanted: Events) -> Option<Events> {
         let input = match self.life.source() {
+            _ if self.refill.is_some() => return None,
             Source::Wait if self.has_sent_fin => return None,
             Source::Wait => 0,
             Source::Tcp => wanted & INPUT,
@@ -374,7 +437,7 @@ impl Driver {
     }
 
     #[inline]
-    fn events(&mut self, wanted: Events, hint: Hint, announces: bool) -> Events {
+    pub(super) fn events(&mut self, wanted: Events, hint: Hint, announces: bool) -> Events {
         self.has_reader |= wanted & READABLE != 0 && self.life.notes().reading.round == 0;
         if announces {
             self.announce(wanted);
@@ -404,18 +467,24 @@ impl Driver {
             }
             Source::Lane { .. } => kernel & (INPUT | HUNG_UP),
         };
+        // Resent bytes are readable whether or not they have landed, and until a read has found them.
+        let is_resent = self.life.source() == Source::Tcp && self.landing.is_some();
+        let input =
+            input | when(wanted & READABLE != 0 && (is_resent || self.has_bytes_in_transit()), READABLE);
         self.has_promised |= input & wanted & READABLE != 0;
         let output = match self.life.sink() {
             _ if self.is_write_shut => WRITABLE | when(input & READ_ENDED != 0, HUNG_UP),
             Sink::Tcp => kernel & WRITABLE,
             Sink::Lane if wanted & WRITABLE == 0 => 0,
             Sink::Lane if self.is_writable() => WRITABLE,
+            Sink::Lane if self.tcp.traffic.is_nonblocking.load(Relaxed) && self.may_overflow() => WRITABLE,
             Sink::Lane => {
                 self.block();
                 when(!self.is_blocked, WRITABLE)
             }
             Sink::Wait => 0,
         };
+        self.exhaustion.writes += u64::from(wanted & WRITABLE != 0 && output == 0);
         input | output | kernel & ERROR | when(self.tcp.error.is_some(), ERROR)
     }
 }

@@ -1,13 +1,19 @@
 //! Feeds a lane's state machine and carries out its actions: everything but the program's own bytes.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::edges::Exhaustion;
+use super::heartbeat::Heartbeat;
 use super::kernel::Tcp;
+use super::overflow::Burst;
+use super::refill::Refill;
 use super::{Path, Standing, Way, keeper};
+use crate::proto::lane::greeting::Ends;
 use crate::proto::lane::{Action, Health, Life, Notes, Patience, Sink, Source, Stage, View};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, WRITABLE};
 use crate::status::Reason;
-use crate::sys::{Result, process};
+use crate::sys::{Errno, Result};
 use crate::transport::link::{Link, Meeting};
 
 /// How long a retirement waits: before it goes on unanswered where that is safe, before it resets when
@@ -20,6 +26,9 @@ const JOIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a retirement waits for the first resent bytes to reach the kernel's queue.
 const LANDING_LIMIT: Duration = Duration::from_millis(500);
 const RESEND_RETRY: Duration = Duration::from_millis(5);
+const REFILL_RETRY: Duration = Duration::from_millis(1);
+/// How long a killed peer's kernel is given to close its socket. It closes descriptors one by one.
+const FIN_LIMIT: Duration = Duration::from_millis(20);
 const DOWN_RETRY: Duration = Duration::from_millis(250);
 /// Bytes that lie unread for this long go back to TCP, where a read that passes no hook finds them.
 const NEGLECT_LIMIT: Duration = Duration::from_secs(2);
@@ -43,6 +52,7 @@ pub struct Stall {
 
 pub struct Driver {
     pub tcp: Tcp,
+    pub ends: Ends,
     pub path: Path,
     pub meeting: Option<Box<dyn Meeting>>,
     pub link: Option<Box<dyn Link>>,
@@ -64,6 +74,10 @@ pub struct Driver {
     pub is_closed: bool,
     /// Resent bytes are on their way, and are waited for until then.
     pub landing: Option<Instant>,
+    /// The peer was killed with our bytes unread. They are not resent until then, unless its socket has closed.
+    pub fin_deadline: Option<Instant>,
+    /// While this goes on, the socket is neither read nor written.
+    pub refill: Option<Refill>,
     pub is_read_shut: bool,
     pub is_write_shut: bool,
     pub has_sent_fin: bool,
@@ -80,6 +94,11 @@ pub struct Driver {
     pub neglect: Option<Stall>,
     /// Until the reader's cursor moves from this value, TCP has room for only so many more lane bytes.
     pub allowance: Option<(u32, usize)>,
+    pub burst: Option<Burst>,
+    /// TCP has refused the last write.
+    pub is_tcp_full: bool,
+    pub exhaustion: Exhaustion,
+    pub heartbeat: Heartbeat,
 
     pub has_stirred: bool,
     events: Events,
@@ -87,9 +106,10 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(tcp: Tcp, path: Path) -> Self {
+    pub fn new(tcp: Tcp, ends: Ends, path: Path) -> Self {
         Self {
             tcp,
+            ends,
             path,
             meeting: None,
             link: None,
@@ -105,6 +125,8 @@ impl Driver {
             requested_retirement: None,
             is_closed: false,
             landing: None,
+            fin_deadline: None,
+            refill: None,
             is_read_shut: false,
             is_write_shut: false,
             has_sent_fin: false,
@@ -115,6 +137,10 @@ impl Driver {
             stall: None,
             neglect: None,
             allowance: None,
+            burst: None,
+            is_tcp_full: false,
+            exhaustion: Exhaustion::default(),
+            heartbeat: Heartbeat::default(),
             has_stirred: false,
             events: 0,
             deadline: None,
@@ -123,9 +149,8 @@ impl Driver {
 
     pub fn standing(&self) -> Standing {
         match self.reason {
-            _ if self.link.is_some() || (self.tcp.error.is_some() && !self.is_closed && self.is_for_good) => {
-                Standing::Linked
-            }
+            _ if self.link.is_some() || self.refill.is_some() => Standing::Linked,
+            _ if self.tcp.error.is_some() && !self.is_closed && self.is_for_good => Standing::Linked,
             Some(reason) if self.is_for_good => Standing::Over(reason),
             Some(reason) => Standing::Missed(reason),
             None => Standing::Meeting,
@@ -152,6 +177,9 @@ impl Driver {
     }
 
     fn next_deadline(&self) -> Option<Instant> {
+        if self.refill.is_some() {
+            return Some(Instant::now() + REFILL_RETRY);
+        }
         let (link, now) = (self.link.as_ref()?, Instant::now());
         let hurry = self.hurry.and_then(|since| {
             [LATE, OVER_ONCE_TOLD, OVER].map(|limit| since + limit).into_iter().find(|at| *at > now)
@@ -163,7 +191,10 @@ impl Driver {
         });
         let resend = self.life.is_resending().then(|| now + RESEND_RETRY);
         let [stall, neglect] = [self.stall, self.neglect].map(|stall| stall.map(|stall| stall.until));
-        [hurry, join, resend, self.landing, stall, neglect, down].into_iter().flatten().min()
+        [hurry, join, resend, self.landing, stall, neglect, down, self.heartbeat.due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn meet(&mut self, start: impl FnOnce() -> std::result::Result<Box<dyn Meeting>, Reason>) {
@@ -207,7 +238,9 @@ impl Driver {
             }
             self.stir(NOTED);
         }
-        if self.link.is_none() {
+        if self.refill.is_some() {
+            return self.advance_refill();
+        } else if self.link.is_none() {
             return;
         }
         if self.tcp.traffic.claim.get().is_some_and(|claim| claim.is_contested()) {
@@ -240,6 +273,7 @@ impl Driver {
             self.retire(reason);
         }
         self.step();
+        self.beat();
         if self.link.as_ref().is_some_and(|link| link.is_down()) {
             self.ask_kernel();
         }
@@ -257,7 +291,12 @@ impl Driver {
             self.life.retire_outbound();
         }
         match self.life.step(&view) {
+            Some(_) if self.has_lost_socket() => return false,
             Some(Action::Resend) => self.start_resend(&view),
+            Some(Action::Refill { tcp_start }) => {
+                self.start_refill(tcp_start);
+                return false;
+            }
             Some(Action::Skip) => {
                 self.link.iter_mut().for_each(|link| link.skip());
                 self.has_reader = false;
@@ -267,7 +306,8 @@ impl Driver {
             None => {}
         }
         self.publish();
-        if self.life.is_resending() && self.tcp.resend() {
+        self.mind_killed_peer();
+        if self.life.is_resending() && self.fin_deadline.is_none() && self.tcp.resend(self.hurry.is_some()) {
             self.life.handle_resent();
         }
         if self.life.sink() == Sink::Tcp {
@@ -294,10 +334,10 @@ impl Driver {
         false
     }
 
-    fn is_landing(&mut self) -> bool {
-        self.landing =
-            self.landing.filter(|until| Instant::now() < *until && self.tcp.events() & READABLE == 0);
-        self.landing.is_some()
+    /// Whether resent bytes have yet to reach the kernel's queue.
+    pub fn is_landing(&mut self) -> bool {
+        self.landing.take_if(|until| Instant::now() >= *until);
+        self.landing.is_some() && self.tcp.events() & READABLE == 0
     }
 
     pub fn publish(&mut self) {
@@ -320,22 +360,43 @@ impl Driver {
     fn start_resend(&mut self, view: &View) {
         let bytes = self.link.as_ref().map_or_else(Vec::new, |link| link.recall());
         let was_killed = view.health == Health::Deserted && !view.peer.sending.is_retired;
-        // Its kernel would have reset the connection, had it known of the bytes left unread.
-        if was_killed && !bytes.is_empty() && self.awaits_clean_end() && self.tcp.unread() == 0 {
-            return self.reset();
-        }
+        self.fin_deadline = (was_killed && !bytes.is_empty()).then(|| Instant::now() + FIN_LIMIT);
         self.tcp.owe(bytes);
     }
 
-    /// Whether a killed peer has sent a FIN, or does so at once. Its descriptors close one by one, and bytes that
-    /// cross the FIN would not bring the reset that they should.
-    fn awaits_clean_end(&self) -> bool {
-        let ending = || self.tcp.events() & (READ_ENDED | ERROR);
-        let end = Instant::now() + Duration::from_millis(2);
-        while ending() == 0 && Instant::now() < end {
-            process::nap(Duration::from_micros(100));
+    /// A killed peer's kernel would have reset the connection, had it known of the bytes left unread on the lane.
+    /// Bytes that cross its FIN would not bring that reset. If no FIN comes, another process holds the socket.
+    fn mind_killed_peer(&mut self) {
+        let Some(deadline) = self.fin_deadline else { return };
+        match self.tcp.events() & (READ_ENDED | ERROR) {
+            0 if Instant::now() < deadline => {}
+            // Aborting would discard what the kernel holds, so the error waits behind that.
+            READ_ENDED if self.tcp.unread() > 0 => {
+                self.tcp.error = Some(Errno::CONNRESET);
+                self.fin_deadline = None;
+            }
+            READ_ENDED => self.reset(),
+            _ => self.fin_deadline = None,
         }
-        ending() == READ_ENDED
+    }
+
+    /// The stream offset of the next byte that the program writes.
+    pub fn offset_sent(&self) -> u64 {
+        let traffic = &self.tcp.traffic;
+        (traffic.moved(Way::Out) + traffic.card.fast()[1]).saturating_sub(traffic.resent.load(Relaxed))
+    }
+
+    /// Finds out whether the socket was closed where no hook saw it, and if so leaves the lane without touching the
+    /// descriptor again. The peer then does as if this process had been killed, which in shared memory loses nothing.
+    pub fn has_lost_socket(&mut self) -> bool {
+        let is_lost = (self.link.is_some() || self.refill.is_some()) && !self.tcp.is_still_open();
+        if is_lost {
+            self.tcp.let_go();
+            (self.reason, self.refill, self.tcp.error) = (Some(Reason::Bypassed), None, None);
+            self.life.abandon_inbound();
+            self.give_up(Reason::Bypassed);
+        }
+        is_lost
     }
 
     pub fn wants_to_grant(&self) -> bool {
@@ -354,6 +415,7 @@ impl Driver {
 
     #[cold]
     pub fn expect_reading(&mut self) {
+        self.start_heartbeat();
         let until = Instant::now() + NEGLECT_LIMIT;
         self.neglect = self.link.as_mut().map(|link| Stall { until, acknowledged: link.acknowledged() });
         self.stir(0);
@@ -402,17 +464,28 @@ impl Driver {
 
     /// Asks the kernel about the socket, and acts on what no note explains.
     pub fn ask_kernel(&mut self) -> Events {
-        let events = self.tcp.events();
-        if self.link.is_none() || events & (READABLE | HUNG_UP) == 0 {
-            return events;
+        const NOT_OPEN: Events = libc::POLLNVAL as Events;
+        if self.refill.is_some() {
+            return 0;
         }
+        let events = self.tcp.events();
+        if self.link.is_none() || events & (READABLE | HUNG_UP | NOT_OPEN) == 0 {
+            return events;
+        } else if self.has_lost_socket() {
+            return 0;
+        }
+        let before = self.life;
         self.step();
+        if self.refill.is_some() || self.link.is_none() || self.life.sink() != before.sink() {
+            return self.ask_kernel();
+        }
         let is_open =
             matches!(self.life.source(), Source::Granted | Source::Lane { .. }) && !self.life.is_finishing();
         if events & HUNG_UP != 0 && (events & ERROR != 0 || !self.has_sent_fin) {
             self.give_up(Reason::PeerLeft);
         } else if is_open && self.has_caught_up() && events & READABLE != 0 && self.tcp.unread() > 0 {
-            // The peer may have resent them since the step.
+            // The peer may have resent them since the step, or have died and left the socket to another process.
+            self.link.iter_mut().for_each(|link| link.check_peer());
             self.step();
             if self.has_caught_up() && !self.life.is_finishing() {
                 self.reset();
@@ -423,7 +496,7 @@ impl Driver {
             return events;
         }
         self.step();
-        self.tcp.events()
+        if self.refill.is_some() { 0 } else { self.tcp.events() }
     }
 
     /// Whether the next byte to read is the lane's.
@@ -442,9 +515,19 @@ impl Driver {
     pub fn give_up(&mut self, reason: Reason) {
         self.reason.get_or_insert(reason);
         self.tcp.forgive();
-        self.has_sent_fin = true;
+        (self.has_sent_fin, self.fin_deadline) = (true, None);
+        let tcp_start = match self.life.source() {
+            Source::Lane { tcp_start } => Some(tcp_start),
+            // Over RDMA the sender may have begun to resend, and its note not have arrived.
+            Source::Wait if self.life.is_finishing() || self.path == Path::Shm => {
+                Some(self.peer.sending.tcp_start).filter(|_| self.peer.sending.is_on_lane())
+            }
+            _ => None,
+        };
         let has_unread = self.link.as_mut().is_some_and(|link| link.unread() > 0);
-        self.life.handle_reset(has_unread && self.has_caught_up() && !self.is_leaving);
+        let read = self.tcp.traffic.moved(Way::In);
+        let has_arrived = |start: &u64| (read..=read + self.tcp.unread() as u64).contains(start);
+        self.life.handle_reset(tcp_start.filter(|start| has_unread && has_arrived(start)));
         self.stir(ANY);
         match &mut self.link {
             Some(link) if self.life.is_finishing() => link.lose(),
@@ -458,6 +541,16 @@ impl Driver {
     }
 
     pub fn end(&mut self) {
+        // The next reader may pass no hook, and must find the error in the kernel.
+        if self.is_leaving
+            && !self.is_closed
+            && self.tcp.error == Some(Errno::CONNRESET)
+            && self.refill.is_none()
+        {
+            self.link.iter_mut().for_each(|link| link.skip());
+            return self.start_refill(self.tcp.traffic.moved(Way::In));
+        }
+        self.tcp.stop_probing();
         if self.link.take().is_some() {
             if self.is_write_shut && !self.has_sent_fin {
                 let _ = self.send_fin();
@@ -474,6 +567,7 @@ impl Driver {
     pub fn begin_leaving(&mut self, reason: Reason, has_next_reader: bool) {
         self.reason.get_or_insert(reason);
         self.life.retire_outbound();
+        self.tcp.stop_probing();
         if !has_next_reader {
             self.landing = None;
             self.life.abandon_inbound();

@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -15,7 +16,18 @@ use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, process, tcp};
 use crate::transport::parts::{window, window_mut};
 
+/// From Linux 5.14 on.
 const SO_BUF_LOCK: i32 = 72;
+
+/// The options that make the kernel probe a silent connection, and the values that a busy lane gives them. The count
+/// and the user time-out keep the kernel from ending the connection over probes that the program never asked for.
+pub const PROBING: [(i32, i32, i32); 5] = [
+    (IPPROTO_TCP, libc::TCP_USER_TIMEOUT, 0),
+    (IPPROTO_TCP, libc::TCP_KEEPCNT, 127),
+    (IPPROTO_TCP, libc::TCP_KEEPINTVL, 1),
+    (SOL_SOCKET, libc::SO_KEEPALIVE, 1),
+    (IPPROTO_TCP, libc::TCP_KEEPIDLE, 2),
+];
 
 /// The largest send buffer that a process without privileges can ask for.
 static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
@@ -24,6 +36,7 @@ static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
 
 pub struct Tcp {
     fd: RawFd,
+    inode: Option<(u64, u64)>,
     /// Stands for the socket once the program has closed it.
     kept: Option<OwnFd>,
     is_client: bool,
@@ -32,13 +45,25 @@ pub struct Tcp {
     owed: Vec<u8>,
     /// The program's SO_LINGER, while ours is in force.
     linger: Option<Option<Duration>>,
+    /// The program's values of [`PROBING`], while ours are in force.
+    probing: Option<[i32; 5]>,
     /// An error that the kernel gave us, and the program has not had.
     pub error: Option<Errno>,
 }
 
 impl Tcp {
     pub fn new(fd: RawFd, is_client: bool, traffic: Arc<Traffic>) -> Self {
-        Self { fd, kept: None, is_client, traffic, owed: Vec::new(), linger: None, error: None }
+        let (inode, (kept, owed, linger, probing, error)) = (kernel::inode(fd).ok(), Default::default());
+        Self { fd, inode, kept, is_client, traffic, owed, linger, probing, error }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.fd
+    }
+
+    /// False if the descriptor has been closed where no hook saw it. Its number may be another file's by now.
+    pub fn is_still_open(&self) -> bool {
+        kernel::inode(self.fd).ok() == self.inode
     }
 
     pub fn set_fd(&mut self, fd: RawFd) {
@@ -130,8 +155,36 @@ impl Tcp {
         }
     }
 
-    /// Runs a call of the program's that reads or sets SO_LINGER.
-    pub fn with_own_linger<T>(&mut self, call: impl FnOnce() -> T) -> T {
+    pub fn start_probing(&mut self) {
+        if self.probing.is_none() {
+            let swap = |(level, name, ours)| {
+                let own = kernel::get_int(self.fd, level, name).unwrap_or(ours);
+                let _ = kernel::set_int(self.fd, level, name, ours);
+                own
+            };
+            self.probing = Some(PROBING.map(swap));
+        }
+    }
+
+    pub fn stop_probing(&mut self) {
+        let Some(values) = self.probing.take() else { return };
+        for ((level, name, _), own) in PROBING.into_iter().zip(values).rev() {
+            let _ = kernel::set_int(self.fd, level, name, own);
+        }
+    }
+
+    pub fn unanswered_probes(&self) -> u8 {
+        tcp::Info::of(self.fd).map_or(0, |info| info.probes)
+    }
+
+    pub fn send_buffer_size(&self) -> usize {
+        tcp::send_buffer(self.fd).map_or(0, |(size, _)| size)
+    }
+
+    /// Runs a call of the program's that reads or sets SO_LINGER or one of [`PROBING`]. Probing starts again at the
+    /// next heartbeat.
+    pub fn with_own_options<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        self.stop_probing();
         let Some(linger) = self.linger.take() else { return call() };
         let _ = set_socket_linger(kernel::borrow(self.fd), linger);
         let result = call();
@@ -143,16 +196,18 @@ impl Tcp {
         if !bytes.is_empty() {
             self.arm();
         }
+        self.traffic.resent.fetch_add(bytes.len() as u64, Relaxed);
         self.owed = bytes;
     }
 
-    /// True once nothing is owed.
-    pub fn resend(&mut self) -> bool {
+    /// True once nothing is owed. It `is_urgent` when the program cannot go on until then.
+    pub fn resend(&mut self, is_urgent: bool) -> bool {
         if self.owed.is_empty() {
             return true;
         }
         self.offer_owed();
-        if !self.owed.is_empty() {
+        // Setting the buffer's size ends its automatic tuning, which older kernels cannot turn on again.
+        if !self.owed.is_empty() && (is_urgent || kernel::get_int(self.fd, SOL_SOCKET, SO_BUF_LOCK).is_ok()) {
             self.with_larger_buffer(Self::offer_owed);
         }
         if self.owed.is_empty() {
@@ -193,7 +248,8 @@ impl Tcp {
         set(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, low_water.map(|_| i32::MAX));
         work(self);
         set(IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, low_water);
-        set(SOL_SOCKET, libc::SO_SNDBUF, size.map(|size| size / 2));
+        // A size that has to stay fixed is better left large.
+        set(SOL_SOCKET, libc::SO_SNDBUF, locks.and(size).map(|size| size / 2));
         set(SOL_SOCKET, SO_BUF_LOCK, locks);
     }
 

@@ -1,18 +1,25 @@
 //! The program's ways off a lane: exposure, close and shutdown.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use super::Way;
 use super::driver::Driver;
+use super::refill::Refill;
 use crate::proto::lane::Source;
 use crate::runtime::notify::ANY;
 use crate::status::Reason;
 use crate::sys::Result;
+use crate::transport::Take;
 
 impl Driver {
     pub fn retire(&mut self, reason: Reason) {
         self.stir(ANY);
-        if self.link.is_none() {
+        if self.has_lost_socket() || self.refill.is_some() {
+            return;
+        } else if self.link.is_none() {
             self.reason = Some(self.reason.filter(|_| self.is_for_good).unwrap_or(reason));
+            self.is_leaving = true;
             return self.end();
         }
         self.begin_leaving(reason, true);
@@ -20,22 +27,31 @@ impl Driver {
     }
 
     pub fn request_retirement(&mut self, reason: Reason) -> bool {
-        let is_idle = self.link.is_none() && self.meeting.is_none();
+        let is_idle = !self.is_active() && self.meeting.is_none() && self.tcp.error.is_none();
         if is_idle {
             self.retire(reason);
-        } else if !self.is_leaving {
+        } else {
             self.requested_retirement = Some(reason);
         }
         is_idle
     }
 
+    /// Whether the lane still has bytes or work.
+    pub fn is_active(&self) -> bool {
+        self.link.is_some() || self.refill.is_some()
+    }
+
     pub fn close(&mut self, is_exiting: bool) {
-        if self.link.is_some() {
+        if self.is_active() && !self.has_lost_socket() {
             self.step();
         }
         self.stir(0);
         let is_shared = self.tcp.traffic.claim.get().is_some();
         let is_on_lane = self.life.source() != Source::Tcp;
+        if !is_shared {
+            // Nobody is left to be told.
+            self.tcp.error = None;
+        }
         match &mut self.link {
             None => _ = self.reason.get_or_insert(Reason::PeerHasNoRsock),
             Some(link) => {
@@ -46,19 +62,58 @@ impl Driver {
                 self.step();
             }
         }
-        if !is_exiting && self.link.is_some() && self.tcp.keep().is_err() {
+        if !is_exiting && self.is_active() && self.tcp.keep().is_err() {
             // Another thread has taken the last descriptor since the caller looked. Bytes may now be lost.
-            self.life.abandon_inbound();
-            self.reset();
+            self.is_closed = true;
+            self.fail();
         }
         self.is_closed = !is_exiting;
-        if self.link.is_none() {
+        if !self.is_active() {
             self.end();
         }
     }
 
+    /// Resets the connection, and gives up on what is unread.
+    fn fail(&mut self) {
+        self.refill = None;
+        self.life.abandon_inbound();
+        self.tcp.abort();
+        (self.reason, self.is_leaving) = (Some(Reason::Reset), false);
+        self.give_up(Reason::Reset);
+    }
+
+    /// Starts moving the lane's unread bytes, which follow `tcp_start`, into the kernel's socket.
+    pub fn start_refill(&mut self, tcp_start: u64) {
+        let mut bytes = vec![0; self.link.as_mut().map_or(0, |link| link.unread())];
+        let len = self
+            .link
+            .as_mut()
+            .map_or(0, |link| link.read(&mut [&mut bytes], 0, Take { copy: true, consume: false }));
+        bytes.truncate(len);
+        let ahead = tcp_start.wrapping_sub(self.tcp.traffic.moved(Way::In)) as usize;
+        self.tcp.stop_probing();
+        self.refill = Some(Refill::new(self.ends, self.path, bytes, ahead, self.tcp.error.take().is_some()));
+        self.advance_refill();
+    }
+
+    pub fn advance_refill(&mut self) {
+        self.stir(0);
+        match self.refill.as_mut().map(|refill| refill.advance(self.tcp.fd())) {
+            Some(Ok(true)) => {
+                self.refill = None;
+                self.tcp.traffic.is_refilled.store(true, Relaxed);
+                let _ = self.tcp.shutdown(self.is_read_shut, self.is_write_shut);
+                self.life.abandon_inbound();
+                self.give_up(Reason::PeerLeft);
+            }
+            Some(Err(_)) => self.fail(),
+            Some(Ok(false)) | None => {}
+        }
+    }
+
     pub fn abort(&mut self) {
-        self.is_leaving = true;
+        (self.is_leaving, self.refill, self.tcp.error) = (false, None, None);
+        self.life.abandon_inbound();
         if self.link.is_some() {
             // First, so that the peer does not take the end of the link for the end of the stream.
             self.tcp.abort();
@@ -78,6 +133,8 @@ impl Driver {
 
     pub fn shutdown(&mut self, read: bool, write: bool) -> Result<()> {
         self.is_read_shut |= read;
+        // The kernel gives an edge to writers too.
+        self.exhaustion.writes += 1;
         if read && self.link.is_some() && !self.life.notes().reading.is_retired {
             self.stop_reading();
         }
@@ -88,6 +145,9 @@ impl Driver {
         self.stir(ANY);
         let may_end = self.link.as_mut().is_none_or(|link| self.life.may_end_stream(&link.view()));
         self.is_write_shut |= write;
+        if self.refill.is_some() {
+            return Ok(());
+        }
         self.has_sent_fin |= write && may_end;
         self.tcp.shutdown(read, write && may_end)
     }
@@ -95,11 +155,12 @@ impl Driver {
     /// Whether it is on its way back to TCP, and has not arrived.
     pub fn is_leaving(&mut self) -> bool {
         self.step();
-        self.is_leaving && self.link.is_some()
+        self.refill.is_some() || (self.is_leaving && self.link.is_some())
     }
 
     pub fn is_settled(&mut self, wholly: bool) -> bool {
         self.step();
-        self.link.is_none() || (!wholly && self.life.source() == Source::Tcp && self.landing.is_none())
+        !self.is_active()
+            || (!wholly && self.refill.is_none() && self.life.source() == Source::Tcp && !self.is_landing())
     }
 }

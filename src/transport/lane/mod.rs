@@ -7,11 +7,15 @@
 mod claim;
 mod data;
 mod driver;
+mod edges;
+mod heartbeat;
 mod keeper;
 mod kernel;
 mod leaving;
+mod overflow;
 mod path;
 pub mod protection;
+mod refill;
 mod traffic;
 
 use std::os::fd::RawFd;
@@ -22,7 +26,9 @@ use std::time::{Duration, Instant};
 
 pub use claim::{Claim, Claims, Use};
 pub use data::{Effort, Hint};
+pub use edges::Reported;
 pub use keeper::{answer_claims, any_is_active, for_each};
+pub use overflow::Room;
 pub use path::{Path, prepare};
 pub use traffic::{Traffic, Way};
 
@@ -87,7 +93,7 @@ impl Lane {
             source,
             holder,
             is_due: AtomicBool::new(false),
-            driver: Lock::new(Driver::new(kernel::Tcp::new(fd, ends.is_client, traffic), path)),
+            driver: Lock::new(Driver::new(kernel::Tcp::new(fd, ends.is_client, traffic), ends, path)),
         })
     }
 
@@ -199,7 +205,7 @@ impl Lane {
     }
 
     pub fn has_link(&self) -> bool {
-        self.driver.lock().link.is_some()
+        self.driver.lock().is_active()
     }
 
     /// Whether it is on its way back to TCP, and has not arrived.
@@ -212,9 +218,20 @@ impl Lane {
         self.path.first_wait().saturating_sub(self.made_at.elapsed())
     }
 
-    /// Runs a call of the program's that reads or sets SO_LINGER, which the lane borrows.
-    pub fn with_own_linger<T>(&self, call: impl FnOnce() -> T) -> T {
-        self.driver.lock().tcp.with_own_linger(call)
+    /// Whether a lane may give this option a value of its own for a time.
+    pub fn borrows_option(level: i32, name: i32) -> bool {
+        (level, name) == (libc::SOL_SOCKET, libc::SO_LINGER)
+            || kernel::PROBING.iter().any(|borrowed| (borrowed.0, borrowed.1) == (level, name))
+    }
+
+    /// Runs a call of the program's that reads or sets such an option.
+    pub fn with_own_options<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.driver.lock().tcp.with_own_options(call)
+    }
+
+    /// Whether the socket's descriptor was found closed, and may be another file's.
+    pub fn has_lost_socket(&self) -> bool {
+        self.with(|driver| driver.has_lost_socket() || !driver.tcp.is_still_open())
     }
 
     pub fn description(&self) -> Option<Description> {

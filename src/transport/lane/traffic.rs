@@ -1,11 +1,12 @@
 //! What goes on at a TCP socket that its lane must know of, from before there is one.
 
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::Claim;
 use crate::status::board::Card;
+use crate::sys::clock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -24,6 +25,14 @@ pub struct Traffic {
     /// From the first fork on.
     pub claim: OnceLock<Claim>,
     pub card: Card,
+    /// Bytes that were written to the lane, and then again to TCP.
+    pub resent: AtomicU64,
+    /// When bytes last took the lane, by [`clock::coarse_millis`]; or 0.
+    last_on_lane: [AtomicU64; 2],
+    /// O_NONBLOCK, as the kernel last said.
+    pub is_nonblocking: AtomicBool,
+    /// The socket has been connected anew to take the lane's last bytes, so the kernel no longer has its addresses.
+    pub is_refilled: AtomicBool,
 }
 
 impl Traffic {
@@ -34,6 +43,19 @@ impl Traffic {
 
     pub fn count(&self, way: Way, bytes: usize) {
         self.moved[way as usize].fetch_add(bytes as u64, SeqCst);
+    }
+
+    /// The caller holds the lane's lock.
+    #[inline]
+    pub(super) fn count_on_lane(&self, way: Way, bytes: usize) {
+        if bytes > 0 {
+            self.card.count(way == Way::Out, bytes);
+            self.last_on_lane[way as usize].store(clock::coarse_millis(), Relaxed);
+        }
+    }
+
+    pub fn last_on_lane(&self, way: Way) -> Option<u64> {
+        Some(self.last_on_lane[way as usize].load(Relaxed)).filter(|time| *time > 0)
     }
 
     pub fn enter(&self, way: Way) {

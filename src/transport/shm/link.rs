@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::peer::Seat;
 use crate::proto::lane::ring::{self, End};
 use crate::proto::lane::{Notes, View, WINDOW};
+use crate::sys::clock;
 use crate::sys::shared::{Mapping, Probe};
 use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
@@ -20,13 +21,16 @@ pub struct ShmLink {
 
 impl ShmLink {
     pub fn new(memory: Mapping, is_host: bool, seat: Seat, their_seat: u16) -> Self {
-        Self { end: End::new(Arc::new(memory), is_host, WINDOW), seat, their_seat }
+        let end = End::new(Arc::new(memory), is_host, WINDOW);
+        seat.order_by(end.memory().clone(), end.peer_stamp());
+        Self { end, seat, their_seat }
     }
 
     #[inline]
     fn make_calls(&mut self) {
         let calls = self.end.poll_calls();
         if calls.for_data {
+            self.end.stamp_call(clock::nanos());
             self.seat.peer.call(self.their_seat, false);
         }
         if calls.for_attention {
@@ -69,6 +73,12 @@ impl Link for ShmLink {
 
     fn lose(&mut self) {
         self.end.handle_desertion();
+    }
+
+    fn check_peer(&mut self) {
+        if self.seat.peer.has_hung_up() {
+            self.end.handle_desertion();
+        }
     }
 
     fn want(&self, data: bool, room: bool) {

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 
 use libc::{POLLIN, pollfd};
@@ -38,8 +38,23 @@ pub struct Peer {
 
 #[derive(Default)]
 struct Seats {
-    all: Vec<Option<Weak<dyn Observer>>>,
+    all: Vec<Option<Occupant>>,
     free: Vec<u16>,
+}
+
+struct Occupant {
+    observer: Weak<dyn Observer>,
+    /// The word in which the peer notes when it called for this lane's data.
+    stamp: Option<(Arc<Mapping>, usize)>,
+}
+
+/// Lanes that have new data, each with the time of its sender's call.
+type Arrivals = Vec<(u64, Arc<dyn Observer>)>;
+
+/// Passes arrivals on in the order in which they were written, which is the order in which epoll reports them.
+fn announce(arrivals: &mut Arrivals) {
+    arrivals.sort_unstable_by_key(|(time, _)| *time);
+    arrivals.drain(..).for_each(|(_, observer)| observer.handle_data());
 }
 
 /// A lane's place on a board. The peer is forgotten with its last seat.
@@ -51,6 +66,11 @@ pub struct Seat {
 impl Peer {
     pub fn is_gone(&self) -> bool {
         self.is_gone.load(SeqCst)
+    }
+
+    /// Asks the kernel, where [`Self::is_gone`] knows only what the last sleep found.
+    pub fn has_hung_up(&self) -> bool {
+        kernel::events_now(self.port.fd(), 0) & libc::POLLHUP != 0
     }
 
     /// Sets a mark of the seat that the lane has on the peer's side.
@@ -69,19 +89,32 @@ impl Peer {
             all.push(None);
         }
         let index = free.pop()?;
-        all[usize::from(index)] = Some(observer.clone());
+        all[usize::from(index)] = Some(Occupant { observer: observer.clone(), stamp: None });
         Some(Seat { peer: self.clone(), index })
     }
 
-    fn collect(&self) {
+    fn collect(&self, arrivals: &mut Arrivals) {
         self.board.collect(|mark| {
-            let observer = self.seats.lock().all.get(mark / 2).and_then(|seat| seat.as_ref()?.upgrade());
-            match observer {
-                Some(observer) if mark % 2 == 0 => observer.handle_data(),
-                Some(observer) => observer.handle_change(),
+            let found = self.seats.lock().all.get(mark / 2).and_then(|seat| {
+                let Occupant { observer, stamp } = seat.as_ref()?;
+                let time = stamp.as_ref().map_or(0, |(memory, word)| memory.word(*word).load(Relaxed));
+                Some((time, observer.upgrade()?))
+            });
+            match found {
+                Some(arrival) if mark % 2 == 0 => arrivals.push(arrival),
+                Some((_, observer)) => observer.handle_change(),
                 None => {}
             }
         });
+    }
+}
+
+impl Seat {
+    /// Names the word by which this lane's arrivals are put in order with those of others.
+    pub fn order_by(&self, memory: Arc<Mapping>, word: usize) {
+        if let Some(occupant) = &mut self.peer.seats.lock().all[usize::from(self.index)] {
+            occupant.stamp = Some((memory, word));
+        }
     }
 }
 
@@ -105,6 +138,8 @@ pub struct Peers {
     /// An epoll set of every peer's port.
     doorbell: Lock<Option<OwnFd>>,
     has_rung: AtomicBool,
+    /// Empty between uses. It is kept for its memory, and used only under `list`.
+    arrivals: Lock<Arrivals>,
 }
 
 impl Peers {
@@ -166,7 +201,19 @@ impl Peers {
     #[inline]
     pub fn collect(&self) {
         // It waits for another thread's round, or a mark that the other has just cleared would be missed.
-        self.list.lock().iter().filter(|peer| peer.board.has_marks()).for_each(|peer| peer.collect());
+        self.collect_from(&self.list.lock());
+    }
+
+    #[inline]
+    fn collect_from(&self, list: &[Arc<Peer>]) {
+        if let Some(first) = list.iter().position(|peer| peer.board.has_marks()) {
+            let mut arrivals = self.arrivals.lock();
+            list[first..]
+                .iter()
+                .filter(|peer| peer.board.has_marks())
+                .for_each(|peer| peer.collect(&mut arrivals));
+            announce(&mut arrivals);
+        }
     }
 
     pub fn arm(&self, doorbells: &mut PollSet) {
@@ -174,12 +221,8 @@ impl Peers {
         if self.has_rung.swap(false, SeqCst) {
             self.silence(&list);
         }
-        for peer in list.iter() {
-            peer.board.fall_asleep();
-            if peer.board.has_marks() {
-                peer.collect();
-            }
-        }
+        list.iter().for_each(|peer| peer.board.fall_asleep());
+        self.collect_from(&list);
         doorbells.push(kernel::interest(doorbell, POLLIN));
     }
 
@@ -198,7 +241,7 @@ impl Peers {
             if !matches!(peer.port.skip(), Ok(()) | Err(Errno::AGAIN)) {
                 peer.is_gone.store(true, SeqCst);
                 self.unwatch(peer);
-                peer.seats.lock().all.iter().flatten().for_each(tell_change);
+                peer.seats.lock().all.iter().flatten().for_each(|occupant| tell_change(&occupant.observer));
             }
         }
     }

@@ -56,6 +56,7 @@ struct World {
     got: Vec<u8>,
     seen: Ending,
     is_cut: bool,
+    is_refilled: bool,
     /// Something happened that excuses a reset.
     has_fault: bool,
 }
@@ -142,7 +143,13 @@ impl Lane {
                 world.owed = world.lane[from..].iter().copied().collect();
             }
             Some(Action::Skip) => world.consumed = end.peer_cursor.max(world.arrived),
-            Some(Action::Reset) => {
+            Some(Action::Refill { tcp_start }) if self.is_shared && world.ending == Ending::Fin => {
+                let at = tcp_start as usize;
+                world.tcp.splice(at..at, world.lane[world.consumed..].iter().copied());
+                (end.is_done, world.is_refilled) = (true, true);
+                return;
+            }
+            Some(Action::Reset | Action::Refill { .. }) => {
                 // A real reset also discards what the kernel holds, which `read` allows for.
                 (end.is_done, world.ending) = (true, Ending::Reset);
                 return;
@@ -268,7 +275,9 @@ impl Lane {
                 let is_armed =
                     sender.life.is_resending() || (!self.is_shared && sender.life.sink() != Sink::Tcp);
                 world.ending = if is_armed { Ending::Reset } else { Ending::Fin };
-                (sender.is_done, world.has_fault) = (true, true);
+                sender.is_done = true;
+                // In shared memory, a kill at any other moment loses nothing.
+                world.has_fault |= is_armed || !self.is_shared;
             }
             Event::Grant => {
                 require(!reader.is_done && reader.life.can_grant(&reader.peer))?;
@@ -335,6 +344,7 @@ impl Model for Lane {
             got: Vec::new(),
             seen: Ending::Open,
             is_cut: false,
+            is_refilled: false,
             has_fault: false,
         }]
     }
@@ -376,6 +386,12 @@ impl Model for Lane {
                 world.ends.iter().all(|end| end.is_hurried) && !world.owed.is_empty()
             }),
         ];
+        if self.with_faults && self.is_shared {
+            properties.push(Property::<Self>::sometimes(
+                "an exposed reader gets a killed sender's bytes",
+                |_, world| world.is_refilled && world.seen == Ending::Fin,
+            ));
+        }
         if self.with_faults && !self.is_shared {
             properties.push(Property::<Self>::sometimes(
                 "a stopped reader gets a closed lane's bytes",

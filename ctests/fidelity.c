@@ -1,0 +1,237 @@
+/* Calls whose finer points programs rely on: epoll's order, edges and life span, buffers, options and sendfile. */
+#include "harness.h"
+#include "kernel_tcp.h"
+
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+
+static int set_of(int fd, uint32_t events)
+{
+    int set = epoll_create1(EPOLL_CLOEXEC);
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){events, {.fd = fd}}));
+    return set;
+}
+
+static int count_events(int set, int ms)
+{
+    struct epoll_event events[8];
+    return epoll_wait(set, events, 8, ms);
+}
+
+CASE(epoll_reports_sockets_in_the_order_of_their_bytes, ANCHORED | SHM_ONLY)
+{
+    enum { COUNT = 4 };
+    pair pairs[COUNT];
+    struct epoll_event events[COUNT];
+    int set = epoll_create1(0), swapped = 0;
+    for (int i = 0; i < COUNT; i++) {
+        pairs[i] = new_pair();
+        OK(epoll_ctl(set, EPOLL_CTL_ADD, pairs[i].server, &(struct epoll_event){EPOLLIN, {.u32 = i}}));
+    }
+    for (int round = 0; round < 40; round++) {
+        OK(count_events(set, 0));
+        for (int i = 0; i < COUNT; i++)
+            say(pairs[(round + 3 * i) % COUNT].client, "x");
+        EQUAL(epoll_wait(set, events, COUNT, 0), COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            swapped += (int)events[i].data.u32 != (round + 3 * i) % COUNT;
+            hear(pairs[i].server, "x");
+        }
+    }
+    /* The kernel too swaps a few, when it defers a packet. */
+    CHECK(swapped <= 8);
+}
+
+/* The wait outlasts the 2 s after which unread bytes move to TCP. */
+CASE(bytes_that_lie_unread_give_no_second_edge, LANE_ONLY | SHM_ONLY)
+{
+    pair p = new_pair();
+    int set = set_of(p.server, EPOLLIN | EPOLLET);
+    long before = tcp_received(p.server);
+    OK(count_events(set, 0));
+    send_pattern(p.client, 0, 100);
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+    expect_pattern(p.server, 0, 10);
+    for (double end = now_ms() + PATIENCE_MS; tcp_received(p.server) == before;)
+        CHECK(count_events(set, 100) == 0 && now_ms() < end);
+    OK(count_events(set, 100));
+    send_pattern(p.client, 100, 1);
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+    expect_pattern(p.server, 10, 91);
+}
+
+CASE(an_epoll_item_lasts_as_long_as_its_file, ANCHORED)
+{
+    pair p = new_pair();
+    int set = set_of(p.server, EPOLLIN), copy = dup(p.server);
+    OK(count_events(set, 0));
+    OK(close(p.server));
+    say(p.client, "line");
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+    hear(copy, "line");
+    OK(close(p.client));
+    for (int i = 0; i < 3; i++, sleep_ms(30))
+        EQUAL(count_events(set, PATIENCE_MS), 1);
+    OK(close(copy));
+    OK(count_events(set, 0));
+}
+
+static void send_a_request(int fd)
+{
+    say(fd, "request");
+    pause();
+}
+
+CASE(a_closed_socket_is_never_reported_after_a_child_has_run, ANCHORED)
+{
+    for (int round = 0; round < 3; round++) {
+        pid_t peer;
+        int fd = pair_with_child(send_a_request, &peer), set = set_of(fd, EPOLLIN);
+        pid_t helper = fork();
+        if (!helper)
+            _exit(0);
+        expect_exit(helper, 0);
+        EQUAL(count_events(set, PATIENCE_MS), 1);
+        OK(close(fd));
+        OK(count_events(set, 50));
+    }
+}
+
+CASE(flags_that_a_child_sets_hold_for_its_parent, ANCHORED)
+{
+    for (int way = 0; way < 2; way++) {
+        pair p = new_pair();
+        pid_t child = fork();
+        if (!child)
+            way ? set_nonblocking(p.server) : set_timeout(p.server, SO_RCVTIMEO, 20), _exit(0);
+        expect_exit(child, 0);
+        FAILS(read(p.server, &(char){0}, 1), EAGAIN);
+        CHECK(!on_lane || takes_lane(p.client, p.server));
+    }
+}
+
+/* A publisher that drops a subscriber at the first EAGAIN. */
+CASE(a_burst_that_fits_the_send_buffer_is_never_refused, ANCHORED)
+{
+    enum { PIECE = 4096 };
+    for (int polls = 0; polls < 2; polls++) {
+        pair p = new_pair();
+        char piece[PIECE];
+        int burst = get_int(p.client, SOL_SOCKET, SO_SNDBUF) / 2 / PIECE * PIECE;
+        set_nonblocking(p.client);
+        for (int sent = 0; sent < burst; sent += PIECE) {
+            copy_pattern(pattern_sent_by(p.client), sent, piece, PIECE);
+            CHECK(!polls || events_now(p.client) & POLLOUT);
+            EQUAL(write(p.client, piece, PIECE), PIECE);
+        }
+        expect_pattern(p.server, 0, burst);
+    }
+}
+
+static void read_slowly(int fd)
+{
+    static char block[65536];
+    while (read(fd, block, sizeof block) > 0)
+        usleep(100);
+}
+
+CASE(a_long_transfer_that_does_not_block_stays_on_the_lane, LANE_ONLY | SHM_ONLY)
+{
+    static char block[65536];
+    pid_t child;
+    int fd = pair_with_child(read_slowly, &child);
+    long total = 0;
+    set_nonblocking(fd);
+    while (total < 200 << 20) {
+        ssize_t sent = write(fd, block, sizeof block);
+        if (sent < 0)
+            await(fd, POLLOUT);
+        else
+            total += sent;
+    }
+    CHECK(kernel_tcp_counter(fd, KERNEL_BYTES_SENT) < total / 2);
+}
+
+/* The C library's `struct tcp_info` ends before the counters of bytes. */
+struct info {
+    struct tcp_info start;
+    uint64_t pacing_rates[2], bytes_acked, bytes_received, others[8], bytes_sent;
+};
+
+static struct info info_of(int fd)
+{
+    struct info info;
+    OK(getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}));
+    return info;
+}
+
+CASE(tcp_info_counts_every_byte_once, ANCHORED)
+{
+    pair p = new_pair();
+    struct info sender = info_of(p.client), reader = info_of(p.server);
+    sleep_ms(300);
+    double start = now_ms();
+    send_pattern(p.client, 0, SENT);
+    expect_pattern(p.server, 0, SENT - READ);
+    CHECK(info_of(p.client).start.tcpi_last_data_sent <= now_ms() - start + 20);
+    CHECK(info_of(p.server).start.tcpi_last_data_recv <= now_ms() - start + 20);
+    CHECK(info_of(p.client).start.tcpi_last_data_recv >= 280);
+    for (int is_on_tcp = 0; is_on_tcp < 2; is_on_tcp++) {
+        EQUAL(recv(p.server, (char[READ]){0}, READ, MSG_PEEK | MSG_WAITALL), READ);
+        EQUAL(info_of(p.server).bytes_received - reader.bytes_received, SENT);
+        EQUAL(info_of(p.client).bytes_sent - sender.bytes_sent, SENT);
+        CHECK(fdopen(p.server, "w"));
+    }
+}
+
+CASE(time_outs_hold_by_either_number_and_when_negative, 0)
+{
+    enum { SO_RCVTIMEO_64_BITS = 66 };
+    pair p = new_pair();
+    OK(setsockopt(p.server, SOL_SOCKET, SO_RCVTIMEO_64_BITS, (long long[]){0, 20000}, 16));
+    FAILS(read(p.server, &(char){0}, 1), EAGAIN);
+    OK(setsockopt(p.client, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){-1, 0}, sizeof(struct timeval)));
+    FAILS(read(p.client, &(char){0}, 1), EAGAIN);
+}
+
+CASE(zero_copy_receive_finds_the_bytes, ANCHORED)
+{
+    pair p = new_pair();
+    char copy[8];
+    say(p.client, "hello");
+    await(p.server, POLLIN);
+    /* The C library's version of this structure ends before the copy's fields. */
+    struct {
+        void *address;
+        uint32_t length, skip_hint, unread, error;
+        char *copy;
+        int32_t copy_len, flags;
+    } request = {.address = mmap(NULL, 4096, PROT_READ, MAP_SHARED, p.server, 0), .length = 4096, .copy = copy, .copy_len = 8};
+    OK(getsockopt(p.server, IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE, &request, &(socklen_t){sizeof request}));
+    EQUAL(request.copy_len, 5);
+}
+
+CASE(sendfile_takes_the_sources_that_linux_takes, 0)
+{
+    enum { LEN = 3 * 4096 };
+    pair p = new_pair();
+    char path[] = "/var/tmp/rsock-direct.XXXXXX", bytes[LEN];
+    int file = mkstemp(path), direct = open(path, O_RDONLY | O_DIRECT), ends[2];
+    copy_pattern(pattern_sent_by(p.client), 0, bytes, LEN);
+    OK(unlink(path) || pipe(ends));
+    EQUAL(write(file, bytes, LEN), LEN);
+    /* Not every file system has O_DIRECT. */
+    for (off_t offset = 0; offset < LEN;)
+        CHECK(sendfile(p.client, direct >= 0 ? direct : file, &offset, LEN) > 0);
+    expect_pattern(p.server, 0, LEN);
+    FAILS(sendfile(p.client, ends[0], &(off_t){0}, 1), ESPIPE);
+}
+
+CASE(discarding_needs_no_buffer, 0)
+{
+    pair p = new_pair();
+    send_pattern(p.client, 0, 7000);
+    EQUAL(recv(p.server, NULL, 10, MSG_TRUNC | MSG_WAITALL), 10);
+    EQUAL(recv(p.server, NULL, 5000, MSG_TRUNC | MSG_WAITALL), 5000);
+    expect_pattern(p.server, 5010, 1990);
+}
