@@ -1,6 +1,7 @@
 /* Compares a run with the kernel's. Everything has to be equal, except where one of the rules below says why not. */
 #include "run.h"
 
+#include <sys/epoll.h>
 #include <sys/wait.h>
 
 /* The results of one call in both runs. A rule may edit these copies to remove a difference that it accepts. */
@@ -66,7 +67,7 @@ static bool lists_entry(const result *r, int entry)
 
 /*
  * When a connection changes path, an EPOLLET entry that is still ready may be reported once more. epoll(7) allows
- * that: a program must be ready for an event that brings nothing new. A missing edge is never accepted.
+ * that: a program must be ready for an event that brings nothing new.
  */
 static void extra_edge_at_path_change(comparison *c)
 {
@@ -79,6 +80,42 @@ static void extra_edge_at_path_change(comparison *c)
             c->got.details[kept++] = c->got.details[i];
     }
     c->got.value = c->got.detail_count = kept;
+}
+
+/* Says whether both runs have reported an entry as writable, and nothing since could have made that news again. */
+static bool is_known_writable(const comparison *c, int entry)
+{
+    for (int i = c->subject->count - 2; i >= 0; i--) {
+        const observation *seen = &c->subject->steps[i];
+        if (seen->outcome.status == SKIPPED)
+            continue;
+        if (is(&seen->step, "drain") || (seen->step.operation->group == EPOLL && has(&seen->step, ON_SOCKET) && seen->step.slot == (entry & ENTRY_SLOT)))
+            return false;
+        for (int event = 0; has(&seen->step, LISTS_EVENTS) && event < seen->outcome.result.detail_count; event++) {
+            long detail = seen->outcome.result.details[event];
+            if (EVENT_ENTRY(detail) == entry && detail & EPOLLOUT && seen->epoll_set == c->subject->steps[c->call].epoll_set)
+                return true;
+        }
+    }
+    return false;
+}
+
+/*
+ * Linux wakes an EPOLLET entry when bytes arrive. If the program reads them before it waits, Linux reports what else
+ * is true, which is an EPOLLOUT that the program has had already. rsock may leave that out. It may leave out no other edge.
+ */
+static void repeated_writable_edge(comparison *c)
+{
+    if (!has(step_of(c), LISTS_EVENTS) || c->expected.value < 0)
+        return;
+    int kept = 0;
+    for (int i = 0; i < c->expected.detail_count; i++) {
+        long detail = c->expected.details[i];
+        int entry = EVENT_ENTRY(detail);
+        if (!(entry & ENTRY_IS_EDGE) || detail != EVENT_DETAIL(entry, EPOLLOUT) || lists_entry(&c->got, entry) || !is_known_writable(c, entry))
+            c->expected.details[kept++] = detail;
+    }
+    c->expected.value = c->expected.detail_count = kept;
 }
 
 static int compare_details(const void *a, const void *b)
@@ -124,7 +161,7 @@ static void epoll_order_without_arrivals(comparison *c)
 static const struct {
     const char *name;
     void (*apply)(comparison *);
-} rules[MOST_RULES] = {RULE(extra_edge_at_path_change), RULE(epoll_order_without_arrivals)};
+} rules[MOST_RULES] = {RULE(extra_edge_at_path_change), RULE(repeated_writable_edge), RULE(epoll_order_without_arrivals)};
 
 long rule_uses[MOST_RULES];
 
@@ -133,34 +170,55 @@ const char *rule_name(int rule)
     return rule < MOST_RULES ? rules[rule].name : NULL;
 }
 
-static bool is_same_outcome(const trace *reference, const trace *subject, int call_step, const outcome *expected, const outcome *got)
+static bool has_events(const outcome *o)
 {
-    if (expected->status != got->status)
-        return false;
+    return o->status == RETURNED && o->result.value > 0;
+}
+
+/* Says whether a wait found nothing to report, and so went on waiting or let a signal in. */
+static bool has_waited_on(const outcome *o)
+{
+    return o->status == BLOCKED || o->status == HUNG || (o->status == RETURNED && o->result.error == EINTR);
+}
+
+static enum verdict compare_outcomes(const trace *reference, const trace *subject, int call_step, const outcome *expected, const outcome *got)
+{
     comparison c = {reference, subject, call_step, expected->result, got->result};
-    for (int rule = 0; got->status == RETURNED && rule_name(rule) && !is_same_result(&c.expected, &c.got); rule++) {
+    /* The rules may accept an event that ended a wait in only one of the runs, but the runs are then out of step. */
+    bool ends_one_wait = call_step >= 0 && has(step_of(&c), LISTS_EVENTS) &&
+                         ((has_events(expected) && has_waited_on(got)) || (has_events(got) && has_waited_on(expected)));
+    if (ends_one_wait)
+        *(has_events(got) ? &c.expected : &c.got) = (result){0};
+    else if (expected->status != got->status)
+        return DIFFERS;
+    for (int rule = 0; rule_name(rule) && !is_same_result(&c.expected, &c.got); rule++) {
         rules[rule].apply(&c);
         rule_uses[rule] += is_same_result(&c.expected, &c.got);
     }
-    return is_same_result(&c.expected, &c.got);
+    return !is_same_result(&c.expected, &c.got) ? DIFFERS : ends_one_wait ? PARTS_WAYS : AGREES;
 }
 
-enum aspect { NOTHING, THE_CALL, THE_SLEEPER, THE_SIGNALS };
+enum aspect { THE_CALL, THE_SLEEPER, THE_SIGNALS };
 
-static enum aspect differing_aspect(const trace *reference, const trace *subject)
+static enum verdict compare_aspects(const trace *reference, const trace *subject, enum aspect *aspect)
 {
     int i = subject->count - 1;
     const observation *expected = &reference->steps[i], *got = &subject->steps[i];
-    if (!is_same_outcome(reference, subject, i, &expected->outcome, &got->outcome))
-        return THE_CALL;
-    if (!is_same_outcome(reference, subject, got->sleeper, &expected->sleeper_outcome, &got->sleeper_outcome))
-        return THE_SLEEPER;
-    return memcmp(expected->signals, got->signals, sizeof got->signals) ? THE_SIGNALS : NOTHING;
+    *aspect = THE_CALL;
+    enum verdict verdict = compare_outcomes(reference, subject, i, &expected->outcome, &got->outcome);
+    if (verdict != AGREES)
+        return verdict;
+    *aspect = THE_SLEEPER;
+    verdict = compare_outcomes(reference, subject, got->sleeper, &expected->sleeper_outcome, &got->sleeper_outcome);
+    if (verdict != AGREES)
+        return verdict;
+    *aspect = THE_SIGNALS;
+    return memcmp(expected->signals, got->signals, sizeof got->signals) ? DIFFERS : AGREES;
 }
 
-bool agrees(const trace *reference, const trace *subject)
+enum verdict compare_newest_step(const trace *reference, const trace *subject)
 {
-    return differing_aspect(reference, subject) == NOTHING;
+    return compare_aspects(reference, subject, &(enum aspect){0});
 }
 
 static const char *const status_names[] = {"is skipped", "returns", "blocks", "hangs", "dies"};
@@ -175,7 +233,8 @@ static const char *outcome_kind(const outcome *o)
 void describe_difference(const trace *reference, const trace *subject, char *text, size_t size)
 {
     const observation *expected = &reference->steps[subject->count - 1], *got = &subject->steps[subject->count - 1];
-    enum aspect aspect = differing_aspect(reference, subject);
+    enum aspect aspect;
+    compare_aspects(reference, subject, &aspect);
     const step *s = aspect == THE_SLEEPER ? &subject->steps[got->sleeper].step : &got->step;
     const char *name = has(s, READS) ? "a read" : has(s, WRITES) ? "a write" : has(s, LISTS_EVENTS) ? "epoll" : has(s, WATCHES_ALL) ? "a wait" : s->operation->name;
     if (aspect == THE_SIGNALS)
@@ -218,6 +277,8 @@ static void print_observation(FILE *out, const trace *t, int i, bool shows_signa
     for (int process = 0; process < PROCESSES && shows_signals; process++)
         if (seen->signals[process].count)
             fprintf(out, "; p%d has had %u signals, digest %08x", process, seen->signals[process].count, seen->signals[process].digest);
+    if (seen->seconds >= SLOW_SECONDS)
+        fprintf(out, " (after %.1f s)", seen->seconds);
     fputs(seen->took_lane ? " (on a lane)\n" : "\n", out);
 }
 

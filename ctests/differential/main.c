@@ -40,7 +40,7 @@ enum { MOST_FINDINGS = 1000 };
 
 /* The jobs share these. Writes are counted apart for the default settings and for RSOCK_UPGRADE_AFTER=0. */
 static struct {
-    _Atomic long taken, programs, steps, differing, unrepeated_by_linux, seen_once, rule_uses[MOST_RULES];
+    _Atomic long taken, programs, steps, slow_steps, differing, unrepeated_by_linux, seen_once, rule_uses[MOST_RULES];
     struct { _Atomic long writes, lane_writes, bytes, lane_bytes; } by_settings[2];
     _Atomic int finding_count;
     finding findings[MOST_FINDINGS];
@@ -53,10 +53,11 @@ static void count_run(const experiment *e)
         const observation *seen = &e->subject.steps[i];
         __auto_type counts = &totals->by_settings[e->program.upgrades_at_once];
         totals->steps += seen->outcome.status != SKIPPED;
+        totals->slow_steps += seen->seconds >= SLOW_SECONDS;
         counts->writes += seen->bytes_written > 0;
         counts->lane_writes += seen->took_lane;
         counts->bytes += seen->bytes_written;
-        counts->lane_bytes += seen->took_lane ? seen->bytes_written : 0;
+        counts->lane_bytes += seen->bytes_on_lane;
     }
     for (int rule = 0; rule < MOST_RULES; rule++)
         totals->rule_uses[rule] += rule_uses[rule];
@@ -163,8 +164,9 @@ static void run_job(double start)
 static bool summarize(double seconds)
 {
     bool has_passed = !totals->differing;
-    printf("%ld programs, %ld steps, %.1f s: %ld differ, %ld differed only once, %ld set aside since Linux did not repeat them\n",
-           totals->programs, totals->steps, seconds, totals->differing, totals->seen_once, totals->unrepeated_by_linux);
+    printf("%ld programs, %ld steps (%ld slow), %.1f s\n", totals->programs, totals->steps, totals->slow_steps, seconds);
+    printf("%ld differ, %ld differed only once, %ld set aside since Linux did not repeat them\n",
+           totals->differing, totals->seen_once, totals->unrepeated_by_linux);
     for (int at_once = 0; at_once < 2 && options.preload; at_once++) {
         __auto_type counts = &totals->by_settings[at_once];
         if (!counts->writes)

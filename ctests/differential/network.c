@@ -82,5 +82,5 @@ kernel_socket inspect_socket(int port, int peer_port)
             memcpy(&info, RTA_DATA(attribute), MIN(RTA_PAYLOAD(attribute), sizeof info));
     bool is_open = state == ESTABLISHED || state == FIN_WAIT1 || state == FIN_WAIT2;
     return (kernel_socket){is_open ? OPEN : state == CLOSE_WAIT ? GOT_FIN : CLOSED, found->idiag_wqueue > 0,
-                           info.tcpi_data_segs_in, info.tcpi_data_segs_out};
+                           info.tcpi_data_segs_in, info.tcpi_data_segs_out, info.tcpi_bytes_sent - info.tcpi_bytes_retrans + info.tcpi_notsent_bytes};
 }

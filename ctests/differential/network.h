@@ -10,6 +10,7 @@ typedef struct {
     enum ending ending;
     bool is_sending; /* It has bytes or a FIN that the peer has not acknowledged. */
     unsigned data_segments_in, data_segments_out;
+    long bytes_given; /* The bytes that it has sent, and those that it has yet to send. */
 } kernel_socket;
 
 /* Moves this process to a new namespace, in which loopback TCP delivers all that fits at once. */

@@ -184,6 +184,8 @@ static void take_step(conductor *c, observation *seen, const observation *expect
         seen->bytes_written = shared->ends[end].written - written;
         /* The counters of a socket that has closed prove nothing. */
         bool has_counters = seen->sockets[end].ending != CLOSED && seen->outcome.status != DIED;
+        long on_tcp = seen->sockets[end].bytes_given - before.bytes_given;
+        seen->bytes_on_lane = has_counters ? MAX(seen->bytes_written - on_tcp, 0) : 0;
         seen->took_lane = seen->bytes_written > 0 && has_counters && before.data_segments_out == seen->sockets[end].data_segments_out;
     }
 }
@@ -195,20 +197,24 @@ void run(const program *p, const char *preload, const trace *reference, trace *t
     choose_buffers(p->has_small_buffers);
     start_workers(preload, p->upgrades_at_once);
     t->count = 0;
-    t->differs = false;
-    while (t->count < p->count && !t->differs) {
+    enum verdict verdict = AGREES;
+    while (t->count < p->count && verdict == AGREES) {
         int i = t->count++;
         observation *seen = &t->steps[i];
         *seen = (observation){.step = p->steps[i], .sleeper = NOBODY};
         if (admit(&seen->step, sleeping_step(&c), p->has_small_buffers)) {
+            double start = now();
             /* Bytes whose write has returned must be visible at once, so a glance gets no time. */
             if (reference && i > 0 && !is(&seen->step, "glance"))
                 await_endings(&c, reference->steps[i - 1].sockets, is_overdue);
             take_step(&c, seen, reference ? &reference->steps[i] : NULL);
+            seen->seconds = now() - start;
         } else if (i > 0) {
             memcpy(seen->sockets, seen[-1].sockets, sizeof seen->sockets);
         }
-        t->differs = reference && !agrees(reference, t);
+        if (reference)
+            verdict = compare_newest_step(reference, t);
     }
+    t->differs = verdict == DIFFERS;
     stop_workers();
 }

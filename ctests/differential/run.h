@@ -4,6 +4,9 @@
 #include "control.h"
 #include "network.h"
 
+/* A step that takes this long is shown and counted. That fails nothing, since the machine may be to blame. */
+#define SLOW_SECONDS 0.9
+
 /* What one step did. */
 typedef struct {
     step step;              /* The step as it was carried out, which may be with a smaller size. */
@@ -14,8 +17,9 @@ typedef struct {
     /* The rest is not compared. It says what to wait for, and which path the bytes took. */
     kernel_socket sockets[ENDS];
     int epoll_set;
-    long bytes_written;
-    bool took_lane;
+    long bytes_written, bytes_on_lane;
+    bool took_lane; /* The step wrote, and the kernel sent no data segment. */
+    double seconds;
 } observation;
 
 typedef struct {
@@ -30,8 +34,9 @@ typedef struct {
  */
 void run(const program *, const char *preload, const trace *reference, trace *);
 
-/* compare.c. Says whether the newest step of a run agrees with the reference. */
-bool agrees(const trace *reference, const trace *);
+/* compare.c. Two runs part ways at a difference that is accepted, but after which they cannot be compared. */
+enum verdict { AGREES, PARTS_WAYS, DIFFERS };
+enum verdict compare_newest_step(const trace *reference, const trace *);
 void print_trace(FILE *, const trace *reference, const trace *);
 /* Sums up how the newest step differs, in words that most programs with the same fault share. */
 void describe_difference(const trace *reference, const trace *, char *text, size_t size);

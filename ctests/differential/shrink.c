@@ -19,7 +19,7 @@ bool kernel_repeats(const experiment *e)
     prefix.count = e->subject.count;
     for (int i = 0; i < KERNEL_REPEATS; i++) {
         run(&prefix, NULL, &e->reference, &again);
-        if (again.differs)
+        if (again.differs || again.count < prefix.count)
             return false;
     }
     return true;
