@@ -4,7 +4,7 @@
 //! - [`cm`] is the connection manager, for programs with queue pairs of their own.
 //! - [`resolve`] finds paths and the addresses behind GIDs.
 //!
-//! This crate also builds `librsock.so`, and is the engine inside `librsock_preload.so`. docs/architecture.md
+//! This crate is also the engine inside `librsock.so` and `librsock_preload.so`. docs/architecture.md
 //! explains the layers; each imports only from those after it in this list: `capi` and `net`, `socket`,
 //! `transport`, `resolve`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
 
@@ -40,10 +40,12 @@ pub mod observed {
     pub use crate::sys::tcp::byte_counts;
 }
 
-/// What the preload is built from. It is not part of this crate's API.
+/// What the two shared libraries are built from. It is not part of this crate's API.
 #[doc(hidden)]
 pub mod hooks {
     pub use crate::capi::calls::*;
     pub use crate::runtime::heap::Heap;
+    pub use crate::capi::{rsocket, shared_library};
     pub use crate::sys::real::{Next, missing};
+    pub use crate::sys::symbols;
 }

@@ -1,5 +1,5 @@
 //! The C boundary. `calls` translates between C and the socket layer for both libraries, and `rsocket`
-//! exports it under the names of <rdma/rsocket.h>. `cm` and `resolve` export the rest of rsock.h.
+//! offers it under the names of <rdma/rsocket.h>. `cm` and `resolve` export the rest of rsock.h.
 
 #[macro_use]
 mod export;
@@ -8,7 +8,8 @@ pub mod calls;
 mod cm;
 mod outcome;
 mod resolve;
-mod rsocket;
+pub mod rsocket;
+pub mod shared_library;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -18,11 +19,13 @@ extern "C" fn on_load() {
     crate::socket::lifecycle::on_load();
 }
 
-/// Runs after the program's exit handlers and destructors, which may still write.
+/// Runs after the program's exit handlers, which may still write.
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static ON_EXIT: extern "C" fn() = on_exit;
 
 extern "C" fn on_exit() {
-    calls::before_exit();
+    if !shared_library::postpone_exit_work() {
+        calls::before_exit();
+    }
 }

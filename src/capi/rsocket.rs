@@ -2,6 +2,8 @@
 //!
 //! The whole family is defined, so that no call can reach librdmacm with one of our descriptors.
 
+#![allow(clippy::missing_safety_doc, missing_docs)]
+
 use std::ffi::{c_int, c_void};
 use std::ptr::null;
 
@@ -11,7 +13,31 @@ use libc::{
 
 use super::calls::{self, refuse};
 
+/// Gives `$callback!` the names of the functions below that rdma-core exports with the version `RDMACM_1.0`.
+/// Programs use such short names for functions of their own, so each shared library decides how to export them.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_rsocket_names {
+    ($callback:ident) => {
+        $callback! {
+            rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rread rreadv rsend rsendto
+            rsendmsg rwrite rwritev rpoll rselect rgetpeername rgetsockname rsetsockopt rgetsockopt rfcntl riomap
+            riounmap riowrite
+        }
+    };
+}
+
 api! {
+    fn repoll_create(flags: c_int) -> c_int = calls::api_epoll_create(flags), else libc::epoll_create1(flags);
+    fn repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
+        calls::epoll_ctl(set, operation, fd, event), else libc::epoll_ctl(set, operation, fd, event);
+    fn repoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int =
+        calls::epoll_pwait(set, events, count, calls::from_millis(timeout), null()),
+        else libc::epoll_wait(set, events, count, timeout);
+}
+
+api! {
+    unexported:
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int =
         calls::api_socket(domain, kind, protocol), else refuse(libc::ENOTSUP);
     fn rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
@@ -51,12 +77,6 @@ api! {
         calls::poll(fds, count, timeout), else libc::poll(fds, count, timeout);
     fn rselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int =
         calls::select(count, read, write, except, timeout), else libc::select(count, read, write, except, timeout);
-    fn repoll_create(flags: c_int) -> c_int = calls::api_epoll_create(flags), else libc::epoll_create1(flags);
-    fn repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
-        calls::epoll_ctl(set, operation, fd, event), else libc::epoll_ctl(set, operation, fd, event);
-    fn repoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int =
-        calls::epoll_pwait(set, events, count, calls::from_millis(timeout), null()),
-        else libc::epoll_wait(set, events, count, timeout);
 
     fn rgetpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
         calls::getpeername(fd, address, len), else libc::getpeername(fd, address, len);

@@ -61,6 +61,8 @@ pub enum Exposure {
     Credentials,
     Namespaces,
     Seccomp,
+    DeepBinding,
+    Sanitizer,
 }
 
 impl Exposure {
@@ -77,6 +79,8 @@ impl Exposure {
             Self::Credentials => "a change of credentials",
             Self::Namespaces => "a change of namespaces",
             Self::Seccomp => "seccomp",
+            Self::DeepBinding => "RTLD_DEEPBIND or dlmopen",
+            Self::Sanitizer => "a thread or memory sanitizer",
         }
     }
 }

@@ -18,6 +18,7 @@ pub mod real;
 pub mod shared;
 pub mod signal;
 pub mod sockaddr;
+pub mod symbols;
 pub mod tcp;
 pub mod thread;
 pub mod verbs;

@@ -43,17 +43,7 @@ pub fn is_confined() -> bool {
     IS_CONFINED.load(Relaxed)
 }
 
-/// The file name under which this library was loaded.
-pub fn library_name() -> &'static [u8] {
-    // SAFETY: all-zero is a valid `Dl_info`. The name lives as long as this library, which is never unloaded.
-    let path = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let is_found =
-            libc::dladdr(library_name as *const c_void, &mut info) != 0 && !info.dli_fname.is_null();
-        if is_found { std::ffi::CStr::from_ptr(info.dli_fname).to_bytes() } else { &[] }
-    };
-    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
-}
+pub use super::symbols::library_name;
 
 /// The last part of the name by which the program was run.
 pub fn program_name() -> String {
@@ -68,12 +58,6 @@ pub fn program_name() -> String {
 pub fn is_privileged() -> bool {
     // SAFETY: getauxval has no preconditions.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
-}
-
-/// Whether the program or one of its libraries exports this symbol.
-pub fn has_symbol(name: &std::ffi::CStr) -> bool {
-    // SAFETY: the name is a C string.
-    !unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.is_null()
 }
 
 /// The text of a file under /proc, or none if it cannot be read.

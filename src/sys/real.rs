@@ -1,44 +1,38 @@
 //! The C library's own versions of functions that the preload replaces.
 
-use std::ffi::{CStr, c_void};
-use std::sync::atomic::AtomicPtr;
+use std::ffi::c_void;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::{pollfd, sigset_t};
 
-use super::{Result, check};
+use super::{Result, check, symbols};
 
 /// A symbol from the next library in the search order, found on first use.
 ///
 /// It takes no lock and needs no constructor: other libraries' constructors run before ours.
 pub struct Next {
-    name: &'static CStr,
-    address: AtomicPtr<c_void>,
+    symbol: &'static str,
+    address: AtomicUsize,
 }
 
 impl Next {
-    /// `name` must end in a NUL.
-    pub const fn new(name: &'static str) -> Self {
-        match CStr::from_bytes_with_nul(name.as_bytes()) {
-            Ok(name) => Self { name, address: AtomicPtr::new(std::ptr::null_mut()) },
-            Err(_) => panic!("a symbol name must end in a NUL"),
-        }
+    /// `symbol` is a name, which may be followed by `@` and a version.
+    pub const fn new(symbol: &'static str) -> Self {
+        Self { symbol, address: AtomicUsize::new(0) }
     }
 
     /// Null if no later library has the symbol.
     #[inline]
     pub fn address(&self) -> *mut c_void {
         let known = self.address.load(Relaxed);
-        if known.is_null() { self.resolve() } else { known }
+        std::ptr::with_exposed_provenance_mut(if known == 0 { self.resolve() } else { known })
     }
 
     #[cold]
-    fn resolve(&self) -> *mut c_void {
-        let saved = super::errno();
-        // SAFETY: the name is a C string.
-        let address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
-        super::set_errno(saved);
+    fn resolve(&self) -> usize {
+        let address = symbols::next(self.symbol.as_bytes()).unwrap_or(0);
         self.address.store(address, Relaxed);
         address
     }
@@ -50,7 +44,7 @@ impl Next {
 #[macro_export]
 macro_rules! call_next {
     ($name:ident($($arg:ident: $type:ty),*) -> $result:ty) => {{
-        static NEXT: $crate::hooks::Next = $crate::hooks::Next::new(concat!(stringify!($name), "\0"));
+        static NEXT: $crate::hooks::Next = $crate::hooks::Next::new(stringify!($name));
         type Function = unsafe extern "C-unwind" fn($($type),*) -> $result;
         match ::std::mem::transmute::<*mut ::std::ffi::c_void, Option<Function>>(NEXT.address()) {
             Some(function) => function($($arg),*),
@@ -80,15 +74,15 @@ unsafe extern "C-unwind" {
 pub fn ppoll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Option<&sigset_t>) -> Result<usize> {
     type Function =
         unsafe extern "C-unwind" fn(*mut pollfd, libc::nfds_t, *const libc::timespec, *const sigset_t) -> i32;
-    static NEXT: Next = Next::new("ppoll\0");
+    static NEXT: Next = Next::new("ppoll");
     let time = timeout.map(|time| libc::timespec {
         tv_sec: time.as_secs().min(i32::MAX as u64) as libc::time_t,
         tv_nsec: time.subsec_nanos().into(),
     });
     let time = time.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
     let mask = mask.map_or(std::ptr::null(), std::ptr::from_ref);
-    // SAFETY: the symbol has this type, and each pointer is null or borrowed for the call. No library
-    // follows this one only when it came after the C library, and then nothing is hooked.
+    // SAFETY: the symbol has this type, and each pointer is null or borrowed for the call. The symbol
+    // is missing only in a static program, where nothing is hooked.
     let ready = unsafe {
         let function = std::mem::transmute::<*mut c_void, Option<Function>>(NEXT.address());
         function.unwrap_or(first_ppoll)(fds.as_mut_ptr(), fds.len() as libc::nfds_t, time, mask)

@@ -4,15 +4,31 @@ use std::ffi::{c_int, c_void};
 
 use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 
-use crate::runtime::{guard, progress};
+use crate::runtime::progress;
 use crate::socket::anchor::{self, expose as sockets};
 use crate::socket::lifecycle;
 pub use crate::status::Exposure;
 use crate::status::Reason;
-use crate::sys::{Lock, process};
+use crate::sys::{process, symbols};
 
-/// The descriptors that each list of `posix_spawn` actions duplicates, by the list's address.
-static SPAWN_SOURCES: Lock<Vec<(usize, c_int)>> = Lock::new(Vec::new());
+/// The start of glibc's `posix_spawn_file_actions_t`, from <spawn.h>.
+#[repr(C)]
+struct SpawnActions {
+    allocated: c_int,
+    used: c_int,
+    actions: *const SpawnAction,
+}
+
+/// glibc's `struct __spawn_action`, from posix/spawn_int.h, as it is for a `dup2`.
+#[repr(C)]
+struct SpawnAction {
+    kind: c_int,
+    _padding: c_int,
+    source: c_int,
+    _rest: [c_int; 5],
+}
+
+const SPAWN_DUP2: c_int = 1;
 
 #[inline]
 pub fn expose(fd: c_int, how: Exposure) {
@@ -51,25 +67,24 @@ pub fn before_exec() {
 }
 
 /// Before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null.
-pub fn before_spawn(actions: *const c_void) {
+///
+/// The list itself is read, since a program may have moved it, or have built it before the socket existed.
+pub unsafe fn before_spawn(actions: *const c_void) {
     sockets::inherited(Reason::Exposed(Exposure::Exec));
-    let named = || {
-        Ok(SPAWN_SOURCES
-            .lock()
-            .iter()
-            .filter(|named| named.0 == actions.addr())
-            .map(|named| named.1)
-            .collect())
-    };
-    guard::run::<Vec<c_int>>(named).into_iter().flatten().for_each(|fd| expose(fd, Exposure::Exec));
+    // SAFETY: the caller passes a list that the C library has built, which holds this many actions.
+    unsafe {
+        let Some(list) = actions.cast::<SpawnActions>().as_ref() else { return };
+        for action in (0..list.used.max(0) as usize).map(|index| list.actions.add(index)) {
+            if (*action).kind == SPAWN_DUP2 {
+                expose((*action).source, Exposure::Exec);
+            }
+        }
+    }
 }
 
-/// A list of spawn actions now duplicates `fd`; or with `None`, is empty.
-pub fn note_spawn_action(actions: *const c_void, fd: Option<c_int>) {
-    guard::visit(|| match fd {
-        Some(fd) => SPAWN_SOURCES.lock().push((actions.addr(), fd)),
-        None => SPAWN_SOURCES.lock().retain(|named| named.0 != actions.addr()),
-    });
+/// Before the process runs code that could use any socket where no hook can follow.
+pub fn expose_for_good(how: Exposure) {
+    sockets::for_good(Reason::Exposed(how));
 }
 
 /// Before a child is made without fork handlers. It could not tell its sockets' lanes from its own.
@@ -111,8 +126,8 @@ pub fn before_raw_wait() {
 /// libuv only wants one for its epoll changes, and does as well without.
 pub fn allow_io_uring() -> bool {
     let plan = crate::socket::plan::Plan::get();
-    let is_allowed =
-        !(plan.has_native || plan.has_datagrams || (plan.has_lanes && process::has_symbol(c"uv_version")));
+    let has_libuv = || symbols::any_object(|object| object.defines(b"uv_version"));
+    let is_allowed = !(plan.has_native || plan.has_datagrams || (plan.has_lanes && has_libuv()));
     if is_allowed {
         sockets::for_good(Reason::Exposed(Exposure::AsyncIo));
     }
