@@ -19,14 +19,61 @@ fn socket_flags(fd: c_int, offset: off64_t, flags: c_int) -> Option<c_int> {
     })
 }
 
+/// `recvmsg`, which `real` makes. The kernel may deliver descriptors with the message.
+#[inline]
+pub unsafe fn receive_message(
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+    real: impl Fn() -> ssize_t,
+) -> ssize_t {
+    // SAFETY: the caller keeps the contract of `recvmsg`, and a call that succeeds has filled in the message.
+    unsafe {
+        let from_kernel = || {
+            let got = real();
+            if got >= 0 {
+                ours::after_message(message);
+            }
+            got
+        };
+        reading(fd, flags, || ours::recvmsg(fd, message, flags), from_kernel)
+    }
+}
+
+/// As [`receive_message`], for `recvmmsg`.
+pub unsafe fn receive_messages(
+    fd: c_int,
+    (messages, count): (*mut mmsghdr, c_uint),
+    flags: c_int,
+    timeout: *mut timespec,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the caller keeps the contract of `recvmmsg`, which returns how many messages it has filled in.
+    unsafe {
+        let from_kernel = || {
+            let got = real();
+            (0..got.max(0) as usize)
+                .for_each(|index| ours::after_message(&raw const (*messages.add(index)).msg_hdr));
+            got
+        };
+        ours::reading_many(
+            fd,
+            messages,
+            flags,
+            || ours::recvmmsg(fd, messages, count, flags, timeout),
+            from_kernel,
+        )
+    }
+}
+
 wrappers! {
-    fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t = |real|
+    fn read | __read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t = |real|
         reading(fd, 0, || ours::read(fd, buffer, len), real);
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t = |real|
         if len > size { real() } else { read(fd, buffer, len) };
     fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t = |real|
         reading(fd, 0, || ours::readv(fd, vectors, count, 0), real);
-    fn preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
+    fn preadv2 | preadv64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
         socket_flags(fd, offset, flags).map_or_else(real, |flags| reading(fd, 0, || ours::readv(fd, vectors, count, flags), real));
     fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t = |real|
         reading(fd, flags, || ours::recv(fd, buffer, len, flags), real);
@@ -39,17 +86,17 @@ wrappers! {
         from_len: *mut socklen_t
     ) -> ssize_t = |real| if len > size { real() } else { recvfrom(fd, buffer, len, flags, from, from_len) };
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t = |real|
-        reading(fd, flags, || ours::recvmsg(fd, message, flags), real);
+        receive_message(fd, message, flags, real);
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int = |real|
-        ours::reading_many(fd, messages, flags, || ours::recvmmsg(fd, messages, count, flags, timeout), real);
+        receive_messages(fd, (messages, count), flags, timeout, real);
 
-    fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t = |real|
+    fn write | __write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t = |real|
         writing(fd, 0, || ours::send(fd, buffer, len, 0), real);
     fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t = |real|
         writing(fd, 0, || ours::writev(fd, vectors, count, 0), real);
-    fn pwritev2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
+    fn pwritev2 | pwritev64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
         socket_flags(fd, offset, flags).map_or_else(real, |flags| writing(fd, 0, || ours::writev(fd, vectors, count, flags), real));
-    fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t = |real|
+    fn send | __send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t = |real|
         writing(fd, flags, || ours::send(fd, buffer, len, flags), real);
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
         -> ssize_t = |real| writing(fd, flags, || ours::sendto(fd, buffer, len, flags, to, to_len), real);
@@ -63,17 +110,8 @@ wrappers! {
         }
         ours::writing_many(fd, messages, flags, || ours::sendmmsg(fd, messages, count, flags), real)
     };
-    fn sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> ssize_t = |real| {
+    fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> ssize_t = |real| {
         ours::expose(file, Exposure::Splice);
         writing(fd, 0, || ours::sendfile(fd, file, offset, count), real)
     };
-}
-
-aliases! {
-    fn __read = read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t;
-    fn __write = write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t;
-    fn __send = send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t;
-    fn preadv64v2 = preadv2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t;
-    fn pwritev64v2 = pwritev2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t;
-    fn sendfile64 = sendfile(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> ssize_t;
 }

@@ -1,31 +1,68 @@
-//! Hooks for functions that Rust cannot define: those that are variadic, and `vfork`, which returns twice.
+//! Hooks for functions that Rust cannot define or wrap: those that are variadic, `vfork`, which returns twice, and
+//! `dlopen`, whose search depends on who calls it.
 //!
 //! A detour saves the argument registers, calls a function of ours that returns where to go, restores them
 //! and jumps there. The C library's function then sees the program's own stack frame.
 
 use std::arch::naked_asm;
 
-/// `fn name = |[first three arguments]| work;` does the work and goes on to the C library's function.
-macro_rules! detours {
-    ($(fn $name:ident = |$arguments:pat_param| $work:expr;)*) => {$(
-        const _: () = {
-            extern "C" fn choose(first: usize, second: usize, third: usize) -> *mut std::ffi::c_void {
-                static NEXT: rsock::hooks::Next = rsock::hooks::Next::new(concat!(stringify!($name), "\0"));
-                let work = |$arguments: [usize; 3]| $work;
-                work([first, second, third]);
-                NEXT.address()
-            }
+/// Defines `entry`, which passes its first four arguments to `choose`, and jumps to the address that it returns.
+macro_rules! detour_entry {
+    ($(#[$attribute:meta])* $entry:ident, $choose:path) => {
+        #[unsafe(naked)]
+        $(#[$attribute])*
+        unsafe extern "C" fn $entry() {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::naked_asm!("lea r11, [rip + {}]", "jmp {}", sym $choose, sym $crate::detour::take);
+            #[cfg(target_arch = "aarch64")]
+            std::arch::naked_asm!("adrp x9, {0}", "add x9, x9, :lo12:{0}", "b {1}", sym $choose, sym $crate::detour::take);
+        }
+    };
+}
 
-            #[unsafe(naked)]
-            #[unsafe(no_mangle)]
-            unsafe extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                std::arch::naked_asm!("lea r11, [rip + {}]", "jmp {}", sym choose, sym $crate::detour::take);
-                #[cfg(target_arch = "aarch64")]
-                std::arch::naked_asm!("adrp x9, {0}", "add x9, x9, :lo12:{0}", "b {1}", sym choose, sym $crate::detour::take);
+/// Defines `choose` for [`detour_entry`], so that it does the work and goes on to the next definition of `symbol`.
+macro_rules! work_then_next {
+    ($symbol:expr, [|$arguments:pat_param| $work:expr]) => {
+        #[allow(unused_unsafe)]
+        unsafe extern "C" fn choose(a: usize, b: usize, c: usize, d: usize) -> *mut std::ffi::c_void {
+            static NEXT: rsock::hooks::Next = rsock::hooks::Next::new($symbol);
+            let $arguments = [a, b, c, d];
+            // SAFETY: the caller keeps the contract of the C function whose arguments these are.
+            unsafe { $work };
+            NEXT.address()
+        }
+    };
+}
+
+/// `fn name = |[first four arguments]| work;` does the work and goes on to the C library's function.
+macro_rules! detours {
+    (@all [$($name:ident)+] $work:tt) => {$(
+        const _: () = {
+            work_then_next!(stringify!($name), $work);
+            detour_entry!(#[unsafe(no_mangle)] $name, choose);
+        };
+    )+};
+    ($(fn $($name:ident)|+ = |$arguments:pat_param| $work:expr;)*) => {
+        $(detours!(@all [$($name)+] [|$arguments| $work]);)*
+    };
+}
+
+/// As [`detours`], for `"name@VERSION"`. Each goes on to the same version of the next definition.
+macro_rules! versioned_detours {
+    (@all [$($symbol:literal)+] $work:tt) => {$(
+        const _: () = {
+            // Assembly can only be placed in a module.
+            mod symbol {
+                use super::*;
+                work_then_next!($symbol, $work);
+                detour_entry!(entry, choose);
+                versioned!($symbol, entry);
             }
         };
-    )*};
+    )+};
+    ($($(#[$condition:meta])? $($symbol:literal)|+ = |$arguments:pat_param| $work:expr;)*) => {
+        $($(#[$condition])? versioned_detours!(@all [$($symbol)+] [|$arguments| $work]);)*
+    };
 }
 
 /// Calls r11, and jumps to the address that it returns. rax counts a variadic call's vector arguments.

@@ -14,31 +14,50 @@ unsafe fn expose_requests(requests: *const *mut aiocb, count: c_int) {
     }
 }
 
+unsafe fn expose_rpc_client(fd: *const c_int) {
+    // SAFETY: the caller passes a pointer to its socket, or to -1 if the C library is to make one.
+    expose(unsafe { *fd }, Exposure::RawCall);
+}
+
 wrappers! {
-    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE = |real| { expose(fd, Exposure::Stdio); real() };
+    fn fdopen | _IO_fdopen(fd: c_int, mode: *const c_char) -> *mut FILE = |real| { expose(fd, Exposure::Stdio); real() };
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int = |real|
         { expose(fd, Exposure::Stdio); real() };
     fn __vdprintf_chk(fd: c_int, flag: c_int, format: *const c_char, arguments: *mut c_void) -> c_int = |real|
         { expose(fd, Exposure::Stdio); real() };
-    fn backtrace_symbols_fd(addresses: *const *mut c_void, count: c_int, fd: c_int) -> c_int = |real|
+    fn backtrace_symbols_fd | __backtrace_symbols_fd(addresses: *const *mut c_void, count: c_int, fd: c_int) -> c_int = |real|
         { expose(fd, Exposure::Stdio); real() };
 
     fn splice(from: c_int, from_at: *mut loff_t, to: c_int, to_at: *mut loff_t, len: size_t, flags: c_uint) -> ssize_t =
         |real| { [from, to].into_iter().for_each(|fd| expose(fd, Exposure::Splice)); real() };
 
-    fn aio_read(request: *mut aiocb) -> c_int = |real| { expose_requests(&request, 1); real() };
-    fn aio_write(request: *mut aiocb) -> c_int = |real| { expose_requests(&request, 1); real() };
-    fn lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, event: *mut c_void) -> c_int = |real|
-        { expose_requests(requests, count); real() };
+    fn aio_read | aio_read64(request: *mut aiocb) -> c_int = |real| { expose_requests(&request, 1); real() };
+    fn aio_write | aio_write64(request: *mut aiocb) -> c_int = |real| { expose_requests(&request, 1); real() };
 }
 
-aliases! {
-    fn aio_read64 = aio_read(request: *mut aiocb) -> c_int;
-    fn aio_write64 = aio_write(request: *mut aiocb) -> c_int;
-    fn lio_listio64 = lio_listio(mode: c_int, requests: *const *mut aiocb, count: c_int, event: *mut c_void) -> c_int;
+versioned_detours! {
+    #[cfg(target_arch = "x86_64")]
+    "lio_listio@GLIBC_2.2.5" | "lio_listio@GLIBC_2.4" | "lio_listio64@GLIBC_2.2.5" | "lio_listio64@GLIBC_2.4" =
+        |[_, requests, count, _]| expose_requests(requests as _, count as c_int);
+    #[cfg(target_arch = "aarch64")]
+    "lio_listio@GLIBC_2.17" | "lio_listio64@GLIBC_2.17" =
+        |[_, requests, count, _]| expose_requests(requests as _, count as c_int);
+    "lio_listio@@GLIBC_2.34" | "lio_listio64@@GLIBC_2.34" =
+        |[_, requests, count, _]| expose_requests(requests as _, count as c_int);
+
+    // The C library keeps Sun RPC only for programs that were linked before libtirpc replaced it.
+    #[cfg(target_arch = "x86_64")]
+    "svcfd_create@GLIBC_2.2.5" | "svcunixfd_create@GLIBC_2.2.5" = |[fd, ..]| expose(fd as c_int, Exposure::RawCall);
+    #[cfg(target_arch = "x86_64")]
+    "clnttcp_create@GLIBC_2.2.5" = |[.., fd]| expose_rpc_client(fd as _);
+    #[cfg(target_arch = "aarch64")]
+    "svcfd_create@GLIBC_2.17" | "svcunixfd_create@GLIBC_2.17" = |[fd, ..]| expose(fd as c_int, Exposure::RawCall);
+    #[cfg(target_arch = "aarch64")]
+    "clnttcp_create@GLIBC_2.17" = |[.., fd]| expose_rpc_client(fd as _);
 }
 
 detours! {
-    fn dprintf = |[fd, ..]| expose(fd as c_int, Exposure::Stdio);
-    fn __dprintf_chk = |[fd, ..]| expose(fd as c_int, Exposure::Stdio);
+    fn dprintf | __dprintf_chk = |[fd, ..]| expose(fd as c_int, Exposure::Stdio);
+    fn _IO_file_attach = |[_, fd, ..]| expose(fd as c_int, Exposure::Stdio);
+    fn eventfd_read | eventfd_write = |[fd, ..]| expose(fd as c_int, Exposure::RawCall);
 }

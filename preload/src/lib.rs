@@ -7,23 +7,17 @@
 
 /// `fn name(arguments) -> result = offer;` where `offer` is `None` to pass the call on.
 macro_rules! hooks {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $offer:expr;)*) => {$(
-        #[unsafe(no_mangle)]
-        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
-            // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
-            unsafe {
-                match $offer {
-                    Some(result) => result,
-                    None => rsock::call_next!($name($($arg: $type),*) -> $result),
-                }
-            }
-        }
-    )*};
+    ($(fn $($name:ident)|+ ($($parameters:tt)*) -> $result:ty = $offer:expr;)*) => {
+        wrappers! { $(fn $($name)|+ ($($parameters)*) -> $result = |real| $offer.unwrap_or_else(real);)* }
+    };
 }
 
 /// `fn name(arguments) -> result = |real| body;` where `real()` calls the C library's function.
+///
+/// `name | second_name` hooks both. Each goes on to the next definition of its own name, because an interposer of
+/// `close` may reach the C library through `__close`, and would otherwise be called again without end.
 macro_rules! wrappers {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr;)*) => {$(
+    (@one $name:ident [($($arg:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr]) => {
         #[unsafe(no_mangle)]
         pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
             // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
@@ -32,18 +26,19 @@ macro_rules! wrappers {
                 $body
             }
         }
-    )*};
+    };
+    (@all [$($name:ident)+] $definition:tt) => { $(wrappers!(@one $name $definition);)+ };
+    ($(fn $($name:ident)|+ ($($parameters:tt)*) -> $result:ty = |$real:ident| $body:expr;)*) => {
+        $(wrappers!(@all [$($name)+] [($($parameters)*) -> $result = |$real| $body]);)*
+    };
 }
 
-/// `fn alias = name(arguments) -> result;` for a second name of the same function.
-macro_rules! aliases {
-    ($(fn $alias:ident = $name:ident($($arg:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $alias($($arg: $type),*) -> $result {
-            // SAFETY: both have one contract.
-            unsafe { $name($($arg),*) }
-        }
-    )*};
+/// Exports a function as `name@VERSION`, which only a reference to that version can reach, or as `name@@VERSION`,
+/// which is also the default. The version must be in versions.map.
+macro_rules! versioned {
+    ($symbol:expr, $function:path) => {
+        rsock::define_symbol!(".globl", $symbol, $function);
+    };
 }
 
 #[macro_use]
@@ -52,13 +47,16 @@ mod detour;
 mod data;
 mod descriptors;
 mod exposure;
+mod loading;
+mod opening;
 mod process;
 mod readiness;
+mod sanitizers;
 mod sockets;
+mod spawn;
 mod syscall;
 
-#[global_allocator]
-static HEAP: rsock::hooks::Heap = rsock::hooks::Heap;
+rsock::shared_library!();
 
 /// Tells librsock.so, if it is loaded too, where the process's one engine is.
 #[unsafe(no_mangle)]
@@ -72,4 +70,5 @@ static ON_LOAD: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     rsock::hooks::is_active();
     rsock::hooks::expect_word_of_cancel();
+    sanitizers::on_load();
 }

@@ -1,10 +1,9 @@
-//! Signal handlers, credentials, sandboxes, children, exec and exit.
+//! Signal handlers, credentials, limits, sandboxes, forks, exec and exit.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::ptr::null;
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libc::{FILE, gid_t, pid_t, sighandler_t, size_t, uid_t};
-use rsock::hooks as ours;
+use libc::{gid_t, pid_t, rlimit, sighandler_t, size_t, uid_t};
+use rsock::hooks::{self as ours, Next, symbols};
 
 type Strings = *const *const c_char;
 
@@ -28,25 +27,46 @@ pub fn around_prctl(option: c_int, mode: usize, filter: usize, real: impl FnOnce
     real()
 }
 
+/// Comes before a call that gives `process` the limit `new`. The process 0 is the caller's own.
+pub unsafe fn before_limit(process: pid_t, resource: c_uint, new: *const rlimit) {
+    let is_own = || process == 0 || process == rustix::process::getpid().as_raw_pid();
+    if !new.is_null() && resource == libc::RLIMIT_NOFILE && is_own() {
+        // SAFETY: the caller passes a limit.
+        ours::before_new_limit(resource, unsafe { (*new).rlim_cur });
+    }
+}
+
+/// Whether a library between this one and the C library replaces `sigaction`. rsock installs handlers through that
+/// library, which may in turn call `__sigaction`.
+fn is_sigaction_interposed() -> bool {
+    static NEXT: Next = Next::new("sigaction");
+    Some(NEXT.address().addr()) != symbols::in_libc(b"sigaction")
+}
+
 detours! {
-    fn execl = |_| ours::before_exec();
-    fn execle = |_| ours::before_exec();
-    fn execlp = |_| ours::before_exec();
-    fn vfork = |_| ours::before_vfork();
-    fn clone = |[_, _, flags]| before_clone(flags);
+    fn execl | execle | execlp = |_| ours::before_exec();
+    fn vfork | __vfork = |_| ours::before_vfork();
+    fn clone | __clone = |[_, _, flags, _]| before_clone(flags);
+
+    // Other libraries' constructors may register handlers before ours has run.
+    fn __cxa_at_quick_exit = |_| ours::shared_library::watch_exit();
 }
 
 hooks! {
     fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int =
         ours::sigaction(signal, new, old);
+    fn __sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int =
+        if is_sigaction_interposed() { None } else { ours::sigaction(signal, new, old) };
 }
 
 wrappers! {
-    fn signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
-    fn bsd_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
-    fn sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
-    fn __sysv_signal(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
-    fn sigset(number: c_int, handler: sighandler_t) -> sighandler_t = |real| ours::after_signal(number, real());
+    fn signal | ssignal | bsd_signal | sysv_signal | __sysv_signal | sigset(number: c_int, handler: sighandler_t)
+        -> sighandler_t = |real| ours::after_signal(number, real());
+
+    fn setrlimit | setrlimit64(resource: c_uint, new: *const rlimit) -> c_int = |real|
+        { before_limit(0, resource, new); real() };
+    fn prlimit | prlimit64(process: pid_t, resource: c_uint, new: *const rlimit, old: *mut rlimit) -> c_int = |real|
+        { before_limit(process, resource, new); real() };
 
     fn pthread_cancel(thread: libc::pthread_t) -> c_int = |real| { ours::before_cancel(); real() };
 
@@ -70,20 +90,6 @@ wrappers! {
 
     fn _Fork() -> pid_t = |real| { ours::before_raw_fork(); real() };
     fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int = |real| { ours::before_daemon(); real() };
-    fn system(command: *const c_char) -> c_int = |real| { ours::before_spawn(null()); real() };
-    fn popen(command: *const c_char, mode: *const c_char) -> *mut FILE = |real| { ours::before_spawn(null()); real() };
-    fn posix_spawn(
-        child: *mut pid_t, path: *const c_char, actions: *const c_void, attributes: *const c_void, arguments: Strings,
-        environment: Strings
-    ) -> c_int = |real| { ours::before_spawn(actions); real() };
-    fn posix_spawnp(
-        child: *mut pid_t, file: *const c_char, actions: *const c_void, attributes: *const c_void, arguments: Strings,
-        environment: Strings
-    ) -> c_int = |real| { ours::before_spawn(actions); real() };
-    fn posix_spawn_file_actions_adddup2(actions: *mut c_void, fd: c_int, target: c_int) -> c_int = |real|
-        { ours::note_spawn_action(actions, Some(fd)); real() };
-    fn posix_spawn_file_actions_destroy(actions: *mut c_void) -> c_int = |real|
-        { ours::note_spawn_action(actions, None); real() };
 
     fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int = |real| { ours::before_exec(); real() };
     fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int =
@@ -96,6 +102,5 @@ wrappers! {
         { ours::before_exec(); real() };
 
     // Neither returns.
-    fn _exit(status: c_int) -> c_int = |real| { ours::before_exit(); real() };
-    fn _Exit(status: c_int) -> c_int = |real| { ours::before_exit(); real() };
+    fn _exit | _Exit(status: c_int) -> c_int = |real| { ours::before_exit(); real() };
 }

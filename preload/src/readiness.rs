@@ -11,7 +11,7 @@ fn fits(count: nfds_t, size: size_t) -> bool {
 }
 
 wrappers! {
-    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = |real|
+    fn poll | __poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = |real|
         polling(fds, count, || ours::poll(fds, count, timeout), real);
     fn __poll_chk(fds: *mut pollfd, count: nfds_t, timeout: c_int, size: size_t) -> c_int = |real|
         if fits(count, size) { poll(fds, count, timeout) } else { real() };
@@ -20,7 +20,7 @@ wrappers! {
     fn __ppoll_chk(fds: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: *const sigset_t, size: size_t)
         -> c_int = |real| if fits(count, size) { ppoll(fds, count, timeout, mask) } else { real() };
 
-    fn select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
+    fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
         -> c_int = |real| selecting(count, [read, write, except], || ours::select(count, read, write, except, timeout), real);
     fn pselect(
         count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec,
@@ -37,14 +37,22 @@ wrappers! {
         ours::from_timespec(timeout).map_or_else(real, |timeout| epolling(set, (events, count), timeout, mask, real));
 }
 
-hooks! {
-    fn epoll_create(size: c_int) -> c_int = if size > 0 { ours::epoll_create1(0) } else { None };
-    fn epoll_create1(flags: c_int) -> c_int = ours::epoll_create1(flags);
-    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
-        ours::epoll_ctl(set, operation, fd, event);
+/// `epoll_create1`, or `epoll_create` if `flags` is from [`flags_for_size`]. `real` makes the call itself.
+pub fn make_epoll_set(flags: Option<c_int>, real: impl Fn() -> c_int) -> c_int {
+    flags.and_then(ours::epoll_create1).unwrap_or_else(|| crate::opening::opening(real))
 }
 
-aliases! {
-    fn __poll = poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
-    fn __select = select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int;
+/// The kernel ignores the size that `epoll_create` is given, but refuses one that is not positive.
+pub fn flags_for_size(size: c_int) -> Option<c_int> {
+    (size > 0).then_some(0)
+}
+
+wrappers! {
+    fn epoll_create(size: c_int) -> c_int = |real| make_epoll_set(flags_for_size(size), real);
+    fn epoll_create1(flags: c_int) -> c_int = |real| make_epoll_set(Some(flags), real);
+}
+
+hooks! {
+    fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
+        ours::epoll_ctl(set, operation, fd, event);
 }

@@ -16,7 +16,7 @@ wrappers! {
 hooks! {
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int = ours::bind(fd, address, len);
     fn listen(fd: c_int, backlog: c_int) -> c_int = ours::listen(fd, backlog);
-    fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int = ours::connect(fd, address, len);
+    fn connect | __connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int = ours::connect(fd, address, len);
     fn shutdown(fd: c_int, how: c_int) -> c_int = ours::shutdown(fd, how);
     fn getsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
         ours::getsockname(fd, address, len);

@@ -78,7 +78,10 @@ macro_rules! jump {
 }
 
 /// The `clock_gettime` behind every `Instant`. It reads the kernel's clock, which libfaketime cannot stop.
-pub extern "C" fn read_clock(clock: libc::clockid_t, time: &mut std::mem::MaybeUninit<libc::timespec>) -> c_int {
+pub extern "C" fn read_clock(
+    clock: libc::clockid_t,
+    time: &mut std::mem::MaybeUninit<libc::timespec>,
+) -> c_int {
     use rustix::time::{ClockId, clock_gettime};
     let Ok(clock) = ClockId::try_from(clock) else { return calls::refuse(libc::EINVAL) };
     let now = clock_gettime(clock);
@@ -95,7 +98,9 @@ pub unsafe extern "C-unwind" fn find_symbol(handle: *mut c_void, name: *const c_
     // SAFETY: the caller's contract.
     unsafe {
         if handle == libc::RTLD_DEFAULT {
-            return with_exposed_provenance_mut(symbols::in_libc(CStr::from_ptr(name).to_bytes()).unwrap_or(0));
+            return with_exposed_provenance_mut(
+                symbols::in_libc(CStr::from_ptr(name).to_bytes()).unwrap_or(0),
+            );
         }
         crate::call_next!(dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void)
     }

@@ -70,12 +70,14 @@ pub fn current_action(signal: i32) -> Result<libc::sigaction> {
 /// # Safety
 /// A new action's handler must be safe to run whenever the signal arrives.
 pub unsafe fn action(signal: i32, new: Option<&libc::sigaction>) -> Result<libc::sigaction> {
-    unsafe extern "C" {
-        fn __sigaction(signal: i32, new: *const libc::sigaction, old: *mut libc::sigaction) -> i32;
-    }
+    type Function = unsafe extern "C" fn(i32, *const libc::sigaction, *mut libc::sigaction) -> i32;
+    static NEXT: super::real::Next = super::real::Next::new("sigaction");
+    // SAFETY: the symbol has this type. It is missing only in a static program, where nothing is hooked.
+    let next = unsafe { std::mem::transmute::<*mut libc::c_void, Option<Function>>(NEXT.address()) };
+    let sigaction = next.unwrap_or(libc::sigaction);
     // SAFETY: all-zero is a valid action, and both pointers are null or borrowed for the call.
     unsafe {
         let mut old = zeroed();
-        check(__sigaction(signal, new.map_or(std::ptr::null(), std::ptr::from_ref), &mut old)).map(|_| old)
+        check(sigaction(signal, new.map_or(std::ptr::null(), std::ptr::from_ref), &mut old)).map(|_| old)
     }
 }

@@ -137,7 +137,8 @@ impl Object {
         let word = |table, index| unsafe { element::<u32>(table, index) } as usize;
         let (mut first, mut chains) = (0, 0);
         if gnu != 0 && word(gnu, 0) != 0 {
-            let hash = name.iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
+            let hash =
+                name.iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
             let (bucket_count, first_hashed, buckets) = (word(gnu, 0), word(gnu, 1), 4 + 2 * word(gnu, 2));
             first = word(gnu, buckets + hash as usize % bucket_count);
             chains = (buckets + bucket_count).wrapping_sub(first_hashed);
@@ -182,7 +183,9 @@ impl Object {
                 (element::<Elf64_Sym>(self.symbols, index), marks)
             };
             let has_version = || match version {
-                Some(version) if marks & !HIDDEN >= FIRST_VERSION => self.is_version(marks & !HIDDEN, version),
+                Some(version) if marks & !HIDDEN >= FIRST_VERSION => {
+                    self.is_version(marks & !HIDDEN, version)
+                }
                 _ => marks & HIDDEN == 0,
             };
             let is_defined = entry.st_shndx != 0;
@@ -203,7 +206,9 @@ impl Object {
         }
         // SAFETY: such a symbol is a function that picks the implementation, given the hardware's capabilities.
         Some(unsafe {
-            let pick = std::mem::transmute::<*const (), extern "C" fn(u64) -> usize>(with_exposed_provenance(address));
+            let pick = std::mem::transmute::<*const (), extern "C" fn(u64) -> usize>(
+                with_exposed_provenance(address),
+            );
             pick(libc::getauxval(libc::AT_HWCAP))
         })
     }
@@ -214,9 +219,13 @@ impl Object {
 fn up_to_libc() -> impl Iterator<Item = (Object, *const c_char)> {
     // SAFETY: the loader fills in the list before any library's code runs, and later changes only its tail.
     unsafe {
-        let read = |map: *const LinkMap| (!map.is_null()).then(|| (Object::new((*map).base, (*map).dynamic), map));
-        successors(read(_r_debug.first), move |(object, map)| if object.is_libc() { None } else { read((**map).next) })
-            .map(|(object, map)| (object, (*map).path))
+        let read =
+            |map: *const LinkMap| (!map.is_null()).then(|| (Object::new((*map).base, (*map).dynamic), map));
+        successors(
+            read(_r_debug.first),
+            move |(object, map)| if object.is_libc() { None } else { read((**map).next) },
+        )
+        .map(|(object, map)| (object, (*map).path))
     }
 }
 
@@ -264,7 +273,9 @@ pub fn any_object<F: Fn(&Object) -> bool>(test: F) -> bool {
         // SAFETY: the loader describes an object that stays loaded during the call, and `test` is the one below.
         unsafe {
             let (base, mut headers) = ((*info).dlpi_addr as usize, (0..(*info).dlpi_phnum.into()));
-            let Some(index) = headers.find(|index| (*(*info).dlpi_phdr.add(*index)).p_type == libc::PT_DYNAMIC) else {
+            let Some(index) =
+                headers.find(|index| (*(*info).dlpi_phdr.add(*index)).p_type == libc::PT_DYNAMIC)
+            else {
                 return 0;
             };
             let dynamic = base.wrapping_add((*(*info).dlpi_phdr.add(index)).p_vaddr as usize);
@@ -292,10 +303,11 @@ mod tests {
 
     #[test]
     fn versions_are_told_apart() {
-        let [default, new, unknown] =
-            ["quick_exit", "quick_exit@GLIBC_2.24", "quick_exit@GLIBC_9"].map(|name| in_libc(name.as_bytes()));
+        let [default, new, unknown] = ["quick_exit", "quick_exit@GLIBC_2.24", "quick_exit@GLIBC_9"]
+            .map(|name| in_libc(name.as_bytes()));
         assert!(default.is_some() && default == new && unknown.is_none());
-        let old = if cfg!(target_arch = "x86_64") { "quick_exit@GLIBC_2.10" } else { "quick_exit@GLIBC_2.17" };
+        let old =
+            if cfg!(target_arch = "x86_64") { "quick_exit@GLIBC_2.10" } else { "quick_exit@GLIBC_2.17" };
         assert!(in_libc(old.as_bytes()).is_some_and(|old| Some(old) != new));
     }
 }
