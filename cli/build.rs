@@ -1,4 +1,8 @@
 //! `cargo install` keeps only the program, so there the preload is built too, and goes inside it.
+//! Any other build gets the folder that `by_libc` describes, beside the preload.
+
+#[path = "src/by_libc.rs"]
+mod by_libc;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -15,6 +19,9 @@ fn main() {
     println!("cargo::rerun-if-env-changed=RSOCK_EMBED_PRELOAD");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     if !env::var_os("RSOCK_EMBED_PRELOAD").map_or_else(is_being_installed, |value| value != "0") {
+        let architecture = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo sets CARGO_CFG_TARGET_ARCH");
+        // OUT_DIR is build/PACKAGE/out within the folder of the profile.
+        by_libc::make(&out.join("../../.."), &architecture).expect("the build folder is writable");
         return fs::write(out.join("preload.so"), []).expect("OUT_DIR is writable");
     }
     println!("cargo::rerun-if-changed=../src\ncargo::rerun-if-changed=../preload");

@@ -5,6 +5,7 @@
 mod acmd;
 mod addresses;
 mod bench;
+mod by_libc;
 mod config;
 mod doctor;
 mod key;

@@ -1,5 +1,6 @@
 //! Finds the preload.
 
+use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -7,8 +8,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::by_libc::{self, PRELOAD as NAME};
+
 const VARIABLE: &str = "RSOCK_PRELOAD";
-const NAME: &str = "librsock_preload.so";
 /// Empty unless `cargo install` built this program.
 const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 
@@ -28,6 +30,7 @@ fn unpack() -> Result<PathBuf> {
     let (path, draft) = (folder.join(NAME), folder.join(format!(".{}", std::process::id())));
     if !fs::read(&path).is_ok_and(|bytes| bytes == EMBEDDED) {
         let written = fs::create_dir_all(&folder)
+            .and_then(|()| by_libc::make(&folder, env::consts::ARCH))
             .and_then(|()| fs::write(&draft, EMBEDDED))
             .and_then(|()| fs::rename(&draft, &path));
         written.with_context(|| format!("cannot unpack the preload into {folder:?}"))?;
@@ -55,4 +58,29 @@ pub fn find() -> Result<PathBuf> {
         "LD_PRELOAD cannot hold a space or colon: {path:?}"
     );
     Ok(path)
+}
+
+/// Whether this system's loader finds a library at `path`, once it has replaced `${LIB}`.
+#[allow(unsafe_code)]
+fn loader_finds(path: &Path) -> bool {
+    let Ok(path) = CString::new(path.as_os_str().as_bytes()) else { return false };
+    // SAFETY: the path is a C string. RTLD_NOLOAD loads nothing, and reports an error only if there is no such library.
+    unsafe {
+        !libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD).is_null()
+            || libc::dlerror().is_null()
+    }
+}
+
+/// What to put in `LD_PRELOAD` for `library`, so that programs with another C library still start. See [`by_libc`].
+pub fn entry_for(library: &Path) -> PathBuf {
+    let folders =
+        [".", "rsock"].map(|place| library.with_file_name(place).join(by_libc::FOLDER).canonicalize());
+    let leads_here =
+        |folder: &PathBuf| folder.join("lib").join(NAME).canonicalize().is_ok_and(|path| path == library);
+    let through_folder =
+        folders.into_iter().flatten().filter(leads_here).map(|folder| folder.join("${LIB}").join(NAME));
+    // A preload that was copied elsewhere has no such folder. A path that enters the system's own and climbs back to
+    // the root serves for musl, though a 32-bit program then prints the loader's complaint before it runs.
+    let through_root = Path::new("/${LIB}/../../..").join(library.strip_prefix("/").unwrap_or(library));
+    through_folder.chain([through_root]).find(|path| loader_finds(path)).unwrap_or_else(|| library.into())
 }

@@ -22,7 +22,8 @@ fn run_becomes_the_command_and_adds_nothing_to_its_output() {
 fn run_keeps_other_preloads_and_adds_its_own_once() {
     let mut twice = rsock(&["run", "--", RSOCK, "run", "--", "printenv", "LD_PRELOAD"]);
     let (_, list, _) = outcome(twice.env("LD_PRELOAD", "libm.so.6"));
-    assert_eq!(list, format!("libm.so.6:{}\n", preload().display()));
+    let ours = preload().with_file_name("by-libc/${LIB}/librsock_preload.so");
+    assert_eq!(list, format!("libm.so.6:{}\n", ours.display()));
 }
 
 #[test]

@@ -44,6 +44,19 @@ fn preload_list(existing: OsString, library: &Path) -> OsString {
     list
 }
 
+/// AddressSanitizer refuses to start behind any preload unless it is told otherwise. The preload gives it this option
+/// as a default, but a program's own defaults replace those. The user's options come later, and so prevail.
+fn sanitizer_options(existing: OsString) -> OsString {
+    const OPTION: &str = "verify_asan_link_order=0";
+    if existing.as_bytes().starts_with(OPTION.as_bytes()) {
+        return existing;
+    }
+    let mut options = OsString::from(OPTION);
+    options.push(if existing.is_empty() { "" } else { ":" });
+    options.push(existing);
+    options
+}
+
 /// A home that cannot be written to must not stop the program, which may never need the key.
 pub fn make_key(settings: &Settings) {
     let may_need_key = settings.may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
@@ -67,7 +80,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }
     let mut command = Command::new(program);
     command.args(rest).envs(arguments.flags.variables());
-    command.env("LD_PRELOAD", preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &preload::find()?));
+    let library = preload::entry_for(&preload::find()?);
+    command.env("LD_PRELOAD", preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &library));
+    command.env("ASAN_OPTIONS", sanitizer_options(env::var_os("ASAN_OPTIONS").unwrap_or_default()));
     let error = match arguments.summary.then(|| summary::run(&mut command)).transpose()? {
         Some(Ok(status)) => return Ok(status),
         Some(Err(error)) => error,

@@ -41,5 +41,10 @@ pub fn obstacle(program: &OsStr) -> Option<&'static str> {
     {
         return Some("a setuid or setgid program");
     }
+    // The loader distrusts `LD_PRELOAD` in a program that gains capabilities. Root has them all already.
+    let has_capabilities = || rustix::fs::getxattr(&path, "security.capability", &mut [0u8; 64]).is_ok();
+    if !getuid().is_root() && has_capabilities() {
+        return Some("a program with file capabilities");
+    }
     in_contents(&path)
 }
