@@ -60,7 +60,8 @@ def prototypes() -> dict[str, str]:
 def may_involve_descriptor(name: str, prototype: str) -> bool:
     if not prototype:
         return True
-    return bool(TAKES_DESCRIPTOR.search(prototype) or RETURNS_HANDLE.search(prototype) or TELLING_NAME.search(name))
+    parameters = prototype.partition("(")[2]
+    return bool(TAKES_DESCRIPTOR.search(parameters) or RETURNS_HANDLE.search(prototype) or TELLING_NAME.search(name))
 
 
 def excused_patterns() -> list[str]:
@@ -88,22 +89,27 @@ def main() -> int:
     for export in libc:
         addresses[export.name].add(export.address)
     hooked_at = {export.address: export.name for export in libc if is_hooked(export)}
+    declared_at = {export.address: export.name for export in libc if export.name in declared}
     hooked_names = {name for name, _ in ours}
 
     faults, judged = set(), set()
     for export in libc:
-        name, prototype = export.name, declared.get(export.name, "")
+        name = export.name
         if is_hooked(export):
             judged.add(name)
             if (name, "") in ours and len(addresses[name]) > 1:
                 faults.add(f"{name}: its versions differ, but it has one hook for all")
         elif name in hooked_names:
             faults.add(f"{name}: version {export.version} has no hook")
-        elif export.address in hooked_at or may_involve_descriptor(name, prototype):
-            judged.add(name)
-            if not is_excused(name):
-                twin = hooked_at.get(export.address)
-                faults.add(f"{name}: " + (f"a second name of {twin}" if twin else prototype.split(" __attr")[0]))
+        elif export.address in hooked_at:
+            faults.add(f"{name}: a second name of {hooked_at[export.address]}")
+        else:
+            known_as = name if name in declared else declared_at.get(export.address, name)
+            prototype = declared.get(known_as, "")
+            if may_involve_descriptor(known_as, prototype):
+                judged.add(name)
+                if not is_excused(known_as):
+                    faults.add(f"{name}: {prototype.split(' __attr')[0] or 'no prototype'}")
     print(*sorted(faults), f"{len(judged)} of {len(addresses)} functions judged; {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 
