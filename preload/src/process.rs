@@ -102,5 +102,5 @@ wrappers! {
         { ours::before_exec(); real() };
 
     // Neither returns.
-    fn _exit | _Exit(status: c_int) -> c_int = |real| { ours::before_exit(); real() };
+    fn _exit | _Exit(status: c_int) -> c_int = |real| { ours::shared_library::finish_process(); real() };
 }

@@ -61,7 +61,7 @@ unsafe fn offer(number: c_long, arguments: [usize; 6], real: impl Fn() -> c_long
             SYS_prctl => int(around_prctl(fd, b, c, real_int)),
             SYS_io_uring_setup if !ours::allow_io_uring() => Some(ours::refuse(ENOSYS)),
             SYS_exit_group => {
-                ours::before_exit();
+                ours::shared_library::finish_process();
                 None
             }
             _ if returns_descriptor(number, arguments) => int(opening(real_int)),

@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::calls;
+use crate::runtime::progress;
 use crate::socket::lifecycle;
-use crate::sys::symbols;
+use crate::sys::{process, symbols};
 
 /// Whether this code stays loaded until the process ends, so that the C library may keep pointers to it.
 static IS_RESIDENT: AtomicBool = AtomicBool::new(false);
@@ -106,11 +107,20 @@ pub unsafe extern "C-unwind" fn find_symbol(handle: *mut c_void, name: *const c_
     }
 }
 
+/// The library's last work, whichever way the process ends.
+pub fn finish_process() {
+    calls::before_exit();
+    // valgrind reports the C library's records of a thread that is still running as a leak.
+    if lifecycle::is_in_use() && symbols::is_interposed(b"_vgnU_freeres") && !process::is_borrowed() {
+        progress::stop_if_idle();
+    }
+}
+
 /// Arranges for connections to be closed when the process ends by `exit` or `quick_exit`. The handlers of
 /// `quick_exit` run in reverse order, so this must be called before the program registers any.
 pub extern "C" fn watch_exit() {
     extern "C" fn after_quick_exit_handlers(_: *mut c_void) {
-        calls::before_exit();
+        finish_process();
     }
     if !IS_RESIDENT.swap(true, Relaxed) {
         // SAFETY: the handler is a safe function of a library that is never unloaded.
@@ -129,7 +139,7 @@ pub(super) fn postpone_exit_work() -> bool {
             // SAFETY: it has no preconditions.
             unsafe { fcloseall() };
         }
-        calls::before_exit();
+        finish_process();
     }
     // SAFETY: the handler is a safe function of a library that is never unloaded.
     IS_RESIDENT.load(Relaxed) && unsafe { __cxa_atexit(after_destructors, null_mut(), null_mut()) } == 0
