@@ -1,6 +1,9 @@
-# Builds the C tests into target/ctests. The libraries must be in target/release already.
+# Builds the C tests into target/ctests. The libraries must have been built already, with the cargo profile TEST_PROFILE.
+TEST_PROFILE ?= release
 OUT := ../target/ctests
-LIB := $(abspath ../target/release)
+# The programs find the libraries through this link, so a change of profile rebuilds nothing.
+LIB := $(abspath $(OUT))/lib
+$(shell mkdir -p $(OUT) && ln -sfn ../$(TEST_PROFILE) $(LIB))
 CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
 HEADERS := $(wildcard *.h) ../include/rsock.h

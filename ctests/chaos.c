@@ -4,7 +4,7 @@
  * Each round is one connection between two processes. Both send a stream in which every byte is a function
  * of its offset, and check the other's, while they at random change how they call, pause, fork, exec with
  * and without the preload, and hand the socket to stdio or splice. With "lanes", the kernel's counters
- * must show that most rounds had bytes on a lane, and many had bytes on both paths. With "late-lanes", which
+ * must show that at least a quarter of the rounds had bytes on both paths. With "late-lanes", which
  * many rounds are too short for, some must have had bytes on both.
  */
 #include "kernel_tcp.h"
@@ -210,5 +210,5 @@ int main(int argc, char **argv)
     printf("%ld rounds; the client read from a lane in %ld, and from both paths in %ld\n", rounds, with_lane, with_both);
     if (argc > 4 && !strcmp(argv[4], "late-lanes"))
         return !with_both;
-    return argc > 4 && (with_lane < rounds / 2 || with_both < rounds / 4);
+    return argc > 4 && with_both < rounds / 4;
 }

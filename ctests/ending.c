@@ -185,10 +185,15 @@ CASE(killed_peer, 0)
     int listener = new_listener();
     pid_t child = fork();
     if (!child) {
-        say(dial(listener), "alive");
+        int fd = dial(listener);
+        for (double end = now_ms() + PATIENCE_MS; on_lane && !echoes_on_lane(fd); sleep_ms(1))
+            CHECK(now_ms() < end);
+        say(fd, "alive");
         pause();
     }
     int server = accept(listener, NULL, NULL);
+    for (char word[5]; recv(server, word, 5, MSG_PEEK | MSG_WAITALL) == 5 && !memcmp(word, "echo?", 5);)
+        hear(server, "echo?"), say(server, "echo?");
     hear(server, "alive");
     OK(kill(child, SIGKILL));
     await(server, POLLIN);

@@ -79,11 +79,13 @@ CASE(spinning_on_recv_beside_a_sender_gives_data_or_eagain, 0)
     pair p = new_pair();
     pattern sent = pattern_sent_by(p.server);
     pthread_t senders[] = {spawn(send_numbers, p.client), spawn(send_numbers, p.server)};
-    for (int got = 0; got < 3000; sched_yield())
-        if (recv(p.client, &byte, 1, MSG_DONTWAIT) == 1)
+    for (int got = 0; got < 3000;)
+        if (recv(p.client, &byte, 1, MSG_DONTWAIT) == 1) {
             check_pattern(sent, got++, &byte, 1);
-        else
+        } else {
             EQUAL(errno, EAGAIN);
+            sched_yield();
+        }
     expect_pattern(p.server, 0, 3000);
     join(senders[0]), join(senders[1]);
 }
