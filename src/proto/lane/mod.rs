@@ -2,10 +2,11 @@
 //!
 //! Each direction of the stream moves from TCP to the lane and back in *rounds*. [`Life`] decides when,
 //! from the [`Notes`] that the two ends publish. `ring` and `board` are the shared-memory lane's layout,
-//! and `greeting` is how two ends meet.
+//! [`Ledger`] is the RDMA lane's bookkeeping, and `greeting` is how two ends meet.
 
 pub mod board;
 pub mod greeting;
+mod ledger;
 mod life;
 mod notes;
 pub mod ring;
@@ -14,6 +15,7 @@ mod tests;
 
 use std::sync::atomic::Ordering;
 
+pub use ledger::{Carrier, Ledger};
 pub use life::{Action, Health, Life, Patience, Sink, Source, View};
 pub use notes::{NOTES_LEN, Notes, Reading, Report, Sending, Stage};
 

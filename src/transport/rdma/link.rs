@@ -1,7 +1,6 @@
 //! A lane's link over RDMA: a stream connection that is dialled again when its queue pair fails.
 //!
-//! Each connection starts, both ways, with the cursor of its first byte. The sender replays what it has
-//! kept, and the reader discards what it has had.
+//! [`Ledger`] does the bookkeeping that carries the bytes from one connection to the next.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,14 +10,12 @@ use std::time::{Duration, Instant};
 use super::connection::Connection;
 use super::meeting::Handle;
 use crate::proto::lane::greeting::Ends;
-use crate::proto::lane::{Health, Notes, Patience, Report, Stage, View, WINDOW};
+use crate::proto::lane::{Carrier, Health, Ledger, NOTES_LEN, Notes, Stage, View};
 use crate::runtime::notify::{Events, READABLE, Watcher};
 use crate::status::{self, Reason};
 use crate::transport::link::{Link, Mailslot, Meeting, Observer, tell_change};
 use crate::transport::{Description, Peer, Take, Transport};
 
-/// A reader reports its cursor after this many bytes.
-const REPORT_EVERY: u32 = WINDOW as u32 / 4;
 /// How long a failed link is dialled again; and how long if the peer may have died unnoticed.
 const REDIAL_LIMIT: Duration = Duration::from_secs(120);
 const REDIAL_LIMIT_IN_REACH: Duration = Duration::from_secs(15);
@@ -78,25 +75,42 @@ struct RdmaLink {
     is_broken: bool,
     connected_at: Instant,
     failures: u32,
-    /// What we had written when we last asked for the peer's cursor.
-    asked_at: Option<u32>,
-
-    /// Our notes and cursors; and the last of them that the connection was given.
-    mine: Report,
-    reported: Report,
-    peer: Report,
-    acknowledged: u32,
-    /// How many bytes before `mine.written` the peer may still need. The connection keeps those that it has taken.
-    kept: usize,
-    /// The last of them, which a new connection has yet to take.
-    backlog: Vec<u8>,
-    /// The cursor of the connection's first unread byte, once the peer has said.
-    head: Option<u32>,
+    ledger: Ledger,
 }
 
-/// How far `cursor` is past `other`, or 0 if it is not.
-fn past(cursor: u32, other: u32) -> usize {
-    (cursor.wrapping_sub(other) as i32).max(0) as usize
+impl Carrier for Connection {
+    #[inline]
+    fn send(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+        self.send_up_to(data, skip, limit)
+    }
+
+    fn keep(&self, len: usize) {
+        Connection::keep(self, len);
+    }
+
+    fn recall(&self, len: usize) -> Vec<u8> {
+        Connection::recall(self, len)
+    }
+
+    fn unread(&self) -> usize {
+        self.status().unread
+    }
+
+    fn take(&self, into: &mut [u8]) {
+        self.receive(&mut [into], 0, CONSUME);
+    }
+
+    fn discard(&self, len: usize) -> usize {
+        Connection::discard(self, len)
+    }
+
+    fn set_note(&self, note: [u8; NOTES_LEN]) {
+        Connection::set_note(self, note);
+    }
+
+    fn notes(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
+        Connection::notes(self)
+    }
 }
 
 impl RdmaLink {
@@ -109,69 +123,28 @@ impl RdmaLink {
             is_broken: false,
             connected_at: Instant::now(),
             failures: 0,
-            asked_at: None,
-            mine: Report::default(),
-            reported: Report::default(),
-            peer: Report::default(),
-            acknowledged: 0,
-            kept: 0,
-            backlog: Vec::new(),
-            head: None,
+            ledger: Ledger::default(),
         };
-        link.begin();
+        link.watch_connection();
+        link.is_broken = link.ledger.begin(&*link.connection).is_err();
         link
     }
 
-    fn begin(&mut self) {
-        (self.head, self.connected_at) = (None, Instant::now());
+    fn watch_connection(&mut self) {
+        self.connected_at = Instant::now();
         self.connection.set_keepalive((!self.ends.is_client).then_some(PROBE_EVERY));
         self.relay.is_discarding.store(true, SeqCst);
         self.connection.source().subscribe(self.relay.clone());
-        let first = self.mine.written.wrapping_sub(self.kept as u32);
-        self.is_broken |= self.connection.send(&[&first.to_be_bytes()], 0) != 4;
-        self.connection.keep(0);
-    }
-
-    fn report(&mut self) {
-        self.reported = self.mine;
-        self.connection.set_note(self.mine.to_bytes());
-    }
-
-    fn replay(&mut self) {
-        if !self.backlog.is_empty() {
-            self.backlog.drain(..self.connection.send(&[&self.backlog], 0));
-            if self.backlog.is_empty() {
-                // So that a delivered note vouches for these bytes too.
-                self.report();
-            }
-        }
-        self.kept = past(self.mine.written, self.acknowledged).clamp(self.backlog.len(), self.kept);
-        self.connection.keep(self.kept - self.backlog.len());
-    }
-
-    /// The last `len` of the bytes that are kept.
-    fn last(&self, len: usize) -> Vec<u8> {
-        let mut bytes = self.connection.recall(len.saturating_sub(self.backlog.len()));
-        bytes.extend(&self.backlog[self.backlog.len().saturating_sub(len)..]);
-        bytes
     }
 
     /// Takes from the connection what comes before our cursor. True if the next byte is ours to read.
     #[inline]
     fn align(&mut self) -> bool {
-        if self.head == Some(self.mine.consumed) && !self.relay.is_discarding.load(SeqCst) {
+        if self.ledger.is_aligned() && !self.relay.is_discarding.load(SeqCst) {
             return true;
         }
         self.relay.is_discarding.store(true, SeqCst);
-        if self.head.is_none() && self.connection.status().unread >= 4 {
-            let mut cursor = [0; 4];
-            self.connection.receive(&mut [&mut cursor], 0, CONSUME);
-            self.head = Some(u32::from_be_bytes(cursor));
-        }
-        if let Some(head) = &mut self.head {
-            *head = head.wrapping_add(self.connection.discard(past(self.mine.consumed, *head)) as u32);
-        }
-        let is_aligned = self.head == Some(self.mine.consumed);
+        let is_aligned = self.ledger.align(&*self.connection);
         self.relay.is_discarding.store(!is_aligned, SeqCst);
         if is_aligned && self.connection.status().unread > 0 {
             self.relay.tell_data();
@@ -179,32 +152,13 @@ impl RdmaLink {
         is_aligned
     }
 
-    fn take_notes(&mut self, bytes: Option<[u8; crate::proto::lane::NOTES_LEN]>) {
-        let Some(report) = bytes.map(Report::parse) else { return };
-        let Some(report) = report else { return self.lose() };
-        let (sending, cursor) = (self.mine.notes.sending, report.consumed);
-        if sending.is_on_lane() && report.notes.reading.round == sending.round {
-            if cursor.wrapping_sub(self.acknowledged) as usize > past(self.mine.written, self.acknowledged) {
-                return self.lose();
-            }
-            self.acknowledged = cursor;
-        }
-        if past(report.written, self.mine.consumed) > WINDOW {
-            return self.lose();
-        }
-        self.peer = report;
-        if std::mem::replace(&mut self.mine.answer, report.question) != report.question {
-            self.report();
-        }
-    }
-
     fn mind_connection(&mut self) {
         let (now, state) = (Instant::now(), self.connection.status().peer);
         if state == Peer::Open || self.is_broken {
             return;
         }
-        let has_left =
-            state != (Peer::Reset { complete: false }) || self.peer.notes.sending.stage == Stage::Absent;
+        let has_left = state != (Peer::Reset { complete: false })
+            || self.ledger.peer_notes().sending.stage == Stage::Absent;
         if has_left || self.connection.device.is_gone() {
             return self.lose();
         }
@@ -217,16 +171,16 @@ impl RdmaLink {
         }
         let Some((handle, deadline)) = &mut self.redial else { return self.lose() };
         // TCP tells of a peer's death, unless the peer has sent its FIN already.
-        if self.connection.is_peer_in_reach() && self.peer.notes.sending.is_retired {
+        if self.connection.is_peer_in_reach() && self.ledger.peer_notes().sending.is_retired {
             *deadline = (now + REDIAL_LIMIT_IN_REACH).min(*deadline);
         }
         match handle.slot.take() {
             Some(Ok(connection)) => {
                 self.connection.source().clear();
-                self.backlog = self.last(self.kept);
-                (self.connection, self.redial) = (connection, None);
-                self.begin();
-                self.report();
+                let failed = std::mem::replace(&mut self.connection, connection);
+                self.redial = None;
+                self.watch_connection();
+                self.is_broken |= self.ledger.resume(&*failed, &*self.connection).is_err();
                 self.relay.clone().notify(!0);
             }
             None if now < *deadline => {}
@@ -251,25 +205,20 @@ impl Link for RdmaLink {
 
     fn view(&mut self) -> View {
         // In this order, so that the peer's notes are at least as new as the delivery of ours.
-        let was_delivered = self.connection.notes().0 && self.backlog.is_empty();
+        let was_delivered = self.ledger.is_delivered(&*self.connection);
         self.relay.has_news.store(false, SeqCst);
         self.connection.device.drain();
         let was_open = self.connection.status().peer == Peer::Open;
-        self.take_notes(self.connection.notes().1);
+        if self.ledger.take_report(&*self.connection).is_err() {
+            self.lose();
+        }
         if !was_open {
             self.mind_connection();
         }
-        self.replay();
+        self.ledger.replay(&*self.connection);
         let has_unread = self.unread() > 0;
-        View {
-            is_delivered: was_delivered && was_open,
-            peer: self.peer.notes,
-            health: if self.is_broken { Health::Broken } else { Health::Up },
-            has_pending: has_unread || past(self.peer.written, self.mine.consumed) > 0,
-            has_unread,
-            is_immediate: false,
-            patience: Patience::Fresh,
-        }
+        let health = if self.is_broken { Health::Broken } else { Health::Up };
+        self.ledger.view(was_delivered && was_open, health, has_unread)
     }
 
     fn is_down(&self) -> bool {
@@ -281,11 +230,7 @@ impl Link for RdmaLink {
     }
 
     fn publish(&mut self, notes: Notes) {
-        self.mine.notes = notes;
-        if !notes.sending.is_on_lane() {
-            self.acknowledged = self.mine.written;
-        }
-        self.report();
+        self.ledger.publish(&*self.connection, notes);
     }
 
     fn lose(&mut self) {
@@ -296,39 +241,23 @@ impl Link for RdmaLink {
     fn want(&self, _: bool, _: bool) {}
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        if !self.backlog.is_empty() {
-            return 0;
-        }
-        let sent = self.connection.send_up_to(data, skip, limit.min(WINDOW - self.kept));
-        self.kept += sent;
-        self.mine.written = self.mine.written.wrapping_add(sent as u32);
-        sent
+        self.ledger.write(&*self.connection, data, skip, limit)
     }
 
     fn is_writable(&mut self) -> bool {
-        let has_room = self.backlog.is_empty() && self.kept <= WINDOW - WINDOW / 4;
-        has_room && self.connection.is_writable()
+        self.ledger.has_room() && self.connection.is_writable()
     }
 
     fn acknowledged(&mut self) -> u32 {
-        self.acknowledged
+        self.ledger.acknowledged()
     }
 
     fn has_unconsumed(&mut self) -> Option<bool> {
-        if self.peer.answer != self.mine.question {
-            return None;
-        }
-        match self.asked_at.take() {
-            _ if self.acknowledged == self.mine.written => return Some(false),
-            Some(written) if past(written, self.acknowledged) > 0 => return Some(true),
-            _ => (self.asked_at, self.mine.question) = (Some(self.mine.written), !self.mine.question),
-        }
-        self.report();
-        None
+        self.ledger.has_unconsumed(&*self.connection)
     }
 
     fn recall(&self) -> Vec<u8> {
-        self.last(past(self.mine.written, self.acknowledged))
+        self.ledger.recall(&*self.connection)
     }
 
     fn unread(&mut self) -> usize {
@@ -338,18 +267,13 @@ impl Link for RdmaLink {
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
         let got = if self.align() { self.connection.receive(into, skip, take).0 } else { 0 };
         if take.consume && got > 0 {
-            self.mine.consumed = self.mine.consumed.wrapping_add(got as u32);
-            self.head = Some(self.mine.consumed);
-            if self.mine.consumed.wrapping_sub(self.reported.consumed) >= REPORT_EVERY {
-                self.report();
-            }
+            self.ledger.handle_consumed(&*self.connection, got);
         }
         got
     }
 
     fn skip(&mut self) {
-        self.mine.consumed =
-            self.mine.consumed.wrapping_add(past(self.peer.written, self.mine.consumed) as u32);
+        self.ledger.skip();
         self.align();
     }
 

@@ -1,3 +1,4 @@
 mod formats;
 mod interleavings;
 mod model;
+mod schedules;
