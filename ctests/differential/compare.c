@@ -1,173 +1,15 @@
-/* Compares a run with the kernel's. Everything has to be equal, except where one of the rules below says why not. */
-#include "run.h"
+/* Compares a run with the kernel's, and prints the two. Everything has to be equal, unless rules.c says why not. */
+#include "rules.h"
 
-#include <sys/epoll.h>
 #include <sys/wait.h>
-
-/* The results of one call in both runs. A rule may edit these copies to remove a difference that it accepts. */
-typedef struct {
-    const trace *reference, *subject;
-    int call; /* The step that made the call. It ended in the subject's newest step. */
-    result expected, got;
-} comparison;
-
-static bool is_same_result(const result *a, const result *b)
-{
-    return a->value == b->value && a->error == b->error && a->has_wrong_bytes == b->has_wrong_bytes &&
-           a->detail_count == b->detail_count && !memcmp(a->details, b->details, a->detail_count * sizeof *a->details);
-}
-
-static const step *step_of(const comparison *c)
-{
-    return &c->subject->steps[c->call].step;
-}
-
-/* Returns the step in which the call's epoll set was last waited on, or -1. */
-static int previous_wait(const comparison *c)
-{
-    const observation *steps = c->reference->steps;
-    int i = c->call - 1;
-    while (i >= 0 && !(has(&steps[i].step, LISTS_EVENTS) && steps[i].outcome.status != SKIPPED &&
-                       steps[i].outcome.result.value >= 0 && steps[i].epoll_set == steps[c->call].epoll_set))
-        i--;
-    return i;
-}
-
-/* Says whether an end may have moved between TCP and a lane since its epoll set was last waited on. */
-static bool may_have_changed_path(const comparison *c, int end)
-{
-    const observation *steps = c->subject->steps;
-    int newest = c->subject->count - 1, since = previous_wait(c);
-    if (since < 1)
-        return true;
-    /* A change takes a moment, so one that began before that wait counts until a write has shown the lane in use. */
-    bool has_seen_lane = false;
-    for (int i = newest; i > 0; i--) {
-        const step *s = &steps[i].step;
-        const kernel_socket *after = &steps[i].sockets[end], *before = &steps[i - 1].sockets[end];
-        if (has_seen_lane && i < since)
-            return false;
-        bool is_plain = has(s, OBSERVES | READS | WRITES) && s->operation->group != STDIO && !is(s, "recvmmsg");
-        if (steps[i].outcome.status != SKIPPED && !is_plain)
-            return true;
-        if (after->data_segments_in != before->data_segments_in || after->data_segments_out != before->data_segments_out)
-            return true;
-        has_seen_lane |= i < since && steps[i].took_lane && END_OF(s->slot) == PEER(end);
-    }
-    return true;
-}
-
-static bool lists_entry(const result *r, int entry)
-{
-    for (int i = 0; i < r->detail_count; i++)
-        if (EVENT_ENTRY(r->details[i]) == entry)
-            return true;
-    return false;
-}
-
-/*
- * When a connection changes path, an EPOLLET entry that is still ready may be reported once more. epoll(7) allows
- * that: a program must be ready for an event that brings nothing new.
- */
-static void extra_edge_at_path_change(comparison *c)
-{
-    if (!has(step_of(c), LISTS_EVENTS) || c->got.value < 0)
-        return;
-    int kept = 0;
-    for (int i = 0; i < c->got.detail_count; i++) {
-        int entry = EVENT_ENTRY(c->got.details[i]);
-        if (!(entry & ENTRY_IS_EDGE) || lists_entry(&c->expected, entry) || !may_have_changed_path(c, END_OF(entry & ENTRY_SLOT)))
-            c->got.details[kept++] = c->got.details[i];
-    }
-    c->got.value = c->got.detail_count = kept;
-}
-
-/* Says whether both runs have reported an entry as writable, and nothing since could have made that news again. */
-static bool is_known_writable(const comparison *c, int entry)
-{
-    for (int i = c->subject->count - 2; i >= 0; i--) {
-        const observation *seen = &c->subject->steps[i];
-        if (seen->outcome.status == SKIPPED)
-            continue;
-        if (is(&seen->step, "drain") || (seen->step.operation->group == EPOLL && has(&seen->step, ON_SOCKET) && seen->step.slot == (entry & ENTRY_SLOT)))
-            return false;
-        for (int event = 0; has(&seen->step, LISTS_EVENTS) && event < seen->outcome.result.detail_count; event++) {
-            long detail = seen->outcome.result.details[event];
-            if (EVENT_ENTRY(detail) == entry && detail & EPOLLOUT && seen->epoll_set == c->subject->steps[c->call].epoll_set)
-                return true;
-        }
-    }
-    return false;
-}
-
-/*
- * Linux wakes an EPOLLET entry when bytes arrive. If the program reads them before it waits, Linux reports what else
- * is true, which is an EPOLLOUT that the program has had already. rsock may leave that out. It may leave out no other edge.
- */
-static void repeated_writable_edge(comparison *c)
-{
-    if (!has(step_of(c), LISTS_EVENTS) || c->expected.value < 0)
-        return;
-    int kept = 0;
-    for (int i = 0; i < c->expected.detail_count; i++) {
-        long detail = c->expected.details[i];
-        int entry = EVENT_ENTRY(detail);
-        if (!(entry & ENTRY_IS_EDGE) || detail != EVENT_DETAIL(entry, EPOLLOUT) || lists_entry(&c->got, entry) || !is_known_writable(c, entry))
-            c->expected.details[kept++] = detail;
-    }
-    c->expected.value = c->expected.detail_count = kept;
-}
-
-static int compare_details(const void *a, const void *b)
-{
-    return (*(const long *)a > *(const long *)b) - (*(const long *)a < *(const long *)b);
-}
-
-/* Says whether the set was empty at its last wait, and only writes have happened since, all by the same path. */
-static bool has_only_arrivals(const comparison *c)
-{
-    int since = previous_wait(c), on_lanes = 0, writes = 0;
-    if (since < 0 || c->reference->steps[since].outcome.status != RETURNED || c->reference->steps[since].outcome.result.value != 0)
-        return false;
-    for (int i = since + 1; i < c->call; i++) {
-        const observation *seen = &c->subject->steps[i];
-        if (seen->outcome.status == SKIPPED)
-            continue;
-        if (!has(&seen->step, WRITES) || seen->outcome.status != RETURNED)
-            return false;
-        writes++;
-        on_lanes += seen->took_lane;
-    }
-    return on_lanes == writes;
-}
-
-/*
- * Sockets must be listed in the order in which their bytes arrived on lanes. Any other order that Linux shows comes
- * from the history of its ready list, from the order in which it wakes two entries for one socket, or from a race
- * between two paths, and no program can count on it.
- */
-static void epoll_order_without_arrivals(comparison *c)
-{
-    if (!has(step_of(c), LISTS_EVENTS) || c->got.detail_count != c->expected.detail_count)
-        return;
-    for (int i = 0; i < c->got.detail_count && has_only_arrivals(c); i++)
-        if (END_OF(EVENT_ENTRY(c->got.details[i]) & ENTRY_SLOT) != END_OF(EVENT_ENTRY(c->expected.details[i]) & ENTRY_SLOT))
-            return;
-    qsort(c->expected.details, c->expected.detail_count, sizeof(long), compare_details);
-    qsort(c->got.details, c->got.detail_count, sizeof(long), compare_details);
-}
-
-#define RULE(function) {#function, function}
-static const struct {
-    const char *name;
-    void (*apply)(comparison *);
-} rules[MOST_RULES] = {RULE(extra_edge_at_path_change), RULE(repeated_writable_edge), RULE(epoll_order_without_arrivals)};
 
 long rule_uses[MOST_RULES];
 
-const char *rule_name(int rule)
+static bool is_same(const comparison *c)
 {
-    return rule < MOST_RULES ? rules[rule].name : NULL;
+    const result *a = &c->expected, *b = &c->got;
+    return a->value == b->value && a->error == b->error && a->has_wrong_bytes == b->has_wrong_bytes &&
+           a->detail_count == b->detail_count && !memcmp(a->details, b->details, a->detail_count * sizeof *a->details);
 }
 
 static bool has_events(const outcome *o)
@@ -183,19 +25,25 @@ static bool has_waited_on(const outcome *o)
 
 static enum verdict compare_outcomes(const trace *reference, const trace *subject, int call_step, const outcome *expected, const outcome *got)
 {
-    comparison c = {reference, subject, call_step, expected->result, got->result};
-    /* The rules may accept an event that ended a wait in only one of the runs, but the runs are then out of step. */
-    bool ends_one_wait = call_step >= 0 && has(step_of(&c), LISTS_EVENTS) &&
-                         ((has_events(expected) && has_waited_on(got)) || (has_events(got) && has_waited_on(expected)));
-    if (ends_one_wait)
+    if (call_step < 0)
+        return AGREES;
+    comparison c = {reference, subject, call_step, expected->result, got->result, false};
+    /* The rules see a call that did not return as one with no result. Accepting that leaves the runs out of step. */
+    if (has(&subject->steps[call_step].step, LISTS_EVENTS) && has_events(expected) != has_events(got) &&
+        has_waited_on(has_events(got) ? expected : got)) {
         *(has_events(got) ? &c.expected : &c.got) = (result){0};
-    else if (expected->status != got->status)
+        c.parts_ways = true;
+    } else if (expected->status == RETURNED && got->status == HUNG) {
+        c.got = (result){.value = -1, .error = STILL_WAITING};
+        c.parts_ways = true;
+    } else if (expected->status != got->status) {
         return DIFFERS;
-    for (int rule = 0; rule_name(rule) && !is_same_result(&c.expected, &c.got); rule++) {
-        rules[rule].apply(&c);
-        rule_uses[rule] += is_same_result(&c.expected, &c.got);
     }
-    return !is_same_result(&c.expected, &c.got) ? DIFFERS : ends_one_wait ? PARTS_WAYS : AGREES;
+    for (int rule = 0; rules[rule].name && !is_same(&c); rule++) {
+        rules[rule].apply(&c);
+        rule_uses[rule] += is_same(&c);
+    }
+    return !is_same(&c) ? DIFFERS : c.parts_ways ? PARTS_WAYS : AGREES;
 }
 
 enum aspect { THE_CALL, THE_SLEEPER, THE_SIGNALS };
@@ -257,10 +105,10 @@ static void print_outcome(FILE *out, const step *s, const outcome *o)
         fprintf(out, " %ld%s%s%s", r->value, r->error ? " " : "", r->error ? strerrorname_np(r->error) : "", r->has_wrong_bytes ? " WRONG BYTES" : "");
     for (int i = 0; i < r->detail_count; i++) {
         fputs(i ? ", " : " [", out);
-        if (has(s, LISTS_EVENTS))
+        if (has(s, WATCHES_ALL) || is(s, "poll_one"))
             fprintf(out, "%s %#x", slot_name(EVENT_ENTRY(r->details[i]) & ENTRY_SLOT), (unsigned)r->details[i]);
         else
-            fprintf(out, has(s, WATCHES_ALL) || is(s, "poll_one") ? "%#lx" : "%ld", r->details[i]);
+            fprintf(out, "%ld", r->details[i]);
     }
     fputs(r->detail_count ? "]" : "", out);
 }

@@ -119,10 +119,20 @@ static long move_rights(call *c, bool sends)
 
 static long send_rights(call *c) { return move_rights(c, true); }
 static long receive_rights(call *c) { return move_rights(c, false); }
-static long set_status_flags(call *c) { return fcntl(c->fd, F_SETFL, (int)c->argument); }
 static long set_descriptor_flags(call *c) { return fcntl(c->fd, F_SETFD, (int)c->argument); }
 static long get_flags(call *c) { return fcntl(c->fd, c->argument); }
-static long set_nonblocking(call *c) { return ioctl(c->fd, FIONBIO, &(int){c->argument}); }
+
+static long set_status_flags(call *c)
+{
+    shared->ends[END_OF(c->slot)].is_nonblocking = c->argument;
+    return fcntl(c->fd, F_SETFL, (int)c->argument);
+}
+
+static long set_nonblocking(call *c)
+{
+    shared->ends[END_OF(c->slot)].is_nonblocking = c->argument;
+    return ioctl(c->fd, FIONBIO, &(int){c->argument});
+}
 
 static long set_timeout(call *c, int name)
 {

@@ -3,7 +3,7 @@
  * kernel TCP and again under rsock, and compares the two runs.
  * generate.c, run.c, compare.c and shrink.c are the four stages; worker.h says what runs inside the program.
  */
-#include "run.h"
+#include "rules.h"
 
 #include <getopt.h>
 #include <limits.h>
@@ -176,8 +176,8 @@ static bool summarize(double seconds)
         has_passed &= counts->lane_writes > 0 || options.replay;
     }
     has_passed &= totals->by_settings[0].writes + totals->by_settings[1].writes > 0 || options.replay;
-    for (int rule = 0; rule_name(rule); rule++)
-        printf("accepted by %s: %ld\n", rule_name(rule), totals->rule_uses[rule]);
+    for (int rule = 0; rules[rule].name; rule++)
+        printf("accepted by %s: %ld\n", rules[rule].name, totals->rule_uses[rule]);
     puts(has_passed ? "passed" : totals->differing ? "FAILED" : "FAILED: no write took a lane");
     return has_passed;
 }

@@ -26,11 +26,17 @@ static struct timespec *timeout_spec(const call *c)
 /* The calls that take a mask let every signal in, including those that the process otherwise blocks. */
 static const sigset_t no_signals;
 
+static void add_events(call *c, int slot, int events)
+{
+    if (events)
+        add_detail(c, EVENT_DETAIL(slot, events));
+}
+
 static long poll_one(call *c)
 {
     struct pollfd entry = {c->fd, POLLIN | POLLPRI | POLLOUT | POLLRDHUP, 0};
     int count = poll(&entry, 1, 0);
-    add_detail(c, entry.revents);
+    add_events(c, c->slot, entry.revents);
     return count;
 }
 
@@ -49,8 +55,9 @@ static long poll_all(call *c, bool has_mask)
         if (self->fds[slot] >= 0)
             entries[count++] = (struct pollfd){self->fds[slot], POLLIN | POLLRDHUP, 0};
     int ready = has_mask ? ppoll(entries, count, timeout_spec(c), &no_signals) : poll(entries, count, timeout_ms(c));
-    for (int i = 0; i < count && ready > 0; i++)
-        add_detail(c, entries[i].revents);
+    for (int slot = 0, i = 0; slot < SLOTS && ready > 0; slot++)
+        if (self->fds[slot] >= 0)
+            add_events(c, slot, entries[i++].revents);
     return ready;
 }
 
@@ -74,7 +81,7 @@ static long select_all(call *c, bool has_mask)
     for (int slot = 0; slot < SLOTS && ready > 0; slot++) {
         int fd = self->fds[slot];
         if (fd >= 0)
-            add_detail(c, FD_ISSET(fd, &in) * POLLIN | FD_ISSET(fd, &out) * POLLOUT | FD_ISSET(fd, &urgent) * POLLPRI);
+            add_events(c, slot, FD_ISSET(fd, &in) * POLLIN | FD_ISSET(fd, &out) * POLLOUT | FD_ISSET(fd, &urgent) * POLLPRI);
     }
     return ready;
 }

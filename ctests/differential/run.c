@@ -158,6 +158,19 @@ static void observe_signals(observation *seen, const observation *expected)
     }
 }
 
+static void observe_holdings(observation *seen)
+{
+    enum { NEARLY_FULL_LANE = 192 << 10 };
+    const process_state *process = &shared->processes[seen->step.process];
+    for (int end = 0; end < ENDS; end++) {
+        long unread = shared->ends[end].written - shared->ends[PEER(end)].consumed;
+        seen->holds[end] = process->fds[FIRST_SLOT(end)] >= 0 || process->fds[TWIN(FIRST_SLOT(end))] >= 0;
+        seen->blocks_near_full_lane[end] = !shared->ends[end].is_nonblocking && unread >= NEARLY_FULL_LANE;
+    }
+    for (const process_state *other = shared->processes; other < shared->processes + PROCESSES; other++)
+        seen->shares_epoll_set |= other != process && MIN(other->epoll_fd, process->epoll_fd) >= 0 && other->epoll_set == process->epoll_set;
+}
+
 static void take_step(conductor *c, observation *seen, const observation *expected)
 {
     const step *s = &seen->step;
@@ -165,6 +178,7 @@ static void take_step(conductor *c, observation *seen, const observation *expect
     long written = shared->ends[end].written;
     kernel_socket before = has(s, WRITES) ? inspect_end(c, end) : (kernel_socket){0};
 
+    observe_holdings(seen);
     seen->outcome = carry_out(c, s, expected);
     seen->epoll_set = shared->processes[s->process].epoll_set;
     await_delivery(c, seen->sockets);
@@ -177,7 +191,8 @@ static void take_step(conductor *c, observation *seen, const observation *expect
     }
     if (seen->outcome.status == BLOCKED)
         c->sleeper = seen - c->trace->steps;
-    observe_signals(seen, expected);
+    /* A call that failed in another way will not bring the same SIGPIPE, however long the wait. */
+    observe_signals(seen, expected && expected->outcome.result.error == seen->outcome.result.error ? expected : NULL);
 
     /* A blocked write has yet to choose its path, and is not counted. */
     if (has(s, WRITES) && seen->outcome.status != BLOCKED) {

@@ -14,9 +14,11 @@ typedef struct {
     int sleeper;            /* The earlier step whose call was blocked during this one, or -1. */
     outcome sleeper_outcome;
     struct { unsigned count, digest; } signals[PROCESSES];
-    /* The rest is not compared. It says what to wait for, and which path the bytes took. */
+    /* The rest is not compared. It says what to wait for, which path the bytes took, and what the rules need. */
     kernel_socket sockets[ENDS];
     int epoll_set;
+    bool shares_epoll_set, holds[ENDS]; /* These are of the step's process, as the step began. */
+    bool blocks_near_full_lane[ENDS];   /* The end is a blocking socket, and its peer has that much unread. */
     long bytes_written, bytes_on_lane;
     bool took_lane; /* The step wrote, and the kernel sent no data segment. */
     double seconds;
@@ -40,10 +42,6 @@ enum verdict compare_newest_step(const trace *reference, const trace *);
 void print_trace(FILE *, const trace *reference, const trace *);
 /* Sums up how the newest step differs, in words that most programs with the same fault share. */
 void describe_difference(const trace *reference, const trace *, char *text, size_t size);
-/* Returns the names of the rules that accept a difference, and NULL after the last. */
-const char *rule_name(int rule);
-enum { MOST_RULES = 8 };
-extern long rule_uses[MOST_RULES];
 
 typedef struct {
     program program;

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     long written, consumed; /* The bytes that this end has written, and those that it has read. */
-    bool exists, has_shut_read, has_shut_write, has_linger_or_low_water;
+    bool exists, is_nonblocking, has_shut_read, has_shut_write, has_linger_or_low_water;
     bool is_congested; /* Some of what this end has written may be waiting for room at its peer. */
 } end_state;
 
@@ -56,7 +56,7 @@ typedef struct {
     long details[MOST_DETAILS];
 } result;
 
-/* An epoll event as a detail. The entry says which slot was registered, and whether with EPOLLET. */
+/* A socket's events as a detail. The entry says which slot they are for, and whether it was registered with EPOLLET. */
 #define EVENT_DETAIL(entry, events) ((long)(entry) << 32 | (events))
 #define EVENT_ENTRY(detail) ((int)((detail) >> 32))
 enum { ENTRY_SLOT = 0xff, ENTRY_IS_EDGE = 0x100 };

@@ -1,0 +1,273 @@
+/* Every difference that the tester accepts is one rule here, with its reason. */
+#include "rules.h"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+static const step *step_of(const comparison *c)
+{
+    return &c->subject->steps[c->call].step;
+}
+
+/* Returns the step in which the call's epoll set was last waited on, or -1. */
+static int previous_wait(const comparison *c)
+{
+    const observation *steps = c->reference->steps;
+    int i = c->call - 1;
+    while (i >= 0 && !(has(&steps[i].step, LISTS_EVENTS) && steps[i].outcome.status != SKIPPED &&
+                       steps[i].outcome.result.value >= 0 && steps[i].epoll_set == steps[c->call].epoll_set))
+        i--;
+    return i;
+}
+
+/* Says whether an end may have moved between TCP and a lane since its epoll set was last waited on. */
+static bool may_have_changed_path(const comparison *c, int end)
+{
+    const observation *steps = c->subject->steps;
+    int newest = c->subject->count - 1, since = previous_wait(c);
+    if (since < 1)
+        return true;
+    /* A change takes a moment, so one that began before that wait counts until a write has shown the lane in use. */
+    bool has_seen_lane = false;
+    for (int i = newest; i > 0; i--) {
+        const step *s = &steps[i].step;
+        const kernel_socket *after = &steps[i].sockets[end], *before = &steps[i - 1].sockets[end];
+        if (has_seen_lane && i < since)
+            return false;
+        bool is_plain = has(s, OBSERVES | READS | WRITES) && s->operation->group != STDIO && !is(s, "recvmmsg");
+        if (steps[i].outcome.status != SKIPPED && !is_plain)
+            return true;
+        if (after->data_segments_in != before->data_segments_in || after->data_segments_out != before->data_segments_out)
+            return true;
+        has_seen_lane |= i < since && steps[i].took_lane && END_OF(s->slot) == PEER(end);
+    }
+    return true;
+}
+
+static bool lists_entry(const result *r, int entry)
+{
+    for (int i = 0; i < r->detail_count; i++)
+        if (EVENT_ENTRY(r->details[i]) == entry)
+            return true;
+    return false;
+}
+
+/*
+ * When a connection changes path, an EPOLLET entry that is still ready may be reported once more. epoll(7) allows
+ * that: a program must be ready for an event that brings nothing new.
+ */
+static void extra_edge_at_path_change(comparison *c)
+{
+    if (!has(step_of(c), LISTS_EVENTS) || c->got.value < 0)
+        return;
+    int kept = 0;
+    for (int i = 0; i < c->got.detail_count; i++) {
+        int entry = EVENT_ENTRY(c->got.details[i]);
+        if (!(entry & ENTRY_IS_EDGE) || lists_entry(&c->expected, entry) || !may_have_changed_path(c, END_OF(entry & ENTRY_SLOT)))
+            c->got.details[kept++] = c->got.details[i];
+    }
+    c->got.value = c->got.detail_count = kept;
+}
+
+/* Says whether both runs have reported an entry as writable, and nothing since could have made that news again. */
+static bool is_known_writable(const comparison *c, int entry)
+{
+    for (int i = c->subject->count - 2; i >= 0; i--) {
+        const observation *seen = &c->subject->steps[i];
+        if (seen->outcome.status == SKIPPED)
+            continue;
+        if (is(&seen->step, "drain") || (seen->step.operation->group == EPOLL && has(&seen->step, ON_SOCKET) && seen->step.slot == (entry & ENTRY_SLOT)))
+            return false;
+        for (int event = 0; has(&seen->step, LISTS_EVENTS) && event < seen->outcome.result.detail_count; event++) {
+            long detail = seen->outcome.result.details[event];
+            if (EVENT_ENTRY(detail) == entry && detail & EPOLLOUT && seen->epoll_set == c->subject->steps[c->call].epoll_set)
+                return true;
+        }
+    }
+    return false;
+}
+
+/*
+ * Linux wakes an EPOLLET entry when bytes arrive. If the program reads them before it waits, Linux reports what else
+ * is true, which is an EPOLLOUT that the program has had already. rsock may leave that out. It may leave out no other edge.
+ */
+static void repeated_writable_edge(comparison *c)
+{
+    if (!has(step_of(c), LISTS_EVENTS) || c->expected.value < 0)
+        return;
+    int kept = 0;
+    for (int i = 0; i < c->expected.detail_count; i++) {
+        long detail = c->expected.details[i];
+        int entry = EVENT_ENTRY(detail);
+        if (!(entry & ENTRY_IS_EDGE) || detail != EVENT_DETAIL(entry, EPOLLOUT) || lists_entry(&c->got, entry) || !is_known_writable(c, entry))
+            c->expected.details[kept++] = detail;
+    }
+    c->expected.value = c->expected.detail_count = kept;
+}
+
+static int compare_details(const void *a, const void *b)
+{
+    return (*(const long *)a > *(const long *)b) - (*(const long *)a < *(const long *)b);
+}
+
+/* Says whether the set was empty at its last wait, and only writes have happened since, all by the same path. */
+static bool has_only_arrivals(const comparison *c)
+{
+    int since = previous_wait(c), on_lanes = 0, writes = 0;
+    if (since < 0 || c->reference->steps[since].outcome.status != RETURNED || c->reference->steps[since].outcome.result.value != 0)
+        return false;
+    for (int i = since + 1; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        if (seen->outcome.status == SKIPPED)
+            continue;
+        if (!has(&seen->step, WRITES) || seen->outcome.status != RETURNED)
+            return false;
+        writes++;
+        on_lanes += seen->took_lane;
+    }
+    return on_lanes == writes;
+}
+
+/*
+ * Sockets must be listed in the order in which their bytes arrived on lanes. Any other order that Linux shows comes
+ * from the history of its ready list, from the order in which it wakes two entries for one socket, or from a race
+ * between two paths, and no program can count on it.
+ */
+static void epoll_order_without_arrivals(comparison *c)
+{
+    if (!has(step_of(c), LISTS_EVENTS) || c->got.detail_count != c->expected.detail_count)
+        return;
+    for (int i = 0; i < c->got.detail_count && has_only_arrivals(c); i++)
+        if (END_OF(EVENT_ENTRY(c->got.details[i]) & ENTRY_SLOT) != END_OF(EVENT_ENTRY(c->expected.details[i]) & ENTRY_SLOT))
+            return;
+    qsort(c->expected.details, c->expected.detail_count, sizeof(long), compare_details);
+    qsort(c->got.details, c->got.detail_count, sizeof(long), compare_details);
+}
+
+static void remove_event(result *r, int index)
+{
+    memmove(&r->details[index], &r->details[index + 1], (--r->detail_count - index) * sizeof *r->details);
+    r->value--;
+}
+
+/*
+ * A lane is known only to the processes that hold its socket. Another process that shares an epoll set with one of
+ * them, through fork, is not told of that socket's events.
+ */
+static void shared_epoll_set_without_socket(comparison *c)
+{
+    const observation *call = &c->subject->steps[c->call];
+    for (int i = c->expected.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && call->shares_epoll_set; i--) {
+        int entry = EVENT_ENTRY(c->expected.details[i]);
+        if (!call->holds[END_OF(entry & ENTRY_SLOT)] && !lists_entry(&c->got, entry)) {
+            remove_event(&c->expected, i);
+            c->parts_ways = true;
+        }
+    }
+}
+
+/* Removes POLLOUT, which has the value of EPOLLOUT, from the events of the ends whose lanes are nearly full. */
+static void forget_writability(comparison *c, result *r)
+{
+    for (int i = r->detail_count - 1; i >= 0; i--) {
+        int entry = EVENT_ENTRY(r->details[i]);
+        if (!(r->details[i] & EPOLLOUT) || !c->subject->steps[c->call].blocks_near_full_lane[END_OF(entry & ENTRY_SLOT)])
+            continue;
+        c->parts_ways |= has(step_of(c), LISTS_EVENTS);
+        r->details[i] &= ~(long)EPOLLOUT;
+        if (r->details[i] == EVENT_DETAIL(entry, 0))
+            remove_event(r, i);
+        else if (is(step_of(c), "select") || is(step_of(c), "pselect"))
+            r->value--;
+    }
+}
+
+/*
+ * A blocking socket may not be reported as writable while its lane is over three quarters full, as if its send buffer
+ * were that small. A write would still succeed. A non-blocking socket has to be reported as on Linux.
+ */
+static void blocking_socket_near_full_lane(comparison *c)
+{
+    if (has(step_of(c), WATCHES_ALL) || is(step_of(c), "poll_one")) {
+        forget_writability(c, &c->expected);
+        forget_writability(c, &c->got);
+    }
+}
+
+/* Says whether the call's end has written since its peer went with a process that died. */
+static bool has_written_to_dead_peer(const comparison *c)
+{
+    int end = END_OF(step_of(c)->slot);
+    bool has_died = false;
+    for (int i = 0; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        if (has_died && END_OF(seen->step.slot) == end && seen->bytes_written > 0)
+            return true;
+        has_died |= seen->outcome.status == DIED && seen->holds[PEER(end)];
+    }
+    return false;
+}
+
+/*
+ * A lane notices its peer's death a moment after the FIN. A write in that moment counts as bytes that the peer left
+ * unread, as it would if the two had crossed on a network, so the stream ends with ECONNRESET.
+ */
+static void write_that_crosses_death(comparison *c)
+{
+    bool has_ended = has(step_of(c), WRITES) ? c->expected.error == EPIPE : !c->expected.error;
+    bool has_same_bytes = MAX(c->expected.value, 0) == MAX(c->got.value, 0) && !c->got.has_wrong_bytes;
+    bool is_reset = c->got.error == ECONNRESET && has(step_of(c), WRITES | READS) && has_ended && has_same_bytes;
+    bool reports_reset = is(step_of(c), "getsockopt") && argument_of(step_of(c)) == SO_ERROR &&
+                         c->expected.details[0] == EPIPE && c->got.details[0] == ECONNRESET;
+    if ((is_reset || reports_reset) && has_written_to_dead_peer(c)) {
+        c->got = c->expected;
+        c->parts_ways = true;
+    }
+}
+
+/* Linux ends a blocked read of no bytes at any wake-up, even a signal with SA_RESTART. rsock waits for bytes. */
+static void blocked_read_of_nothing(comparison *c)
+{
+    bool had_blocked = c->subject->steps[c->call].outcome.status == BLOCKED;
+    if (has(step_of(c), READS) && has(step_of(c), SIZED) && step_of(c)->size == 0 && had_blocked && c->expected.value == 0 && c->got.value < 0) {
+        c->got = c->expected;
+        c->parts_ways = true;
+    }
+}
+
+/* Says whether the call's process has had its socket from the start, with no exec, and nobody else has used it. */
+static bool is_only_user(const comparison *c)
+{
+    int end = END_OF(step_of(c)->slot), process = step_of(c)->process;
+    bool has_socket = false;
+    for (int i = 0; i < c->call; i++) {
+        const step *s = &c->subject->steps[i].step;
+        if (c->subject->steps[i].outcome.status == SKIPPED)
+            continue;
+        if (is(s, "connect") && (END_OF(s->slot) == end || END_OF(s->slot) == PEER(end)))
+            has_socket = process == (END_OF(s->slot) == end ? s->process : s->other);
+        bool is_on_socket = has(s, ON_SOCKET) && END_OF(s->slot) == end;
+        if ((is(s, "exec") && s->process == process) || (is_on_socket && (is(s, "pass") || (has(s, WRITES | READS) && s->process != process))))
+            has_socket = false;
+    }
+    return has_socket;
+}
+
+/* TCP_INFO includes a lane's bytes only in the process that moved them, since only that has their count. */
+static void byte_counts_in_another_process(comparison *c)
+{
+    if (is(step_of(c), "TCP_INFO") && c->got.value == 0 && !is_only_user(c))
+        c->got = c->expected;
+}
+
+#define RULE(function) {#function, function}
+const struct rule rules[MOST_RULES] = {
+    RULE(extra_edge_at_path_change),
+    RULE(repeated_writable_edge),
+    RULE(shared_epoll_set_without_socket),
+    RULE(blocking_socket_near_full_lane),
+    RULE(epoll_order_without_arrivals),
+    RULE(write_that_crosses_death),
+    RULE(blocked_read_of_nothing),
+    RULE(byte_counts_in_another_process),
+};
