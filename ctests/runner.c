@@ -21,7 +21,7 @@
 #include <sys/syscall.h>
 
 /* Most cases sleep most of the time, so many fit on one CPU. */
-enum { JOBS_PER_CPU = 8, MOST_JOBS = 64, CASE_LIMIT_S = 90 };
+enum { JOBS_PER_CPU = 8, MOST_JOBS = 64, CASE_LIMIT_S = 90, NOBODY = 65534 };
 
 static struct test_case {
     const char *name;
@@ -81,7 +81,8 @@ static bool is_loopback(address a)
 static bool can_use_namespaces(void)
 {
     int status;
-    if (on_rdma || on_rdma_lane || !is_loopback(host) || !is_loopback(host_v4))
+    /* In a user namespace, the user "nobody" also stands for every unmapped user, so rsock gives it no lane there. */
+    if (geteuid() == NOBODY || on_rdma || on_rdma_lane || !is_loopback(host) || !is_loopback(host_v4))
         return false;
     pid_t child = fork();
     if (!child)

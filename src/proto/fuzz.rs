@@ -195,7 +195,7 @@ pub fn ring(bytes: &[u8]) {
                 life.handle_resent();
             }
             Some(Action::Skip) => end.skip(),
-            Some(Action::Reset) => return,
+            Some(Action::Reset | Action::Refill { .. }) => return,
             None if life.can_grant(&view.peer) => life.grant(),
             None if life.can_take(&view.peer) => life.take(0),
             None => {}
