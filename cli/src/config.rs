@@ -44,10 +44,20 @@ impl Flags {
     }
 
     pub fn settings(&self) -> Result<Settings, BadSetting> {
-        let flags = self.variables();
-        Settings::read(|name| {
-            flags.iter().find(|flag| flag.0 == name).map(|flag| flag.1.clone()).or_else(|| env::var_os(name))
-        })
+        Settings::read(|name| self.variable(name))
+    }
+
+    /// The settings as the preload will read them in this program.
+    pub fn settings_for(&self, program: &str) -> Result<Settings, BadSetting> {
+        Settings::read_for(program, "/".as_ref(), |name| self.variable(name))
+    }
+
+    fn variable(&self, name: &str) -> Option<std::ffi::OsString> {
+        self.variables()
+            .into_iter()
+            .find(|flag| flag.0 == name)
+            .map(|flag| flag.1)
+            .or_else(|| env::var_os(name))
     }
 }
 

@@ -20,9 +20,14 @@ hooks! {
 
 wrappers! {
     fn dup(fd: c_int) -> c_int = |real| ours::dup(fd, None, real).unwrap_or_else(real);
-    fn dup2 | __dup2(fd: c_int, target: c_int) -> c_int = |real| ours::dup(fd, Some(target), real).unwrap_or_else(real);
+    fn dup2 | __dup2(fd: c_int, target: c_int) -> c_int = |real|
+        ours::note_redirect(ours::dup(fd, Some(target), real).unwrap_or_else(real));
     fn dup3(fd: c_int, target: c_int, flags: c_int) -> c_int = |real|
-        if flags & !libc::O_CLOEXEC == 0 { ours::dup(fd, Some(target), real).unwrap_or_else(real) } else { real() };
+        if flags & !libc::O_CLOEXEC == 0 {
+            ours::note_redirect(ours::dup(fd, Some(target), real).unwrap_or_else(real))
+        } else {
+            real()
+        };
     fn fcntl | fcntl64 | __fcntl(fd: c_int, command: c_int, argument: usize) -> c_int = |real|
         ours::fcntl(fd, command, real).unwrap_or_else(real);
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int = |real|
@@ -34,7 +39,15 @@ wrappers! {
     // These close descriptors inside the C library, where no hook sees it.
     fn fclose | _IO_fclose(stream: *mut FILE) -> c_int = |real| { forget(stream); real() };
     fn freopen | freopen64(path: *const c_char, mode: *const c_char, stream: *mut FILE) -> *mut FILE = |real|
-        { forget(stream); real() };
+        { forget(stream); reopened(real()) };
+}
+
+unsafe fn reopened(stream: *mut FILE) -> *mut FILE {
+    if !stream.is_null() {
+        // SAFETY: `freopen` has just opened a file for this stream.
+        ours::note_redirect(unsafe { libc::fileno(stream) });
+    }
+    stream
 }
 
 unsafe fn forget(stream: *mut FILE) {

@@ -8,6 +8,10 @@ use super::{
 
 pub type Parsed<T> = Result<T, &'static str>;
 
+/// The most rules in one file, subnets in one list, and lines in stock's preload_config.
+pub const MAX_ENTRIES: usize = 250_000;
+pub const NO_MEMORY: &str = "out of memory";
+
 pub struct Field {
     pub key: &'static str,
     pub variable: &'static str,
@@ -87,7 +91,16 @@ fn bytes(text: &str) -> Parsed<usize> {
 }
 
 fn subnets(text: &str) -> Parsed<Vec<super::Subnet>> {
-    text.split([',', ' ', '\t']).filter(|word| !word.is_empty()).map(str::parse).collect()
+    let words = || text.split([',', ' ', '\t']).filter(|word| !word.is_empty());
+    let (count, mut subnets) = (words().count(), Vec::new());
+    if count > MAX_ENTRIES {
+        return Err("more than 250000 subnets");
+    }
+    subnets.try_reserve_exact(count).map_err(|_| NO_MEMORY)?;
+    for word in words() {
+        subnets.push(word.parse()?);
+    }
+    Ok(subnets)
 }
 
 fn show_subnets(subnets: &[super::Subnet]) -> String {

@@ -1,38 +1,19 @@
 //! The TOML file, version 1.
 
-use std::fs::OpenOptions;
-use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::ErrorKind;
 use std::path::Path;
 
-use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml_parser::lexer::TokenKind::{
+    Eof, Equals, LeftCurlyBracket, LeftSquareBracket, RightCurlyBracket, RightSquareBracket,
+};
 
-use super::{BadSetting, Origin, Rule, Settings, fields};
+use super::fields::{self, MAX_ENTRIES, NO_MEMORY};
+use super::syntax::{Mistake, Reader};
+use super::{BadSetting, Origin, Rule, Settings, read_text};
 
 const VERSION: &str = "1";
-const MAX_FILE: u64 = 16 << 20;
-
-/// A file that a person wrote: UTF-8, or UTF-16 with its byte order mark. It never blocks.
-pub fn read_text(path: &Path) -> io::Result<String> {
-    // Merely opening a device can do things.
-    if !std::fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
-        return Err(io::Error::other("not a regular file"));
-    }
-    let (file, mut bytes) =
-        (OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?, Vec::new());
-    if file.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
-        return Err(io::Error::other("larger than 16 MiB"));
-    }
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>())
-    };
-    Ok(match &bytes[..] {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    })
-}
+/// The longest path, and so the longest value that is copied.
+const MAX_NAME: usize = 4096;
 
 /// `absent` lists the errors that mean that there is no such file to read.
 pub fn read(
@@ -44,111 +25,198 @@ pub fn read(
     match read_text(path) {
         Ok(text) => parse(all, &text, path, home).map(|()| all.files.push(path.into())),
         Err(error) if absent.contains(&error.kind()) => Ok(()),
-        Err(error) => Err(BadSetting(format!("{}: {error}", path.to_string_lossy().escape_debug()))),
+        Err(error) => Err(BadSetting::in_file(path, error)),
     }
 }
 
-/// TOML minds the case of keys and of `true`. No byte moves, so that spans hold for the original.
-fn fold_case(text: &str) -> String {
-    let (mut quote, mut is_escaped) = (None, false);
-    let fold = |letter: char| {
-        let was_escaped = std::mem::take(&mut is_escaped);
-        match (quote, letter) {
-            (None, '"' | '\'' | '#') => quote = Some(letter),
-            (None, _) => return letter.to_ascii_lowercase(),
-            (Some(_), '\n') => quote = None,
-            (Some('"'), '\\') => is_escaped = !was_escaped,
-            (Some(open @ ('"' | '\'')), _) if open == letter && !was_escaped => quote = None,
-            _ => {}
-        }
-        letter
-    };
-    text.chars().map(fold).collect()
+enum Failure {
+    Syntax(Mistake),
+    Meaning(BadSetting),
 }
 
-/// A value as its variable would hold it.
-fn text_of(value: &DeValue<'_>) -> Option<String> {
-    match value {
-        DeValue::String(text) => Some(text.trim().into()),
-        DeValue::Integer(number) => {
-            Some(i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string())
-        }
-        DeValue::Boolean(switch) => Some(switch.to_string()),
-        DeValue::Array(items) => {
-            Some(items.iter().map(|item| text_of(item.get_ref())).collect::<Option<Vec<_>>>()?.join(","))
-        }
-        _ => None,
+impl From<Mistake> for Failure {
+    fn from(mistake: Mistake) -> Self {
+        Self::Syntax(mistake)
     }
 }
 
 struct File<'a> {
+    all: &'a mut Settings,
+    text: &'a str,
     path: &'a Path,
-    /// Where each line but the last ends.
-    line_ends: Vec<usize>,
+    home: Option<&'a Path>,
+    /// The last offset whose line was asked for, and the number of that line.
+    counted: (usize, usize),
+    /// The pair that was read last.
+    key: String,
+    value: String,
+    /// The keys of the current table so far, each followed by a NUL.
+    keys: String,
+    rules: usize,
 }
 
 impl File<'_> {
-    fn line(&self, offset: usize) -> usize {
-        self.line_ends.partition_point(|end| *end < offset)
+    fn origin(&mut self, at: usize) -> Origin {
+        let (from, line) = if self.counted.0 <= at { self.counted } else { (0, 1) };
+        self.counted =
+            (at, line + self.text.as_bytes()[from..at].iter().filter(|byte| **byte == b'\n').count());
+        Origin::File(self.path.into(), self.counted.1)
     }
 
-    fn origin<T>(&self, item: &Spanned<T>) -> Origin {
-        Origin::File(self.path.into(), self.line(item.span().start) + 1)
+    fn bad_pair(&mut self, at: usize, problem: &str) -> BadSetting {
+        BadSetting::new(&self.origin(at), &self.key, &self.value, problem)
     }
 
-    fn text(&self, key: &str, value: &Spanned<DeValue<'_>>) -> Result<String, BadSetting> {
-        let wrong = || {
-            BadSetting::new(&self.origin(value), key, "", "expected a string, a whole number, true or false")
-        };
-        text_of(value.get_ref()).ok_or_else(wrong)
+    fn bad_rule(&mut self, at: usize, problem: &str) -> Failure {
+        Failure::Meaning(BadSetting::new(&self.origin(at), "rule", "", problem))
     }
 
-    fn rules(&self, value: &Spanned<DeValue<'_>>) -> Result<Vec<Rule>, BadSetting> {
-        let wrong = |problem| BadSetting::new(&self.origin(value), "rule", "", problem);
-        let rule = |item: &Spanned<DeValue<'_>>| {
-            let mut rule = Rule::new(self.origin(item));
-            for (key, value) in item.get_ref().as_table().ok_or_else(|| wrong("expected [[rule]]"))? {
-                let text = self.text(key.get_ref(), value)?;
-                rule.set(key.get_ref(), &text)
-                    .map_err(|problem| BadSetting::new(&self.origin(key), key.get_ref(), &text, problem))?;
+    /// Reads a key and its equals sign.
+    fn read_key(&mut self, reader: &mut Reader<'_>) -> Result<(), Mistake> {
+        let at = reader.at();
+        reader.key(&mut self.key)?;
+        if self.keys.split_terminator('\0').any(|key| key == self.key) {
+            return Err(Mistake { at, problem: "duplicate key".into() });
+        }
+        // Only a table with unknown keys has more, and it is refused anyway.
+        if self.keys.len() < MAX_NAME {
+            self.keys.extend([&self.key, "\0"]);
+        }
+        reader.expect(Equals)
+    }
+
+    /// Reads the pairs above the first table.
+    fn read_settings(&mut self, reader: &mut Reader<'_>) -> Result<(), Failure> {
+        // A later version's keys are not worth a complaint of their own, so the version is looked for first.
+        let mut first_mistake = None;
+        while !reader.is_at(Eof) && !reader.is_at(LeftSquareBracket) {
+            let at = reader.at();
+            self.read_key(reader)?;
+            if self.key == "rule" {
+                let keys = std::mem::take(&mut self.keys);
+                self.read_inline_rules(reader, at)?;
+                self.keys = keys;
+            } else {
+                reader.value(&mut self.value)?;
+                if self.key == "version" && self.value != VERSION {
+                    return Err(Failure::Meaning(self.bad_pair(at, "this release reads version 1")));
+                } else if self.key != "version" && first_mistake.is_none() {
+                    first_mistake = self.apply_setting(at).err();
+                }
             }
-            rule.check().map_err(|problem| BadSetting::new(&rule.origin, "rule", "", problem)).map(|()| rule)
+            reader.end_line()?;
+        }
+        first_mistake.map_or(Ok(()), |mistake| Err(Failure::Meaning(mistake)))
+    }
+
+    fn apply_setting(&mut self, at: usize) -> Result<(), BadSetting> {
+        let Some(field) = fields::named(&self.key) else { return Err(self.bad_pair(at, "no such setting")) };
+        if self.key != "trust" && self.value.len() > MAX_NAME {
+            return Err(self.bad_pair(at, "longer than 4096 bytes"));
+        }
+        if self.key == "key_file" && !self.value.is_empty() {
+            let in_home = self.home.zip(self.value.strip_prefix("~/")).map(|(home, rest)| home.join(rest));
+            let path = in_home.unwrap_or_else(|| self.path.with_file_name(&self.value));
+            self.value = path.to_string_lossy().into_owned();
+        }
+        let origin = self.origin(at);
+        self.all.set(field, &self.value, origin)
+    }
+
+    /// Reads the array in `rule = [{ ... }, { ... }]`.
+    fn read_inline_rules(&mut self, reader: &mut Reader<'_>, at: usize) -> Result<(), Failure> {
+        if !reader.take(LeftSquareBracket) {
+            return Err(self.bad_rule(at, "expected [[rule]]"));
+        }
+        reader.items(RightSquareBracket, |reader| {
+            let (at, mut rule) = (reader.at(), self.begin_rule());
+            if !reader.take(LeftCurlyBracket) {
+                return Err(self.bad_rule(at, "expected [[rule]]"));
+            }
+            reader.items(RightCurlyBracket, |reader| self.read_rule_pair(reader, &mut rule))?;
+            self.add_rule(rule, at)
+        })
+    }
+
+    /// Reads `[[rule]]` and the pairs below it.
+    fn read_table(&mut self, reader: &mut Reader<'_>) -> Result<(), Failure> {
+        let (at, mut rule) = (reader.at(), self.begin_rule());
+        reader.expect(LeftSquareBracket)?;
+        let is_array = reader.take(LeftSquareBracket);
+        reader.key(&mut self.key)?;
+        if !is_array || self.key != "rule" {
+            self.value.clear();
+            return Err(Failure::Meaning(self.bad_pair(at, "expected [[rule]]")));
+        }
+        reader.expect(RightSquareBracket)?;
+        reader.expect(RightSquareBracket)?;
+        reader.end_line()?;
+        while !reader.is_at(Eof) && !reader.is_at(LeftSquareBracket) {
+            self.read_rule_pair(reader, &mut rule)?;
+            reader.end_line()?;
+        }
+        self.add_rule(rule, at)
+    }
+
+    fn begin_rule(&mut self) -> Rule {
+        self.keys.clear();
+        Rule::new(Origin::Default)
+    }
+
+    fn read_rule_pair(&mut self, reader: &mut Reader<'_>, rule: &mut Rule) -> Result<(), Failure> {
+        let at = reader.at();
+        self.read_key(reader)?;
+        reader.value(&mut self.value)?;
+        let outcome = if self.value.len() > MAX_NAME {
+            Err("longer than 4096 bytes")
+        } else {
+            rule.set(&self.key, &self.value)
         };
-        value.get_ref().as_array().ok_or_else(|| wrong("expected [[rule]]"))?.iter().map(rule).collect()
+        outcome.map_err(|problem| Failure::Meaning(self.bad_pair(at, problem)))
+    }
+
+    fn add_rule(&mut self, mut rule: Rule, at: usize) -> Result<(), Failure> {
+        rule.check().map_err(|problem| self.bad_rule(at, problem))?;
+        self.rules += 1;
+        if self.rules > MAX_ENTRIES {
+            return Err(self.bad_rule(at, "more than 250000 rules"));
+        }
+        match &self.all.program {
+            Some(program) if rule.is_for(program) => rule.program = None,
+            Some(_) => return Ok(()),
+            None => rule.origin = self.origin(at),
+        }
+        // Stock's filters may add four more.
+        self.all.rules.try_reserve(5).map_err(|_| self.bad_rule(at, NO_MEMORY))?;
+        self.all.rules.push(rule);
+        Ok(())
+    }
+
+    fn read_all(&mut self) -> Result<(), Failure> {
+        let (mut reader, earlier_rules) = (Reader::new(self.text), self.all.rules.len());
+        reader.skip_blank_lines()?;
+        self.read_settings(&mut reader)?;
+        if !reader.is_at(Eof) && self.keys.split('\0').any(|key| key == "rule") {
+            return Err(reader.mistake("duplicate key").into());
+        }
+        while !reader.is_at(Eof) {
+            self.read_table(&mut reader)?;
+        }
+        // This file's rules come before those of the files that it overrides.
+        self.all.rules.rotate_left(earlier_rules);
+        Ok(())
     }
 }
 
 pub fn parse(all: &mut Settings, text: &str, path: &Path, home: Option<&Path>) -> Result<(), BadSetting> {
-    let (file, folded) =
-        (File { path, line_ends: text.match_indices('\n').map(|(at, _)| at).collect() }, fold_case(text));
-    let table = DeTable::parse(&folded).map_err(|error| {
-        let line = file.line(error.span().map_or(0, |span| span.start));
-        let words: String = text.lines().nth(line).unwrap_or("").trim().chars().take(80).collect();
-        let problem = error.message().replace(char::is_control, " ");
-        BadSetting(format!("{}: {words:?}: {problem}", Origin::File(path.into(), line + 1)))
-    })?;
-    let mut entries: Vec<_> = table.get_ref().iter().collect();
-    // A later version's keys are not worth a complaint of their own.
-    entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
-    for (key, value) in entries {
-        let (origin, key) = (file.origin(key), key.get_ref().as_ref());
-        if key == "rule" {
-            all.rules.splice(..0, file.rules(value)?);
-            continue;
+    let (key, value, keys) = Default::default();
+    let mut file = File { all, text, path, home, counted: (0, 1), key, value, keys, rules: 0 };
+    file.read_all().map_err(|failure| match failure {
+        Failure::Meaning(mistake) => mistake,
+        Failure::Syntax(Mistake { at, problem }) => {
+            let line = text[text[..at].rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or("");
+            let words: String = line.trim().chars().take(80).collect();
+            BadSetting(format!("{}: {words:?}: {problem}", file.origin(at)))
         }
-        let mut text = file.text(key, value)?;
-        if key == "key_file" && !text.is_empty() {
-            let in_home = home.zip(text.strip_prefix("~/")).map(|(home, rest)| home.join(rest));
-            text = in_home.unwrap_or_else(|| path.with_file_name(&text)).to_string_lossy().into_owned();
-        }
-        match (key, fields::named(key)) {
-            ("version", _) if text == VERSION => {}
-            ("version", _) => {
-                return Err(BadSetting::new(&origin, key, &text, "this release reads version 1"));
-            }
-            (_, Some(field)) => all.set(field, &text, origin)?,
-            (_, None) => return Err(BadSetting::new(&origin, key, &text, "no such setting")),
-        }
-    }
-    Ok(())
+    })
 }

@@ -2,10 +2,13 @@
 
 use std::fs::{self, DirBuilder, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
+
+use crate::sys::{files, seccomp};
 
 /// The first word of the file, which names its format.
 const FORMAT: &str = "rsock-key-1";
@@ -21,8 +24,8 @@ fn hex(bytes: &[u8]) -> String {
 impl Key {
     /// Refuses a file that every user can read, or that anyone but its owner can change.
     pub fn read(path: &Path) -> io::Result<Self> {
-        let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-        if file.metadata()?.permissions().mode() & 0o026 != 0 {
+        let file = fs::File::from(files::open(path)?);
+        if files::status_of(file.as_raw_fd())?.st_mode & 0o026 != 0 {
             return Err(io::Error::other("other users have access to it (chmod 600)"));
         }
         let mut bytes = Vec::new();
@@ -42,7 +45,7 @@ impl Key {
     /// Makes a key with mode 0600, unless there is one and `replace` is false. Programs that race, on
     /// hosts that share a home too, all end up with the same key.
     pub fn create(path: &Path, replace: bool) -> io::Result<()> {
-        if !replace && fs::exists(path)? {
+        if !replace && files::status(path).is_ok() {
             return Ok(());
         }
         let folder = path.parent().unwrap_or(Path::new(""));
@@ -55,6 +58,15 @@ impl Key {
             .and_then(|()| if replace { fs::rename(&draft, path) } else { fs::hard_link(&draft, path) });
         let _ = fs::remove_file(&draft);
         placed.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+    }
+
+    /// Makes a key if there is none, on the way to running a program, which a seccomp filter must not end.
+    #[doc(hidden)]
+    pub fn create_in_passing(path: &Path) -> io::Result<()> {
+        if files::status(path).is_err() && !seccomp::allows_making_a_key() {
+            return Err(io::Error::other("under a seccomp filter; run `rsock key`"));
+        }
+        Self::create(path, false)
     }
 
     /// Tells keys apart without giving them away.

@@ -7,8 +7,10 @@ mod key;
 mod rule;
 mod stock;
 mod subnet;
+mod syntax;
 #[cfg(test)]
 mod tests;
+mod text;
 mod transport;
 
 use std::ffi::OsString;
@@ -21,10 +23,10 @@ use std::time::Duration;
 
 use crate::sys::process;
 use fields::{FIELDS, Field};
-pub use file::read_text;
 pub use key::Key;
 pub use rule::{PathPolicy, Rule};
 pub use subnet::Subnet;
+pub use text::read_text;
 pub use transport::Transport;
 
 /// The variable that names the transport.
@@ -70,6 +72,10 @@ pub struct Settings {
     pub(crate) fork_scheme: bool,
     filters: Vec<stock::Filter>,
     origins: Vec<(&'static str, Origin)>,
+    /// The one program that these settings were read for, in lower case.
+    program: Option<String>,
+    /// In that case, every transport that a TCP connection could get.
+    usable: Option<Vec<Transport>>,
 }
 
 /// What a native connection starts with, unless the program says otherwise.
@@ -125,11 +131,16 @@ pub struct BadSetting(String);
 
 impl BadSetting {
     fn new(origin: &Origin, key: &str, value: &str, problem: &str) -> Self {
-        let value: String = value.chars().take(80).collect();
+        let [key, value]: [String; 2] = [key, value].map(|text| text.chars().take(80).collect());
         Self(match origin {
             Origin::Variable(name) => format!("{name}={value:?}: {problem}"),
             _ => format!("{origin}: {} = {value:?}: {problem}", key.escape_debug()),
         })
+    }
+
+    /// A problem with a file as a whole.
+    fn in_file(path: &Path, problem: impl fmt::Display) -> Self {
+        Self(format!("{}: {problem}", path.to_string_lossy().escape_debug()))
     }
 }
 
@@ -157,6 +168,8 @@ impl Settings {
         fork_scheme: false,
         filters: Vec::new(),
         origins: Vec::new(),
+        program: None,
+        usable: None,
     };
 
     /// Reads the files, and the environment through `variable`. One that is empty counts as unset.
@@ -166,15 +179,37 @@ impl Settings {
 
     /// The same for a process that has another root.
     pub fn read_under(root: &Path, variable: impl Fn(&str) -> Option<OsString>) -> Result<Self, BadSetting> {
+        Self::DEFAULT.read_layers(root, variable)
+    }
+
+    /// Decides as [`Self::read_under`] and then [`Self::for_program`] would, in far less memory: other programs'
+    /// rules are dropped as they are read, and the rest do not record where they were written.
+    #[doc(hidden)]
+    pub fn read_for(
+        program: &str,
+        root: &Path,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, BadSetting> {
+        let empty = Self { program: Some(program.to_lowercase()), ..Self::DEFAULT };
+        let mut all = empty.read_layers(root, variable)?.for_program(program);
+        all.usable = Some(all.usable_transports());
+        Ok(all)
+    }
+
+    fn read_layers(
+        self,
+        root: &Path,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, BadSetting> {
         let variable = |name: &str| variable(name).filter(|value| !value.to_string_lossy().trim().is_empty());
         let path = |name| variable(name).map(PathBuf::from);
         let rooted = |path: PathBuf| path.strip_prefix("/").map_or(path.clone(), |rest| root.join(rest));
         let folder = path("XDG_CONFIG_HOME").filter(|path| path.is_absolute());
-        let (home, mut all) = (path("HOME"), Self::DEFAULT);
+        let (home, mut all) = (path("HOME"), self);
         let folder = folder.or_else(|| Some(home.as_ref()?.join(".config"))).map(|path| path.join("rsock"));
         all.key_file = folder.as_ref().map(|folder| folder.join("key"));
 
-        stock::read_files(&mut all, &root.join("etc/rdma/rsocket"));
+        stock::read_files(&mut all, &root.join("etc/rdma/rsocket"))?;
         file::read(&mut all, &root.join("etc/rsock/config.toml"), home.as_deref(), &[ErrorKind::NotFound])?;
         // A server that has changed its user often keeps the home of the one that started it.
         let absent = [ErrorKind::NotFound, ErrorKind::NotADirectory, ErrorKind::PermissionDenied];
@@ -233,12 +268,10 @@ pub(crate) fn settings() -> &'static Settings {
             let value = std::env::var_os(name).filter(|value| !value.is_empty() && !process::is_privileged());
             value.or_else(|| is_stock(name).then(|| Transport::Rsocket.name().into()))
         };
-        Settings::read(variable).map(|all| all.for_program(&process::program_name())).unwrap_or_else(
-            |mistake| {
-                crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
-                Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
-            },
-        )
+        Settings::read_for(&process::program_name(), Path::new("/"), variable).unwrap_or_else(|mistake| {
+            crate::status::warn(format_args!("{mistake}; leaving TCP sockets alone"));
+            Settings { transport: Transport::Tcp, ..Settings::DEFAULT }
+        })
     })
 }
 
@@ -270,6 +303,6 @@ pub fn fuzz(bytes: &[u8]) {
     for mistake in mistakes.into_iter().chain([file::parse(&mut all, &text, Path::new("/f"), None)]) {
         assert!(!mistake.is_err_and(|mistake| mistake.0.contains(['\n', '\x1b'])));
     }
-    all.filters = stock::parse_filters(&text, Path::new("/f"));
+    let _ = stock::parse_filters(&mut all, &text, Path::new("/f"));
     let _ = (all.for_program(&text), Key::parse(bytes), crate::sys::sockaddr::parse(bytes));
 }

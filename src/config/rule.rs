@@ -139,14 +139,26 @@ impl Settings {
 
     /// Whether some TCP connection could get a transport of this kind.
     pub fn may_use(&self, is_wanted: fn(Transport) -> bool) -> bool {
+        match &self.usable {
+            Some(usable) => usable.iter().copied().any(is_wanted),
+            None => self.usable_transports().into_iter().any(is_wanted),
+        }
+    }
+
+    pub(super) fn usable_transports(&self) -> Vec<Transport> {
+        let mut usable = Vec::new();
         for rule in self.rules.iter().filter(|rule| !rule.is_udp) {
-            match rule.transport {
-                Some(transport) if is_wanted(transport) => return true,
-                Some(_) if rule.address.is_none() && rule.ports.is_none() => return false,
-                _ => {}
+            let Some(transport) = rule.transport else { continue };
+            if !usable.contains(&transport) {
+                usable.push(transport);
+            }
+            // A rule that matches every connection hides all that follows it.
+            if rule.address.is_none() && rule.ports.is_none() {
+                return usable;
             }
         }
-        is_wanted(self.transport)
+        usable.push(self.transport);
+        usable
     }
 
     /// Whether a rule lets an RDMA lane go around IPsec or a TCP signature. The port is the server's.

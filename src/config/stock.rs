@@ -1,11 +1,16 @@
 //! The files and variables of rdma-core's rsocket. As there, whatever makes no sense is skipped.
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 
-use super::{Origin, Rule, Settings, Subnet, Transport, fields, read_text};
+use super::fields::{self, MAX_ENTRIES};
+use super::{BadSetting, Origin, Rule, Settings, Subnet, Transport, read_text};
+use crate::sys::files;
 
+/// The rest of a longer line of preload_config is ignored.
+const MAX_LINE: usize = 4096;
 const FILES: [(&str, &str); 7] = [
     ("mem_default", "receive_buffer"),
     ("wmem_default", "send_buffer"),
@@ -39,17 +44,24 @@ fn set(all: &mut Settings, key: &str, value: &str, origin: Origin) {
     fields::named(key).into_iter().for_each(|field| _ = all.set(field, value, origin.clone()));
 }
 
-pub fn read_files(all: &mut Settings, folder: &Path) {
-    if !folder.is_dir() {
-        return;
+pub fn read_files(all: &mut Settings, folder: &Path) -> Result<(), BadSetting> {
+    if !files::status(folder).is_ok_and(|file| file.st_mode & libc::S_IFMT == libc::S_IFDIR) {
+        return Ok(());
     }
     for (path, key) in FILES.map(|(name, key)| (folder.join(name), key)) {
         let text = read_text(&path).unwrap_or_default();
         set(all, key, text.split_whitespace().next().unwrap_or(""), Origin::File(path, 1));
     }
-    let path = folder.join("preload_config");
-    all.filters = parse_filters(&read_text(&path).unwrap_or_default(), &path);
     all.files.push(folder.into());
+    let path = folder.join("preload_config");
+    match read_text(&path) {
+        Ok(text) => parse_filters(all, &text, &path),
+        // Going on without its filters would move programs that it leaves on TCP.
+        Err(error) if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::FileTooLarge) => {
+            Err(BadSetting::in_file(&path, error))
+        }
+        Err(_) => Ok(()),
+    }
 }
 
 pub fn read_variables(all: &mut Settings, variable: impl Fn(&str) -> Option<OsString>) {
@@ -61,8 +73,10 @@ pub fn read_variables(all: &mut Settings, variable: impl Fn(&str) -> Option<OsSt
     }
 }
 
-pub fn parse_filters(text: &str, path: &Path) -> Vec<Filter> {
+pub fn parse_filters(all: &mut Settings, text: &str, path: &Path) -> Result<(), BadSetting> {
     let parse = |(index, line): (usize, &str)| {
+        let line = line.trim_start();
+        let line = line[..line.floor_char_boundary(MAX_LINE)].to_lowercase();
         let mut words = line.split_whitespace();
         let program = words.next().filter(|word| !word.starts_with('#'))?;
         let mut next = |prefixes: &[&str], known: &[&str]| {
@@ -82,7 +96,23 @@ pub fn parse_filters(text: &str, path: &Path) -> Vec<Filter> {
             names_udp: says_udp && !says_tcp,
         })
     };
-    text.to_lowercase().lines().enumerate().filter_map(parse).collect()
+    for (count, filter) in text.lines().enumerate().filter_map(parse).enumerate() {
+        if count == MAX_ENTRIES {
+            return Err(BadSetting::in_file(path, "more than 250000 lines"));
+        }
+        // For one program, only the first line counts, and the first of each kind that matches it.
+        let is_alike = |kept: &Filter| {
+            (&kept.family, kept.takes_tcp, kept.names_udp)
+                == (&filter.family, filter.takes_tcp, filter.names_udp)
+        };
+        let matters = |program: &String| {
+            program.starts_with(&filter.program) && !all.filters.iter().skip(1).any(is_alike)
+        };
+        if count == 0 || all.program.as_ref().is_none_or(matters) {
+            all.filters.push(filter);
+        }
+    }
+    Ok(())
 }
 
 /// With any filter at all, what none of them takes stays with the kernel.

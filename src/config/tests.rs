@@ -178,3 +178,97 @@ fn damaged_files_give_a_line_of_text() {
         fuzz(&bytes);
     }
 }
+
+/// The sample again, in the other forms that TOML has.
+const INLINE: &str = r#"'version' = 0x1
+"transport" = """
+shm"""
+strict = "\u0079es" # yes
+trust = [ [ "192.0.2.0/24" ], # one
+  '''2001:db8::/32''', [], ]
+rule = [ { program = "redis-*", port = "7000-7010", transport = "rsocket" },
+  { address = "198.51.100.0/24", transport = "tcp",
+    traffic_class = +106, mtu = 1_024, },
+  { protocol = "udp", port = 0o65, transport = "rsocket" } ]
+"#;
+
+fn parsed(text: &str) -> Result<Vec<String>, BadSetting> {
+    let mut all = Settings::DEFAULT;
+    file::parse(&mut all, text, Path::new("/f"), None)?;
+    Ok(all.listing().map(|row| row.1).chain(all.rules.iter().map(Rule::to_string)).collect())
+}
+
+/// Writes what the `toml` crate has read in the plainest form. `None` if it has values that no setting takes.
+fn plainly(table: &toml::de::DeTable<'_>) -> Option<String> {
+    use toml::de::DeValue;
+    fn text_of(value: &DeValue<'_>) -> Option<String> {
+        Some(match value {
+            DeValue::String(text) => text.trim().into(),
+            DeValue::Integer(number) => {
+                i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()
+            }
+            DeValue::Boolean(switch) => switch.to_string(),
+            DeValue::Array(items) => {
+                items.iter().map(|item| text_of(item.get_ref())).collect::<Option<Vec<_>>>()?.join(",")
+            }
+            _ => return None,
+        })
+    }
+    let quote =
+        |text: &str| text.chars().map(|letter| format!("\\U{:08x}", letter as u32)).collect::<String>();
+    let (mut pairs, mut rules) = (String::new(), String::new());
+    for (key, value) in table {
+        if key.get_ref() == "rule" {
+            for rule in value.get_ref().as_array()?.iter() {
+                rules += &format!("[[rule]]\n{}", plainly(rule.get_ref().as_table()?)?);
+            }
+        } else {
+            pairs += &format!("\"{}\" = \"{}\"\n", quote(key.get_ref()), quote(&text_of(value.get_ref())?));
+        }
+    }
+    Some(pairs + &rules)
+}
+
+#[test]
+fn every_file_that_the_toml_crate_reads_means_the_same_here() {
+    assert_eq!(parsed(INLINE).unwrap(), parsed(SAMPLE).unwrap());
+    let mut valid = 0;
+    for seed in 0..20_000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut text = String::from(if rng.bool() { SAMPLE } else { INLINE });
+        let at = rng.usize(..text.len() - 2);
+        let piece = rng.choice([
+            "", " ", "\n", "\r", "\r\n", "#", ",", ".", "=", "[", "]", "{", "}", "'", "\"", "\\", "0", "_",
+        ]);
+        text.replace_range(at..at + rng.usize(..3), piece.unwrap());
+        let plain = toml::de::DeTable::parse(&text).ok().and_then(|table| plainly(table.get_ref()));
+        if let Some(expected) = plain.and_then(|plain| parsed(&plain).ok()) {
+            assert_eq!(parsed(&text), Ok(expected), "{text}");
+            valid += 1;
+        }
+    }
+    assert!(valid > 1000, "{valid}");
+}
+
+#[test]
+fn reading_for_one_program_decides_as_reading_everything_does() {
+    let root = std::env::temp_dir().join(format!("rsock-config-{}", fastrand::u64(..)));
+    let filters = "x inet * *\nnc inet6 * *\nn inet6 * *\nredis inet dgram *\nredis * * *\n";
+    for (name, text) in
+        [(SYSTEM, &SAMPLE.replace("\"shm", "\"rsocket")[..]), ("etc/rdma/rsocket/preload_config", filters)]
+    {
+        std::fs::create_dir_all(root.join(name).parent().unwrap()).unwrap();
+        std::fs::write(root.join(name), text).unwrap();
+    }
+    let decisions = |all: Settings| {
+        let places = [("192.0.2.1", 7000), ("198.51.100.1", 7000), ("::1", 53), ("192.0.2.1", 1)];
+        let choices =
+            places.map(|(peer, port)| (all.transport_for(ip(peer), port), all.names_udp(ip(peer), port)));
+        (choices, all.may_use(Transport::is_native), all.rules.len())
+    };
+    for program in ["Redis-server", "nc", "x", "nginx"] {
+        let everything = Settings::read_under(&root, |_| None).unwrap().for_program(program);
+        assert_eq!(decisions(Settings::read_for(program, &root, |_| None).unwrap()), decisions(everything));
+    }
+    std::fs::remove_dir_all(&root).unwrap();
+}

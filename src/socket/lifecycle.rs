@@ -39,6 +39,7 @@ fn watch_forks<const SET: u8>() {
 
 /// A fork runs only the handlers that existed when it began, so some must precede the first socket.
 pub fn on_load() {
+    crate::sys::stderr::note_choice();
     watch_forks::<0>();
     progress::follow_main_thread();
     wait::on_load();

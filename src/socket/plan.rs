@@ -34,13 +34,18 @@ impl Plan {
     fn make() -> Self {
         status::tally::join();
         let (settings, wants_native) = (settings(), settings().may_use(Transport::is_native));
-        let has_native = wants_native && (settings.strict || rdma::is_available());
-        if wants_native && !has_native {
+        let has_native =
+            wants_native && status::check_seccomp().is_ok() && (settings.strict || rdma::is_available());
+        if wants_native && !has_native && status::check_seccomp().is_ok() {
             status::log(format_args!("every native socket: tcp (this host has no RDMA device)"));
         }
         // Only a watched socket is counted for a summary.
         let has_lanes = settings.may_use(Transport::is_anchored) || status::tally::is_kept();
-        Self { has_lanes, has_native, has_datagrams: settings.has_udp_rules() }
+        Self {
+            has_lanes,
+            has_native,
+            has_datagrams: settings.has_udp_rules() && status::check_seccomp().is_ok(),
+        }
     }
 
     pub fn is_active(self) -> bool {

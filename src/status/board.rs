@@ -15,9 +15,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{Reason, field};
 use crate::config::Transport;
 use crate::sys::own_fd::{self, AtFork, OwnFd};
-use crate::sys::process::{self, Birth, PerProcess};
-use crate::sys::shared::Mapping;
-use crate::sys::{Lock, kernel};
+use crate::sys::process::{Birth, PerProcess};
+use crate::sys::shared::{self, Mapping};
+use crate::sys::{Lock, files, seccomp};
 
 /// The memfd's name.
 pub const NAME: &std::ffi::CStr = c"status.rsock";
@@ -45,36 +45,79 @@ pub struct Row {
     pub reason: [u8; 128],
 }
 
-#[derive(Default)]
+/// The table is mapped in segments, as rows come into use. A segment is a whole number of 64 KiB pages.
+const SEGMENT: usize = 512 * ROW;
+const SEGMENTS: usize = ROWS * ROW / SEGMENT;
+
 struct Board {
-    memory: OnceLock<(Mapping, OwnFd)>,
-    /// The count of rows ever used, and those that are free again.
-    rows: Lock<(usize, Vec<usize>)>,
+    /// A segment stays at its address for the life of the process, so a row is updated without a lock.
+    segments: [OnceLock<Mapping>; SEGMENTS],
+    rows: Lock<Rows>,
+}
+
+#[derive(Default)]
+struct Rows {
+    /// `None` before the first row, and while the descriptor is given back.
+    file: Option<OwnFd>,
+    ever_used: usize,
+    /// The offsets of rows that are free again.
+    free: Vec<usize>,
 }
 
 static BOARD: PerProcess<Board> = PerProcess::new();
 
-impl Board {
-    /// The offset of a free row.
-    fn claim(&self) -> Option<usize> {
-        let (used, free) = &mut *self.rows.lock();
-        if self.memory.get().is_none() && own_fd::spare() > 0 {
-            let (memory, fd) = Mapping::create(NAME, ROWS * ROW).ok()?;
-            memory.copy_in(0, &FORMAT);
-            let _ = self.memory.set((memory, OwnFd::new(fd, AtFork::Close)));
-        }
-        let (memory, _) = self.memory.get()?;
-        if free.is_empty() && *used + 1 < ROWS {
-            *used += 1;
-            free.push(*used * ROW);
-            memory.word(FORMAT.len()).store(*used as u64, Release);
-        }
-        free.pop()
+impl Default for Board {
+    fn default() -> Self {
+        Self { segments: [const { OnceLock::new() }; SEGMENTS], rows: Lock::default() }
     }
 }
 
-fn memory() -> Option<&'static Mapping> {
-    BOARD.existing()?.memory.get().map(|(memory, _)| memory)
+impl Board {
+    /// Makes a memfd if there is none and a descriptor can be spared, and moves any existing rows into it.
+    fn publish(&self, rows: &mut Rows) -> Option<()> {
+        if rows.file.is_none() && own_fd::spare() > 0 {
+            let file = OwnFd::new(shared::create_file(NAME, ROWS * ROW).ok()?, AtFork::Close);
+            for (index, segment) in self.segments.iter().map_while(OnceLock::get).enumerate() {
+                segment.move_to(&file, index * SEGMENT).ok()?;
+            }
+            rows.file = Some(file);
+        }
+        Some(())
+    }
+
+    /// The offset of a free row.
+    fn claim(&self) -> Option<usize> {
+        let rows = &mut *self.rows.lock();
+        self.publish(rows);
+        if let Some(offset) = rows.free.pop() {
+            return Some(offset);
+        }
+        let offset = (rows.ever_used + 1) * ROW;
+        let segment = self.segments.get(offset / SEGMENT)?;
+        if segment.get().is_none() {
+            let start = offset - offset % SEGMENT;
+            let _ = segment.set(Mapping::segment(rows.file.as_ref()?, start, SEGMENT).ok()?);
+        }
+        // Freeing a row must not need memory.
+        rows.free.try_reserve(rows.ever_used + 1).ok()?;
+        rows.ever_used += 1;
+        let header = self.segments[0].get()?;
+        header.copy_in(0, &FORMAT);
+        header.word(FORMAT.len()).store(rows.ever_used as u64, Release);
+        Some(offset)
+    }
+}
+
+/// The segment that holds the row at this offset of the table, and the row's offset in it.
+#[inline]
+fn locate(offset: usize) -> Option<(&'static Mapping, usize)> {
+    Some((BOARD.existing()?.segments.get(offset / SEGMENT)?.get()?, offset % SEGMENT))
+}
+
+/// Closes the table's descriptor, for a program that has run out of them, and says whether there was one.
+/// `rsock status` cannot see the rows until a later connection finds a descriptor to spare.
+pub fn give_back_descriptor() -> bool {
+    BOARD.existing().is_some_and(|board| board.rows.lock().file.take().is_some())
 }
 
 /// What to say of a connection.
@@ -99,7 +142,7 @@ impl Card {
     /// Takes a row if need be. Without one the connection goes on all the same.
     pub fn show(&self, fd: RawFd, facts: &Facts<'_>) {
         let mut owner = self.owner.lock();
-        if process::is_confined() {
+        if !seccomp::allows_own_calls() {
             return;
         }
         if *owner != Some(Birth::now()) {
@@ -107,11 +150,12 @@ impl Card {
             self.offset.store(offset.unwrap_or(0), Relaxed);
             *owner = offset.map(|_| Birth::now());
         }
-        let (Some(memory), Some(_), Ok(file)) = (memory(), *owner, rustix::fs::fstat(kernel::borrow(fd)))
+        let (Some((memory, offset)), Some(_), Ok(file)) =
+            (locate(self.offset.load(Relaxed)), *owner, files::status_of(fd))
         else {
             return;
         };
-        let ([received, sent], offset) = (self.fast(), self.offset.load(Relaxed));
+        let [received, sent] = self.fast();
         let row = Row {
             inode: 0,
             received,
@@ -138,7 +182,7 @@ impl Card {
         let (way, offset) = (usize::from(is_sent), self.offset.load(Relaxed));
         let total = self.fast[way].load(Relaxed) + bytes as u64;
         self.fast[way].store(total, Relaxed);
-        if let (Some(memory), 1..) = (memory(), offset) {
+        if let (Some((memory, offset)), 1..) = (locate(offset), offset) {
             memory.word(offset + offset_of!(Row, received) + way * size_of::<u64>()).store(total, Relaxed);
         }
     }
@@ -146,9 +190,35 @@ impl Card {
 
 impl Drop for Card {
     fn drop(&mut self) {
-        if let (Some(memory), true) = (memory(), *self.owner.lock() == Some(Birth::now())) {
-            memory.word(*self.offset.get_mut()).store(0, Release);
-            BOARD.get().rows.lock().1.push(*self.offset.get_mut());
+        let offset = *self.offset.get_mut();
+        if let (Some((memory, at)), true) = (locate(offset), *self.owner.lock() == Some(Birth::now())) {
+            memory.word(at).store(0, Release);
+            BOARD.get().rows.lock().free.push(offset);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_grows_by_segments_and_keeps_its_rows_across_a_new_descriptor() {
+        let board = Board::default();
+        let mapped = || board.segments.iter().filter_map(OnceLock::get).count();
+        let word_in_file = |offset: usize| {
+            let mut word = [0; 8];
+            rustix::io::pread(board.rows.lock().file.as_ref().unwrap(), &mut word, offset as u64).unwrap();
+            u64::from_ne_bytes(word)
+        };
+        assert_eq!((board.claim(), mapped()), (Some(ROW), 1));
+        assert_eq!(((2..=600).filter_map(|_| board.claim()).last(), mapped()), (Some(600 * ROW), 2));
+        let last_row = board.segments[1].get().unwrap().word(600 * ROW - SEGMENT);
+        last_row.store(41, Relaxed);
+
+        board.rows.lock().file = None;
+        assert_eq!(board.claim(), Some(601 * ROW));
+        last_row.fetch_add(1, Relaxed);
+        assert_eq!([0, 8, 600 * ROW].map(word_in_file), [u64::from_ne_bytes(FORMAT), 601, 42]);
     }
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use reason::{Exposure, Reason};
 
-use crate::sys::{kernel, process};
+use crate::sys::{process, seccomp, stderr};
 
 /// Text in a fixed field, cut to fit and padded with zeros. It does not allocate.
 fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
@@ -30,12 +30,15 @@ pub fn text_of(field: &[u8]) -> String {
 
 /// Prints one line with a single write, cut to fit a stack buffer.
 pub fn warn(message: fmt::Arguments<'_>) {
+    if !seccomp::allows_logging() {
+        return;
+    }
     let mut line = [0; 512];
     let mut cursor = Cursor::new(&mut line[..511]);
     let _ = write!(cursor, "rsock[{}]: {message}", process::pid());
     let len = cursor.position() as usize;
     line[len] = b'\n';
-    kernel::write_stderr(&line[..=len]);
+    stderr::write_line(&line[..=len]);
 }
 
 /// Worth a line even without `RSOCK_LOG`, but only one, since strangers can provoke it.
@@ -47,6 +50,20 @@ pub fn warn_of_failed_proof(peer: SocketAddr) {
             Reason::FailedProof
         ));
     }
+}
+
+/// Fails if a seccomp filter forbids the library's own system calls. The first failure is reported, since
+/// looking up a connection's addresses for a line of its own could kill the program.
+pub fn check_seccomp() -> Result<(), Reason> {
+    static HAS_REPORTED: AtomicBool = AtomicBool::new(false);
+    if seccomp::allows_own_calls() {
+        return Ok(());
+    }
+    let (reason, settings) = (Reason::Exposed(Exposure::Seccomp), crate::config::settings());
+    if (settings.log || settings.strict) && !HAS_REPORTED.swap(true, Relaxed) {
+        warn(format_args!("every socket from now on: tcp ({reason})"));
+    }
+    Err(reason)
 }
 
 /// Prints one line if `RSOCK_LOG` is on.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::sys::Errno;
+use crate::sys::{Errno, quota};
 
 /// Why a socket is on TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub enum Reason {
     /// The program chose an interface, which the connection manager would not honour.
     BoundToInterface,
     OutOfMemory,
+    /// The library has mapped as much as it may under one of the process's limits.
+    OverQuota,
     ClientUsedTcp,
     NotBusy,
     Meeting,
@@ -92,6 +94,7 @@ impl From<Errno> for Reason {
             Errno::CONNREFUSED => Self::NoListener,
             Errno::TIMEDOUT => Self::NoAnswer,
             Errno::NOMEM | Errno::NOBUFS => Self::OutOfMemory,
+            quota::EXCEEDED => Self::OverQuota,
             Errno::MFILE | Errno::NFILE => Self::OutOfDescriptors,
             other => Self::Other(other),
         }
@@ -110,7 +113,12 @@ impl Reason {
             }
             Self::Loopback => ("loopback", "loopback address"),
             Self::BoundToInterface => ("bound_to_interface", "the socket is bound to an interface"),
-            Self::OutOfMemory => ("out_of_memory", "out of locked memory (see ulimit -l) or queue pairs"),
+            Self::OutOfMemory => {
+                ("out_of_memory", "out of locked memory (see ulimit -l), other memory or queue pairs")
+            }
+            Self::OverQuota => {
+                ("out_of_memory", "rsock has used its share of ulimit -v, ulimit -l or vm.max_map_count")
+            }
             Self::ClientUsedTcp => ("client_used_tcp", "the client connected over TCP"),
             Self::NotBusy => ("not_busy", "not busy yet"),
             Self::Meeting => ("meeting", "looking for the peer"),

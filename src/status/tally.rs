@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::{Reason, field, text_of};
 use crate::config::Transport;
-use crate::sys::process;
 use crate::sys::shared::Mapping;
+use crate::sys::{process, seccomp};
 
 /// Holds the path of the tally. Its name has the format's version.
 pub const VARIABLE: &str = "RSOCK_TALLY_1";
@@ -38,6 +38,9 @@ pub struct Tally(Mapping, OwnedFd);
 impl Tally {
     /// An empty tally.
     pub fn new() -> io::Result<Self> {
+        if !seccomp::allows_own_calls() {
+            return Err(io::Error::other("a seccomp filter forbids the system calls that a summary needs"));
+        }
         Ok(Mapping::create(c"tally.rsock", LEN).map(|(memory, fd)| Self(memory, fd))?)
     }
 
@@ -61,7 +64,9 @@ impl Tally {
 /// Joins the launcher's tally, if there is one. It must come before the program can lose the right to.
 pub(crate) fn join() {
     let open = |path| std::fs::OpenOptions::new().read(true).write(true).open(path).ok();
-    let file = std::env::var_os(VARIABLE).filter(|_| !process::is_privileged()).and_then(open);
+    let file = std::env::var_os(VARIABLE)
+        .filter(|_| !process::is_privileged() && seccomp::allows_own_calls())
+        .and_then(open);
     file.and_then(|file| Mapping::adopt_for_children(file, LEN).ok()).map(|memory| JOINED.set(memory));
 }
 

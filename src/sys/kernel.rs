@@ -131,11 +131,6 @@ pub unsafe fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
     check(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) } as i32).map(drop)
 }
 
-/// Writes to the program's standard error, past stdio and past our hooks.
-pub fn write_stderr(bytes: &[u8]) {
-    let _ = rustix::io::write(borrow(2), bytes);
-}
-
 /// A descriptor that one thread makes readable to wake another.
 #[derive(Debug)]
 pub struct Bell(pub OwnFd);

@@ -1,101 +1,209 @@
 //! Memory that other processes map too.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::ffi::{CStr, c_void};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
+use rustix::io::retry_on_intr;
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use super::process::Birth;
-use super::{Errno, Result};
+use super::quota::{Charge, Purpose};
+use super::{Errno, Result, files};
 
-/// No reference to its bytes is ever made, since they may change at any time.
+/// Shared memory, which other threads and processes may change at any time. To Rust it is an array of
+/// `AtomicU64`, and no other kind of reference to it is ever made.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
-    /// `None` if forked children have it too.
+    /// The only process that has the memory, or `None` if forked children have it too.
     birth: Option<Birth>,
+    charge: Option<Charge>,
 }
 
-// SAFETY: it is reached only through atomics and raw copies.
+// SAFETY: the memory is reached only through atomics and `copy_racing`.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+/// Whether the kernel may refuse a page of a memfd when it is first touched, which raises SIGBUS. It does
+/// under `vm.overcommit_memory=2`. The answer is kept for a time when /proc is out of reach, as after `chroot`.
+pub fn may_refuse_pages() -> bool {
+    static MAY_REFUSE: AtomicBool = AtomicBool::new(true);
+    if let Some(mode) = files::number(c"/proc/sys/vm/overcommit_memory") {
+        MAY_REFUSE.store(mode > 1, Relaxed);
+    }
+    MAY_REFUSE.load(Relaxed)
+}
+
+/// A zeroed memfd whose size cannot change. It takes no memory until it is mapped.
+pub fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
+    // The kernel would answer with SIGXFSZ.
+    if rustix::process::getrlimit(rustix::process::Resource::Fsize)
+        .current
+        .is_some_and(|limit| limit <= len as u64)
+    {
+        return Err(Errno::FBIG);
+    }
+    let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    // A stray write to this descriptor's number then fails on the seal, and cannot reach the memory.
+    fs::seek(&fd, SeekFrom::Start(len as u64))?;
+    fs::ftruncate(&fd, len as u64)?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
+/// The length of a file that is safe to map. One that could shrink, or has huge pages, could raise SIGBUS.
+fn fixed_len(fd: BorrowedFd<'_>) -> Result<usize> {
+    let is_sealed = fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK);
+    let is_plain = fs::fstatfs(fd)?.f_type == libc::TMPFS_MAGIC;
+    if is_sealed && is_plain { Ok(fs::fstat(fd)?.st_size as usize) } else { Err(Errno::PROTO) }
+}
+
+/// Copies bytes to or from memory that other threads may be using.
+///
+/// A copy that the compiler knows about would be a data race. Called through a pointer that the compiler
+/// cannot see through, `memcpy` is foreign machine code, and all that it can be seen to do could be done
+/// with relaxed atomic operations on the words concerned. A race then gives mixed bytes, and nothing worse.
+///
+/// # Safety
+/// Both ranges must be mapped, and they must not overlap.
+#[inline]
+unsafe fn copy_racing(to: *mut u8, from: *const u8, len: usize) {
+    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
+    // SAFETY: a static can always be read, and the caller answers for the ranges.
+    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
+}
+
 impl Mapping {
     /// Zeroed memory of a size that cannot change, and the descriptor through which to share it.
-    pub fn create(name: &std::ffi::CStr, len: usize) -> Result<(Self, OwnedFd)> {
-        // The kernel would answer with SIGXFSZ.
-        if rustix::process::getrlimit(rustix::process::Resource::Fsize)
-            .current
-            .is_some_and(|limit| limit < len as u64)
-        {
-            return Err(Errno::FBIG);
-        }
-        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&fd, len as u64)?;
-        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    pub fn create(name: &CStr, len: usize) -> Result<(Self, OwnedFd)> {
+        let fd = create_file(name, len)?;
         Ok((Self::adopt(&fd, len)?, fd))
     }
 
-    /// Maps a peer's memory. Any that could shrink, or is made of huge pages, could raise SIGBUS.
+    /// Maps a peer's memfd, which must have this length. Forked children do not get the mapping.
     pub fn adopt(fd: impl AsFd, len: usize) -> Result<Self> {
-        let mut mapping = Self::adopt_for_children(fd, len)?;
-        mapping.birth = Some(Birth::now());
-        // SAFETY: the range is the new mapping.
-        unsafe { mm::madvise(mapping.start.as_ptr().cast(), len, Advice::LinuxDontFork) }.map(|()| mapping)
+        Self::adopt_for_children(fd, len)?.keep_from_children()
     }
 
     /// Likewise, for the children that this process forks too.
     pub fn adopt_for_children(fd: impl AsFd, len: usize) -> Result<Self> {
-        let is_sealed = fs::fcntl_get_seals(&fd)?.contains(SealFlags::SHRINK);
-        let is_plain = fs::fstatfs(&fd)?.f_type == libc::TMPFS_MAGIC;
-        if !is_sealed || !is_plain || fs::fstat(&fd)?.st_size != len as i64 {
+        if fixed_len(fd.as_fd())? != len {
             return Err(Errno::PROTO);
         }
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mm::mmap(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED, fd, 0) }?;
-        Self::own(start.cast(), len)
+        Self::of_file(fd.as_fd(), 0, len, Some(Charge::new(len, Purpose::Lane)?))
+    }
+
+    /// Maps a part of the status table's memfd. `offset` must be a multiple of the page size.
+    pub fn segment(fd: impl AsFd, offset: usize, len: usize) -> Result<Self> {
+        let charge = Charge::new(len, Purpose::Status)?;
+        Self::of_file(fd.as_fd(), offset, len, Some(charge))?.keep_from_children()
     }
 
     /// Zeroed memory that this process shares with the children that it forks.
     pub fn for_children(len: usize) -> Result<Self> {
-        // SAFETY: as in `adopt_for_children`.
-        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED) }?;
-        Self::own(start.cast(), len)
+        Self::anonymous(len, Some(Charge::new(len, Purpose::Lane)?))
     }
 
-    fn own(start: *mut u8, len: usize) -> Result<Self> {
-        Ok(Self { start: NonNull::new(start).ok_or(Errno::NOMEM)?, len, birth: None })
+    /// One such word for the seccomp trial, which cannot afford the system calls that a quota takes.
+    pub(super) fn for_trial() -> Result<Self> {
+        Self::anonymous(size_of::<u64>(), None)
     }
 
+    /// Unlike a memfd, this memory is committed when it is mapped, so no page of it can be refused later.
+    fn anonymous(len: usize, charge: Option<Charge>) -> Result<Self> {
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED) };
+        Self::own(start, len, charge)
+    }
+
+    fn of_file(fd: BorrowedFd<'_>, offset: usize, len: usize, charge: Option<Charge>) -> Result<Self> {
+        if fixed_len(fd)?.checked_sub(offset).is_none_or(|rest| rest < len) {
+            return Err(Errno::PROTO);
+        }
+        if may_refuse_pages() {
+            retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64))
+                .map_err(|errno| if errno == Errno::NOSPC { Errno::NOMEM } else { errno })?;
+        }
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { mm::mmap(std::ptr::null_mut(), len, ACCESS, MapFlags::SHARED, fd, offset as u64) };
+        Self::own(start, len, charge)
+    }
+
+    fn own(start: Result<*mut c_void>, len: usize, charge: Option<Charge>) -> Result<Self> {
+        // EAGAIN is how `mmap` reports the limit on locked memory.
+        let start = start.map_err(|errno| if errno == Errno::AGAIN { Errno::NOMEM } else { errno })?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, birth: None, charge })
+    }
+
+    fn keep_from_children(mut self) -> Result<Self> {
+        // Without this, a child could not tell that the memory is gone.
+        super::process::follow_forks();
+        self.birth = Some(Birth::now());
+        // SAFETY: the range is this mapping, and `span` refuses it to a child from now on.
+        unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontFork) }.map(|()| self)
+    }
+
+    /// Copies this segment to `offset` in another memfd, and maps that in its place. A store that another
+    /// thread makes meanwhile may be lost.
+    pub fn move_to(&self, fd: impl AsFd, offset: usize) -> Result<()> {
+        let mut new = Self::of_file(fd.as_fd(), offset, self.len, None)?.keep_from_children()?;
+        let (from, to) = (new.span(0, self.len), self.span(0, self.len));
+        if self.birth.is_none() {
+            return Err(Errno::INVAL);
+        }
+        // SAFETY: the two mappings are distinct and equally long. The kernel replaces one by the other in a
+        // single step, which to this one's users is no different from a peer's writes.
+        unsafe {
+            copy_racing(from, to, self.len);
+            let moved = mm::mremap_fixed(from.cast(), self.len, self.len, MremapFlags::MAYMOVE, to.cast());
+            if moved.is_err() {
+                // The kernel may have failed after unmapping the target, which must not be left as a hole.
+                let _ = mm::mmap_anonymous(
+                    to.cast(),
+                    self.len,
+                    ACCESS,
+                    MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE,
+                );
+            }
+            moved?;
+        }
+        // Nothing is left at its old address to unmap.
+        new.len = 0;
+        Ok(())
+    }
+
+    /// Panics unless the range lies in the mapping, and the mapping exists in this process.
     #[inline]
     fn span(&self, at: usize, len: usize) -> *mut u8 {
-        assert!(at <= self.len && len <= self.len - at);
+        assert!(at <= self.len && len <= self.len - at && self.birth.is_none_or(Birth::is_here));
         self.start.as_ptr().wrapping_add(at)
     }
 
     #[inline]
     pub fn word(&self, at: usize) -> &AtomicU64 {
-        // SAFETY: the word is aligned, and lies in the mapping.
+        // SAFETY: the word is aligned and mapped, and every other access to it is atomic or as good as that.
         unsafe { AtomicU64::from_ptr(self.span(at & !7, 8).cast()) }
     }
 
     #[inline]
     pub fn copy_out(&self, at: usize, into: &mut [u8]) {
-        // SAFETY: the span lies in the mapping, and any bytes will do.
-        unsafe { self.span(at, into.len()).copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) }
+        // SAFETY: the span is mapped, no slice can point into it, and any bytes will do.
+        unsafe { copy_racing(into.as_mut_ptr(), self.span(at, into.len()), into.len()) }
     }
 
     #[inline]
     pub fn copy_in(&self, at: usize, from: &[u8]) {
-        // SAFETY: the span lies in the mapping.
-        unsafe { self.span(at, from.len()).copy_from_nonoverlapping(from.as_ptr(), from.len()) }
+        // SAFETY: the span is mapped, and no slice can point into it.
+        unsafe { copy_racing(self.span(at, from.len()), from.as_ptr(), from.len()) }
     }
 }
 
@@ -105,6 +213,7 @@ pub struct Probe {
     pub word: usize,
     pub seen: u32,
     /// What will be read once the cursor moves.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub next: usize,
 }
 
@@ -124,9 +233,38 @@ impl Probe {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.birth.is_none_or(Birth::is_here) {
+        if self.len > 0 && self.birth.is_none_or(Birth::is_here) {
             // SAFETY: the range is this mapping, and nothing borrows it.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
+        drop(self.charge.take());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_to_the_descriptor_does_not_reach_the_memory() {
+        let (memory, fd) = Mapping::create(c"test", 4096).unwrap();
+        assert_eq!(rustix::io::write(&fd, b"a log line"), Err(Errno::PERM));
+        assert_eq!(memory.word(0).load(Relaxed), 0);
+    }
+
+    #[test]
+    fn a_forked_child_is_refused_memory_that_it_does_not_have() {
+        let (memory, _fd) = Mapping::create(c"test", 4096).unwrap();
+        let mut status = 0;
+        // SAFETY: the child leaves through `_exit`, and `status` is writable.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let touch = std::panic::AssertUnwindSafe(|| memory.word(0).load(Relaxed));
+                libc::_exit(std::panic::catch_unwind(touch).map_or(7, |_| 0));
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 7 << 8);
     }
 }

@@ -61,7 +61,7 @@ fn sanitizer_options(existing: OsString) -> OsString {
 pub fn make_key(settings: &Settings) {
     let may_need_key = settings.may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
     if let Some(path) = settings.key_file.as_ref().filter(|_| may_need_key)
-        && let Err(error) = Key::create(path, false)
+        && let Err(error) = Key::create_in_passing(path)
         && settings.log
     {
         eprintln!("rsock: cannot make the key {path:?}: {error}");
@@ -72,7 +72,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let (program, rest) = arguments.command.split_first().context("no command")?;
     // The preload reports a mistake itself, and leaves the program on TCP.
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
-    arguments.flags.settings().into_iter().for_each(|settings| make_key(&settings.for_program(&name)));
+    arguments.flags.settings_for(&name).iter().for_each(make_key);
     if let Some(kind) = reach::obstacle(program) {
         eprintln!(
             "rsock: {program:?} is {kind}, which a preload cannot reach; its own connections will use TCP"

@@ -117,6 +117,12 @@ impl Process {
         self.rows.is_empty() && limits.lines().find_map(limit).is_some_and(|limit: usize| limit < open + 4)
     }
 
+    /// A process whose filter forbids lanes cannot make a board to say so either.
+    fn may_be_confined(&self) -> bool {
+        let status = fs::read_to_string(self.folder.join("status")).unwrap_or_default();
+        self.rows.is_empty() && status.contains("\nSeccomp:\t2")
+    }
+
     fn program(&self) -> String {
         text_of(fs::read(self.folder.join("comm")).unwrap_or_default().trim_ascii_end())
     }
@@ -130,10 +136,10 @@ impl Process {
                 .split(|byte| *byte == 0)
                 .find_map(|entry| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
         };
-        let settings = Settings::read_under(&self.folder.join("root"), |name| {
+        let command = text_of(&words);
+        Settings::read_for(command.rsplit('/').next().unwrap_or(""), &self.folder.join("root"), |name| {
             variable(name).map(|value| OsStr::from_bytes(value).into())
-        })?;
-        Ok(settings.for_program(text_of(&words).rsplit('/').next().unwrap_or("")))
+        })
     }
 }
 
@@ -214,6 +220,8 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
                     );
                     let could_have_lane = matches!(reason, Reason::NotBusy | Reason::Unseen);
                     let reason = if could_have_lane && *is_short { Reason::OutOfDescriptors } else { reason };
+                    let is_confined = reason == Reason::Unseen && process.may_be_confined();
+                    let reason = if is_confined { Reason::Exposed(Exposure::Seccomp) } else { reason };
                     let (reason_code, reason) = (Some(reason.code().into()), Some(reason.to_string()));
                     Connection {
                         local: local.to_string(),

@@ -17,6 +17,7 @@ mod visits;
 
 use std::ffi::{c_int, c_void};
 
+pub use crate::sys::stderr::note_redirect;
 pub use connection::*;
 pub use data::*;
 pub use descriptors::*;

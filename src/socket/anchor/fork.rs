@@ -10,6 +10,11 @@ pub fn before_fork() -> bool {
     let mut is_ready = true;
     let anchors = || table::anchors().filter(|(_, anchor)| anchor.is_candidate());
     let unclaimed = anchors().filter(|(_, anchor)| anchor.traffic.claim.get().is_none()).count();
+    if unclaimed > 0
+        && let Err(reason) = crate::status::check_seccomp()
+    {
+        return anchors().for_each(|(_, anchor)| anchor.begin_exposure(reason));
+    }
     let mut claims = (unclaimed > 0).then(|| Claims::new(unclaimed));
     for (fd, anchor) in anchors() {
         let is_linked = anchor.lane().is_some_and(|lane| lane.has_link());

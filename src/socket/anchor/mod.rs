@@ -236,6 +236,7 @@ impl Anchor {
                 Err(Reason::SharedWithAnotherProcess)
             };
         }
+        status::check_seccomp()?;
         let fds = self.file.fds.lock();
         let Some(&fd) = fds.first() else { return Ok(None) };
         let info = tcp::Info::of(fd)?;

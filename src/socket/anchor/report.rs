@@ -5,15 +5,16 @@ use crate::config::{Transport, settings};
 use crate::proto::lane::greeting::Ends;
 use crate::status::board::Facts;
 use crate::status::{self, Reason, tally};
+use crate::sys::tcp;
 use crate::sys::verbs::device_text;
-use crate::sys::{process, tcp};
 use crate::transport::lane::{Lane, Way};
 
 impl Anchor {
     fn ends(&self) -> Option<Ends> {
         let from_kernel = || {
             let fds = self.file.fds.lock();
-            let fd = fds.first().filter(|fd| !process::is_confined() && tcp::Info::of(**fd).is_ok())?;
+            let fd =
+                fds.first().filter(|fd| status::check_seccomp().is_ok() && tcp::Info::of(**fd).is_ok())?;
             ends_of(*fd, self.is_client).ok()
         };
         self.lane.get().map(|lane| lane.ends).or_else(from_kernel)
@@ -64,7 +65,7 @@ impl Anchor {
             .fds
             .lock()
             .first()
-            .filter(|_| !process::is_confined())
+            .filter(|_| status::check_seccomp().is_ok())
             .and_then(|fd| tcp::Info::of(*fd).ok());
         let on_tcp = from_kernel
             .map_or(0, |info| info.moved())

@@ -8,7 +8,7 @@ use super::protection;
 use crate::config::{Transport, settings, site_key};
 use crate::proto::lane::greeting::Ends;
 use crate::status::Reason;
-use crate::sys::{Errno, sockaddr, tcp};
+use crate::sys::{Errno, files, process, seccomp, shared, sockaddr, tcp};
 use crate::transport::link::{Meeting, Observer};
 use crate::transport::{rdma, shm};
 
@@ -21,12 +21,25 @@ pub enum Path {
     Rdma,
 }
 
-/// Reads the key, if it may be needed, before the program can drop its privileges or change its root.
+/// Reads the key, if it may be needed, and what /proc says about overcommit and seccomp, before the program
+/// can drop its privileges or change its root.
 pub fn prepare() {
     static ONCE: Once = Once::new();
     let may_need_key =
         || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
-    ONCE.call_once(|| _ = (may_need_key() && rdma::is_available()).then(site_key));
+    if process::is_confined() {
+        return;
+    }
+    ONCE.call_once(|| {
+        shared::may_refuse_pages();
+        // Listing the devices takes a system call that a filter has not been tried on yet.
+        let has_rdma = if seccomp::may_be_filtered() {
+            || files::status(c"/dev/infiniband/rdma_cm").is_ok()
+        } else {
+            rdma::is_available
+        };
+        (may_need_key() && has_rdma()).then(site_key);
+    });
 }
 
 impl Path {

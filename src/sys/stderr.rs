@@ -1,0 +1,109 @@
+//! Writing to the program's standard error without harming the program.
+//!
+//! A line is dropped if writing it could raise a signal, block, use up room that the program's own output
+//! needs, or land in something that only happens to have the number 2.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{SIGPIPE, SIGTTOU, SIGXFSZ};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::net::{AddressFamily, SendFlags, sockopt};
+use rustix::process::{Resource, getrlimit};
+
+use super::{Errno, files, kernel, process, seccomp, signal};
+
+/// Stands for the file that the user or the program meant to be standard error.
+static CHOSEN: AtomicU64 = AtomicU64::new(NOT_NOTED);
+const NOT_NOTED: u64 = 0;
+const CLOSED: u64 = 1;
+
+/// A file's device and inode in one word, so that a signal handler can replace them without a lock.
+fn identity(file: &libc::stat) -> u64 {
+    file.st_dev.rotate_left(40) ^ file.st_ino
+}
+
+/// Takes whatever descriptor 2 is now for standard error. Call it when the library loads, and when the
+/// program has redirected that descriptor. A file that gets the number because it was free is not a log.
+pub fn note_choice() {
+    if !process::is_confined() && !process::is_borrowed() {
+        let errno = super::errno();
+        CHOSEN.store(files::status_of(2).map_or(CLOSED, |file| identity(&file)), Relaxed);
+        super::set_errno(errno);
+    }
+}
+
+/// Takes the result of a call such as `dup2`, which is the descriptor that it has replaced, and returns it.
+#[inline]
+pub fn note_redirect(fd: i32) -> i32 {
+    if fd == 2 {
+        note_choice();
+    }
+    fd
+}
+
+/// Writes one line of at most `PIPE_BUF` bytes, past stdio and past our hooks, or drops it.
+pub fn write_line(line: &[u8]) {
+    if !seccomp::allows_logging() {
+        return;
+    }
+    let Ok(file) = files::status_of(2) else { return };
+    if ![NOT_NOTED, identity(&file)].contains(&CHOSEN.load(Relaxed)) {
+        return;
+    }
+    let (stderr, len) = (kernel::borrow(2), line.len() as u64);
+    // The second half of a file size limit, or of a pipe, is left for the program's own output.
+    let has_room = match file.st_mode & libc::S_IFMT {
+        libc::S_IFSOCK => return send_to_journal(&file, line),
+        libc::S_IFREG => getrlimit(Resource::Fsize).current.is_none_or(|limit| {
+            rustix::fs::tell(stderr).unwrap_or(0).max(file.st_size as u64) + len <= limit / 2
+        }),
+        libc::S_IFIFO => {
+            // SAFETY: the call takes no pointer.
+ let size = unsafe { libc::fcntl(2, libc::F_GETPIPE_SZ) }.max(0) as u64;
+            rustix::io::ioctl_fionread(stderr).is_ok_and(|unread| unread + len <= size / 2) && is_writable()
+        }
+        libc::S_IFCHR => is_writable(),
+        _ => false,
+    };
+    if has_room {
+        write_without_signals(line);
+    }
+}
+
+/// False for a pipe that is full or has no reader, and for a terminal whose output is stopped.
+fn is_writable() -> bool {
+    let mut fds = [PollFd::from_borrowed_fd(kernel::borrow(2), PollFlags::OUT)];
+    rustix::event::poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents() == PollFlags::OUT
+}
+
+/// A service manager collects logs through a Unix socket. A network socket, or one that is standard input
+/// too, is a client's connection, as under inetd.
+fn send_to_journal(socket: &libc::stat, line: &[u8]) {
+    let stderr = kernel::borrow(2);
+    let is_input = files::status_of(0).is_ok_and(|input| identity(&input) == identity(socket));
+    if !is_input && sockopt::socket_domain(stderr) == Ok(AddressFamily::UNIX) {
+        let _ = rustix::net::send(stderr, line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+}
+
+/// The reader may have left, or the file grown, since the check. A terminal lets a background process write
+/// while SIGTTOU is blocked. The other two signals are raised all the same, and have to be taken back.
+fn write_without_signals(line: &[u8]) {
+    let mask = signal::block(signal::bit(SIGPIPE) | signal::bit(SIGXFSZ) | signal::bit(SIGTTOU));
+    // SAFETY: all-zero is an empty set, and every pointer is null or borrowed for its call.
+    unsafe {
+        let (mut pending, mut ours) = std::mem::zeroed::<(libc::sigset_t, libc::sigset_t)>();
+        libc::sigpending(&mut pending);
+        let raised = match rustix::io::write(kernel::borrow(2), line) {
+            Err(Errno::PIPE) => Some(SIGPIPE),
+            Err(Errno::FBIG) => Some(SIGXFSZ),
+            _ => None,
+        };
+        if let Some(raised) = raised.filter(|raised| libc::sigismember(&pending, *raised) == 0) {
+            libc::sigaddset(&mut ours, raised);
+            libc::sigtimedwait(&ours, std::ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        }
+    }
+    signal::set_mask(mask);
+}
