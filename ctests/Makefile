@@ -14,7 +14,10 @@ CASES := $(filter-out placement.c rogue.c manager.c,$(shell grep -l '^CASE.[a-z]
 API_CASES := connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c
 
 all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos $(OUT)/soak $(OUT)/rogue \
-	$(OUT)/manager $(OUT)/lookup $(OUT)/route $(OUT)/forking-echo
+	$(OUT)/manager $(OUT)/lookup $(OUT)/route $(OUT)/forking-echo $(patsubst %.c,$(OUT)/%,$(wildcard sandbox/*.c))
+
+$(OUT)/sandbox/%: sandbox/%.c sandbox/common.h
+	mkdir -p $(@D) && $(CC) $(CFLAGS) $< -o $@
 
 objects = $(patsubst %.c,$(OUT)/objects/%$(1).o,$(HARNESS) $(2))
 

@@ -14,7 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Reason, field};
 use crate::config::Transport;
-use crate::sys::own_fd::{self, AtFork, OwnFd};
+use crate::sys::own_fd::{self, OwnFd};
 use crate::sys::process::{Birth, PerProcess};
 use crate::sys::shared::{self, Mapping};
 use crate::sys::{Lock, files, seccomp};
@@ -76,7 +76,7 @@ impl Board {
     /// Makes a memfd if there is none and a descriptor can be spared, and moves any existing rows into it.
     fn publish(&self, rows: &mut Rows) -> Option<()> {
         if rows.file.is_none() && own_fd::spare() > 0 {
-            let file = OwnFd::new(shared::create_file(NAME, ROWS * ROW).ok()?, AtFork::Close);
+            let file = OwnFd::open(|| shared::create_file(NAME, ROWS * ROW)).ok()?;
             for (index, segment) in self.segments.iter().map_while(OnceLock::get).enumerate() {
                 segment.move_to(&file, index * SEGMENT).ok()?;
             }

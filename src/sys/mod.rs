@@ -5,8 +5,8 @@
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 pub mod clock;
-pub mod heap;
 pub mod files;
+pub mod heap;
 pub mod kernel;
 mod library;
 pub mod low_fd;

@@ -12,6 +12,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
+use super::low_fd::shielded;
 use super::process::{Birth, PerProcess};
 use super::{Errno, Lock, Result, files};
 
@@ -52,6 +53,10 @@ pub struct Charge {
 
 impl Charge {
     pub fn new(len: usize, purpose: Purpose) -> Result<Self> {
+        shielded(|| Self::take(len, purpose))
+    }
+
+    fn take(len: usize, purpose: Purpose) -> Result<Self> {
         let (usage, bytes) = (USAGE.get(), len.next_multiple_of(page_size()) as u64);
         let (mapped, mappings) =
             (usage.bytes.fetch_add(bytes, Relaxed), usage.mappings.fetch_add(1, Relaxed));

@@ -11,6 +11,7 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::retry_on_intr;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
+use super::low_fd::shielded;
 use super::process::Birth;
 use super::quota::{Charge, Purpose};
 use super::{Errno, Result, files};
@@ -51,7 +52,7 @@ pub fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
     {
         return Err(Errno::FBIG);
     }
-    let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    let fd = shielded(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     // A stray write to this descriptor's number then fails on the seal, and cannot reach the memory.
     fs::seek(&fd, SeekFrom::Start(len as u64))?;
     fs::ftruncate(&fd, len as u64)?;
@@ -128,7 +129,7 @@ impl Mapping {
         if fixed_len(fd)?.checked_sub(offset).is_none_or(|rest| rest < len) {
             return Err(Errno::PROTO);
         }
-        if may_refuse_pages() {
+        if shielded(may_refuse_pages) {
             retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64))
                 .map_err(|errno| if errno == Errno::NOSPC { Errno::NOMEM } else { errno })?;
         }

@@ -60,7 +60,7 @@ pub fn write_line(line: &[u8]) {
         }),
         libc::S_IFIFO => {
             // SAFETY: the call takes no pointer.
- let size = unsafe { libc::fcntl(2, libc::F_GETPIPE_SZ) }.max(0) as u64;
+            let size = unsafe { libc::fcntl(2, libc::F_GETPIPE_SZ) }.max(0) as u64;
             rustix::io::ioctl_fionread(stderr).is_ok_and(|unread| unread + len <= size / 2) && is_writable()
         }
         libc::S_IFCHR => is_writable(),

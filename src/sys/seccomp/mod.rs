@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{files, process};
+use super::{files, low_fd, process};
 
 /// The groups of system calls that the filter lets through.
 #[derive(Clone, Copy)]
@@ -28,7 +28,9 @@ static MAY_BE_FILTERED: AtomicBool = AtomicBool::new(true);
 /// Whether this thread is under a filter, or that cannot be ruled out. The answer is kept for a time when
 /// /proc is out of reach, as after `chroot`. Asking `prctl` would not do, since the filter may kill for it.
 pub fn may_be_filtered() -> bool {
-    if let Ok(mode) = files::number_after(c"/proc/thread-self/status", "Seccomp:", 10) {
+    let read = || files::number_after(c"/proc/thread-self/status", "Seccomp:", 10);
+    // Shielding the descriptor takes system calls that a filter might not allow.
+    if let Ok(mode) = if MAY_BE_FILTERED.load(Relaxed) { read() } else { low_fd::shielded(read) } {
         MAY_BE_FILTERED.store(mode.is_some_and(|mode| mode != 0), Relaxed);
     }
     MAY_BE_FILTERED.load(Relaxed)
