@@ -38,6 +38,7 @@ pub fn give_back_descriptors() -> bool {
         progress::close_idle_descriptors();
         epoll::close_idle_descriptors();
         notify::recall_bells();
+        crate::status::board::give_back_descriptor();
     });
     let start = Instant::now();
     while guard::run(|| Ok(notify::has_recalled_bells())) == Ok(true) && start.elapsed() < WAKING_LIMIT {

@@ -13,7 +13,8 @@ pub fn before_fork() -> bool {
     if unclaimed > 0
         && let Err(reason) = crate::status::check_seccomp()
     {
-        return anchors().for_each(|(_, anchor)| anchor.begin_exposure(reason));
+        anchors().for_each(|(_, anchor)| anchor.begin_exposure(reason));
+        return true;
     }
     let mut claims = (unclaimed > 0).then(|| Claims::new(unclaimed));
     for (fd, anchor) in anchors() {
