@@ -122,7 +122,9 @@ pub(super) fn new_entry(fd: RawFd, is_client: bool, transport: Option<Transport>
     if IS_BARRED.load(Relaxed) || !heap::has_room() {
         return None;
     }
-    if !IS_PREPARED.load(Relaxed) && !signals::may_be_in_handler() {
+    // A filter could kill for asking about signals. Under one, preparing does not use `malloc` anyway.
+    if !IS_PREPARED.load(Relaxed) && (crate::sys::seccomp::may_be_filtered() || !signals::may_be_in_handler())
+    {
         lane::prepare();
         IS_PREPARED.store(true, Relaxed);
     }
@@ -203,7 +205,9 @@ impl Anchor {
         if self.busy_at.load(Relaxed) == u64::MAX || self.phase() == Phase::Plain {
             return;
         }
-        if control.next_meeting.is_some_and(|time| Instant::now() < time) || signals::may_be_in_handler() {
+        if control.next_meeting.is_some_and(|time| Instant::now() < time)
+            || (status::check_seccomp().is_ok() && signals::may_be_in_handler())
+        {
             return self.busy_at.store(later, Relaxed);
         }
         let lane = match control.bar.map_or_else(|| self.make_lane(), Err) {
