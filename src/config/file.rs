@@ -53,6 +53,8 @@ struct File<'a> {
     /// The keys of the current table so far, each followed by a NUL.
     keys: String,
     rules: usize,
+    /// Between the braces of an inline table, a pair may be spread over lines.
+    is_in_braces: bool,
 }
 
 impl File<'_> {
@@ -82,7 +84,11 @@ impl File<'_> {
         if self.keys.len() < MAX_NAME {
             self.keys.extend([&self.key, "\0"]);
         }
-        reader.expect(Equals)
+        if self.is_in_braces {
+            reader.skip_blank_lines()?;
+        }
+        reader.expect(Equals)?;
+        if self.is_in_braces { reader.skip_blank_lines() } else { Ok(()) }
     }
 
     /// Reads the pairs above the first table.
@@ -133,7 +139,9 @@ impl File<'_> {
             if !reader.take(LeftCurlyBracket) {
                 return Err(self.bad_rule(at, "expected [[rule]]"));
             }
+            self.is_in_braces = true;
             reader.items(RightCurlyBracket, |reader| self.read_rule_pair(reader, &mut rule))?;
+            self.is_in_braces = false;
             self.add_rule(rule, at)
         })
     }
@@ -210,7 +218,8 @@ impl File<'_> {
 
 pub fn parse(all: &mut Settings, text: &str, path: &Path, home: Option<&Path>) -> Result<(), BadSetting> {
     let (key, value, keys) = Default::default();
-    let mut file = File { all, text, path, home, counted: (0, 1), key, value, keys, rules: 0 };
+    let mut file =
+        File { all, text, path, home, counted: (0, 1), key, value, keys, rules: 0, is_in_braces: false };
     file.read_all().map_err(|failure| match failure {
         Failure::Meaning(mistake) => mistake,
         Failure::Syntax(Mistake { at, problem }) => {
