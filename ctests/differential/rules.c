@@ -156,10 +156,10 @@ static void remove_event(result *r, int index)
  */
 static void shared_epoll_set_without_socket(comparison *c)
 {
-    const observation *call = &c->subject->steps[c->call];
-    for (int i = c->expected.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && call->shares_epoll_set; i--) {
+    const observation *seen = &c->subject->steps[c->call];
+    for (int i = c->expected.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && seen->shares_epoll_set; i--) {
         int entry = EVENT_ENTRY(c->expected.details[i]);
-        if (!call->holds[END_OF(entry & ENTRY_SLOT)] && !lists_entry(&c->got, entry)) {
+        if (!seen->holds[END_OF(entry & ENTRY_SLOT)] && !lists_entry(&c->got, entry)) {
             remove_event(&c->expected, i);
             c->parts_ways = true;
         }
