@@ -63,7 +63,8 @@ static inline int listen_anywhere(struct sockaddr_in *address)
     *address = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     socklen_t len = sizeof *address;
     int listener = socket(AF_INET, SOCK_STREAM, 0);
-    CHECK(!bind(listener, (void *)address, len) && !listen(listener, 1) && !getsockname(listener, (void *)address, &len));
+    CHECK(!bind(listener, (void *)address, len) && !listen(listener, 1));
+    CHECK(!getsockname(listener, (void *)address, &len));
     return listener;
 }
 

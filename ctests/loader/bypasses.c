@@ -7,8 +7,9 @@
 #include <sys/eventfd.h>
 #include <wordexp.h>
 
-/* The first two are in library.c, and the rest are second names in the C library. */
+/* The first three are in library.c, and the rest are second names in the C library. */
 bool reaches_own_functions(void);
+long rcmd(long job);
 extern void (*last_words)(void);
 int __close(int), __dup2(int, int), __fcntl(int, int, ...);
 FILE *_IO_fdopen(int, const char *), *_IO_popen(const char *, const char *);
@@ -25,7 +26,7 @@ static void child(void)
 
 static void linked_functions(void)
 {
-    CHECK(reaches_own_functions());
+    CHECK(reaches_own_functions() && rcmd(1) == 1L << 40);
 }
 
 static void use_through(void *plugin, int fd)

@@ -2,9 +2,9 @@
 
     libc_audit.py PRELOAD
 
-The functions come from the library's symbol table, and their prototypes from its headers. Each one that could
-involve a descriptor, or that has no prototype, must be hooked or have a reason in unhooked.txt. So must every second name of a hooked function,
-and a hooked function whose versions differ must be exported in each version.
+The functions come from the library's symbol table, and their prototypes from its headers. Each one that could involve
+a descriptor, or that has no prototype, must be hooked or have a reason in unhooked.txt. So must every second name of
+a hooked function, and a hooked function whose versions differ must be exported in each version.
 """
 
 import fnmatch
@@ -41,7 +41,7 @@ def output(*command: str, source: str = "") -> str:
 
 def exports(library: str) -> list[Export]:
     rows = (line.split() for line in output("nm", "-D", "--defined-only", library).splitlines())
-    functions = ((address, *symbol.replace("@@", "@").partition("@")) for address, kind, symbol in rows if kind in "TWi")
+    functions = ((address, *name.replace("@@", "@").partition("@")) for address, kind, name in rows if kind in "TWi")
     return [Export(name, version, address) for address, name, _, version in functions if version != "GLIBC_PRIVATE"]
 
 

@@ -12,6 +12,11 @@ int rclose(int record)
     return record + 43;
 }
 
+long rcmd(long job)
+{
+    return job << 40;
+}
+
 bool reaches_own_functions(void)
 {
     return rread(900) == 942 && rclose(900) == 943;

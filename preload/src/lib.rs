@@ -41,6 +41,36 @@ macro_rules! versioned {
     };
 }
 
+/// The version that the C library's oldest functions have on this architecture.
+#[cfg(target_arch = "x86_64")]
+macro_rules! oldest_version {
+    () => {
+        "GLIBC_2.2.5"
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! oldest_version {
+    () => {
+        "GLIBC_2.17"
+    };
+}
+
+/// As [`wrappers`], after a version. The hooks are reached only by programs that were linked with that version of the
+/// C library's function, and not by one that probes for the name or has its own function of that name.
+macro_rules! hidden_wrappers {
+    ($version:expr; $(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr;)*) => {$(
+        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
+            // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
+            unsafe {
+                let $real = || rsock::call_next!($name($($arg: $type),*) -> $result);
+                $body
+            }
+        }
+        versioned!(concat!(stringify!($name), "@", $version), $name);
+    )*};
+}
+
 #[macro_use]
 mod detour;
 

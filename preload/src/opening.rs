@@ -100,7 +100,7 @@ wrappers! {
     fn eventfd(count: c_uint, flags: c_int) -> c_int = |real| opening(real);
     fn signalfd(fd: c_int, mask: *const c_void, flags: c_int) -> c_int = |real| opening(real);
     fn timerfd_create(clock: c_int, flags: c_int) -> c_int = |real| opening(real);
-    fn inotify_init | getpt() -> c_int = |real| opening(real);
+    fn inotify_init() -> c_int = |real| opening(real);
     fn inotify_init1 | posix_openpt(flags: c_int) -> c_int = |real| opening(real);
     fn fanotify_init(flags: c_uint, file_flags: c_uint) -> c_int = |real| opening(real);
 
@@ -111,34 +111,34 @@ wrappers! {
         note_opened([if child > 0 { *master } else { -1 }, -1]);
         child
     };
+}
 
-    // The C library makes these sockets past the hooks, so they stay on TCP.
+// A program may well have functions of its own with these names. The C library makes the sockets past the hooks, so
+// they stay on TCP.
+hidden_wrappers! {
+    oldest_version!();
+    fn getpt() -> c_int = |real| opening(real);
     fn rresvport(port: *mut c_int) -> c_int = |real| opening(real);
     fn rresvport_af(port: *mut c_int, family: c_uint) -> c_int = |real| opening(real);
-    fn rcmd | rexec(host: *mut Text, port: c_int, user: Text, proof: Text, command: Text, second: *mut c_int) -> c_int =
+    fn rcmd(host: *mut Text, port: c_int, user: Text, remote_user: Text, command: Text, second: *mut c_int) -> c_int =
         |real| after_remote_command(real(), second);
-    fn rcmd_af | rexec_af(
-        host: *mut Text, port: c_int, user: Text, proof: Text, command: Text, second: *mut c_int, family: c_uint
+    fn rcmd_af(
+        host: *mut Text, port: c_int, user: Text, remote_user: Text, command: Text, second: *mut c_int, family: c_uint
+    ) -> c_int = |real| after_remote_command(real(), second);
+    fn rexec(host: *mut Text, port: c_int, user: Text, password: Text, command: Text, second: *mut c_int) -> c_int =
+        |real| after_remote_command(real(), second);
+    fn rexec_af(
+        host: *mut Text, port: c_int, user: Text, password: Text, command: Text, second: *mut c_int, family: c_uint
     ) -> c_int = |real| after_remote_command(real(), second);
 }
 
-/// Hooks functions that glibc gained in 2.36, which is after the oldest version that rsock supports. Their versions
-/// are hidden, so that a program that probes for one, or brings its own, does not find ours.
-macro_rules! since_2_36 {
-    ($(fn $name:ident($($arg:ident: $type:ty),*);)*) => {$(
-        unsafe extern "C-unwind" fn $name($($arg: $type),*) -> c_int {
-            // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
-            opening(|| unsafe { rsock::call_next!($name($($arg: $type),*) -> c_int) })
-        }
-        versioned!(concat!(stringify!($name), "@GLIBC_2.36"), $name);
-    )*};
-}
-
-since_2_36! {
-    fn pidfd_open(process: pid_t, flags: c_uint);
-    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint);
-    fn fsopen(kind: Text, flags: c_uint);
-    fn fsmount(context: c_int, flags: c_uint, attributes: c_uint);
-    fn fspick(folder: c_int, path: Text, flags: c_uint);
-    fn open_tree(folder: c_int, path: Text, flags: c_uint);
+// The oldest C library that rsock supports lacks these, and they must not appear to exist there.
+hidden_wrappers! {
+    "GLIBC_2.36";
+    fn pidfd_open(process: pid_t, flags: c_uint) -> c_int = |real| opening(real);
+    fn pidfd_getfd(process: c_int, fd: c_int, flags: c_uint) -> c_int = |real| opening(real);
+    fn fsopen(kind: Text, flags: c_uint) -> c_int = |real| opening(real);
+    fn fsmount(context: c_int, flags: c_uint, attributes: c_uint) -> c_int = |real| opening(real);
+    fn fspick(folder: c_int, path: Text, flags: c_uint) -> c_int = |real| opening(real);
+    fn open_tree(folder: c_int, path: Text, flags: c_uint) -> c_int = |real| opening(real);
 }

@@ -38,30 +38,26 @@ versioned_detours! {
     "posix_spawn@@GLIBC_2.17" | "posix_spawnp@@GLIBC_2.17" = |[_, _, actions, _]| before_spawn(actions as _);
 }
 
-/// The version is hidden, so that these do not appear to exist on a C library that lacks them.
-macro_rules! pidfd_spawns {
-    ($($name:ident)*) => {$(
-        unsafe extern "C-unwind" fn $name(
-            pidfd: *mut c_int,
-            path: *const c_char,
-            actions: *const c_void,
-            attributes: *const c_void,
-            arguments: Strings,
-            environment: Strings,
-        ) -> c_int {
-            // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
-            unsafe {
-                before_spawn(actions);
-                let error = rsock::call_next!($name(
-                    pidfd: *mut c_int, path: *const c_char, actions: *const c_void, attributes: *const c_void,
-                    arguments: Strings, environment: Strings
-                ) -> c_int);
-                note_opened([if error == 0 && !pidfd.is_null() { *pidfd } else { -1 }, -1]);
-                error
-            }
-        }
-        versioned!(concat!(stringify!($name), "@GLIBC_2.39"), $name);
-    )*};
+/// Makes a call of the `pidfd_spawn` family, which returns an error number.
+unsafe fn spawn_with_pidfd(pidfd: *const c_int, actions: *const c_void, real: impl Fn() -> c_int) -> c_int {
+    // SAFETY: the caller keeps the C function's contract, and a call that succeeds has stored the descriptor.
+    unsafe {
+        before_spawn(actions);
+        let error = real();
+        note_opened([if error == 0 && !pidfd.is_null() { *pidfd } else { -1 }, -1]);
+        error
+    }
 }
 
-pidfd_spawns!(pidfd_spawn pidfd_spawnp);
+// These must not appear to exist on a C library that lacks them.
+hidden_wrappers! {
+    "GLIBC_2.39";
+    fn pidfd_spawn(
+        pidfd: *mut c_int, path: *const c_char, actions: *const c_void, attributes: *const c_void, arguments: Strings,
+        environment: Strings
+    ) -> c_int = |real| spawn_with_pidfd(pidfd, actions, real);
+    fn pidfd_spawnp(
+        pidfd: *mut c_int, file: *const c_char, actions: *const c_void, attributes: *const c_void, arguments: Strings,
+        environment: Strings
+    ) -> c_int = |real| spawn_with_pidfd(pidfd, actions, real);
+}

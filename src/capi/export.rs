@@ -16,7 +16,7 @@ pub fn in_preload(symbol: &str) -> usize {
 /// The functions are exported under their names, unless the list starts with `unexported:`.
 macro_rules! api {
     (unexported: $($functions:tt)*) => { api!(#[inline(never)] pub, $($functions)*); };
-    (fn $($functions:tt)*) => { api!(#[unsafe(no_mangle)] pub(self), fn $($functions)*); };
+    (fn $($functions:tt)*) => { api!(#[unsafe(no_mangle)], fn $($functions)*); };
     (
         #[$attribute:meta] $visibility:vis,
         $(fn $name:ident($($arg:ident: $type:ty),*) -> $result:ty = $ours:expr, else $otherwise:expr;)*
