@@ -1,16 +1,16 @@
 //! `rsock acmd`: the address service, for ibacm's clients. Each client has a thread, so none can delay another.
 
+mod socket;
+
 use std::collections::HashMap;
-use std::fs::{self, Permissions};
-use std::io::ErrorKind;
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use rsock::config::read_text;
 use rsock::resolve::{self, Audience, Hosts, Infiniband, Roce, Service};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -38,6 +38,11 @@ pub struct Arguments {
     hosts_file: Option<PathBuf>,
 }
 
+/// Unlike `eprintln`, it does not panic once the terminal has hung up.
+fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "rsock: {text}");
+}
+
 /// The default file need not exist.
 fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize>)) -> Result<T> {
     let path = named.unwrap_or(default.as_ref());
@@ -46,33 +51,8 @@ fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize
         text => text.with_context(|| format!("cannot read {path:?}"))?,
     };
     let (parsed, skipped) = parse(&text);
-    skipped
-        .iter()
-        .for_each(|line| eprintln!("rsock: {path:?}, line {line}: skipped, since it makes no sense"));
+    skipped.iter().for_each(|line| say(&format!("{path:?}, line {line}: skipped, since it makes no sense")));
     Ok(parsed)
-}
-
-/// A socket's name, which is removed when this is dropped.
-struct Name(PathBuf);
-
-impl Drop for Name {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
-}
-
-fn listen(path: &Path) -> Result<(UnixListener, Name)> {
-    if let Ok(file) = fs::symlink_metadata(path) {
-        ensure!(file.file_type().is_socket(), "{path:?} exists, and is not a socket");
-        match UnixStream::connect(path) {
-            Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)?,
-            _ => bail!("another daemon has {path:?}"),
-        }
-    }
-    let bound =
-        (UnixListener::bind(path).with_context(|| format!("cannot listen on {path:?}"))?, Name(path.into()));
-    fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    Ok(bound)
 }
 
 /// One client's place, counted by user.
@@ -96,7 +76,10 @@ impl Drop for Place {
     }
 }
 
-fn serve(listener: &UnixListener, service: &Arc<Service>, audience: Audience) {
+/// The service that new clients get. SIGHUP replaces it.
+type Current = Mutex<Arc<Service>>;
+
+fn serve(listener: &UnixListener, file: socket::FileId, current: &Current, audience: Audience) {
     let clients = Arc::default();
     for client in listener.incoming() {
         let Ok(client) = client else {
@@ -104,7 +87,9 @@ fn serve(listener: &UnixListener, service: &Arc<Service>, audience: Audience) {
             continue;
         };
         if let Some(place) = Place::take(&clients, &client) {
-            let service = service.clone();
+            let service = current.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            // A link may lead librdmacm to the socket for tools, whose RoCE paths would break its programs.
+            let audience = if file.is_found_by_librdmacm() { Audience::Librdmacm } else { audience };
             let _ = std::thread::Builder::new()
                 .stack_size(512 << 10)
                 .spawn(move || drop((resolve::serve_client(&service, &client, audience), place)));
@@ -112,27 +97,44 @@ fn serve(listener: &UnixListener, service: &Arc<Service>, audience: Audience) {
     }
 }
 
+/// A service with the files and settings as they are now.
+fn read_service(arguments: &Arguments) -> Result<Arc<Service>> {
+    let names = load(arguments.address_file.as_deref(), resolve::ADDRESS_FILE, resolve::parse_address_file)?;
+    let hosts = load(arguments.hosts_file.as_deref(), resolve::HOSTS_FILE, Hosts::parse)?;
+    let roce = Roce::new(&Flags::default().settings()?.for_program("rsock"));
+    let service = Service::new(vec![Box::new(hosts), Box::new(roce), Box::new(Infiniband)], names);
+    Ok(Arc::new(service.context("cannot follow the network")?))
+}
+
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let signals = Signals::block([libc::SIGTERM, libc::SIGINT, libc::SIGHUP]);
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let names = load(arguments.address_file.as_deref(), resolve::ADDRESS_FILE, resolve::parse_address_file)?;
-    let hosts = load(arguments.hosts_file.as_deref(), resolve::HOSTS_FILE, Hosts::parse)?;
-    let roce = Roce::new(&Flags::default().settings()?.for_program("rsock"));
-    let service = Arc::new(
-        Service::new(vec![Box::new(hosts), Box::new(roce), Box::new(Infiniband)], names)
-            .context("cannot follow the network")?,
-    );
-    let mut bound = Vec::new();
-    for (path, audience) in [(arguments.socket, Audience::Tools)]
+    let service = read_service(&arguments)?;
+    let (endpoints, current) = (service.endpoints().len(), Arc::new(Current::new(service)));
+    let mut names = Vec::new();
+    for (path, audience) in [(&arguments.socket, Audience::Tools)]
         .into_iter()
-        .chain(arguments.librdmacm_socket.map(|path| (path, Audience::Librdmacm)))
+        .chain(arguments.librdmacm_socket.as_ref().map(|path| (path, Audience::Librdmacm)))
     {
-        let ((listener, name), service) = (listen(&path)?, service.clone());
-        bound.push(name);
-        std::thread::spawn(move || serve(&listener, &service, audience));
+        let (listener, name) = socket::listen(path)?;
+        if audience == Audience::Tools {
+            socket::remove_leftover_link(&name);
+        }
+        let (file, current) = (name.file, current.clone());
+        names.push(name);
+        std::thread::spawn(move || serve(&listener, file, &current, audience));
     }
-    eprintln!("rsock: serving {} endpoints on {:?}", service.endpoints().len(), bound[0].0);
-    signals.wait();
+    eprintln!("rsock: serving {endpoints} endpoints on {:?}", names[0].path);
+    while signals.wait().0 == libc::SIGHUP {
+        let news = match read_service(&arguments) {
+            Ok(service) => {
+                *current.lock().unwrap_or_else(PoisonError::into_inner) = service;
+                "read the files again".into()
+            }
+            Err(error) => format!("{error:#}; going on with what was read before"),
+        };
+        say(&news);
+    }
     Ok(ExitCode::SUCCESS)
 }
