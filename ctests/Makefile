@@ -51,6 +51,14 @@ $(OUT)/manager: $(call objects,,manager.c)
 $(OUT)/lookup $(OUT)/route: $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) $< $(OURS) -o $@
 
+all: $(OUT)/rdma-guest $(OUT)/rdma-guest.so
+
+$(OUT)/rdma-guest: rdma_guest.c | $(OUT)
+	$(CC) $(CFLAGS) -rdynamic $< -o $@
+
+$(OUT)/rdma-guest.so: rdma_guest.c | $(OUT)
+	$(CC) $(CFLAGS) -DCONSTRUCTOR -shared -fPIC $< -o $@
+
 $(OUT)/forking-echo: forking_echo.c | $(OUT)
 	$(CC) $(CFLAGS) $< -o $@
 

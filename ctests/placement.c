@@ -1,7 +1,13 @@
 /* riomap, riounmap and riowrite. */
 #include "harness.h"
 
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
 #include <sys/mman.h>
+#include <sys/personality.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 
 enum { SIZE = 1 << 20 };
 static char target[SIZE], source[SIZE];
@@ -87,4 +93,45 @@ CASE(mappings_cost_no_credit, RDMA_ONLY)
     for (int round = 0; round < 400; round++)
         CHECK(riomap(p.server, target, 8, PROT_WRITE, 0, round) == round && !riounmap(p.server, target, 8));
     tell(p.server, p.client), tell(p.client, p.server);
+}
+
+/* libibverbs then cannot ask whether the kernel copies pinned pages at a fork. */
+static void deny_netlink(void)
+{
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_socket, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AF_NETLINK, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EAFNOSUPPORT),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof steps / sizeof *steps, steps};
+    OK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    OK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+}
+
+CASE(a_child_keeps_the_pages_of_a_mapped_buffer, RDMA_ONLY)
+{
+    deny_netlink();
+    pair p = mapping_pair();
+    volatile char *buffer = target + SIZE / 2;
+    buffer[100] = 7;
+    EQUAL(riomap(p.server, (char *)buffer, 100, PROT_WRITE, 0, 0), 0);
+    pid_t child = fork();
+    if (!child)
+        _exit(buffer[100] != 7);
+    expect_exit(child, 0);
+    tell(p.server, p.client);
+    EQUAL(riowrite(p.client, "new", 3, 0, 0), 3);
+    tell(p.client, p.server);
+    EQUAL(buffer[2], 'w');
+}
+
+CASE(a_kernel_that_would_lose_the_queues_at_a_fork_is_refused, RDMA_ONLY | NO_DATA)
+{
+    deny_netlink();
+    OK(personality(UNAME26));
+    int listener = new_listener();
+    FAILS(connect_to(new_socket(), local_name(listener)), EOPNOTSUPP);
 }

@@ -88,3 +88,51 @@ CASE(a_large_send_to_a_stopped_peer_arrives_whole, 0)
     send_large(fd);
     expect_exit(sleeper, 0);
 }
+
+static void ignore_signal(int number)
+{
+    (void)number;
+}
+
+/* The send must return although the peer cannot answer, and the peer must not see what the buffer holds afterwards. */
+static void send_to_stopped_peer(size_t len, bool is_interrupted)
+{
+    int listener = new_listener();
+    pid_t peer = fork();
+    if (!peer) {
+        int fd = dial(listener);
+        hear(fd, "stop");
+        raise(SIGSTOP);
+        ssize_t got = recv(fd, large, SIZE, MSG_WAITALL);
+        CHECK(got > (ssize_t)sizeof len && !memchr(large, 0, got - sizeof len));
+        memcpy(&len, large + got - sizeof len, sizeof len);
+        EQUAL(got - sizeof len, len);
+        exit(0);
+    }
+    int fd = accept(listener, NULL, NULL);
+    say(fd, "stop");
+    EQUAL(waitpid(peer, NULL, WUNTRACED), peer);
+    memset(large, 1, len);
+    OK(sigaction(SIGURG, &(struct sigaction){.sa_handler = ignore_signal}, NULL));
+    timer_t timer;
+    OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGURG}, &timer));
+    struct timespec period = {.tv_nsec = is_interrupted ? 50000000 : 0};
+    OK(timer_settime(timer, 0, &(struct itimerspec){period, period}, NULL));
+    ssize_t sent = write(fd, large, len);
+    OK(timer_delete(timer));
+    CHECK(is_interrupted ? sent > 0 : sent == (ssize_t)len);
+    memset(large, 0, len);
+    OK(kill(peer, SIGCONT));
+    CHECK(write(fd, &sent, sizeof sent) == sizeof sent && !shutdown(fd, SHUT_WR));
+    expect_exit(peer, 0);
+}
+
+CASE(a_large_send_returns_while_the_peer_is_stopped, SDP_ONLY)
+{
+    send_to_stopped_peer(300000, false);
+}
+
+CASE(an_interrupted_large_send_reports_what_will_arrive, SDP_ONLY)
+{
+    send_to_stopped_peer(SIZE / 2, true);
+}

@@ -88,9 +88,17 @@ impl From<Event> for RawEvent {
 /// A `struct ibv_qp` of the program's.
 struct Foreign(*mut c_void);
 
+impl Foreign {
+    /// # Safety
+    /// The pointer must be null, or point at a queue pair that outlives the value.
+    unsafe fn new(queue_pair: *mut c_void) -> io::Result<Self> {
+        Ok((!queue_pair.is_null()).then_some(Self(queue_pair)).ok_or(INVALID)?)
+    }
+}
+
 impl QueuePair for Foreign {
     fn number(&self) -> u32 {
-        // SAFETY: the caller of the C function vouches for the pointer.
+        // SAFETY: the caller of `new` has vouched for the pointer.
         unsafe { verbs::number_of(self.0) }
     }
 
@@ -323,7 +331,7 @@ api! {
     }), else -1;
     fn rsock_cm_send(handle: *const Handle, queue_pair: u32) -> c_int = attempt(|| send(handle, |reply| reply.send(queue_pair))), else -1;
     fn rsock_cm_accept(handle: *const Handle, queue_pair: *mut c_void, reply: *const RawParameters) -> c_int = attempt(|| {
-        let mut queue_pair = (!queue_pair.is_null()).then_some(Foreign(queue_pair)).ok_or(INVALID)?;
+        let mut queue_pair = Foreign::new(queue_pair)?;
         format(handle, reply).and_then(|_| send(handle, |reply| reply.accept(&mut queue_pair)))
     }), else -1;
     fn rsock_cm_reject(handle: *const Handle, data: *const u8, len: size_t) -> c_int = attempt(|| {

@@ -34,7 +34,9 @@ unsafe fn give(into: *mut sockaddr_storage, room: size_t, find: impl FnOnce() ->
     Ok(found.len() as c_int)
 }
 
-fn start(
+/// # Safety
+/// `function` must be safe to call with `context`, once and from any thread.
+unsafe fn start(
     function: OnFound,
     context: *mut c_void,
     begin: impl FnOnce(Box<dyn FnOnce(Found) + Send>) -> io::Result<PendingLookup>,

@@ -27,7 +27,7 @@ impl Endpoints {
         let (local, peer) = (id.local_address()?.into(), id.peer_address()?.into());
         let mut endpoints = Self { device: id.device_name()?, local, peer, ..Self::new_zeroed() };
         for (path, record) in endpoints.paths.iter_mut().zip(id.paths()) {
-            *path = to_path(record);
+            *path = to_path(&record);
             endpoints.path_count += 1;
         }
         Ok(endpoints)

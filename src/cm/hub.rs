@@ -234,6 +234,7 @@ impl Ticket {
     /// A slot with a new id, which `start` sets going.
     pub fn new(space: PortSpace, start: impl FnOnce(Id) -> Result<Stage>) -> Result<Self> {
         process::follow_forks();
+        super::loading::load();
         with(|hub| {
             if hub.running.is_none() {
                 let running = (Channel::new()?, Bell::new()?);

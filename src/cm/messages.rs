@@ -8,7 +8,8 @@ use super::{Info, QueuePair, Transition};
 use crate::runtime::guard::{self, Guarded};
 use crate::runtime::wait;
 use crate::sys::verbs::{
-    self, Capacity, CompletionQueue, Context, Domain, Opcode, Outcome, Registered, SendRequest, Span,
+    self, Capacity, CompletionQueue, Context, Domain, Opcode, Outcome, PeerAccess, Registered, SendRequest,
+    Span,
 };
 use crate::sys::{Errno, Lock, Result};
 
@@ -37,11 +38,7 @@ struct Inner {
 
 impl Inner {
     fn buffer(&self, slot: usize, len: usize) -> Span {
-        Span {
-            addr: self.buffers.address() + (slot * self.size) as u64,
-            key: self.buffers.local_key,
-            len: len as u32,
-        }
+        self.buffers.span(slot * self.size, len)
     }
 
     fn post_receives(&mut self) -> Result<()> {
@@ -77,7 +74,7 @@ impl Messages {
                 Capacity { sends: 1, receives: depth as u32, inline: 0 },
             )?;
             let (buffers, number) =
-                (Registered::new(&domain, (depth + 1) * size, false)?, queue_pair.number());
+                (Registered::new(&domain, (depth + 1) * size, PeerAccess::None)?, queue_pair.number());
             let (posted, read, arrived, is_sending, has_failed) = Default::default();
             let inner = Inner {
                 queue_pair,

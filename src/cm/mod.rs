@@ -32,6 +32,7 @@ mod connector;
 mod endpoints;
 mod hub;
 mod incoming;
+pub(crate) mod loading;
 mod messages;
 mod outgoing;
 mod request;

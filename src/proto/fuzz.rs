@@ -323,10 +323,7 @@ pub fn sdp(bytes: &[u8]) {
                 let got = stream.peek(0, &mut buffer[..input.below(19_000)]);
                 assert_eq!(stream.consume(got), got);
             }
-            6 if stream.lend(Region { addr: 0, key: 0, len: 20_000 }, 0) => {
-                stream.recall_loan();
-                stream.abandon_loan(&buffer);
-            }
+            6 if stream.lend(&buffer) > 0 => assert_eq!(stream.commit_loan(), buffer.len()),
             7 => _ = stream.write_urgent(0),
             8 if input.below(8) == 0 => stream.close(Instant::now(), false),
             _ => stream.handle_sent(),

@@ -33,6 +33,7 @@ fn describe(name: &DeviceName, context: &Context) -> Result<Device> {
 
 /// The devices that this process can open. Without rdma-core's libraries it fails with ENODEV.
 pub fn devices() -> io::Result<Vec<Device>> {
+    crate::cm::loading::load();
     let open = |name: &DeviceName| describe(name, &*Context::open(name)?);
     Ok(guard::within(|| verbs::device_names()?.iter().map(open).collect())?)
 }

@@ -77,8 +77,10 @@ fn await_neighbour(ip: IpAddr, link: u32, timeout: Duration) -> Result<(), Failu
         let is_known =
             network.neighbours.iter().any(|neighbour| (neighbour.link, neighbour.ip) == (link, ip));
         if !is_known && !std::mem::replace(&mut has_asked, true) {
-            let socket = UdpSocket::bind(sockaddr::wildcard(ip.is_ipv6(), 0));
-            let _ = socket.and_then(|socket| socket.send_to(&[], scoped(ip, DISCARD_PORT, link)));
+            let _ = crate::sys::own_fd::shielded(|| {
+                UdpSocket::bind(sockaddr::wildcard(ip.is_ipv6(), 0))?
+                    .send_to(&[], scoped(ip, DISCARD_PORT, link))
+            });
         }
         Ok(is_known.then_some(()))
     });

@@ -139,6 +139,7 @@ impl Service {
     /// With these providers, in the order in which they are asked, and these names for its own endpoints.
     pub fn new(providers: Vec<Box<dyn Provider>>, names: Vec<LocalName>) -> io::Result<Self> {
         process::follow_forks();
+        crate::cm::loading::load();
         let made = guard::within(|| {
             let service = Self::with_watch(Core::new(providers, names), Some(Watch::new()?));
             service.0.model.lock().refresh();

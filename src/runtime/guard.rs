@@ -211,9 +211,14 @@ pub fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Whether a signal handler or a fork is waiting for this thread to leave.
-pub fn is_awaited() -> bool {
-    CLOSED.load(Relaxed) || THREAD.with(|thread| !thread.deferred.is_empty())
+/// Runs `work` with this thread's hooks passing every call through, but without holding `fork` off. The caller must be
+/// outside, and must keep `fork` away by its own means.
+pub fn past_hooks(work: impl FnOnce()) {
+    THREAD.with(|thread| {
+        let place = thread.step_in();
+        contain(work);
+        thread.step_out(place);
+    });
 }
 
 /// A value that takes the library's locks when it is dropped, and that a program may drop anywhere.

@@ -114,6 +114,7 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
         return Err(Stop::Pass);
     }
     lifecycle::on_use();
+    crate::cm::loading::load();
     guard::run(|| {
         if process::is_borrowed() {
             return Err(Stop::Pass);

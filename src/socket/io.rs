@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{
     MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_TRUNC, MSG_WAITALL,
@@ -25,6 +25,8 @@ use crate::transport::{Peer, Protocol, Take};
 const BOUNCE_LIMIT: usize = 64 << 10;
 /// A shorter write is not worth offering as a loan.
 const LARGE: usize = 64 << 10;
+/// How long a send waits for the peer to answer a loan, before it counts all of the loan as sent.
+const LOAN_WAIT: Duration = Duration::from_millis(200);
 
 enum Ready<'a> {
     Stream(&'a Stream),
@@ -87,10 +89,11 @@ pub(super) fn signal_broken_pipe(result: Outcome<usize>, flags: i32) -> Outcome<
 }
 
 /// What one try at sending achieved.
-struct Fed {
-    len: usize,
-    /// What is still to come; 0 ends the call.
-    left: usize,
+enum Fed {
+    /// `left` is what is still to come, and 0 ends the call.
+    Sent { len: usize, left: usize },
+    /// The peer has been offered a loan, and its answer will say how much was sent.
+    Lent,
 }
 
 /// Calls `feed` with the count sent so far, until it has no more.
@@ -100,7 +103,7 @@ fn send_with(
     mut sent: usize,
     mut feed: impl FnMut(&Socket, &Stream, usize) -> Result<Fed>,
 ) -> Outcome<usize> {
-    let mut handle = Handle::new(fd);
+    let (mut handle, mut lent_at) = (Handle::new(fd), None::<Instant>);
     let outcome = wait::block(None, |turn| {
         let socket = handle.socket(turn)?;
         let stream = match socket.for_io(turn) {
@@ -118,7 +121,18 @@ fn send_with(
         }
         let mut has_reaped = false;
         loop {
-            let Fed { len, left } = feed(&socket, stream, sent)?;
+            if let Some(start) = lent_at {
+                progress::drive();
+                let Some(len) = stream.transport.poll_loan(start.elapsed() >= LOAN_WAIT) else {
+                    turn.look_again_soon();
+                    return Ok(Step::Wait { timeout: None, restarts: false });
+                };
+                (sent, lent_at, has_reaped) = (sent + len, None, false);
+            }
+            let Fed::Sent { len, left } = feed(&socket, stream, sent)? else {
+                lent_at = Some(Instant::now());
+                continue;
+            };
             sent += len;
             if len > 0 && left == 0 {
                 return Ok(Step::Done(()));
@@ -144,6 +158,15 @@ fn send_with(
             }
         }
     });
+    // A signal has ended the wait, and the peer may still read what it was offered.
+    if lent_at.is_some() {
+        let commit = |turn: &mut Turn| {
+            Ok(Step::Done(
+                handle.socket(turn)?.stream.get().and_then(|stream| stream.transport.poll_loan(true)),
+            ))
+        };
+        sent += wait::block(None, commit).ok().flatten().flatten().unwrap_or(0);
+    }
     signal_broken_pipe(conclude_native(outcome, sent), flags)
 }
 
@@ -175,10 +198,10 @@ fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, sent: usize, total: usiz
     send_with(fd, flags, sent, |socket, stream, sent| {
         let len = match total - sent {
             1.. if flags & MSG_OOB != 0 => send_urgently(stream, data, sent)?,
-            LARGE.. => send_large(socket, stream, data, sent, flags),
+            LARGE.. if lend(socket, stream, data, sent, flags) => return Ok(Fed::Lent),
             _ => stream.transport.send(data, sent),
         };
-        Ok(Fed { len, left: total - sent - len })
+        Ok(Fed::Sent { len, left: total - sent - len })
     })
 }
 
@@ -193,20 +216,13 @@ fn send_urgently(stream: &Stream, data: &[&[u8]], sent: usize) -> Result<usize> 
     Ok(stream.transport.send_urgent(byte)?.into())
 }
 
-/// Only a call that may block can lend its buffer.
-fn send_large(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> usize {
+/// Only a call that may block can lend, since it has to wait for the peer's answer.
+fn lend(socket: &Socket, stream: &Stream, data: &[&[u8]], sent: usize, flags: i32) -> bool {
     let may_lend = matches!(
         socket.wait::<()>(flags, 0, |options| options.send_timeout),
         Step::Wait { timeout: None, .. }
     );
-    match window(data, sent, usize::MAX)
-        .next()
-        .filter(|_| may_lend)
-        .map_or(0, |part| stream.transport.lend(part))
-    {
-        0 => stream.transport.send(data, sent),
-        len => len,
-    }
+    may_lend && window(data, sent, usize::MAX).next().is_some_and(|part| stream.transport.lend(part))
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
@@ -222,7 +238,7 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
         let left = file.advance(sent + len)?;
         // How much of the file is left is unknown, so a write to a closed peer counts for one chunk.
         let is_last = chunk.is_empty() || stream.transport.status().peer == Peer::Closed;
-        Ok(Fed { len, left: if is_last { chunk.len() - len } else { left } })
+        Ok(Fed::Sent { len, left: if is_last { chunk.len() - len } else { left } })
     })
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::{Socket, anchor, epoll, handle, table};
+use crate::cm::loading;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Stop, guard, progress, wait};
 use crate::sys::{Errno, Lock, low_fd, own_fd, process};
@@ -72,6 +73,7 @@ fn pending() -> Vec<Arc<Socket>> {
 
 extern "C" fn before_fork<const SET: u8>() {
     if !guard::is_inside() {
+        loading::before_fork();
         let mut is_ready = false;
         while !is_ready {
             is_ready = true;
@@ -93,6 +95,7 @@ extern "C" fn before_fork<const SET: u8>() {
 extern "C" fn after_fork_in_parent<const SET: u8>() {
     if FORKING.get() == Some(SET) {
         FORKING.set(None);
+        loading::after_fork(false);
         guard::reopen(false, || {
             pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.after_fork_in_parent());
         });
@@ -102,6 +105,7 @@ extern "C" fn after_fork_in_parent<const SET: u8>() {
 extern "C" fn after_fork_in_child<const SET: u8>() {
     if FORKING.get() == Some(SET) {
         FORKING.set(None);
+        loading::after_fork(true);
         guard::reopen(true, || {
             handle::pinned().for_each(table::remove);
             own_fd::close_in_child();

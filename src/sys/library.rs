@@ -1,11 +1,13 @@
 //! libibverbs and librdmacm, loaded on first use so that a host without them can run everything else.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use libc::sockaddr;
 
 use super::bindings::*;
+use super::own_fd::shielded;
 use super::{Errno, Result};
 
 type QueryGidTable = unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
@@ -13,16 +15,24 @@ type QueryGidTable = unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, 
 macro_rules! functions {
     ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         pub struct Library {
+            /// The program had loaded librdmacm before us, and may use the contexts that it opens.
+            pub is_shared: bool,
             /// From rdma-core 32 on.
             pub _ibv_query_gid_table: Option<QueryGidTable>,
+            /// From rdma-core 35 on.
+            ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Library {
-            fn find(handle: *mut c_void) -> Option<Self> {
+            /// # Safety
+            /// `handle` must be librdmacm's, from `dlopen`.
+            unsafe fn find(handle: *mut c_void, is_shared: bool) -> Option<Self> {
                 // SAFETY: as below.
                 let _ibv_query_gid_table = unsafe { std::mem::transmute::<*mut c_void, Option<QueryGidTable>>(libc::dlsym(handle, c"_ibv_query_gid_table".as_ptr())) };
-                Some(Self { _ibv_query_gid_table, $(
+                // SAFETY: as below.
+                let ibv_is_fork_initialized = unsafe { std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> u32>>(libc::dlsym(handle, c"ibv_is_fork_initialized".as_ptr())) };
+                Some(Self { is_shared, _ibv_query_gid_table, ibv_is_fork_initialized, $(
                     // SAFETY: the name is a C string, and the type is the one in rdma-core's header.
                     $name: unsafe {
                         std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>(
@@ -79,34 +89,71 @@ functions! {
     fn rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;
 }
 
+static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
+
+/// Whether [`library`] will return without calling the loader.
+pub fn is_loaded() -> bool {
+    LIBRARY.get().is_some()
+}
+
 /// ENODEV if the libraries are missing or too old.
 pub fn library() -> Result<&'static Library> {
-    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
-    LIBRARY.get_or_init(load).as_ref().ok_or(Errno::NODEV)
+    if !is_loaded() {
+        // No thread waits for another's load here, since it may hold the loader's lock that the other needs.
+        let _ = LIBRARY.set(shielded(load));
+    }
+    LIBRARY.get().and_then(Option::as_ref).ok_or(Errno::NODEV)
 }
 
 fn load() -> Option<Library> {
     // SAFETY: the name is a C string. librdmacm depends on libibverbs, so one handle finds both.
-    let handle = unsafe { libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
-    if handle.is_null() {
-        return None;
+    let open =
+        |flags| NonNull::new(unsafe { libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_NOW | flags) });
+    let existing = open(libc::RTLD_NOLOAD);
+    // SAFETY: the handle is librdmacm's.
+    let library = existing
+        .or_else(|| open(libc::RTLD_LOCAL))
+        .and_then(|handle| unsafe { Library::find(handle.as_ptr(), existing.is_some()) });
+    // SAFETY: the list is freed once. The program must not find an error of ours in `dlerror`.
+    unsafe {
+        // libibverbs loads its providers when it first lists the devices, which must not be left until later.
+        if let Some(library) = &library
+            && let Some(devices) = NonNull::new((library.ibv_get_device_list)(std::ptr::null_mut()))
+        {
+            (library.ibv_free_device_list)(devices.as_ptr());
+        }
+        libc::dlerror();
     }
-    protect_queues_from_fork(handle);
-    Library::find(handle)
+    library
 }
 
-/// Before Linux 5.12, a fork can leave the device writing to pages that the parent no longer sees.
-fn protect_queues_from_fork(handle: *mut c_void) {
-    let call = |name: &CStr| {
-        // SAFETY: both functions used here take no arguments and return an int.
-        unsafe {
-            let symbol = libc::dlsym(handle, name.as_ptr());
-            std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> u32>>(symbol).map(|f| f())
-        }
-    };
-    if call(c"ibv_is_fork_initialized").is_none_or(|status| status == IBV_FORK_DISABLED) {
-        call(c"ibv_fork_init");
+impl Library {
+    /// Whether the device and this process still see the same queues after a fork.
+    ///
+    /// A provider keeps its queues in ordinary pinned pages. Since Linux 5.9, `fork` gives the child its own copy of
+    /// those at once. Older kernels need `ibv_fork_init`, which rsock never calls: it applies to the whole process, and
+    /// takes every registered page, with whatever else the program keeps there, away from its children. The user can
+    /// choose that with `RDMAV_FORK_SAFE`. rsock's own buffers are kept from children on every kernel.
+    pub fn are_queues_fork_safe(&self) -> bool {
+        // SAFETY: the function takes no arguments.
+        let is_arranged =
+            |status: unsafe extern "C" fn() -> u32| shielded(|| unsafe { status() }) != IBV_FORK_DISABLED;
+        // SAFETY: the name is a C string.
+        let is_asked_for = || !unsafe { libc::getenv(c"RDMAV_FORK_SAFE".as_ptr()) }.is_null();
+        kernel_version() >= [5, 9] || self.ibv_is_fork_initialized.map_or_else(is_asked_for, is_arranged)
     }
+}
+
+fn kernel_version() -> [u32; 2] {
+    // SAFETY: all-zero is a valid `utsname`, in which the kernel writes C strings.
+    let release = unsafe {
+        let mut names: libc::utsname = std::mem::zeroed();
+        libc::uname(&mut names);
+        CStr::from_ptr(names.release.as_ptr()).to_string_lossy().into_owned()
+    };
+    let mut numbers =
+        release.split(|letter: char| !letter.is_ascii_digit()).map_while(|number| number.parse().ok());
+    [(); 2].map(|()| numbers.next().unwrap_or(0))
 }
 
 /// The name of a device, padded with zeros.
@@ -116,9 +163,12 @@ pub fn device_text(name: &DeviceName) -> &str {
     str::from_utf8(name).unwrap_or("?").trim_end_matches('\0')
 }
 
-pub fn device_name(device: &ibv_device) -> DeviceName {
+/// # Safety
+/// The device must be in a list that has not been freed, or have an open context.
+pub unsafe fn device_name(device: NonNull<ibv_device>) -> DeviceName {
     let mut ended = false;
-    device.name.map(|letter: c_char| {
+    // SAFETY: the caller's contract.
+    unsafe { (*device.as_ptr()).name }.map(|letter: c_char| {
         ended |= letter == 0;
         if ended { 0 } else { letter.to_ne_bytes()[0] }
     })

@@ -1,18 +1,20 @@
 //! Owned librdmacm objects. No id here has a queue pair: callers bring their own and give its number.
 
 use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{NonNull, null, null_mut};
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
+use rustix::fs::{Access, Mode, OFlags, RawDir};
 use zerocopy::IntoBytes;
 
 pub use super::bindings::ibv_sa_path_rec as PathRecord;
 use super::bindings::*;
+pub use super::library::is_loaded;
 use super::library::{DeviceName, Library, device_name, library};
-use super::own_fd::{AtFork, Listing};
-use super::process::Birth;
+use super::own_fd::{AtFork, Listing, shielded};
 use super::sockaddr::{self, RawAddress};
 use super::verbs::{self, Transition};
 use super::{Errno, Lock, Result, check, check_pointer, kernel};
@@ -46,11 +48,25 @@ impl Parameters {
     };
 }
 
-/// Whether the kernel offers the connection manager and a device. It loads nothing.
+/// Whether the kernel offers the connection manager and a device. It loads nothing, and does not call `malloc` as
+/// `opendir` would, so a signal handler may ask.
 pub fn is_present() -> bool {
-    let has_device =
-        || std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some());
-    rustix::fs::access("/dev/infiniband/rdma_cm", rustix::fs::Access::EXISTS).is_ok() && has_device()
+    let has_device = || {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let Ok(folder) = rustix::fs::open(c"/sys/class/infiniband", flags, Mode::empty()) else {
+            return false;
+        };
+        let mut buffer = [MaybeUninit::uninit(); 512];
+        let mut entries = RawDir::new(folder, &mut buffer);
+        // The first two entries are "." and "..".
+        (0..3).all(|_| matches!(entries.next(), Some(Ok(_))))
+    };
+    rustix::fs::access(c"/dev/infiniband/rdma_cm", Access::EXISTS).is_ok() && shielded(has_device)
+}
+
+/// Loads librdmacm, libibverbs and their providers, if they exist.
+pub fn load() {
+    let _ = library();
 }
 
 /// Delivers the events of many ids, without blocking.
@@ -58,6 +74,8 @@ pub struct Channel {
     library: &'static Library,
     raw: NonNull<rdma_event_channel>,
     listing: Listing,
+    /// librdmacm changes an id when it reads an event for it, so that and every use of an id take this lock.
+    ids: Lock<()>,
 }
 
 // SAFETY: librdmacm allows its objects to be used from any thread.
@@ -96,12 +114,11 @@ impl Channel {
     pub fn new() -> Result<Arc<Self>> {
         let library = library()?;
         // SAFETY: the channel is new, so nothing else has copied its descriptor.
-        let (raw, fd) = unsafe {
+        let channel = shielded(|| unsafe {
             let raw = check_pointer((library.rdma_create_event_channel)())?;
-            (raw, &mut (*raw.as_ptr()).fd)
-        };
-        // SAFETY: as above.
-        let channel = Self { library, raw, listing: unsafe { Listing::relocate(fd, AtFork::Close) } };
+            let listing = Listing::relocate(&mut (*raw.as_ptr()).fd, AtFork::Close);
+            Ok::<_, Errno>(Self { library, raw, listing, ids: Lock::default() })
+        })?;
         kernel::set_nonblocking(channel.fd(), true)?;
         Ok(Arc::new(channel))
     }
@@ -111,16 +128,24 @@ impl Channel {
         unsafe { self.raw.as_ref().fd }
     }
 
-    /// The next event, already acknowledged; EAGAIN if there is none. No id of this channel may be in
-    /// use by another thread, since librdmacm updates it.
+    /// Gives sole use of this channel's ids. ENOTCONN in a forked child, where the channel's descriptor is closed.
+    fn lock_ids(&self) -> Result<MutexGuard<'_, ()>> {
+        self.listing.is_here().then(|| self.ids.lock()).ok_or(Errno::NOTCONN)
+    }
+
+    /// The next event, already acknowledged; EAGAIN if there is none.
     pub fn next_event(self: &Arc<Self>) -> Result<Event> {
-        let mut raw = null_mut();
-        // SAFETY: the event, its id and its data are valid until it is acknowledged. `conn` is the
-        // member in use for connected port spaces, and is zeroed for events that carry nothing.
+        let (mut raw, _ids) = (null_mut(), self.lock_ids()?);
+        // SAFETY: the lock keeps other threads from the event's id. The event, its id and its data are valid until it
+        // is acknowledged. `conn` is the member in use for connected port spaces, and is zeroed for events that carry
+        // nothing.
         unsafe {
-            check((self.library.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw))?;
+            // librdmacm opens a device at the first event that concerns it.
+            shielded(|| {
+                check((self.library.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw))
+                    .map(|_| adopt_context(self.library, (*raw).id))
+            })?;
             let (event, id) = (&*raw, NonNull::new_unchecked((*raw).id));
-            adopt_context(id);
             let kind = match event.event {
                 RDMA_CM_EVENT_ADDR_RESOLVED => EventKind::AddressResolved,
                 RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
@@ -173,14 +198,29 @@ impl Drop for Channel {
 }
 
 /// librdmacm opens each device once for itself and keeps it, in forked children too. We never use that
-/// context, but its descriptors must be as invisible to the program as our own.
-fn adopt_context(id: NonNull<rdma_cm_id>) {
+/// context, but its descriptors must be as invisible to the program as our own. If the program uses librdmacm too,
+/// the context is as much its own, and is left alone.
+///
+/// # Safety
+/// The id must exist, and its channel must be locked.
+unsafe fn adopt_context(library: &Library, id: *mut rdma_cm_id) {
     static ADOPTED: Lock<BTreeMap<usize, Vec<Listing>>> = Lock::new(BTreeMap::new());
-    // SAFETY: the id exists, and points at an open context or at none.
-    if let Some(context) = unsafe { id.as_ref().verbs.as_mut() } {
-        let address = std::ptr::from_mut(context).addr();
-        ADOPTED.lock().entry(address).or_insert_with(|| verbs::relocate(context, AtFork::Keep));
+    // SAFETY: the id points at an open context or at none. One that is not yet adopted has just been opened for us.
+    unsafe {
+        if let Some(context) = NonNull::new((*id).verbs).filter(|_| !library.is_shared) {
+            ADOPTED
+                .lock()
+                .entry(context.addr().get())
+                .or_insert_with(|| verbs::relocate(context, AtFork::Keep));
+        }
     }
+}
+
+/// A copy of an address with the alignment that C expects.
+fn storage(address: SocketAddr) -> [u64; sockaddr::IB_LEN / 8] {
+    let (bytes, mut storage) = (RawAddress::from(address).encode(), [0; _]);
+    storage.as_mut_bytes()[..bytes.len()].copy_from_slice(&bytes);
+    storage
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,7 +247,6 @@ pub enum PortSpace {
 pub struct Id {
     channel: Arc<Channel>,
     raw: NonNull<rdma_cm_id>,
-    birth: Birth,
 }
 
 // SAFETY: as for `Channel`.
@@ -216,39 +255,44 @@ unsafe impl Send for Id {}
 impl Id {
     pub fn new(channel: &Arc<Channel>, key: u64, space: PortSpace) -> Result<Self> {
         let (mut raw, space) = (null_mut(), [RDMA_PS_TCP, RDMA_PS_IB, RDMA_PS_UDP][space as usize]);
+        let (context, _ids) = (std::ptr::without_provenance_mut(key as usize), channel.lock_ids()?);
         // SAFETY: the channel exists.
-        check(unsafe {
-            (channel.library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, null_mut(), space)
-        })?;
-        let mut id = Self::own(channel, check_pointer(raw)?);
-        id.set_key(key);
-        Ok(id)
+        check(unsafe { (channel.library.rdma_create_id)(channel.raw.as_ptr(), &mut raw, context, space) })?;
+        Ok(Self::own(channel, check_pointer(raw)?))
     }
 
     fn own(channel: &Arc<Channel>, raw: NonNull<rdma_cm_id>) -> Self {
-        Self { channel: channel.clone(), raw, birth: Birth::now() }
+        Self { channel: channel.clone(), raw }
     }
 
-    fn fields(&self) -> &rdma_cm_id {
-        // SAFETY: the id exists, and changes only in calls that its owner makes.
-        unsafe { self.raw.as_ref() }
+    /// Looks at the id's fields.
+    fn read<T>(&self, look: impl FnOnce(&rdma_cm_id) -> T) -> T {
+        let _ids = self.channel.ids.lock();
+        // SAFETY: the id exists, and the lock keeps librdmacm from changing it.
+        look(unsafe { self.raw.as_ref() })
     }
 
-    /// Makes one librdmacm call on this id.
+    /// Makes librdmacm calls on this id, with its channel locked.
     fn call(&mut self, call: impl FnOnce(&Library, *mut rdma_cm_id) -> i32) -> Result<()> {
+        let _ids = self.channel.lock_ids()?;
         check(call(self.channel.library, self.raw.as_ptr())).map(drop)
     }
 
     /// Sets the key that this id's events carry.
     pub fn set_key(&mut self, key: u64) {
-        // SAFETY: the id exists, and librdmacm leaves this field to us.
+        let _ids = self.channel.ids.lock();
+        // SAFETY: the id exists and is locked, and librdmacm leaves this field to us.
         unsafe { self.raw.as_mut().context = std::ptr::without_provenance_mut(key as usize) };
     }
 
+    /// Moves the id to another channel.
     pub fn migrate(&mut self, channel: &Arc<Channel>) -> Result<()> {
-        // SAFETY: both exist, and all of the id's events have been acknowledged.
-        self.call(|library, id| unsafe { (library.rdma_migrate_id)(id, channel.raw.as_ptr()) })?;
-        self.channel = channel.clone();
+        if !Arc::ptr_eq(channel, &self.channel) {
+            let _new_ids = channel.lock_ids()?;
+            // SAFETY: both channels exist and are locked, so all of the id's events have been acknowledged.
+            self.call(|library, id| unsafe { (library.rdma_migrate_id)(id, channel.raw.as_ptr()) })?;
+            self.channel = channel.clone();
+        }
         Ok(())
     }
 
@@ -277,12 +321,18 @@ impl Id {
     }
 
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
-        let address = RawAddress::from(address).encode();
-        // SAFETY: the address is as long as its family says.
-        let result =
-            self.call(|library, id| unsafe { (library.rdma_bind_addr)(id, address.as_ptr().cast()) });
-        adopt_context(self.raw);
-        result
+        let address = storage(address);
+        // librdmacm opens the address's device, if it has not yet.
+        shielded(|| {
+            // SAFETY: the address is as long as its family says, and `call` locks the channel.
+            self.call(|library, id| unsafe {
+                let result = (library.rdma_bind_addr)(id, address.as_ptr().cast());
+                let errno = super::errno();
+                adopt_context(library, id);
+                super::set_errno(errno);
+                result
+            })
+        })
     }
 
     pub fn listen(&mut self) -> Result<()> {
@@ -291,7 +341,7 @@ impl Id {
     }
 
     pub fn resolve_address(&mut self, peer: SocketAddr, timeout_ms: i32) -> Result<()> {
-        let peer = RawAddress::from(peer).encode();
+        let peer = storage(peer);
         // SAFETY: the address is as long as its family says.
         self.call(|library, id| unsafe {
             (library.rdma_resolve_addr)(id, null(), peer.as_ptr().cast(), timeout_ms)
@@ -305,7 +355,7 @@ impl Id {
         let bytes = [
             RESOLVE_ROUTE.as_bytes(),
             [8_u16, 0].as_bytes(),
-            self.handle()?.as_bytes(),
+            shielded(|| self.handle())?.as_bytes(),
             timeout_ms.as_bytes(),
         ]
         .concat();
@@ -317,14 +367,15 @@ impl Id {
         const SET_OPTION: u32 = 14;
         let (reader, writer) = std::io::pipe().map_err(|_| Errno::MFILE)?;
         let (mut stand_in, mut command) = (rdma_event_channel { fd: writer.as_raw_fd() }, [0_u32; 5]);
-        // SAFETY: the id exists and is ours alone, and has its own channel back before anything else uses it.
-        let written = unsafe {
-            self.raw.as_mut().channel = &mut stand_in;
-            let written = self.set_type_of_service(0);
-            self.raw.as_mut().channel = self.channel.raw.as_ptr();
-            written
-        };
-        written.and_then(|()| rustix::io::read(&reader, command.as_mut_bytes()))?;
+        // SAFETY: the id exists, and has its own channel back before the lock is released.
+        self.call(|library, id| unsafe {
+            let channel = std::mem::replace(&mut (*id).channel, &mut stand_in);
+            let (level, name) = (RDMA_OPTION_ID as i32, RDMA_OPTION_ID_TOS as i32);
+            let result = (library.rdma_set_option)(id, level, name, [0_u8].as_ptr().cast(), 1);
+            (*id).channel = channel;
+            result
+        })?;
+        rustix::io::read(&reader, command.as_mut_bytes())?;
         if command[0] == SET_OPTION { Ok(command[4]) } else { Err(Errno::PROTO) }
     }
 
@@ -377,74 +428,76 @@ impl Id {
     }
 
     pub fn reject(&mut self, data: &[u8]) -> Result<()> {
-        let len = u8::try_from(data.len()).ok().filter(|_| self.birth.is_here()).ok_or(Errno::INVAL)?;
+        let len = u8::try_from(data.len()).map_err(|_| Errno::INVAL)?;
         // SAFETY: the id exists, and the data lives for the call.
         self.call(|library, id| unsafe { (library.rdma_reject)(id, data.as_ptr().cast(), len) })
     }
 
     /// The address of librdmacm's own `struct ibv_context` for the device, which stays open; or 0.
     pub fn verbs(&self) -> usize {
-        self.fields().verbs.expose_provenance()
+        self.read(|id| id.verbs.expose_provenance())
     }
 
     /// The most reads and atomics that the device can have outstanding on a queue pair: for the peer, and its own.
     pub fn read_limits(&self) -> Result<[u8; 2]> {
         let (context, mut limits) =
-            (check_pointer(self.fields().verbs).map_err(|_| Errno::NODEV)?, ibv_device_attr::default());
+            (NonNull::new(self.read(|id| id.verbs)).ok_or(Errno::NODEV)?, ibv_device_attr::default());
         // SAFETY: the context is open.
-        let code = unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) };
+        let code =
+            shielded(|| unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) });
         // A forked child may not use that context. The kernel then has the last word.
         Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]
             .map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))
     }
 
-    fn device(&self) -> Option<&ibv_device> {
+    /// The name of the id's device, and whether it is an iWARP device.
+    fn device(&self) -> Option<(DeviceName, bool)> {
         // SAFETY: the id points at an open context or at none, and a context points at its device.
-        unsafe { self.fields().verbs.as_ref().map(|context| &*context.device) }
+        self.read(|id| unsafe {
+            let device = NonNull::new((*NonNull::new(id.verbs)?.as_ptr()).device)?;
+            Some((device_name(device), (*device.as_ptr()).transport_type == IBV_TRANSPORT_IWARP))
+        })
     }
 
     /// ENODEV until an address ties the id to a device.
     pub fn device_name(&self) -> Result<DeviceName> {
-        self.device().map(device_name).ok_or(Errno::NODEV)
+        self.device().map(|(name, _)| name).ok_or(Errno::NODEV)
     }
 
     pub fn is_iwarp(&self) -> bool {
-        self.device().is_some_and(|device| device.transport_type == IBV_TRANSPORT_IWARP)
+        self.device().is_some_and(|(_, is_iwarp)| is_iwarp)
     }
 
     pub fn local_address(&self) -> Result<SocketAddr> {
         // SAFETY: the union is a zero-initialised `sockaddr_storage`, longer than what is read.
-        sockaddr::parse(&unsafe {
-            (&raw const self.fields().route.addr.__bindgen_anon_1).cast::<[u8; sockaddr::IB_LEN]>().read()
-        })
+        sockaddr::parse(&self.read(|id| unsafe {
+            (&raw const id.route.addr.__bindgen_anon_1).cast::<[u8; sockaddr::IB_LEN]>().read()
+        }))
     }
 
     pub fn peer_address(&self) -> Result<SocketAddr> {
         // SAFETY: as above.
-        sockaddr::parse(&unsafe {
-            (&raw const self.fields().route.addr.__bindgen_anon_2).cast::<[u8; sockaddr::IB_LEN]>().read()
-        })
+        sockaddr::parse(&self.read(|id| unsafe {
+            (&raw const id.route.addr.__bindgen_anon_2).cast::<[u8; sockaddr::IB_LEN]>().read()
+        }))
     }
 
-    pub fn paths(&self) -> &[PathRecord] {
-        let route = &self.fields().route;
-        match usize::try_from(route.num_paths) {
+    pub fn paths(&self) -> Vec<PathRecord> {
+        self.read(|id| match usize::try_from(id.route.num_paths) {
             // SAFETY: librdmacm keeps this many records there for as long as the id is unchanged.
-            Ok(count) if !route.path_rec.is_null() => unsafe {
-                std::slice::from_raw_parts(route.path_rec, count)
+            Ok(count) if !id.route.path_rec.is_null() => unsafe {
+                std::slice::from_raw_parts(id.route.path_rec, count).to_vec()
             },
-            _ => &[],
-        }
+            _ => Vec::new(),
+        })
     }
 }
 
 impl Drop for Id {
-    /// The kernel disconnects, or rejects, whatever the id still holds.
+    /// The kernel disconnects, or rejects, whatever the id still holds. A forked child leaves it to its parent.
     fn drop(&mut self) {
-        if self.birth.is_here() {
-            // SAFETY: all of its events have been acknowledged, so this does not block.
-            let _ = self.call(|library, id| unsafe { (library.rdma_destroy_id)(id) });
-        }
+        // SAFETY: all of its events have been acknowledged, so this does not block.
+        let _ = self.call(|library, id| unsafe { (library.rdma_destroy_id)(id) });
     }
 }
 

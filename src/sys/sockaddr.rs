@@ -9,6 +9,7 @@ use std::os::fd::RawFd;
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::own_fd::shielded;
 use super::{Errno, Result, kernel};
 
 const V4_LEN: usize = size_of::<libc::sockaddr_in>();
@@ -167,7 +168,7 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
         socket.connect(peer).and_then(|()| socket.local_addr())
     };
     let mut routed = (local.ip().is_unspecified() && Family::of(peer) != Family::Ib)
-        .then(probe)
+        .then(|| shielded(probe))
         .and_then(|routed| routed.ok())
         .unwrap_or(local);
     routed.set_port(local.port());
@@ -191,7 +192,7 @@ pub fn is_on_link(local: IpAddr, peer: IpAddr) -> bool {
             };
             parse(std::slice::from_raw_parts(address.cast(), len)).ok().map(|address| address.ip())
         };
-        if libc::getifaddrs(&mut list) != 0 {
+        if shielded(|| libc::getifaddrs(&mut list)) != 0 {
             return false;
         }
         for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {

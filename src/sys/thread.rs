@@ -52,6 +52,12 @@ impl Thread {
         if failure == 0 { Ok(Self(thread)) } else { Err(Errno::NOMEM) }
     }
 
+    /// Lets the thread clean up after itself.
+    pub fn detach(self) {
+        // SAFETY: the thread is joinable, and `self` is its only handle.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+
     /// Waits for the thread to end, and returns the id that it had in the kernel.
     pub fn join(self) -> i32 {
         let (mut id, cancel_state) = (std::ptr::null_mut(), process::disable_cancel());

@@ -102,15 +102,17 @@ pub trait Placement {
     fn is_back(&self, loan: u64) -> Result<bool>;
 }
 
-/// A reliable byte stream. Only `lend` waits, and every change is announced on [`Self::source`].
+/// A reliable byte stream. No call waits, and every change is announced on [`Self::source`].
 pub trait Transport: Send + Sync {
     /// Takes what it can of `data` after its first `skip` bytes.
     fn send(&self, data: &[&[u8]], skip: usize) -> usize;
     /// Fills what it can of `into` after its first `skip` bytes.
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status);
     fn status(&self) -> Status;
-    /// Sends a first part of a large buffer with no copy, where the protocol can. It waits briefly for the peer.
-    fn lend(&self, data: &[u8]) -> usize;
+    /// Offers the peer a copy of the start of a large buffer to read. False if the protocol cannot, or not now.
+    fn lend(&self, data: &[u8]) -> bool;
+    /// How much of that offer counts as sent, once the peer has answered. If the answer `is_late`, all of it does.
+    fn poll_loan(&self, is_late: bool) -> Option<usize>;
     /// False if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
     fn send_urgent(&self, byte: u8) -> Result<bool>;
     /// The urgent byte, unless it has been taken or is inline.

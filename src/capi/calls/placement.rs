@@ -22,7 +22,8 @@ pub unsafe fn iomap(
         let memory = match protection {
             // SAFETY: the program asks for the peer to write there.
             libc::PROT_WRITE if len > 0 => unsafe { UserMemory::for_peer_to_write(address, len) },
-            libc::PROT_NONE if len > 0 => UserMemory::source(address, len),
+            // SAFETY: the program keeps the buffer until it unmaps it or closes the socket.
+            libc::PROT_NONE if len > 0 => unsafe { UserMemory::source(address, len) },
             _ => return Err(Errno::INVAL.into()),
         };
         let offset = if offset == -1 { address as off_t } else { offset };

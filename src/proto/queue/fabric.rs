@@ -27,7 +27,7 @@ impl Host {
         assert_eq!(region.key & REMOTE != 0, by_peer, "wrong kind of key");
         let key = region.key & !REMOTE;
         let (access, bytes) = self.blocks.get_mut(&key).expect("use of a freed block");
-        assert!(!by_peer || *access == Access::Remote);
+        assert!(!by_peer || *access != Access::Local);
         &mut bytes[(region.addr - base(key)) as usize..][..region.len as usize]
     }
 }

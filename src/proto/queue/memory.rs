@@ -22,13 +22,15 @@ impl Region {
     }
 }
 
-/// Who writes a block.
+/// Who can reach a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Only this process and its device.
     Local,
     /// The peer too, at any time. Whatever is read from it is copied out once and then checked.
     Remote,
+    /// The peer can read it, at any time.
+    Lent,
 }
 
 /// A buffer that the device can reach.

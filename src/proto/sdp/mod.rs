@@ -11,6 +11,5 @@ pub mod wire;
 
 pub use receives::MAX_RECEIVES;
 pub use stream::{Config, Stream};
-pub use transfer::MAX_LOAN;
 pub use unread::Mark;
 pub use wire::Hello;

@@ -1,7 +1,7 @@
 //! One end of an SDP connection.
 //!
 //! As in rsocket's protocol, a write is accepted only when there is a credit for it, so what is queued waits for
-//! the local device alone.
+//! the local device alone. The one exception is a loan that the peer is slow to answer; see [`Stream::commit_loan`].
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::credits::{self, Credits, FOR_CONTROL, FOR_DATA};
 use super::receives::{GROWN_PAYLOAD, Receives};
-use super::transfer::{Fetch, Loan};
+use super::transfer::{Fetch, Loan, MAX_LOAN};
 use super::unread::{Mark, Unread};
 use super::wire::{Advert, Caller, HEADER_LEN, Header, Hello, OOB_PENDING, OOB_PRESENT, id};
 use crate::proto::queue::{
@@ -86,6 +86,10 @@ pub struct Stream<M: Memory> {
     resize_request: Sent,
     owes_resize_answer: bool,
     loan: Option<Loan>,
+    /// The copy that loans advertise. Its key stays valid as long as the stream, however late the peer reads.
+    lent: Option<M::Block>,
+    /// How much the peer took of the last loan, until the writer has been told.
+    loan_result: Option<usize>,
 
     /// Arrivals that overtook the peer's hello. No receive is reposted meanwhile, which bounds them.
     early: Vec<Arrival>,
@@ -131,6 +135,8 @@ impl<M: Memory> Stream<M> {
             resize_request: Sent::No,
             owes_resize_answer: false,
             loan: None,
+            lent: None,
+            loan_result: None,
             early: Vec::new(),
             may_send: false,
             peer: Peer::Open,
@@ -190,6 +196,7 @@ impl<M: Memory> Stream<M> {
             (id::CH_RCV_BUF_ACK, _) => self.payload = number()?.clamp(self.payload, MAX_PAYLOAD),
             _ => {}
         }
+        self.end_answered_loan();
         self.unread.scratch = message;
         Ok(())
     }
@@ -229,7 +236,9 @@ impl<M: Memory> Stream<M> {
         }
         (self.unposted, self.disconnect, self.abort) = (0, Sent::Yes, Sent::Yes);
         self.queue.clear();
-        self.loan.iter_mut().for_each(|loan| loan.is_over = true);
+        if let Some(loan) = self.loan.take().filter(|loan| !loan.is_committed) {
+            self.loan_result = Some(loan.taken);
+        }
     }
 
     fn spare_credits(&self) -> u32 {
@@ -275,15 +284,27 @@ impl<M: Memory> Stream<M> {
         self.enqueue(id::DATA, 0, data, 1)
     }
 
-    /// Sends what the peer did not read of an advert whose buffer is gone.
-    fn send_copy(&mut self) {
-        let Some(mut loan) = self.loan.take_if(|loan| loan.is_over && loan.copy.is_some()) else { return };
-        if let Some(copy) = &mut loan.copy {
-            while let len @ 1.. = self.queue_data(copy.as_slices().0) {
-                copy.drain(..len);
+    /// The stream takes writes again as soon as the peer has answered, even if the writer never asks for the result.
+    fn end_answered_loan(&mut self) {
+        if let Some(loan) = self.loan.take_if(|loan| loan.is_over && !loan.is_committed) {
+            self.loan_result = Some(loan.taken);
+        }
+        self.loan.take_if(|loan| loan.is_over && loan.left == 0);
+    }
+
+    /// Sends what the peer has declined of a committed loan, as far as the credits allow.
+    fn send_declined(&mut self) {
+        let Some(mut loan) = self.loan.take_if(|loan| loan.is_over) else { return };
+        let mut chunk = vec![0; 4096];
+        while let Some(block) = self.lent.as_ref().filter(|_| loan.left > 0) {
+            chunk.truncate(loan.left);
+            block.read(loan.taken, &mut chunk);
+            match self.queue_data(&chunk) {
+                0 => break,
+                len => (loan.taken, loan.left) = (loan.taken + len, loan.left - len),
             }
         }
-        self.loan = Some(loan).filter(|loan| loan.copy.as_ref().is_some_and(|copy| !copy.is_empty()));
+        self.loan = Some(loan).filter(|loan| loan.left > 0);
     }
 
     fn post(&mut self, operation: Operation, regions: [Region; 2], awaited: Option<Awaited>) -> Post {
@@ -320,8 +341,6 @@ impl<M: Memory> Stream<M> {
         if self.may_disconnect() {
             self.disconnect = Sent::Yes;
             Some((id::DISCONN, None))
-        } else if self.loan.as_mut().is_some_and(|loan| std::mem::take(&mut loan.must_cancel)) {
-            Some((id::SRC_AVAIL_CANCEL, None))
         } else if let Some(size) =
             self.receives.size().filter(|_| self.owes_resize_answer && self.credits.ours > FOR_CONTROL)
         {
@@ -358,28 +377,44 @@ impl<M: Memory> Stream<M> {
         usize::from(!self.is_urgent_inline && self.unread.mark.is_some_and(|mark| mark.ahead == 0))
     }
 
-    /// Advertises a buffer that the peer may read, and whose first byte is `first`. False if it cannot now.
-    pub fn lend(&mut self, buffer: Region, first: u8) -> bool {
-        let advert = Advert { len: buffer.len.into(), key: buffer.key.into(), addr: buffer.addr.into() };
-        let mut body = [first; size_of::<Advert>() + 1];
+    /// Copies the start of `data`, and advertises the copy for the peer to read. Returns its length, or 0 if the
+    /// stream cannot lend now.
+    ///
+    /// The program's own buffer cannot be lent. An advert's key must work until the peer has answered, which a stopped
+    /// peer or a lossy path can delay without limit, and the send must be able to return before then.
+    pub fn lend(&mut self, data: &[u8]) -> usize {
+        if data.is_empty() || !self.may_write() || !self.is_writable() || self.loan_result.is_some() {
+            return 0;
+        }
+        if self.lent.is_none() {
+            self.lent = self.memory.allocate_extra(MAX_LOAN, Access::Lent);
+        }
+        let Some(block) = &mut self.lent else { return 0 };
+        let (len, Region { addr, key, .. }) = (data.len().min(MAX_LOAN), block.remote());
+        block.write(0, &data[..len]);
+        let advert = Advert { len: (len as u32).into(), key: key.into(), addr: addr.into() };
+        let mut body = [data[0]; size_of::<Advert>() + 1];
         body[..size_of::<Advert>()].copy_from_slice(advert.as_bytes());
-        let is_lent = self.may_write() && self.enqueue(id::SRC_AVAIL, 0, &body, body.len()) > 0;
-        is_lent.then(|| self.loan = Some(Loan::new(buffer.len as usize))).is_some()
+        if self.enqueue(id::SRC_AVAIL, 0, &body, body.len()) == 0 {
+            return 0;
+        }
+        self.loan = Some(Loan::new(len));
+        len
     }
 
-    /// Once the peer is done with the buffer: how much of it is in the stream.
+    /// Once the peer has answered the loan: how much of it is in the stream.
     pub fn poll_loan(&mut self) -> Option<usize> {
-        self.loan.take_if(|loan| loan.is_over).map(|loan| loan.taken)
+        self.loan_result.take()
     }
 
-    /// Asks the peer to stop reading.
-    pub fn recall_loan(&mut self) {
-        self.loan.iter_mut().for_each(|loan| loan.must_cancel = !loan.is_over);
-    }
-
-    /// Stops waiting for a peer that does not answer. All of `buffer` then counts as written.
-    pub fn abandon_loan(&mut self, buffer: &[u8]) {
-        self.loan.iter_mut().for_each(|loan| loan.copy = Some(buffer[loan.taken..].to_vec().into()));
+    /// Stops waiting for the peer's answer, and returns how much of the loan counts as written. Without an answer that
+    /// is all of it: the peer reads it later, or declines it and is sent it as data.
+    pub fn commit_loan(&mut self) -> usize {
+        self.poll_loan().unwrap_or_else(|| {
+            let Some(loan) = self.loan.as_mut().filter(|loan| !loan.is_committed) else { return 0 };
+            loan.is_committed = true;
+            loan.taken + loan.left
+        })
     }
 }
 
@@ -411,7 +446,9 @@ impl<M: Memory> Machine for Stream<M> {
 
     /// Data that a closing peer never acknowledged has met a closed socket.
     fn handle_loss(&mut self) {
-        let has_bounced = self.unposted > 0 || credits::is_after(self.last_data, self.credits.acknowledged);
+        let has_bounced = self.unposted > 0
+            || self.loan.is_some()
+            || credits::is_after(self.last_data, self.credits.acknowledged);
         self.lost = true;
         self.handle_peer_gone(if has_bounced { self.peer.reset() } else { self.peer.lost() });
     }
@@ -421,7 +458,7 @@ impl<M: Memory> Machine for Stream<M> {
             return None;
         }
         self.receives.replenish(self.unread.len);
-        self.send_copy();
+        self.send_declined();
         if !self.queue.is_empty() {
             return self.queue.pop_front_if(|_| with_data).map(|queued| self.post_queued(queued));
         }
@@ -437,9 +474,7 @@ impl<M: Memory> Machine for Stream<M> {
         if let Some(control) = (self.credits.ours >= FOR_CONTROL).then(|| self.next_control()).flatten() {
             return Some(self.post_control(control));
         }
-        let is_stuck = self.may_disconnect()
-            || self.fetch.owes_reply()
-            || self.loan.as_ref().is_some_and(|loan| loan.must_cancel);
+        let is_stuck = self.may_disconnect() || self.fetch.owes_reply();
         if self.credits.poll_update(self.receives.posted(), is_stuck)
             || (self.owes_last_word() && self.credits.ours > 0)
         {

@@ -5,9 +5,10 @@ use std::time::Instant;
 use fastrand::Rng;
 use zerocopy::IntoBytes;
 
+use super::transfer::MAX_LOAN;
 use super::wire::{Caller, Header, HelloError, id};
 use super::*;
-use crate::proto::queue::fabric::{self, SharedHost, SimBlock};
+use crate::proto::queue::fabric::{self, SharedHost};
 use crate::proto::queue::*;
 
 type End = fabric::End<Stream<SharedHost>>;
@@ -137,42 +138,38 @@ fn a_close_resets_only_a_peer_whose_data_went_unread() {
     }
 }
 
-fn lend(pair: &mut Pair, len: usize) -> (SimBlock, Vec<u8>) {
+fn lend(pair: &mut Pair, len: usize) -> Vec<u8> {
     let data: Vec<u8> = (0..len).map(|at| (at % 251) as u8 + 1).collect();
-    let mut block = pair.a.host.allocate(len, Access::Remote).unwrap();
-    block.write(0, &data);
-    assert!(pair.a.stream.lend(block.remote(), data[0]) && pair.a.stream.write(b"x") == 0);
-    (block, data)
+    assert_eq!((pair.a.stream.lend(&data), pair.a.stream.write(b"x")), (len.min(MAX_LOAN), 0));
+    data
 }
 
 #[test]
-fn an_advert_is_read_as_far_as_there_is_room_and_the_rest_declined() {
+fn an_advert_is_read_if_there_is_room_and_otherwise_declined() {
     for (may_read, len, taken) in
-        [(true, 300_000, 300_000), (true, 1, 1), (true, 2 << 20, MAX_LOAN + 1), (false, 300_000, 1)]
+        [(true, 300_000, 300_000), (true, 1, 1), (true, 2 << 20, MAX_LOAN), (false, 300_000, 1)]
     {
         let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
-        let (_block, data) = lend(&mut pair, len);
+        let data = lend(&mut pair, len);
         pair.settle();
-        assert_eq!(pair.a.stream.poll_loan(), Some(taken));
+        // A writer that a signal handler has jumped out of never asks for the result, and must not block the others.
         assert_eq!(pair.a.stream.write(b"next"), 4);
+        assert_eq!(pair.a.stream.poll_loan(), Some(taken));
         pair.settle();
         assert!(pair.b.read(usize::MAX) == [&data[..taken], b"next"].concat());
     }
 }
 
+/// The fabric panics if a read names a block that has been freed.
 #[test]
-fn an_abandoned_advert_arrives_whole_however_far_the_peer_had_come() {
-    for has_read in [false, true] {
-        let mut pair = pair_with(CONFIG, CONFIG);
-        let (block, data) = lend(&mut pair, 300_000);
+fn a_committed_advert_arrives_whole_however_late_the_peer_reads_or_declines() {
+    for may_read in [false, true] {
+        let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
+        let data = lend(&mut pair, 300_000);
         let Pair { a, b, .. } = &mut pair;
-        assert!(a.transmit(true) && a.deliver(b));
-        assert!(!has_read || (b.reap(1) && b.transmit(true) && b.deliver(a)));
-        a.stream.recall_loan();
-        assert!(a.transmit(true) && a.deliver(b) && b.reap(9));
-        a.stream.abandon_loan(&data);
+        assert!(a.transmit(true) && a.deliver(b) && b.reap(1) && b.transmit(true));
+        assert_eq!((a.stream.poll_loan(), a.stream.commit_loan()), (None, data.len()));
         a.stream.shutdown(false);
-        drop(block);
         pair.settle();
         assert!(pair.b.read(usize::MAX) == data && pair.b.stream.peer() == Peer::Shut);
     }

@@ -1,6 +1,4 @@
-//! Zero copy: a buffer that we have advertised for the peer to read, and one that we read from the peer.
-
-use std::collections::VecDeque;
+//! Transfers by RDMA read: a buffer that we have advertised for the peer to read, and one that we read from the peer.
 
 use super::credits::is_after;
 use super::unread::Unread;
@@ -13,21 +11,21 @@ const MAX_BLOCKS: usize = 2;
 
 /// Our advert.
 pub struct Loan {
-    /// Bytes of it that the peer has, and does not have.
+    /// How many of its bytes are in the stream, and how many are not.
     pub taken: usize,
-    left: usize,
+    pub left: usize,
     /// Its SrcAvail's number, once that is posted.
     pub sequence: Option<u32>,
-    pub must_cancel: bool,
+    /// The peer reads no more of it.
     pub is_over: bool,
-    /// A copy of what is left, once the program's buffer is gone.
-    pub copy: Option<VecDeque<u8>>,
+    /// The program has been told that all of it was sent, so whatever the peer declines must follow as data.
+    pub is_committed: bool,
 }
 
 impl Loan {
     /// The first byte travels in the advert.
     pub fn new(len: usize) -> Self {
-        Self { taken: 1, left: len - 1, sequence: None, must_cancel: false, is_over: false, copy: None }
+        Self { taken: 1, left: len - 1, sequence: None, is_over: false, is_committed: false }
     }
 
     /// A RdmaRdCompl with its count, or a SendSm. One that was sent before the advert was seen is about another.
@@ -39,9 +37,7 @@ impl Loan {
         let count = read.unwrap_or(0);
         self.left = self.left.checked_sub(count).ok_or(Violation::BufferOverrun)?;
         self.taken += count;
-        self.copy.iter_mut().for_each(|copy| drop(copy.drain(..count)));
         self.is_over = self.left == 0 || read.is_none();
-        self.must_cancel &= !self.is_over;
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::super::bindings::*;
+use super::super::own_fd::shielded;
 use super::super::{Result, check_pointer};
 use super::Domain;
 
@@ -26,7 +27,7 @@ pub struct GlobalRoute {
 }
 
 pub struct AddressHandle {
-    domain: Arc<Domain>,
+    pub(super) domain: Arc<Domain>,
     pub(super) raw: NonNull<ibv_ah>,
 }
 
@@ -53,17 +54,18 @@ impl AddressHandle {
             is_global: to.global.is_some().into(),
             port_num: to.port,
         };
-        // SAFETY: the domain exists, and the new value keeps it alive.
-        let raw = unsafe { (domain.context.library.ibv_create_ah)(domain.raw.as_ptr(), &mut attributes) };
-        Ok(Self { domain: domain.clone(), raw: check_pointer(raw)? })
+        let create = domain.context.library()?.ibv_create_ah;
+        // SAFETY: the domain exists, and the new value keeps it alive. A provider may open a netlink socket here.
+        let raw = shielded(|| check_pointer(unsafe { create(domain.raw.as_ptr(), &mut attributes) }))?;
+        Ok(Self { domain: domain.clone(), raw })
     }
 }
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        if self.domain.context.birth.is_here() {
+        if let Ok(library) = self.domain.context.library() {
             // SAFETY: the handle exists, and its sends have completed or their queue pair is gone.
-            unsafe { (self.domain.context.library.ibv_destroy_ah)(self.raw.as_ptr()) };
+            unsafe { (library.ibv_destroy_ah)(self.raw.as_ptr()) };
         }
     }
 }

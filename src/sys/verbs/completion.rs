@@ -29,7 +29,7 @@ pub struct Completion {
 }
 
 pub struct CompletionQueue {
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
     pub(super) raw: NonNull<ibv_cq>,
 }
 
@@ -40,8 +40,13 @@ unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     /// `tag` is what [`Context::take_ring`] returns for this queue.
+    ///
+    /// EOPNOTSUPP if a fork could take the queue's pages from under the device. Every queue pair needs a queue.
     pub fn new(context: &Arc<Context>, entries: u32, tag: usize) -> Result<Arc<Self>> {
-        let (create, tag) = (context.library.ibv_create_cq, std::ptr::without_provenance_mut(tag));
+        if !context.library()?.are_queues_fork_safe() {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let (create, tag) = (context.library()?.ibv_create_cq, std::ptr::without_provenance_mut(tag));
         // SAFETY: the context and its channel are open.
         let raw = check_pointer(unsafe {
             create(context.raw.as_ptr(), entries as i32, tag, context.channel(), 0)
@@ -51,7 +56,7 @@ impl CompletionQueue {
 
     /// Asks for one ring of the doorbell at the next completion.
     pub fn arm(&self) -> Result<()> {
-        let notify = self.context.operations().req_notify_cq.ok_or(Errno::NOSYS)?;
+        let notify = self.context.operations()?.req_notify_cq.ok_or(Errno::NOSYS)?;
         // SAFETY: the queue exists.
         check_code(unsafe { notify(self.raw.as_ptr(), 0) })
     }
@@ -59,7 +64,9 @@ impl CompletionQueue {
     /// Passes one batch to `handle`. True if the batch was full, so that there may be more.
     #[inline]
     pub fn poll(&self, mut handle: impl FnMut(Completion)) -> bool {
-        let Some(poll) = self.context.operations().poll_cq else { return false };
+        let Some(poll) = self.context.operations().ok().and_then(|operations| operations.poll_cq) else {
+            return false;
+        };
         let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
         // SAFETY: the queue exists, and the array has room for the count given.
         let count =
@@ -86,9 +93,9 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        if self.context.birth.is_here() {
+        if let Ok(library) = self.context.library() {
             // SAFETY: its queue pairs held references to it, and are gone.
-            unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
+            unsafe { (library.ibv_destroy_cq)(self.raw.as_ptr()) };
         }
     }
 }

@@ -1,17 +1,20 @@
 //! Protection domains and registered memory.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::super::bindings::*;
-use super::super::{Result, check_pointer};
-use super::Context;
+use super::super::{Lock, Result, check_pointer};
+use super::{Context, Span};
 
 pub struct Domain {
     pub(super) context: Arc<Context>,
     pub(super) raw: NonNull<ibv_pd>,
+    /// The addresses of its [`Registered`] blocks. Each stays mapped for as long as it is listed.
+    pub(super) blocks: Lock<Vec<Range<usize>>>,
 }
 
 // SAFETY: as for `Context`.
@@ -22,18 +25,65 @@ unsafe impl Sync for Domain {}
 impl Domain {
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
-        let raw = check_pointer(unsafe { (context.library.ibv_alloc_pd)(context.raw.as_ptr()) })?;
-        Ok(Arc::new(Self { context: context.clone(), raw }))
+        let raw = check_pointer(unsafe { (context.library()?.ibv_alloc_pd)(context.raw.as_ptr()) })?;
+        Ok(Arc::new(Self { context: context.clone(), raw, blocks: Lock::default() }))
     }
 }
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        if self.context.birth.is_here() {
+        if let Ok(library) = self.context.library() {
             // SAFETY: its regions and queue pairs held references to it, and are gone.
-            unsafe { (self.context.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
+            unsafe { (library.ibv_dealloc_pd)(self.raw.as_ptr()) };
         }
     }
+}
+
+/// A memory region, as the device knows it.
+struct Registration {
+    domain: Arc<Domain>,
+    raw: NonNull<ibv_mr>,
+    local_key: u32,
+    remote_key: u32,
+}
+
+// SAFETY: as for `Context`.
+unsafe impl Send for Registration {}
+
+impl Registration {
+    /// # Safety
+    /// It must be sound for the device to use the range as `rights` allow, until the value is dropped.
+    unsafe fn new(domain: &Arc<Domain>, address: usize, len: usize, rights: u32) -> Result<Self> {
+        let (register, start) =
+            (domain.context.library()?.ibv_reg_mr, std::ptr::with_exposed_provenance_mut(address));
+        // SAFETY: the domain exists, the kernel checks that the range is mapped, and the caller vouches for the rest.
+        unsafe {
+            let raw = check_pointer(register(domain.raw.as_ptr(), start, len, rights as i32))?;
+            Ok(Self {
+                domain: domain.clone(),
+                raw,
+                local_key: raw.as_ref().lkey,
+                remote_key: raw.as_ref().rkey,
+            })
+        }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Ok(library) = self.domain.context.library() {
+            // SAFETY: the region is ours.
+            unsafe { (library.ibv_dereg_mr)(self.raw.as_ptr()) };
+        }
+    }
+}
+
+/// What the queue pairs of a block's domain let their peers do with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PeerAccess {
+    None,
+    Read,
+    Write,
 }
 
 /// Zeroed pages of their own, pinned for the device. A forked child does not get them.
@@ -41,42 +91,53 @@ impl Drop for Domain {
 /// The device may write to them at any time, so they are only ever copied, never borrowed.
 pub struct Registered {
     domain: Arc<Domain>,
-    raw: Option<NonNull<ibv_mr>>,
+    /// `None` only while the block is being made or dropped.
+    registration: Option<Registration>,
     start: *mut u8,
-    pub len: usize,
-    pub local_key: u32,
-    pub remote_key: u32,
-    pub is_remote: bool,
+    len: usize,
+    access: PeerAccess,
 }
 
 // SAFETY: the mapping belongs to this value alone.
 unsafe impl Send for Registered {}
 
 impl Registered {
-    /// `is_remote` lets queue pairs of this domain write to it. None can read it.
-    pub fn new(domain: &Arc<Domain>, len: usize, is_remote: bool) -> Result<Self> {
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    pub fn new(domain: &Arc<Domain>, len: usize, access: PeerAccess) -> Result<Self> {
+        domain.context.library()?;
+        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
         // SAFETY: the kernel picks the address.
-        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, access, flags) }?;
-        let domain = domain.clone();
-        let mut block =
-            Self { domain, raw: None, start: start.cast(), len, local_key: 0, remote_key: 0, is_remote };
-        let rights = IBV_ACCESS_LOCAL_WRITE | if is_remote { IBV_ACCESS_REMOTE_WRITE } else { 0 };
-        // SAFETY: the range is the mapping just made, which `block` frees on failure.
-        let region = unsafe {
-            madvise(start, len, Advice::LinuxDontFork)?;
-            let register = block.domain.context.library.ibv_reg_mr;
-            block
-                .raw
-                .insert(check_pointer(register(block.domain.raw.as_ptr(), start, len, rights as i32))?)
-                .as_ref()
+        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, protection, flags) }?;
+        let mut block = Self { domain: domain.clone(), registration: None, start: start.cast(), len, access };
+        let rights = match access {
+            PeerAccess::None => IBV_ACCESS_LOCAL_WRITE,
+            PeerAccess::Read => IBV_ACCESS_REMOTE_READ,
+            PeerAccess::Write => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
-        (block.local_key, block.remote_key) = (region.lkey, region.rkey);
+        // SAFETY: the range is the mapping just made. It is never borrowed, and `block` frees it on failure.
+        unsafe {
+            madvise(start, len, Advice::LinuxDontFork)?;
+            block.registration = Some(Registration::new(domain, start.expose_provenance(), len, rights)?);
+        }
+        domain.blocks.lock().push(start.addr()..start.addr() + len);
         Ok(block)
     }
 
-    pub fn address(&self) -> u64 {
-        self.start.expose_provenance() as u64
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub fn access(&self) -> PeerAccess {
+        self.access
+    }
+
+    /// A part of the block, for a work request. The device refuses one that lies outside it.
+    pub fn span(&self, offset: usize, len: usize) -> Span {
+        let key = self.registration.as_ref().map_or(0, |registration| registration.local_key);
+        Span { addr: (self.start.addr() + offset) as u64, key, len: len as u32 }
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        self.registration.as_ref().map_or(0, |registration| registration.remote_key)
     }
 
     #[inline]
@@ -106,39 +167,43 @@ impl Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         if self.domain.context.birth.is_here() {
-            // SAFETY: the region and the mapping are ours, and nothing refers to them.
-            unsafe {
-                if let Some(region) = self.raw {
-                    (self.domain.context.library.ibv_dereg_mr)(region.as_ptr());
-                }
-                let _ = munmap(self.start.cast(), self.len);
-            }
+            self.domain.blocks.lock().retain(|block| block.start != self.start.addr());
+            self.registration = None;
+            // SAFETY: the mapping is ours, and neither the device nor an inline send can reach it any more.
+            let _ = unsafe { munmap(self.start.cast(), self.len) };
         }
     }
 }
 
-/// Memory of the program's, and what a device may do with it.
+/// Memory that the program has given to a device, and what the device may do with it.
 #[derive(Clone, Copy)]
 pub struct UserMemory {
-    pub address: usize,
-    pub len: usize,
+    address: usize,
+    len: usize,
     rights: u32,
 }
 
 impl UserMemory {
-    /// A source for our own writes. Nothing can change it.
-    pub fn source(address: usize, len: usize) -> Self {
+    /// A source for our own writes, which the peer can neither read nor change.
+    ///
+    /// # Safety
+    /// The bytes must stay allocated for as long as this value, a copy of it or a [`Lent`] made from it exists.
+    pub unsafe fn source(address: usize, len: usize) -> Self {
         Self { address, len, rights: 0 }
     }
 
-    pub fn for_peer_to_read(bytes: &[u8]) -> Self {
-        Self { address: bytes.as_ptr().expose_provenance(), len: bytes.len(), rights: IBV_ACCESS_REMOTE_READ }
-    }
-
     /// # Safety
-    /// It must be sound for these bytes to change at any time while they are registered.
+    /// As for [`Self::source`], and it must be sound for the bytes to change at any moment of that time.
     pub unsafe fn for_peer_to_write(address: usize, len: usize) -> Self {
         Self { address, len, rights: IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE }
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
     }
 
     pub fn is_writable(&self) -> bool {
@@ -148,34 +213,26 @@ impl UserMemory {
 
 /// The registration of such memory.
 pub struct Lent {
-    domain: Arc<Domain>,
-    raw: NonNull<ibv_mr>,
-    pub memory: UserMemory,
-    pub local_key: u32,
-    pub remote_key: u32,
+    registration: Registration,
+    memory: UserMemory,
 }
-
-// SAFETY: as for `Context`.
-unsafe impl Send for Lent {}
 
 impl Lent {
     pub fn new(domain: &Arc<Domain>, memory: UserMemory) -> Result<Self> {
-        let (register, start) =
-            (domain.context.library.ibv_reg_mr, std::ptr::with_exposed_provenance_mut(memory.address));
-        // SAFETY: the kernel checks the range, and `UserMemory` vouches for the rights.
-        let (raw, region) = unsafe {
-            let raw = check_pointer(register(domain.raw.as_ptr(), start, memory.len, memory.rights as i32))?;
-            (raw, raw.as_ref())
-        };
-        Ok(Self { domain: domain.clone(), raw, memory, local_key: region.lkey, remote_key: region.rkey })
+        // SAFETY: whoever made `memory` has vouched for this range and these rights, and its fields cannot change.
+        let registration = unsafe { Registration::new(domain, memory.address, memory.len, memory.rights) }?;
+        Ok(Self { registration, memory })
     }
-}
 
-impl Drop for Lent {
-    fn drop(&mut self) {
-        if self.domain.context.birth.is_here() {
-            // SAFETY: the region is ours.
-            unsafe { (self.domain.context.library.ibv_dereg_mr)(self.raw.as_ptr()) };
-        }
+    pub fn memory(&self) -> UserMemory {
+        self.memory
+    }
+
+    pub fn local_key(&self) -> u32 {
+        self.registration.local_key
+    }
+
+    pub fn remote_key(&self) -> u32 {
+        self.registration.remote_key
     }
 }

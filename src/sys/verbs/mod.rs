@@ -13,15 +13,15 @@ use std::sync::Arc;
 
 pub use address::{AddressHandle, Destination, GlobalRoute};
 pub use completion::{Completion, CompletionQueue, Outcome};
-pub use memory::{Domain, Lent, Registered, UserMemory};
+pub use memory::{Domain, Lent, PeerAccess, Registered, UserMemory};
 pub use port::{GidEntry, Port};
-pub use queue_pair::{Capacity, Opcode, QueuePair, SendRequest, Span};
+pub use queue_pair::{Capacity, Datagram, Opcode, QueuePair, SendRequest, Span};
 pub use transition::{Transition, number_of};
 
 use super::bindings::*;
 pub use super::library::{DeviceName, device_text};
 use super::library::{Library, device_name, library};
-use super::own_fd::{AtFork, Listing};
+use super::own_fd::{AtFork, Listing, shielded};
 use super::process::Birth;
 use super::{Errno, Result, check_pointer, kernel, to_errno};
 
@@ -34,11 +34,11 @@ fn check_code(code: i32) -> Result<()> {
     }
 }
 
-fn with_devices<T>(work: impl FnOnce(&[&ibv_device]) -> T) -> Result<T> {
+fn with_devices<T>(work: impl FnOnce(&[NonNull<ibv_device>]) -> T) -> Result<T> {
     let (library, mut count) = (library()?, 0);
     // SAFETY: the list holds `count` valid devices until it is freed.
     unsafe {
-        let list = check_pointer((library.ibv_get_device_list)(&mut count))?.as_ptr();
+        let list = check_pointer(shielded(|| (library.ibv_get_device_list)(&mut count)))?.as_ptr();
         let result = work(std::slice::from_raw_parts(list.cast(), count as usize));
         (library.ibv_free_device_list)(list);
         Ok(result)
@@ -46,7 +46,8 @@ fn with_devices<T>(work: impl FnOnce(&[&ibv_device]) -> T) -> Result<T> {
 }
 
 pub fn device_names() -> Result<Vec<DeviceName>> {
-    with_devices(|devices| devices.iter().map(|device| device_name(device)).collect())
+    // SAFETY: the list's devices are valid.
+    with_devices(|devices| devices.iter().map(|device| unsafe { device_name(*device) }).collect())
 }
 
 /// This process's own handle on a device, with the channel that all its completion queues signal.
@@ -71,21 +72,27 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(name: &DeviceName) -> Result<Arc<Self>> {
         let library = library()?;
-        let mut raw = with_devices(|devices| {
-            let device = devices.iter().find(|device| device_name(device) == *name).ok_or(Errno::NODEV)?;
-            // SAFETY: the device is valid, and once opened it outlives the list.
-            check_pointer(unsafe { (library.ibv_open_device)(std::ptr::from_ref(*device).cast_mut()) })
+        shielded(|| Self::open_with(library, name))
+    }
+
+    fn open_with(library: &'static Library, name: &DeviceName) -> Result<Arc<Self>> {
+        let raw = with_devices(|devices| {
+            // SAFETY: the list's devices are valid, and one that has been opened outlives the list.
+            unsafe {
+                let device =
+                    devices.iter().find(|device| device_name(**device) == *name).ok_or(Errno::NODEV)?;
+                check_pointer((library.ibv_open_device)(device.as_ptr()))
+            }
         })??;
-        // SAFETY: the context is new, so nothing else uses it or has copied its descriptors.
-        let fields = unsafe { raw.as_mut() };
         let mut context = Self {
             library,
             raw,
             channel: None,
             birth: Birth::now(),
-            listings: relocate(fields, AtFork::Close),
+            // SAFETY: the context is new, so nothing else uses it or has copied its descriptors.
+            listings: unsafe { relocate(raw, AtFork::Close) },
             // SAFETY: an open context points at its device.
-            is_iwarp: unsafe { (*fields.device).transport_type } == IBV_TRANSPORT_IWARP,
+            is_iwarp: unsafe { (*raw.as_ref().device).transport_type } == IBV_TRANSPORT_IWARP,
             max_queue: 0,
             max_completions: 0,
             guid: 0,
@@ -121,23 +128,36 @@ impl Context {
         let (mut queue, mut tag) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the channel is open. A queue cannot be destroyed until its events are acknowledged.
         unsafe {
-            super::check((self.library.ibv_get_cq_event)(self.channel(), &mut queue, &mut tag))?;
+            super::check((self.library()?.ibv_get_cq_event)(self.channel(), &mut queue, &mut tag))?;
             (self.library.ibv_ack_cq_events)(queue, 1);
         }
         Ok(tag.addr())
     }
 
-    fn operations(&self) -> &ibv_context_ops {
+    /// The functions to call on this context's objects. ENODEV in a forked child, which has neither the context's
+    /// descriptors nor its queues' pages.
+    #[inline]
+    fn library(&self) -> Result<&'static Library> {
+        self.birth.is_here().then_some(self.library).ok_or(Errno::NODEV)
+    }
+
+    #[inline]
+    fn operations(&self) -> Result<&ibv_context_ops> {
         // SAFETY: the context is open, and its table does not change.
-        unsafe { &(*self.raw.as_ptr()).ops }
+        self.library().map(|_| unsafe { &(*self.raw.as_ptr()).ops })
     }
 }
 
 /// Moves a context's descriptors out of the program's way.
-pub(super) fn relocate(context: &mut ibv_context, at_fork: AtFork) -> Vec<Listing> {
-    let fds = [&mut context.cmd_fd, &mut context.async_fd];
-    // SAFETY: the context owns both descriptors, and holds the only record of their numbers.
-    fds.into_iter().filter(|fd| **fd >= 0).map(|fd| unsafe { Listing::relocate(fd, at_fork) }).collect()
+///
+/// # Safety
+/// The context must be open. Nothing else may be using it, or have copied the numbers of its descriptors.
+pub(super) unsafe fn relocate(context: NonNull<ibv_context>, at_fork: AtFork) -> Vec<Listing> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let fds = [&mut (*context.as_ptr()).cmd_fd, &mut (*context.as_ptr()).async_fd];
+        fds.into_iter().filter(|fd| **fd >= 0).map(|fd| Listing::relocate(fd, at_fork)).collect()
+    }
 }
 
 impl Drop for Context {

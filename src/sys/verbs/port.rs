@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::super::bindings::*;
+use super::super::own_fd::shielded;
 use super::super::{Errno, Result, check};
 use super::{Context, check_code};
 
@@ -53,12 +54,17 @@ impl Port {
 
 impl Context {
     pub fn ports(&self) -> Result<Vec<Port>> {
+        // libibverbs reads some of the answers from files.
+        shielded(|| self.query_ports())
+    }
+
+    fn query_ports(&self) -> Result<Vec<Port>> {
         let mut ports = Vec::new();
         let mut table_len = 0;
         for number in 1..=self.port_count {
             let mut facts = ibv_port_attr::default();
             // SAFETY: the context is open, and the structure is at least as long as any release writes.
-            check_code(unsafe { (self.library.ibv_query_port)(self.raw.as_ptr(), number, &mut facts) })?;
+            check_code(unsafe { (self.library()?.ibv_query_port)(self.raw.as_ptr(), number, &mut facts) })?;
             table_len += facts.gid_tbl_len.max(0) as usize;
             let is_ethernet = u32::from(facts.link_layer) == LINK_LAYER_ETHERNET;
             let pkeys = (0..if is_ethernet { 1 } else { facts.pkey_tbl_len })
@@ -73,7 +79,7 @@ impl Context {
                 gids: Vec::new(),
             });
         }
-        let query = self.library._ibv_query_gid_table.ok_or(Errno::NOSYS)?;
+        let query = self.library()?._ibv_query_gid_table.ok_or(Errno::NOSYS)?;
         let mut table = vec![ibv_gid_entry::default(); table_len.max(1)];
         // SAFETY: the context is open, and the table has this many entries of this size.
         let count = unsafe {
@@ -94,14 +100,16 @@ impl Context {
     fn pkey(&self, port: u8, index: u16) -> Option<u16> {
         let mut pkey = 0;
         // SAFETY: the context is open.
-        let code = unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut pkey) };
+        let code = unsafe {
+            (self.library().ok()?.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut pkey)
+        };
         (code == 0).then_some(u16::from_be(pkey))
     }
 
     /// Readable when there is news.
     pub fn news_fd(&self) -> RawFd {
         // SAFETY: the context is open.
-        unsafe { self.raw.as_ref().async_fd }
+        unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
     /// Takes one event. It gives the port whose clients must register again, if that is what happened.
@@ -109,8 +117,8 @@ impl Context {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open. An event about a port has its number in the union.
         unsafe {
-            check((self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut event))?;
-            (self.library.ibv_ack_async_event)(&mut event);
+            check((self.library()?.ibv_get_async_event)(self.raw.as_ptr(), &mut event))?;
+            (self.library()?.ibv_ack_async_event)(&mut event);
             Ok((event.event_type == IBV_EVENT_CLIENT_REREGISTER).then_some(event.element.port_num as u8))
         }
     }

@@ -1,5 +1,7 @@
 //! Queue pairs: reliable connected ones, and those for datagrams.
 
+use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
@@ -16,12 +18,19 @@ pub struct Capacity {
     pub inline: u32,
 }
 
-/// Registered memory, local or remote.
+/// Registered memory, local or remote. The device checks it against its key, so a wrong one only fails the request.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
     pub addr: u64,
     pub key: u32,
     pub len: u32,
+}
+
+impl Span {
+    fn lies_within(&self, block: &Range<usize>) -> bool {
+        let end = self.addr.checked_add(self.len.into());
+        self.addr >= block.start as u64 && end.is_some_and(|end| end <= block.end as u64)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,51 +46,52 @@ pub enum Opcode {
 #[derive(Clone, Copy, Debug)]
 pub struct SendRequest {
     pub opcode: Opcode,
-    /// Must stay allocated until this request, or a later one, completes.
+    /// It should stay registered and unchanged until this request, or a later one, completes.
     pub source: Span,
     pub target: Span,
     pub signalled: bool,
 }
 
-pub struct QueuePair {
+/// A queue pair's transport service. A provider reads a work request by it, so each has its own way to post.
+pub trait Service {
+    const TYPE: ibv_qp_type;
+}
+
+pub enum Connected {}
+pub enum Datagram {}
+
+impl Service for Connected {
+    const TYPE: ibv_qp_type = IBV_QPT_RC;
+}
+
+impl Service for Datagram {
+    const TYPE: ibv_qp_type = IBV_QPT_UD;
+}
+
+pub struct QueuePair<S = Connected> {
     domain: Arc<Domain>,
     _completions: Arc<CompletionQueue>,
     raw: NonNull<ibv_qp>,
     /// The id of every work request.
     id: u64,
-    /// The inline size that the device granted.
-    pub inline: u32,
+    inline: u32,
+    service: PhantomData<S>,
 }
 
 // SAFETY: as for `Context`.
-unsafe impl Send for QueuePair {}
+unsafe impl<S> Send for QueuePair<S> {}
 
-impl QueuePair {
+impl<S: Service> QueuePair<S> {
+    /// EINVAL if the domain and the queue are of different contexts.
     pub fn new(
         domain: &Arc<Domain>,
         completions: &Arc<CompletionQueue>,
         id: u64,
         size: Capacity,
     ) -> Result<Self> {
-        Self::of_type(IBV_QPT_RC, domain, completions, id, size)
-    }
-
-    pub fn for_datagrams(
-        domain: &Arc<Domain>,
-        completions: &Arc<CompletionQueue>,
-        id: u64,
-        size: Capacity,
-    ) -> Result<Self> {
-        Self::of_type(IBV_QPT_UD, domain, completions, id, size)
-    }
-
-    fn of_type(
-        qp_type: ibv_qp_type,
-        domain: &Arc<Domain>,
-        completions: &Arc<CompletionQueue>,
-        id: u64,
-        size: Capacity,
-    ) -> Result<Self> {
+        if !Arc::ptr_eq(&domain.context, &completions.context) {
+            return Err(Errno::INVAL);
+        }
         let mut attributes = ibv_qp_init_attr {
             send_cq: completions.raw.as_ptr(),
             recv_cq: completions.raw.as_ptr(),
@@ -92,13 +102,25 @@ impl QueuePair {
                 max_recv_sge: 1,
                 max_inline_data: size.inline,
             },
-            qp_type,
+            qp_type: S::TYPE,
             ..Default::default()
         };
         // SAFETY: the domain and the queue exist, and the new value keeps them alive.
-        let raw = unsafe { (domain.context.library.ibv_create_qp)(domain.raw.as_ptr(), &mut attributes) };
+        let raw = unsafe { (domain.context.library()?.ibv_create_qp)(domain.raw.as_ptr(), &mut attributes) };
         let (raw, inline) = (check_pointer(raw)?, attributes.cap.max_inline_data);
-        Ok(Self { domain: domain.clone(), _completions: completions.clone(), raw, id, inline })
+        Ok(Self {
+            domain: domain.clone(),
+            _completions: completions.clone(),
+            raw,
+            id,
+            inline,
+            service: PhantomData,
+        })
+    }
+
+    /// The inline size that the device granted.
+    pub fn inline_size(&self) -> u32 {
+        self.inline
     }
 
     pub fn number(&self) -> u32 {
@@ -107,16 +129,40 @@ impl QueuePair {
     }
 
     pub fn modify(&self, step: Transition) -> Result<()> {
+        self.domain.context.library()?;
         // SAFETY: the queue pair exists.
         unsafe { step.apply(self.raw.as_ptr().cast()) }
     }
 
+    pub fn post_receives(&self, buffers: impl Iterator<Item = Span>) -> Result<()> {
+        let post = self.domain.context.operations()?.post_recv.ok_or(Errno::NOSYS)?;
+        let (mut buffers, mut chain) = (buffers.peekable(), SmallVec::<[(ibv_recv_wr, ibv_sge); 32]>::new());
+        while buffers.peek().is_some() {
+            chain.clear();
+            chain.extend(buffers.by_ref().take(32).map(|buffer| (ibv_recv_wr::default(), scatter(buffer))));
+            let mut next = null_mut();
+            for (work, entry) in chain.iter_mut().rev() {
+                *work =
+                    ibv_recv_wr { wr_id: self.id, next, num_sge: (entry.length > 0).into(), sg_list: entry };
+                next = work;
+            }
+            // SAFETY: the chain lives for the call, and the device checks each buffer against its key.
+            check_code(unsafe { post(self.raw.as_ptr(), next, &mut null_mut()) })?;
+        }
+        Ok(())
+    }
+}
+
+impl QueuePair<Datagram> {
     /// It is signalled. The source and the handle must last until it completes.
     pub fn post_datagram(&self, source: Span, to: &AddressHandle, queue_pair: u32) -> Result<()> {
         /// The key of the connection manager's UDP port space.
         const QUEUE_KEY: u32 = 0x0123_4567;
+        if !Arc::ptr_eq(&self.domain, &to.domain) {
+            return Err(Errno::INVAL);
+        }
         let (mut entry, post) =
-            (scatter(source), self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?);
+            (scatter(source), self.domain.context.operations()?.post_send.ok_or(Errno::NOSYS)?);
         let mut work = ibv_send_wr {
             wr_id: self.id,
             opcode: IBV_WR_SEND,
@@ -130,9 +176,14 @@ impl QueuePair {
         // SAFETY: the request lives for the call, and the device checks the source against its key.
         check_code(unsafe { post(self.raw.as_ptr(), &mut work, &mut null_mut()) })
     }
+}
 
+impl QueuePair<Connected> {
     /// Posts all the requests with one ring of the device's doorbell.
     pub fn post_sends(&self, requests: &[SendRequest]) -> Result<()> {
+        // The CPU, not the device, reads an inline source, and checks no key. So only a listed block is sent inline,
+        // and this lock keeps it mapped until the post returns.
+        let blocks = self.domain.blocks.lock();
         let mut chain: SmallVec<[(ibv_send_wr, ibv_sge); 8]> = SmallVec::new();
         for request in requests {
             let mut entry = scatter(request.source);
@@ -153,7 +204,12 @@ impl QueuePair {
                 }
             }
             work.num_sge = (entry.length > 0).into();
-            let is_inline = (1..=self.inline).contains(&entry.length) && work.opcode != IBV_WR_RDMA_READ;
+            let is_inline = (1..=self.inline).contains(&entry.length)
+                && match request.opcode {
+                    Opcode::Read => false,
+                    Opcode::SendInline(_) => true,
+                    _ => blocks.iter().any(|block| request.source.lies_within(block)),
+                };
             work.send_flags = if request.signalled { IBV_SEND_SIGNALED } else { 0 }
                 | if is_inline { IBV_SEND_INLINE } else { 0 };
             chain.push((work, entry));
@@ -163,31 +219,13 @@ impl QueuePair {
             (work.next, work.sg_list) = (next, entry);
             next = work;
         }
-        let post = self.domain.context.operations().post_send.ok_or(Errno::NOSYS)?;
+        let post = self.domain.context.operations()?.post_send.ok_or(Errno::NOSYS)?;
         if next.is_null() {
             return Ok(());
         }
-        // SAFETY: the chain lives for the call. Inline sources are read now, and callers keep them
-        // allocated; the device checks every other source against its key.
+        // SAFETY: the chain lives for the call. Inline sources are in the requests or in blocks that stay
+        // mapped meanwhile, and the device checks every other source against its key.
         check_code(unsafe { post(self.raw.as_ptr(), next, &mut null_mut()) })
-    }
-
-    pub fn post_receives(&self, buffers: impl Iterator<Item = Span>) -> Result<()> {
-        let post = self.domain.context.operations().post_recv.ok_or(Errno::NOSYS)?;
-        let (mut buffers, mut chain) = (buffers.peekable(), SmallVec::<[(ibv_recv_wr, ibv_sge); 32]>::new());
-        while buffers.peek().is_some() {
-            chain.clear();
-            chain.extend(buffers.by_ref().take(32).map(|buffer| (ibv_recv_wr::default(), scatter(buffer))));
-            let mut next = null_mut();
-            for (work, entry) in chain.iter_mut().rev() {
-                *work =
-                    ibv_recv_wr { wr_id: self.id, next, num_sge: (entry.length > 0).into(), sg_list: entry };
-                next = work;
-            }
-            // SAFETY: the chain lives for the call, and the device checks each buffer against its key.
-            check_code(unsafe { post(self.raw.as_ptr(), next, &mut null_mut()) })?;
-        }
-        Ok(())
     }
 }
 
@@ -195,11 +233,23 @@ fn scatter(span: Span) -> ibv_sge {
     ibv_sge { addr: span.addr, length: span.len, lkey: span.key }
 }
 
-impl Drop for QueuePair {
+impl<S> Drop for QueuePair<S> {
     fn drop(&mut self) {
-        if self.domain.context.birth.is_here() {
+        if let Ok(library) = self.domain.context.library() {
             // SAFETY: the queue pair exists, and nothing else refers to it.
-            unsafe { (self.domain.context.library.ibv_destroy_qp)(self.raw.as_ptr()) };
+            unsafe { (library.ibv_destroy_qp)(self.raw.as_ptr()) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_span_wholly_inside_a_block_may_be_sent_inline() {
+        let fits = |addr, len| Span { addr, key: 0, len }.lies_within(&(4096..8192));
+        assert!(fits(4096, 4096) && fits(8191, 1));
+        assert!(!fits(4095, 2) && !fits(8191, 2) && !fits(0, 1) && !fits(u64::MAX, 4097));
     }
 }

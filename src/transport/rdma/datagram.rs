@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
+use super::deferred::{Deferred, outside_handlers};
 use super::device::{Device, Member, Seat};
 use super::pool::{Lease, Pooled};
 use super::{ENGINE, Key, new_key};
@@ -13,7 +14,7 @@ use crate::proto::datagram::BUFFER;
 use crate::proto::queue::{Access, Block, Memory};
 use crate::proto::route::Path;
 use crate::sys::verbs::{
-    AddressHandle, Capacity, Completion, Destination, GlobalRoute, Outcome, QueuePair, Transition,
+    AddressHandle, Capacity, Completion, Datagram, Destination, GlobalRoute, Outcome, QueuePair, Transition,
 };
 use crate::sys::{Errno, Lock, Result};
 
@@ -27,15 +28,17 @@ pub trait Recipient: Send + Sync {
     fn deliver(&self, message: &[u8]);
 }
 
+type Handle = Arc<Deferred<AddressHandle>>;
+
 /// Where to send, and the most that a message may hold.
 pub struct Target {
-    handle: Arc<AddressHandle>,
+    handle: Handle,
     pub mtu: usize,
 }
 
 pub struct UdPort {
     key: Key,
-    pub(super) device: Arc<Device>,
+    pub(super) device: Deferred<Arc<Device>>,
     seat: Seat,
     port: u8,
     recipient: Weak<dyn Recipient>,
@@ -45,13 +48,13 @@ pub struct UdPort {
 
 struct Inner {
     /// Declared first, so that it is destroyed before its buffers and handles.
-    queue_pair: QueuePair,
+    queue_pair: QueuePair<Datagram>,
     lease: Arc<Lease>,
     receives: Pooled,
     received: usize,
     sends: Pooled,
     sent: usize,
-    in_flight: VecDeque<Arc<AddressHandle>>,
+    in_flight: VecDeque<Handle>,
     has_failed: bool,
 }
 
@@ -71,12 +74,8 @@ impl UdPort {
         manager.wake()?;
         let (seat, completions) = device.reserve(sends + receives)?;
         let create = || {
-            let queue_pair = QueuePair::for_datagrams(
-                &lease.domain,
-                &completions,
-                key,
-                Capacity { sends, receives, inline: 0 },
-            )?;
+            let queue_pair =
+                QueuePair::new(&lease.domain, &completions, key, Capacity { sends, receives, inline: 0 })?;
             [first_step]
                 .into_iter()
                 .chain(Transition::for_datagrams())
@@ -95,8 +94,14 @@ impl UdPort {
             in_flight,
             has_failed,
         };
-        let port =
-            Arc::new(Self { key, device, seat, port: first_step.port(), recipient, inner: Lock::default() });
+        let port = Arc::new(Self {
+            key,
+            device: Deferred::new(device),
+            seat,
+            port: first_step.port(),
+            recipient,
+            inner: Lock::default(),
+        });
         port.device.join(key, port.clone());
         let mut place = port.inner.lock();
         inner.post_receives(0..receives as usize);
@@ -138,7 +143,7 @@ impl UdPort {
         };
         let domain = self.inner.lock().as_ref().ok_or(Errno::NODEV)?.lease.domain.clone();
         Ok(Target {
-            handle: Arc::new(AddressHandle::new(&domain, &to)?),
+            handle: Arc::new(Deferred::new(AddressHandle::new(&domain, &to)?)),
             mtu: path.mtu_bytes().unwrap_or(256) as usize,
         })
     }
@@ -155,7 +160,8 @@ impl UdPort {
     }
 
     pub fn close(&self) {
-        ENGINE.get().manager.lock().close_port(self.key);
+        let key = self.key;
+        outside_handlers(move || ENGINE.get().manager.lock().close_port(key));
     }
 
     pub(super) fn retire(&self) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::connection::Connection;
+use super::deferred::{self, outside_handlers};
 use super::manager::{Control, Local, Manager, Open, Reservation};
 use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
@@ -55,6 +56,7 @@ impl Dial {
     ) -> Result<Self> {
         let Target { local, peer, route, tuning, timeout } = target;
         let route = if route.0.is_empty() { resolve::preferred(local.address, peer) } else { route };
+        deferred::catch_up();
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let id = manager.bind(key, local, reservation)?;
         let local_port = id.local_address()?.port();
@@ -68,11 +70,14 @@ impl Dial {
 
 impl Drop for Dial {
     fn drop(&mut self) {
-        let mut manager = ENGINE.get().manager.lock();
-        if let Some(dialing) = manager.dials.remove(&self.key) {
-            manager.timers.set(self.key, None);
-            dialing.connection.iter().for_each(|connection| connection.retire());
-        }
+        let key = self.key;
+        outside_handlers(move || {
+            let mut manager = ENGINE.get().manager.lock();
+            if let Some(dialing) = manager.dials.remove(&key) {
+                manager.timers.set(key, None);
+                dialing.connection.iter().for_each(|connection| connection.retire());
+            }
+        });
     }
 }
 

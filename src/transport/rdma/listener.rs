@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use libc::POLLIN;
 
+use super::deferred::{self, outside_handlers};
 use super::manager::{Local, Reservation};
 use super::prefork::Share;
 use super::{ENGINE, Key, new_key};
@@ -42,6 +43,8 @@ impl Listener {
         tuning: Tuning,
         source: Arc<Source>,
     ) -> Result<Arc<Self>> {
+        // A listener that a signal handler has closed may still hold the port.
+        deferred::catch_up();
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let mut id = manager.bind(key, local, reservation)?;
         id.listen()?;
@@ -76,8 +79,8 @@ impl Listener {
     }
 
     /// This process has no descriptor for the listener any more.
-    pub fn close(&self) {
-        ENGINE.get().manager.lock().close_desk(self);
+    pub fn close(self: Arc<Self>) {
+        outside_handlers(move || ENGINE.get().manager.lock().close_desk(&self));
     }
 
     pub fn before_fork(&self) {

@@ -12,6 +12,7 @@ use libc::{POLLIN, pollfd};
 
 use super::connection::Connection;
 use super::datagram::UdPort;
+use super::deferred::{self, outside_handlers};
 use super::desk::Desk;
 use super::dial::{Dialing, Report};
 use super::doors::Doors;
@@ -49,6 +50,7 @@ pub struct Reservation {
 
 impl Reservation {
     pub fn new(local: Local) -> Result<Self> {
+        deferred::catch_up();
         let (mut manager, key) = (ENGINE.get().manager.lock(), new_key());
         let id = manager.bind(key, local, None)?;
         let address = id.local_address()?;
@@ -59,7 +61,8 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        ENGINE.get().manager.lock().reserved.remove(&self.key);
+        let key = self.key;
+        outside_handlers(move || drop(ENGINE.get().manager.lock().reserved.remove(&key)));
     }
 }
 

@@ -11,9 +11,11 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::connection::Connection;
+use super::deferred::outside_handlers;
 use super::manager::{Control, Manager, Open};
 use super::wire::Hello;
 use super::{ENGINE, Key, new_key};
+use crate::cm::loading::load_in_background;
 use crate::cm::steps::{Connector, Endpoints, Event, Parameters, PortSpace, Progress, Request};
 use crate::config::{settings, site_key};
 use crate::proto::lane::greeting::{Ends, Party, Proof, RdmaGreeting, Transcript};
@@ -84,14 +86,17 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let mut manager = ENGINE.get().manager.lock();
-        if manager.remove_meeting(self.key).is_some() && !manager.line.is_empty() {
-            progress::kick();
-        }
-        drop(manager);
-        if let Some(Ok(connection)) = self.slot.take() {
-            connection.close(false);
-        }
+        let (key, slot) = (self.key, self.slot.clone());
+        outside_handlers(move || {
+            let mut manager = ENGINE.get().manager.lock();
+            if manager.remove_meeting(key).is_some() && !manager.line.is_empty() {
+                progress::kick();
+            }
+            drop(manager);
+            if let Some(Ok(connection)) = slot.take() {
+                connection.close(false);
+            }
+        });
     }
 }
 
@@ -179,6 +184,8 @@ impl Manager {
             self.fail_attempt(attempt, Reason::NoAnswer);
         } else if now >= deadline {
             self.finish_meeting(key, Err(reason));
+        } else if load_in_background() {
+            self.timers.set(key, Some(now + FIRST_PAUSE));
         } else if ends.is_client {
             let opened = self.open_door(key, &ends).map(|()| deadline);
             self.go_on(key, opened.map_err(Reason::from));

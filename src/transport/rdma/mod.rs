@@ -4,6 +4,7 @@
 
 mod connection;
 mod datagram;
+mod deferred;
 mod desk;
 mod device;
 mod dial;
@@ -143,6 +144,7 @@ impl Backend for Engine {
     }
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
+        deferred::catch_up();
         let (deadline, outcomes) = {
             let mut manager = self.manager.lock();
             (manager.service(polled, watch), std::mem::take(&mut manager.outcomes))

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::deferred::Deferred;
 use crate::proto::queue::{Access, Block, Memory, Region};
-use crate::sys::verbs::{Context, Domain, Registered, Span};
+use crate::runtime::signals;
+use crate::sys::verbs::{Context, Domain, PeerAccess, Registered, Span};
 use crate::sys::{Lock, Result, process};
 
 const PAGE: usize = 4096;
@@ -18,11 +20,11 @@ const LARGEST_KEPT: usize = 32 << 10;
 const MAX_IDLE_DOMAINS: usize = 16;
 
 /// A registered block that counts towards its pool's total.
-struct Pinned(Registered, Arc<AtomicUsize>);
+struct Pinned(Deferred<Registered>, Arc<AtomicUsize>);
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.1.fetch_sub(self.0.len, Relaxed);
+        self.1.fetch_sub(self.0.size(), Relaxed);
     }
 }
 
@@ -61,30 +63,36 @@ pub struct Lease {
 }
 
 impl Lease {
-    fn block(self: &Arc<Self>, size: usize, access: Access, limit: usize) -> Option<Pooled> {
-        let (len, is_remote) = (size.next_multiple_of(PAGE), access == Access::Remote);
+    /// A pooled block, or a new one if the pool then has no more than `limit` bytes pinned.
+    fn block(self: &Arc<Self>, size: usize, access: Access, limit: impl Fn() -> usize) -> Option<Pooled> {
+        let len = size.next_multiple_of(PAGE);
+        let access = match access {
+            Access::Local => PeerAccess::None,
+            Access::Remote => PeerAccess::Write,
+            Access::Lent => PeerAccess::Read,
+        };
         let mut free = self.free.lock();
-        let pinned = match free.iter().position(|block| block.0.len == len && block.0.is_remote == is_remote)
-        {
+        let pinned = match free.iter().position(|block| block.0.size() == len && block.0.access() == access) {
             Some(index) => {
                 let mut block = free.swap_remove(index);
                 block.0.clear();
                 block
             }
-            None if self.pool.pinned.load(Relaxed).saturating_add(len) > limit => return None,
+            None if self.pool.pinned.load(Relaxed).saturating_add(len) > limit() => return None,
             None => {
-                let register = || Registered::new(&self.domain, len, is_remote);
+                let register = || Registered::new(&self.domain, len, access);
                 let after_freeing_idle = |_| {
                     self.pool.idle.lock().clear();
                     register()
                 };
                 let memory = register().or_else(after_freeing_idle).ok()?;
                 self.pool.pinned.fetch_add(len, Relaxed);
-                Pinned(memory, self.pool.pinned.clone())
+                Pinned(Deferred::new(memory), self.pool.pinned.clone())
             }
         };
-        let region = Region { addr: pinned.0.address(), key: pinned.0.local_key, len: size as u32 };
-        Some(Pooled { region, remote_key: pinned.0.remote_key, memory: Some(pinned), lease: self.clone() })
+        let Span { addr, key, len } = pinned.0.span(0, size);
+        let region = Region { addr, key, len };
+        Some(Pooled { region, remote_key: pinned.0.remote_key(), memory: Some(pinned), lease: self.clone() })
     }
 }
 
@@ -101,11 +109,12 @@ impl Memory for Arc<Lease> {
     type Block = Pooled;
 
     fn allocate(&mut self, size: usize, access: Access) -> Option<Pooled> {
-        self.block(size, access, usize::MAX)
+        self.block(size, access, || usize::MAX)
     }
 
     fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Pooled> {
-        self.block(size, access, self.pool.growth_limit)
+        // Registering memory calls the program's `malloc`, which a signal handler may have interrupted.
+        self.block(size, access, || if signals::may_be_in_handler() { 0 } else { self.pool.growth_limit })
     }
 }
 
@@ -149,7 +158,7 @@ impl Block for Pooled {
 
 impl Drop for Pooled {
     fn drop(&mut self) {
-        let memory = self.memory.take().filter(|memory| memory.0.len <= LARGEST_KEPT);
+        let memory = self.memory.take().filter(|memory| memory.0.size() <= LARGEST_KEPT);
         self.lease.free.lock().extend(memory);
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::deferred::Deferred;
 use super::device::{Device, Member, Seat};
 use super::wire::{Hello, Wire};
 use super::{ENGINE, Engine, Key};
@@ -28,7 +29,7 @@ use crate::transport::{Description, Peer, Placement, Status, Take, Transport, Tu
 
 pub struct Connection {
     pub key: Key,
-    pub device: Arc<Device>,
+    pub device: Deferred<Arc<Device>>,
     me: Weak<Self>,
     engine: &'static Engine,
     birth: Birth,
@@ -37,10 +38,10 @@ pub struct Connection {
     /// The queue pair's number and our private data.
     pub greeting: (u32, Vec<u8>),
     card: Card,
-    domain: Arc<Domain>,
+    domain: Deferred<Arc<Domain>>,
     seat: Seat,
     is_peer_in_reach: AtomicBool,
-    inner: Lock<Inner>,
+    inner: Deferred<Lock<Inner>>,
 }
 
 struct Inner {
@@ -53,6 +54,8 @@ struct Inner {
     is_awaited: bool,
     /// How much must have been sent before the next loan.
     next_loan: u64,
+    /// The length of the latest loan.
+    loan_len: usize,
     pacer: Pacer,
     /// It is on the engine's list of connections to flush.
     is_held: bool,
@@ -88,13 +91,14 @@ impl Connection {
         let queue_pair = queue_pair.and_then(|queue_pair| queue_pair.modify(first_step).map(|()| queue_pair));
         let queue_pair = queue_pair.inspect_err(|_| device.leave(key, seat))?;
         let greeting = (queue_pair.number(), greeting);
-        tuning.sizes.inline = queue_pair.inline.try_into().unwrap_or(u16::MAX);
+        tuning.sizes.inline = queue_pair.inline_size().try_into().unwrap_or(u16::MAX);
         let inner = Inner {
             queue_pair: Some(queue_pair),
             mappings: Vec::new(),
             stream,
             is_awaited: false,
             next_loan: 0,
+            loan_len: 0,
             pacer: Pacer::default(),
             is_held: false,
             is_blocked: true,
@@ -104,7 +108,7 @@ impl Connection {
         };
         let connection = Arc::new_cyclic(|me| Self {
             key,
-            device,
+            device: Deferred::new(device),
             me: me.clone(),
             engine,
             birth: Birth::now(),
@@ -118,13 +122,13 @@ impl Connection {
             },
             greeting,
             card: Card::default(),
-            domain: lease.domain.clone(),
+            domain: Deferred::new(lease.domain.clone()),
             seat,
             is_peer_in_reach: AtomicBool::new(false),
-            inner: Lock::new(inner),
+            inner: Deferred::new(Lock::new(inner)),
         });
         connection.device.join(key, connection.clone());
-        // Closing must not allocate: `_exit` does it, perhaps from a handler that interrupted malloc.
+        // Closing must work even when no memory is left.
         engine.flagged.lock().reserve(2 * (engine.connections.fetch_add(1, SeqCst) + 1));
         connection.update(|_| {});
         Ok(connection)
@@ -385,8 +389,12 @@ impl Transport for Connection {
         self.inner.lock().status()
     }
 
-    fn lend(&self, data: &[u8]) -> usize {
-        self.send_on_loan(data)
+    fn lend(&self, data: &[u8]) -> bool {
+        self.start_loan(data)
+    }
+
+    fn poll_loan(&self, is_late: bool) -> Option<usize> {
+        self.finish_loan(is_late)
     }
 
     fn send_urgent(&self, byte: u8) -> Result<bool> {

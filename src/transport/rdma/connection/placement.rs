@@ -24,11 +24,11 @@ impl Inner {
     fn registered(&self, data: &[u8]) -> Option<Region> {
         let address = data.as_ptr().expose_provenance();
         let holds = |memory: UserMemory| {
-            address.checked_sub(memory.address).is_some_and(|skip| skip + data.len() <= memory.len)
+            address.checked_sub(memory.address()).is_some_and(|skip| skip + data.len() <= memory.size())
         };
         let mapping =
-            self.mappings.iter().find(|mapping| mapping.fence.is_none() && holds(mapping.lent.memory))?;
-        Some(Region { addr: address as u64, key: mapping.lent.local_key, len: data.len() as u32 })
+            self.mappings.iter().find(|mapping| mapping.fence.is_none() && holds(mapping.lent.memory()))?;
+        Some(Region { addr: address as u64, key: mapping.lent.local_key(), len: data.len() as u32 })
     }
 }
 
@@ -44,10 +44,10 @@ impl Placement for Connection {
                     .iter()
                     .filter_map(|mapping| mapping.slot)
                     .for_each(|slot| is_free[slot] = false);
-                let len = memory.len.try_into().map_err(|_| Errno::INVAL)?;
+                let len = memory.size().try_into().map_err(|_| Errno::INVAL)?;
                 let window = Window {
                     offset,
-                    region: Region { addr: memory.address as u64, key: lent.remote_key, len },
+                    region: Region { addr: memory.address() as u64, key: lent.remote_key(), len },
                 };
                 let free = is_free.iter().position(|is_free| *is_free);
                 slot = Some(free.filter(|slot| stream.publish(*slot, window)).ok_or(Errno::NOMEM)?);
@@ -61,7 +61,7 @@ impl Placement for Connection {
         self.update(|inner| {
             let is_meant = |mapping: &&mut Mapping| {
                 mapping.fence.is_none()
-                    && (mapping.lent.memory.address, mapping.lent.memory.len) == (address, len)
+                    && (mapping.lent.memory().address(), mapping.lent.memory().size()) == (address, len)
             };
             let (mapping, stream) =
                 inner.mappings.iter_mut().find(is_meant).zip(inner.stream.rsocket()).ok_or(Errno::INVAL)?;
