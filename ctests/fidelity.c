@@ -76,6 +76,22 @@ CASE(an_epoll_item_lasts_as_long_as_its_file, ANCHORED)
     OK(count_events(set, 0));
 }
 
+CASE(a_one_shot_item_fires_once_across_the_return_to_tcp, ANCHORED)
+{
+    for (int has_fired = 0; has_fired < 2; has_fired++) {
+        pair p = new_pair();
+        int set = set_of(p.server, EPOLLIN | EPOLLONESHOT);
+        say(p.client, "once");
+        EQUAL(has_fired ? count_events(set, PATIENCE_MS) : 0, has_fired);
+        CHECK(fdopen(p.server, "r"));
+        pid_t child = fork();
+        if (!child)
+            _exit(count_events(set, has_fired ? 50 : PATIENCE_MS));
+        expect_exit(child, !has_fired << 8);
+        OK(count_events(set, 50));
+    }
+}
+
 static void send_a_request(int fd)
 {
     say(fd, "request");

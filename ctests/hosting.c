@@ -3,7 +3,7 @@
 
 #include <malloc.h>
 #include <sys/resource.h>
-#include <sys/select.h>
+#include <sys/time.h>
 
 static size_t heap_in_use(void)
 {
@@ -259,4 +259,28 @@ CASE(a_tiny_descriptor_limit_leaves_open_sockets_working, ANCHORED)
         }
         expect_exit(worker, 0);
     }
+}
+
+static volatile sig_atomic_t forks;
+
+static void fork_and_reap(int signal)
+{
+    pid_t child = fork();
+    if (!child)
+        _exit(signal);
+    forks += waitpid(child, NULL, 0) == child;
+}
+
+/* With one thread, the C library's fork takes none of malloc's locks. The library's own thread must not change that. */
+CASE(a_handler_may_fork_while_malloc_is_interrupted, ANCHORED | SHM_ONLY)
+{
+    pair p = new_pair();
+    signal(SIGVTALRM, fork_and_reap);
+    OK(setitimer(ITIMER_VIRTUAL, &(struct itimerval){{0, 5000}, {0, 5000}}, NULL));
+    for (unsigned size = 0; forks < 20; size++) {
+        void *volatile block = malloc(2000 + size % 50000);
+        free(block);
+    }
+    OK(setitimer(ITIMER_VIRTUAL, &(struct itimerval){0}, NULL));
+    CHECK(!on_lane || takes_lane(p.client, p.server));
 }

@@ -78,6 +78,8 @@ struct Progress {
     bell: Lock<Option<Bell>>,
     thread: Lock<Option<Thread>>,
     stopping: AtomicBool,
+    /// While this is set, the thread does no work.
+    is_parked: AtomicBool,
     sleepers: Lock<Sleepers>,
     /// The program has reaped completions since the last tick.
     attended: AtomicBool,
@@ -159,6 +161,27 @@ pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
             progress.resume();
         }
     });
+    result
+}
+
+/// Runs `fork` for a signal handler.
+///
+/// In a process that has ever had a second thread, the C library's `fork` takes `malloc`'s locks, and so hangs if the
+/// handler has interrupted `malloc`. Where ours is the only second thread, the C library is told to overlook it.
+#[allow(unsafe_code)]
+pub fn fork_in_handler<T>(fork: impl FnOnce() -> T) -> T {
+    let Some(progress) = PROGRESS.existing() else { return fork() };
+    let is_only_other =
+        || Ok(process::thread_count() == Some(1 + usize::from(progress.thread.lock().is_some())));
+    if guard::run(is_only_other) != Ok(true) {
+        return fork();
+    }
+    // Closing the guard waits for the thread's current turn to end.
+    guard::close(|| progress.is_parked.store(true, SeqCst));
+    guard::reopen(false, || {});
+    // SAFETY: the only other thread now does nothing but sleep.
+    let result = unsafe { thread::as_only_thread(fork) };
+    progress.is_parked.store(false, SeqCst);
     result
 }
 
@@ -318,6 +341,9 @@ impl Worker {
     /// Does what is due, and returns how long to sleep on `self.fds`.
     fn turn(&mut self) -> Option<Duration> {
         let polled = std::mem::take(&mut self.fds);
+        if self.progress.is_parked.load(SeqCst) {
+            return Some(Duration::from_millis(1));
+        }
         if let Some(bell) = &*self.progress.bell.lock() {
             if polled.first().is_some_and(|fd| fd.revents != 0) {
                 bell.silence();

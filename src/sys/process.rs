@@ -87,6 +87,10 @@ pub fn is_last_thread() -> bool {
     status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
 }
 
+pub fn thread_count() -> Option<usize> {
+    read_proc("/proc/self/status").split_once("\nThreads:")?.1.split_whitespace().next()?.parse().ok()
+}
+
 /// A thread that has been joined still counts in the kernel for a moment.
 pub fn has_thread(id: i32) -> bool {
     // SAFETY: signal 0 sends nothing.

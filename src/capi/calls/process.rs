@@ -49,6 +49,19 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     result
 }
 
+/// Makes the C library's `fork`.
+pub fn forking(real: impl FnOnce() -> libc::pid_t) -> libc::pid_t {
+    if lifecycle::is_in_use()
+        && !guard::is_inside()
+        && !sys::process::is_confined()
+        && signals::may_be_in_handler()
+    {
+        progress::fork_in_handler(real)
+    } else {
+        real()
+    }
+}
+
 /// The child of the coming `vfork` will run our hooks on this thread's memory.
 pub fn before_vfork() {
     if !sys::process::is_confined() {

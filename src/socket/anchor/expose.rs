@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Anchor, IS_BARRED, Phase};
 use crate::runtime::{guard, progress};
+use crate::socket::epoll::Item;
 use crate::socket::lifecycle;
 use crate::socket::table::{self, Entry, Kind};
 use crate::status::{Exposure, Reason};
@@ -86,16 +87,22 @@ impl Anchor {
         }
     }
 
-    /// How long the last `close` should wait for the lane to end, if it cannot leave that to the progress thread.
-    fn close_limit(&self) -> Option<Duration> {
-        self.lane().filter(|lane| self.file.fds.lock().len() == 1 && lane.has_link())?;
+    /// How long a `close` of `fd` should wait for the lane to end, if it cannot leave that to the progress thread.
+    fn close_limit(&self, fd: RawFd) -> Option<Duration> {
+        let items = self.file.items.lock().clone();
+        if self.file.fds.lock().len() > 1 {
+            // An epoll item outlives its number, but can be handed back to the kernel only while that is open.
+            items.iter().filter(|item| item.has_token_at(fd)).for_each(Item::follow_backing);
+            return items.iter().any(|item| item.has_token_at(fd)).then_some(CLOSE_LIMIT);
+        }
+        self.lane().filter(|lane| lane.has_link() && !self.file.pin.lock().is_held())?;
         // The lane would keep the socket open through a descriptor of its own.
         if !own_fd::is_any_free() {
             return Some(Duration::MAX);
         }
         // The kernel goes on reporting a socket that is open in any way. It has this one under the program's own
         // data if it never moved, or must get it back so because another process may share the set.
-        let (items, is_shared) = (self.file.items.lock().clone(), self.traffic.claim.get().is_some());
+        let is_shared = self.traffic.claim.get().is_some();
         items
             .iter()
             .any(|item| item.is_registered() && (is_shared || !item.is_managed()))
@@ -169,8 +176,7 @@ pub fn before_close(fd: RawFd) {
     }
     let limit = guard::run(|| {
         let Some(Entry::Anchor(anchor)) = table::get(fd) else { return Ok(None) };
-        let limit =
-            anchor.close_limit().filter(|_| !process::is_borrowed() && !anchor.file.pin.lock().is_held());
+        let limit = if process::is_borrowed() { None } else { anchor.close_limit(fd) };
         Ok(limit.inspect(|_| anchor.begin_exposure(Reason::Closed)))
     });
     if let Ok(Some(limit)) = limit {

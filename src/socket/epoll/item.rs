@@ -63,7 +63,9 @@ impl Item {
         // The number may by now be another file's, if the program closed it and kept a duplicate.
         let is_open = self.target.file().fds.lock().contains(&self.fd);
         // Only the kernel knows whether a one-shot has fired there, so an anchor's moves when it is next armed.
-        let must_wait = state.events & ONE_SHOT != 0 && matches!(self.target, Entry::Anchor(_));
+        let must_wait = state.events & ONE_SHOT != 0
+            && state.backing == Some(Backing::Kernel)
+            && matches!(self.target, Entry::Anchor(_));
         if is_open && state.backing.is_some() && state.is_parked {
             let _ = self.place(&set, &mut state, Backing::Library);
         } else if is_open && state.backing.is_some() && !must_wait {
@@ -80,6 +82,11 @@ impl Item {
     /// Whether the program has it in its set.
     pub fn is_registered(&self) -> bool {
         !self.state.lock().is_parked
+    }
+
+    /// Whether the kernel has it under our token and the number `fd`.
+    pub fn has_token_at(&self, fd: RawFd) -> bool {
+        self.fd == fd && self.state.lock().token.is_some()
     }
 
     /// A token that fires for nothing would make the set itself look ready.
