@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use super::driver::Driver;
+use super::{Path, protection};
 use crate::status::Reason;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -47,6 +48,10 @@ impl Driver {
         beat.strikes = if probes == 0 { 0 } else { beat.strikes + u8::from(has_moved) };
         if beat.strikes >= MAX_STRIKES {
             return self.retire(Reason::AnchorSilent);
+        }
+        // The kernel applies a new IPsec policy to a connection when that next sends, as a probe has just done.
+        if self.path == Path::Rdma && is_busy && has_moved && protection::applies(self.tcp.fd(), &self.ends) {
+            return self.retire(Reason::Protected);
         }
         let goes_on = (is_busy || probes > 0) && probes < MAX_PROBES;
         beat.due = goes_on.then(|| now + INTERVAL);
