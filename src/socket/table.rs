@@ -165,11 +165,11 @@ pub(super) fn get(fd: RawFd) -> Option<Entry> {
 }
 
 /// Sets the kind of `fd`, if it is still this anchor's.
-pub(super) fn follow_phase(fd: RawFd, anchor: &Arc<Anchor>, phase: Phase) {
+pub(super) fn follow_phase(fd: RawFd, anchor: &Anchor, phase: Phase) {
     let kind = [Kind::Watched, Kind::Managed, Kind::Plain][phase as usize] as u8;
     if let Some(slot) = slot(fd).filter(|slot| slot.kind.load(Relaxed) != kind)
         && let Some(Entry::Anchor(own)) = &*slot.entry.lock()
-        && Arc::ptr_eq(own, anchor)
+        && std::ptr::eq(&**own, anchor)
     {
         slot.kind.store(kind, Release);
     }

@@ -102,6 +102,11 @@ pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
         // SAFETY: the pointer and the count describe `fds`.
         match check(unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as libc::nfds_t, 0) }) {
             Err(Errno::INTR) => {}
+            // The kernel polls no more descriptors at once than RLIMIT_NOFILE, though `select` has no such limit.
+            Err(Errno::INVAL) if fds.len() > 1 => {
+                let (first, second) = fds.split_at_mut(fds.len() / 2);
+                return Ok(poll_now(first)? + poll_now(second)?);
+            }
             result => return result.map(|ready| ready as usize),
         }
     }

@@ -27,7 +27,7 @@ pub struct Info {
     pub probes: u8,
     _unused: [u8; 116],
     bytes_acked: u64,
-    bytes_received: u64,
+    pub bytes_received: u64,
 }
 
 impl Info {

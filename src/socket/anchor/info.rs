@@ -31,10 +31,16 @@ impl Anchor {
         let [received, sent] = traffic.card.fast();
         // The kernel has counted the bytes that were resent.
         let sent = sent.saturating_sub(traffic.resent.load(Relaxed));
-        for (offset, bytes) in [(BYTES_ACKED, sent), (BYTES_SENT, sent), (BYTES_RECEIVED, received + unread)]
-        {
+        let [least_received, least_sent] = [0, 1].map(|way| traffic.least_totals[way].load(Relaxed));
+        let counts = [
+            // The side that connected counts its SYN as a byte that was acknowledged.
+            (BYTES_ACKED, sent, least_sent + u64::from(self.is_client)),
+            (BYTES_SENT, sent, least_sent),
+            (BYTES_RECEIVED, received + unread, least_received),
+        ];
+        for (offset, on_lane, least) in counts {
             if let Some(count) = field(info, offset) {
-                *count = (u64::from_ne_bytes(*count) + bytes).to_ne_bytes();
+                *count = (u64::from_ne_bytes(*count) + on_lane).max(least).to_ne_bytes();
             }
         }
         let now = clock::coarse_millis();

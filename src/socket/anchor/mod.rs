@@ -159,6 +159,10 @@ impl Anchor {
 
     fn set_phase(&self, phase: Phase) {
         if self.phase.fetch_max(phase as u8, SeqCst) < phase as u8 {
+            if phase == Phase::Plain {
+                let fds = self.file.fds.lock().clone();
+                fds.into_iter().for_each(|fd| table::follow_phase(fd, self, phase));
+            }
             self.file.backing_changed();
             self.file.source.notify(crate::runtime::notify::ANY);
         }

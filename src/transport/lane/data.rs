@@ -130,8 +130,7 @@ impl Lane {
     pub fn unread_on_lane(&self) -> usize {
         self.with(|driver| {
             driver.catch_up();
-            let is_on_lane = driver.life.source() != Source::Tcp;
-            driver.link.as_mut().filter(|_| is_on_lane).map_or(0, |link| link.unread())
+            driver.unread_on_lane()
         })
     }
 

@@ -361,6 +361,7 @@ impl Driver {
         let bytes = self.link.as_ref().map_or_else(Vec::new, |link| link.recall());
         let was_killed = view.health == Health::Deserted && !view.peer.sending.is_retired;
         self.fin_deadline = (was_killed && !bytes.is_empty()).then(|| Instant::now() + FIN_LIMIT);
+        self.note_totals();
         self.tcp.owe(bytes);
     }
 
@@ -384,6 +385,23 @@ impl Driver {
     pub fn offset_sent(&self) -> u64 {
         let traffic = &self.tcp.traffic;
         (traffic.moved(Way::Out) + traffic.card.fast()[1]).saturating_sub(traffic.resent.load(Relaxed))
+    }
+
+    /// Keeps the counts of `TCP_INFO` from falling in what comes next.
+    pub fn note_totals(&mut self) {
+        let on_lane = self.tcp.traffic.card.fast()[0] + self.unread_on_lane() as u64;
+        let totals = [self.tcp.received() + on_lane, self.offset_sent()];
+        self.tcp
+            .traffic
+            .least_totals
+            .iter()
+            .zip(totals)
+            .for_each(|(least, total)| _ = least.fetch_max(total, Relaxed));
+    }
+
+    pub fn unread_on_lane(&mut self) -> usize {
+        let is_on_lane = self.life.source() != Source::Tcp;
+        self.link.as_mut().filter(|_| is_on_lane).map_or(0, |link| link.unread())
     }
 
     /// Finds out whether the socket was closed where no hook saw it, and if so leaves the lane without touching the
@@ -506,6 +524,7 @@ impl Driver {
     }
 
     pub fn reset(&mut self) {
+        self.note_totals();
         self.tcp.abort();
         self.reason = Some(Reason::Reset);
         self.give_up(Reason::Reset);

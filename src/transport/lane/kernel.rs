@@ -97,6 +97,11 @@ impl Tcp {
         tcp::unread(self.fd).unwrap_or(0) as usize
     }
 
+    /// The kernel's count of the bytes that have arrived.
+    pub fn received(&self) -> u64 {
+        tcp::Info::of(self.fd).map_or(0, |info| info.bytes_received)
+    }
+
     pub fn can_send(&self) -> bool {
         tcp::Info::of(self.fd).is_ok_and(|info| info.can_send())
     }

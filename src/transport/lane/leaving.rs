@@ -91,6 +91,7 @@ impl Driver {
             .map_or(0, |link| link.read(&mut [&mut bytes], 0, Take { copy: true, consume: false }));
         bytes.truncate(len);
         let ahead = tcp_start.wrapping_sub(self.tcp.traffic.moved(Way::In)) as usize;
+        self.note_totals();
         self.tcp.stop_probing();
         self.refill = Some(Refill::new(self.ends, self.path, bytes, ahead, self.tcp.error.take().is_some()));
         self.advance_refill();

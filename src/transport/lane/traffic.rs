@@ -27,6 +27,9 @@ pub struct Traffic {
     pub card: Card,
     /// Bytes that were written to the lane, and then again to TCP.
     pub resent: AtomicU64,
+    /// The bytes that had been received and sent in all, when the kernel's counts last became unreliable: it does not
+    /// count what is resent to a dead peer, and starts again when the socket is reset or refilled.
+    pub least_totals: [AtomicU64; 2],
     /// When bytes last took the lane, by [`clock::coarse_millis`]; or 0.
     last_on_lane: [AtomicU64; 2],
     /// O_NONBLOCK, as the kernel last said.
