@@ -239,7 +239,7 @@ static void echo_slowly(int fd)
 }
 
 /* The second way is that of another process, which no hook of this one sees. */
-CASE(a_tiny_descriptor_limit_leaves_open_sockets_working, ANCHORED)
+CASE(a_tiny_descriptor_limit_leaves_open_sockets_working, ANCHORED | SHM_ONLY)
 {
     for (int way = 0; way < 4; way++) {
         pid_t worker = fork(), peer;

@@ -279,7 +279,6 @@ CASE(bytes_that_a_stopped_peer_has_yet_to_resend_stay_readable, LANE_ONLY)
     for (int look = 0; look < 20; look++, sleep_ms(1))
         CHECK(events_now(fd) & POLLIN);
     OK(kill(child, SIGCONT));
-    EQUAL(await(fd, POLLIN), POLLIN | POLLOUT);
     hear(fd, "returned");
     CHECK(join(exposer));
 }

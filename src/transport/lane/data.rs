@@ -1,6 +1,5 @@
 //! The program's reads, writes and polls on a connection that has a lane.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::driver::{Driver, Stall};
@@ -476,12 +475,12 @@ impl Driver {
             Sink::Tcp => kernel & WRITABLE,
             Sink::Lane if wanted & WRITABLE == 0 => 0,
             Sink::Lane if self.is_writable() => WRITABLE,
-            Sink::Lane if self.tcp.traffic.is_nonblocking.load(Relaxed) && self.may_overflow() => WRITABLE,
+            Sink::Lane if self.may_overflow() => WRITABLE,
             Sink::Lane => {
                 self.block();
                 when(!self.is_blocked, WRITABLE)
             }
-            Sink::Wait => 0,
+            Sink::Wait => when(!self.life.is_resending() && self.may_overflow(), WRITABLE),
         };
         self.exhaustion.writes += u64::from(wanted & WRITABLE != 0 && output == 0);
         input | output | kernel & ERROR | when(self.tcp.error.is_some(), ERROR)

@@ -5,6 +5,7 @@
 //! for the reader, and if that is too slow, the burst goes on over TCP. A program that has been refused and writes
 //! on evidently copes, so a long transfer stays on the lane.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::driver::Driver;
@@ -87,9 +88,12 @@ impl Lane {
 }
 
 impl Driver {
-    /// Whether a write to the full lane would be taken all the same.
+    /// Whether a write to the full lane would be taken all the same, without blocking for long.
     pub fn may_overflow(&self) -> bool {
-        self.burst.is_none_or(|burst| burst.is_over(Instant::now()) || burst.has_credit(self.offset_sent()))
+        self.tcp.traffic.is_nonblocking.load(Relaxed)
+            && self
+                .burst
+                .is_none_or(|burst| burst.is_over(Instant::now()) || burst.has_credit(self.offset_sent()))
     }
 
     /// Whether a burst is going on over TCP, which the next round should wait for.
