@@ -4,12 +4,10 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::panic::catch_unwind;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::real::Next;
-use super::{Errno, Result, process, signal};
+use super::{Errno, Result, process, signal, symbols};
 
 const STACK: usize = 256 << 10;
 
@@ -84,10 +82,9 @@ pub fn set_name(name: &CStr) {
 /// No other thread may call `malloc`, use stdio or start a thread meanwhile.
 pub unsafe fn as_only_thread<T>(call: impl FnOnce() -> T) -> T {
     // The program may have a copy of this variable, but the C library reads its own.
-    static IS_SINGLE_THREADED: Next = Next::new("__libc_single_threaded");
-    let Some(flag) = NonNull::new(IS_SINGLE_THREADED.address().cast::<u8>()) else { return call() };
+    let Some(address) = symbols::in_libc(b"__libc_single_threaded") else { return call() };
     // SAFETY: the variable is one writable byte.
-    let flag = unsafe { AtomicU8::from_ptr(flag.as_ptr()) };
+    let flag = unsafe { AtomicU8::from_ptr(std::ptr::with_exposed_provenance_mut(address)) };
     let before = flag.swap(1, SeqCst);
     let result = call();
     // A fork handler may have started a thread.
