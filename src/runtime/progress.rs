@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use libc::{POLLIN, pollfd};
 use smallvec::SmallVec;
 
-use super::guard;
 use super::notify::Waker;
+use super::{guard, signals};
 use crate::sys::kernel::{self, Bell};
 use crate::sys::process::{self, PerProcess, ThreadExitHook};
 use crate::sys::thread::{self, Thread};
@@ -164,15 +164,19 @@ pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Runs `fork` for a signal handler.
+/// Makes the C library's `fork`.
 ///
-/// In a process that has ever had a second thread, the C library's `fork` takes `malloc`'s locks, and so hangs if the
-/// handler has interrupted `malloc`. Where ours is the only second thread, the C library is told to overlook it.
+/// In a process that has ever had a second thread, the C library's `fork` takes `malloc`'s locks, and so hangs in a
+/// handler that has interrupted `malloc`. Where ours is the only second thread, the C library is told to overlook it.
 #[allow(unsafe_code)]
-pub fn fork_in_handler<T>(fork: impl FnOnce() -> T) -> T {
+pub fn forking<T>(fork: impl FnOnce() -> T) -> T {
     let Some(progress) = PROGRESS.existing() else { return fork() };
-    let is_only_other =
-        || Ok(process::thread_count() == Some(1 + usize::from(progress.thread.lock().is_some())));
+    let is_only_other = || {
+        let threads = 1 + usize::from(progress.thread.lock().is_some());
+        Ok(!process::is_confined()
+            && signals::may_be_in_handler()
+            && process::thread_count() == Some(threads))
+    };
     if guard::run(is_only_other) != Ok(true) {
         return fork();
     }

@@ -6,6 +6,7 @@ use libc::sighandler_t;
 
 use super::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
+pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, progress, signals};
 pub use crate::socket::limits::before_new_limit;
 use crate::socket::plan::Plan;
@@ -47,19 +48,6 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });
     result
-}
-
-/// Makes the C library's `fork`.
-pub fn forking(real: impl FnOnce() -> libc::pid_t) -> libc::pid_t {
-    if lifecycle::is_in_use()
-        && !guard::is_inside()
-        && !sys::process::is_confined()
-        && signals::may_be_in_handler()
-    {
-        progress::fork_in_handler(real)
-    } else {
-        real()
-    }
 }
 
 /// The child of the coming `vfork` will run our hooks on this thread's memory.
