@@ -60,6 +60,17 @@ CASE(bytes_that_lie_unread_give_no_second_edge, LANE_ONLY | SHM_ONLY)
     expect_pattern(p.server, 10, 91);
 }
 
+CASE(room_after_a_full_socket_is_an_edge_for_a_new_item, ANCHORED | SHM_ONLY)
+{
+    pair p = new_pair();
+    set_nonblocking(p.client);
+    size_t sent = fill(p.client);
+    int set = set_of(p.client, EPOLLOUT | EPOLLET);
+    OK(count_events(set, 0));
+    expect_pattern(p.server, 0, sent);
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+}
+
 CASE(an_epoll_item_lasts_as_long_as_its_file, ANCHORED)
 {
     pair p = new_pair();

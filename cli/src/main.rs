@@ -1,6 +1,7 @@
 //! The `rsock` command.
 
 #![allow(clippy::print_stdout)]
+#![cfg_attr(not(test), no_main)]
 
 mod acmd;
 mod addresses;
@@ -63,7 +64,18 @@ fn completions(shell: clap_complete::Shell) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn main() -> ExitCode {
+/// Rust's own start-up is left out, because `rsock run` becomes another program. That start-up opens closed standard
+/// descriptors, forgets whether SIGPIPE was ignored, and makes system calls that a seccomp filter may kill for.
+#[allow(unsafe_code, clippy::exit)]
+#[cfg_attr(not(test), unsafe(export_name = "main"))]
+#[cfg_attr(test, allow(dead_code))]
+extern "C" fn start() -> ! {
+    signals::ignore_broken_pipes();
+    let code = std::panic::catch_unwind(run_command).unwrap_or(ExitCode::from(101));
+    std::process::exit((0..=u8::MAX).find(|status| ExitCode::from(*status) == code).map_or(1, i32::from))
+}
+
+fn run_command() -> ExitCode {
     let (result, failure) = match Cli::parse().command {
         Command::Run(arguments) => (run::main(arguments), run::OWN_FAILURE),
         Command::Status(arguments) => (status::main(arguments), 1),

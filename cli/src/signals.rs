@@ -1,10 +1,31 @@
-//! Signals that one thread waits for.
+//! Signals that one thread waits for, and those that a command must inherit as they were.
 
 #![allow(unsafe_code)]
 
 use std::mem::zeroed;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// What SIGPIPE did when this program started. systemd's services ignore it by default, and may count on that.
+static ON_BROKEN_PIPE: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+pub fn ignore_broken_pipes() {
+    // SAFETY: no handler is installed.
+    ON_BROKEN_PIPE.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Relaxed);
+}
+
+/// The command gets SIGPIPE as this program did. Rust would set it to the default.
+pub fn pass_on_broken_pipes(command: &mut Command) {
+    // SAFETY: the closure makes only an async-signal-safe call, and an inherited action is never a handler.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGPIPE, ON_BROKEN_PIPE.load(Relaxed));
+            Ok(())
+        });
+    }
+}
 
 pub struct Signals {
     set: libc::sigset_t,

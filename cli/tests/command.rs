@@ -19,6 +19,19 @@ fn run_becomes_the_command_and_adds_nothing_to_its_output() {
 }
 
 #[test]
+fn run_passes_on_ignored_signals_and_closed_descriptors() {
+    preload();
+    let show = "grep SigIgn /proc/$$/status; test -e /proc/$$/fd/0; echo $?";
+    for setup in ["", "trap '' PIPE; exec <&-;"] {
+        let [plain, launched] = ["", "\"$0\" run --"].map(|launcher| {
+            let script = format!("{setup} exec {launcher} sh -c '{show}'");
+            outcome(Command::new("sh").args(["-c", &script, RSOCK]).env("RSOCK_TRANSPORT", "shm"))
+        });
+        assert_eq!(launched, plain);
+    }
+}
+
+#[test]
 fn run_keeps_other_preloads_and_adds_its_own_once() {
     let mut twice = rsock(&["run", "--", RSOCK, "run", "--", "printenv", "LD_PRELOAD"]);
     let (_, list, _) = outcome(twice.env("LD_PRELOAD", "libm.so.6"));

@@ -30,7 +30,11 @@ fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 #[inline]
 pub fn forget_earlier_file(fd: RawFd) {
     if table::is_tracked(fd) {
-        let _ = run_as_owner(|| Ok(table::remove_closed(fd)));
+        guard::visit(|| {
+            if !process::is_borrowed() {
+                table::remove_closed(fd);
+            }
+        });
     }
 }
 

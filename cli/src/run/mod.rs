@@ -80,6 +80,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }
     let mut command = Command::new(program);
     command.args(rest).envs(arguments.flags.variables());
+    crate::signals::pass_on_broken_pipes(&mut command);
     let library = preload::entry_for(&preload::find()?);
     command.env("LD_PRELOAD", preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &library));
     command.env("ASAN_OPTIONS", sanitizer_options(env::var_os("ASAN_OPTIONS").unwrap_or_default()));

@@ -102,7 +102,7 @@ impl Anchor {
         }
         // The kernel goes on reporting a socket that is open in any way. It has this one under the program's own
         // data if it never moved, or must get it back so because another process may share the set.
-        let is_shared = self.traffic.claim.get().is_some();
+        let is_shared = self.is_shared();
         items
             .iter()
             .any(|item| item.is_registered() && (is_shared || !item.is_managed()))

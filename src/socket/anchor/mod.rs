@@ -179,6 +179,16 @@ impl Anchor {
         self.lane().filter(|_| self.phase() == Phase::Managed)
     }
 
+    /// Whether another process may hold the socket, since this one has forked or was forked with it.
+    pub fn is_shared(&self) -> bool {
+        self.traffic.claim.get().is_some()
+    }
+
+    /// Whether two processes have used the socket.
+    pub fn is_contested(&self) -> bool {
+        self.traffic.claim.get().is_some_and(|claim| claim.is_contested())
+    }
+
     /// Lets the lane switch once no thread can be waiting for the socket in the kernel's epoll.
     /// No item's lock may be held.
     #[inline]

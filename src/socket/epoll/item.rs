@@ -10,7 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use super::{EDGE, Epoll, ONE_SHOT};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::socket::table::{Backing, Entry};
-use crate::sys::{Lock, Result, kernel};
+use crate::sys::{Errno, Lock, Result, kernel};
 use crate::transport::lane::{Hint, Reported};
 
 pub(in crate::socket) struct Item {
@@ -38,7 +38,7 @@ pub(super) struct ItemState {
     /// The program has removed it. Its token stays with the kernel, since event loops soon add it again.
     pub(super) is_parked: bool,
     /// With EPOLLET, what a lane has reported since the item was armed.
-    pub(super) reported: Option<Reported>,
+    pub(super) reported: Reported,
 }
 
 impl Watcher for Item {
@@ -69,7 +69,11 @@ impl Item {
         if is_open && state.backing.is_some() && state.is_parked {
             let _ = self.place(&set, &mut state, Backing::Library);
         } else if is_open && state.backing.is_some() && !must_wait {
-            let _ = self.place(&set, &mut state, self.target.backing());
+            // ENOENT means that another process that shares the set has removed it.
+            if self.place(&set, &mut state, self.target.backing()) == Err(Errno::NOENT) {
+                state.is_parked = true;
+                self.armed.store(0, SeqCst);
+            }
         }
     }
 

@@ -34,6 +34,7 @@ use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::Reason;
 use crate::sys::kernel::{self, Bell};
 use crate::sys::{Errno, Lock, Result, heap, process};
+use crate::transport::lane::Reported;
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
@@ -154,7 +155,7 @@ impl Epoll {
                 token: None,
                 token_events: 0,
                 is_parked: false,
-                reported: None,
+                reported: Reported::default(),
             });
             if matches!(target, Entry::Socket(_)) && !self.is_always_managed.swap(true, SeqCst) {
                 self.recall_visitors();
@@ -182,12 +183,14 @@ impl Epoll {
             return Ok(());
         };
         let mut state = item.state.lock();
+        // Another process that shares the set may have removed the kernel's entry.
+        let is_kernels = state.backing == Some(Backing::Kernel) && target.backing() == Backing::Kernel;
         match operation {
-            EPOLL_CTL_ADD if !state.is_parked => return Err(Errno::EXIST.into()),
+            EPOLL_CTL_ADD if !state.is_parked && !is_kernels => return Err(Errno::EXIST.into()),
             EPOLL_CTL_MOD | EPOLL_CTL_DEL if state.is_parked => return Err(Errno::NOENT.into()),
             EPOLL_CTL_MOD if (events | state.events) & EXCLUSIVE != 0 => return Err(Errno::INVAL.into()),
             EPOLL_CTL_DEL
-                if matches!(target, Entry::Anchor(_))
+                if matches!(&target, Entry::Anchor(anchor) if !anchor.is_shared())
                     && target.backing() == Backing::Both
                     && state.token.is_some() =>
             {
@@ -196,10 +199,11 @@ impl Epoll {
             }
             EPOLL_CTL_ADD | EPOLL_CTL_MOD => {
                 let backing = item.target.backing();
-                if state.backing == Some(Backing::Kernel) && backing == Backing::Kernel {
+                if state.backing == Some(Backing::Kernel) && (is_kernels || backing == Backing::Kernel) {
                     self.tell_kernel(operation, fd, events, data)?;
                 }
-                (state.events, state.data, state.is_parked, state.reported) = (events, data, false, None);
+                (state.events, state.data, state.is_parked, state.reported) =
+                    (events, data, false, Reported::default());
                 item.arm(events);
                 item.place(self, &mut state, backing)?;
                 item.clone().notify(ANY);
@@ -220,11 +224,22 @@ impl Epoll {
         self.ready.lock().pop_front().inspect(|item| item.is_queued.store(false, SeqCst))
     }
 
-    fn collect_ours(&self, must_wait: impl FnOnce() -> bool, into: &mut [epoll_event]) -> usize {
+    /// `earlier` is what the kernel has reported in the same call.
+    fn collect_ours(
+        &self,
+        must_wait: impl FnOnce() -> bool,
+        earlier: &[epoll_event],
+        into: &mut [epoll_event],
+    ) -> usize {
         let (mut count, queued) = (0, self.ready.lock().len());
         for _ in 0..if must_wait() { 0 } else { queued } {
             let Some(item) = (count < into.len()).then(|| self.next_ready()).flatten() else { break };
             let mut state = item.state.lock();
+            // Another process that shares the set may have handed the item back to the kernel.
+            let is_shared = matches!(&item.target, Entry::Anchor(anchor) if anchor.is_contested());
+            if is_shared && earlier.iter().any(|event| { event.u64 } == state.data) {
+                continue;
+            }
             let events = item.look(&mut state);
             if events != 0 {
                 into[count] = epoll_event { events, u64: state.data };
@@ -256,7 +271,8 @@ impl Epoll {
             let (room, mark) = (into.len() - reserved, self.moves.mark());
             let mut count = self.collect_kernel(fd, &mut into[..room])?;
             // An item that the kernel has just reported may be ours by now, and must not come twice.
-            count += self.collect_ours(|| count > 0 && self.moves.mark() != mark, &mut into[count..]);
+            let (earlier, rest) = into.split_at_mut(count);
+            count += self.collect_ours(|| count > 0 && self.moves.mark() != mark, earlier, rest);
             if count == 0 && room == 0 {
                 count = self.collect_kernel(fd, into)?;
             }
@@ -386,7 +402,7 @@ pub fn wait(
         }
         let mut count = if turn.checks_kernel { set.collect_all(fd, into)? } else { 0 };
         if count == 0 {
-            count = set.collect_ours(|| false, into);
+            count = set.collect_ours(|| false, &[], into);
         }
         Ok(if count == 0 { Step::Wait { timeout, restarts: false } } else { Step::Done(count) })
     });

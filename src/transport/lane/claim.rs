@@ -138,7 +138,7 @@ impl Claim {
         self.word().store(CONTESTED, SeqCst);
     }
 
-    pub(super) fn is_contested(&self) -> bool {
+    pub fn is_contested(&self) -> bool {
         self.word().load(SeqCst) & CONTESTED != 0
     }
 

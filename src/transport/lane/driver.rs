@@ -371,10 +371,11 @@ impl Driver {
         let Some(deadline) = self.fin_deadline else { return };
         match self.tcp.events() & (READ_ENDED | ERROR) {
             0 if Instant::now() < deadline => {}
-            // Aborting would discard what the kernel holds, so the error waits behind that.
+            // Aborting would discard what the kernel holds. A refill puts the reset behind that.
             READ_ENDED if self.tcp.unread() > 0 => {
                 self.tcp.error = Some(Errno::CONNRESET);
-                self.fin_deadline = None;
+                self.begin_leaving(Reason::Reset, true);
+                self.give_up(Reason::Reset);
             }
             READ_ENDED => self.reset(),
             _ => self.fin_deadline = None,

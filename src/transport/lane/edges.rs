@@ -15,38 +15,40 @@ pub struct Exhaustion {
 }
 
 /// What an edge-triggered item has reported so far.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Reported {
-    /// The stream offset up to which bytes had arrived.
-    arrived: u64,
-    exhaustion: Exhaustion,
+    /// When it last reported bytes: the stream offset up to which they had arrived, and [`Exhaustion::reads`].
+    bytes: Option<(u64, u64)>,
+    /// When it last reported room: [`Exhaustion::writes`].
+    room: Option<u64>,
     endings: Events,
 }
 
 impl Lane {
     /// [`Lane::events`] for an edge-triggered item, or none if nothing is new since `reported`.
-    pub fn edge(&self, wanted: Events, hint: Hint, reported: &mut Option<Reported>) -> Events {
+    pub fn edge(&self, wanted: Events, hint: Hint, reported: &mut Reported) -> Events {
         self.with(|driver| {
             let events = driver.events(wanted, hint, true);
             let has = |bits: Events| events & wanted & bits != 0;
             let unread = if has(READABLE) { driver.unread() as u64 } else { 0 };
             let arrived = driver.tcp.traffic.moved(Way::In) + driver.tcp.traffic.card.fast()[0] + unread;
-            let (now, endings) = (driver.exhaustion, events & (READ_ENDED | HUNG_UP | ERROR));
-            let Some(last) = reported else {
-                *reported = Some(Reported { arrived, exhaustion: now, endings });
-                return events;
-            };
+            // The end of the stream is an edge of its own for a reader, whenever that comes to it.
+            let is_at_end = has(READABLE) && events & READ_ENDED != 0;
+            let endings = events & (READ_ENDED | HUNG_UP | ERROR) | if is_at_end { READABLE } else { 0 };
+            let (now, last) = (driver.exhaustion, *reported);
+            let has_new_bytes = |(offset, reads)| arrived > offset || (unread > 0 && now.reads != reads);
             let is_new = endings & !last.endings != 0
                 || has(URGENT)
-                // A read that gave the end of the stream has used up nothing.
-                || (has(READABLE) && (arrived > last.arrived || (unread > 0 && now.reads != last.exhaustion.reads)))
-                || (has(WRITABLE) && now.writes != last.exhaustion.writes);
-            last.endings |= endings;
+                || (has(READABLE) && last.bytes.is_none_or(has_new_bytes))
+                || (has(WRITABLE) && last.room != Some(now.writes));
+            if has(!0) {
+                reported.endings |= endings;
+            }
             if has(READABLE) {
-                (last.arrived, last.exhaustion.reads) = (last.arrived.max(arrived), now.reads);
+                reported.bytes = Some((last.bytes.map_or(0, |(offset, _)| offset).max(arrived), now.reads));
             }
             if has(WRITABLE) {
-                last.exhaustion.writes = now.writes;
+                reported.room = Some(now.writes);
             }
             if is_new { events } else { 0 }
         })

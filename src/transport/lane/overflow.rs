@@ -16,8 +16,10 @@ use crate::proto::lane::Sink;
 const LEAST_CREDIT: u64 = 4 << 20;
 /// A writer that has not filled the lane for this long has ended its burst.
 const PAUSE: Duration = Duration::from_millis(1);
-/// The same for one that was refused or is on TCP, and so may be waiting for the reader.
-const LONG_PAUSE: Duration = Duration::from_millis(100);
+/// How long a burst stays on TCP.
+const TIME_ON_TCP: Duration = Duration::from_millis(100);
+/// The pause that ends the burst of a writer that was refused, and so may be waiting for its reader.
+const LONG_PAUSE: Duration = Duration::from_secs(2);
 /// How long a write waits for an RDMA peer to confirm the switch to TCP.
 const SWITCH_LIMIT: Duration = Duration::from_secs(1);
 
@@ -52,8 +54,12 @@ pub struct Burst {
 
 impl Burst {
     fn is_over(&self, now: Instant) -> bool {
-        !self.is_waiting
-            && now - self.last_full >= if self.course == Course::OnLane { PAUSE } else { LONG_PAUSE }
+        let pause = match self.course {
+            Course::OnLane => PAUSE,
+            Course::OnTcp => TIME_ON_TCP,
+            Course::Refused => LONG_PAUSE,
+        };
+        !self.is_waiting && now - self.last_full >= pause
     }
 
     fn has_credit(&self, offset: u64) -> bool {

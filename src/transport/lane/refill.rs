@@ -4,8 +4,7 @@
 //! peer's place: it sends all that was unread, and then ends the stream as the peer had. Every holder of the socket
 //! then finds the bytes, whether it is stdio, a forked child or another program.
 
-use std::io::IoSliceMut;
-use std::net::{IpAddr, SocketAddr};
+use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -44,6 +43,8 @@ enum Ending {
     Fin,
     /// A FIN each way.
     Closed,
+    /// A FIN, and then the reset that a write of ours brought, which has left EPIPE to be reported.
+    BrokenPipe,
     Reset,
     /// A reset whose error the program has already had.
     ReportedReset,
@@ -129,11 +130,13 @@ impl Refill {
 
     /// EAGAIN while a program holds the other end, and may still read what this one writes.
     fn ending_of(&self, fd: RawFd) -> Result<Ending> {
-        let is_closed = kernel::events_now(fd, 0) & libc::POLLHUP != 0;
+        let events = kernel::events_now(fd, 0);
+        let is_closed = events & libc::POLLHUP != 0;
         let is_orphan =
             || matches!(tcp::owner(self.ends.peer, self.ends.local), Err(Errno::AGAIN | Errno::NOENT));
         match self.path {
             _ if self.has_error => Ok(Ending::Reset),
+            Path::Shm if is_closed && events & libc::POLLERR != 0 => Ok(Ending::BrokenPipe),
             Path::Shm if is_closed => Ok(Ending::Closed),
             Path::Shm if is_orphan() => Ok(Ending::Fin),
             // A socket that was reset has no peer's address, so a remote peer can never pass for a local one.
@@ -145,11 +148,10 @@ impl Refill {
     fn reconnect(&self, fd: RawFd) -> Result<Stage> {
         let mut address = if self.path == Path::Shm { self.ends.peer } else { self.ends.local };
         address.set_port(0);
-        let family =
-            if let IpAddr::V4(_) = address.ip() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let listener = OwnFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
         net::bind(&listener, &address).and_then(|()| net::listen(&listener, 8))?;
-        let is_v6 = matches!(sockaddr::name_of(fd)?, SocketAddr::V6(_));
+        let is_v6 = sockaddr::name_of(fd)?.is_ipv6();
         let target = sockaddr::as_seen_by(is_v6, sockaddr::name_of(listener.as_raw_fd())?);
         tcp::reconnect(fd, target).map(|()| Stage::Connecting { listener })
     }
@@ -190,12 +192,18 @@ impl Refill {
     }
 
     fn has_arrived(&self, fd: RawFd) -> bool {
-        kernel::events_now(fd, libc::POLLIN) & if self.is_reset() { libc::POLLHUP } else { libc::POLLIN } != 0
+        let awaited = match self.ending {
+            Ending::Reset | Ending::ReportedReset => libc::POLLHUP,
+            Ending::BrokenPipe => libc::POLLRDHUP,
+            Ending::Fin | Ending::Closed => libc::POLLIN,
+        };
+        kernel::events_now(fd, awaited) & awaited != 0
     }
 
     fn finish(&self, fd: RawFd) -> bool {
         match self.ending {
             Ending::Closed => _ = tcp::shutdown(fd, false, true),
+            Ending::BrokenPipe => _ = tcp::send(fd, &[IoSlice::new(&[0])], 0),
             Ending::ReportedReset => _ = kernel::get_int(fd, SOL_SOCKET, SO_ERROR),
             Ending::Fin | Ending::Reset => {}
         }
