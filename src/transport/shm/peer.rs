@@ -1,13 +1,12 @@
 //! Another process with which this one has lanes: their board, and the socket that wakes either.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Weak};
 
 use libc::{POLLIN, pollfd};
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 
 use super::ENGINE;
 use crate::proto::lane::board::{Board, MARKS};
@@ -228,16 +227,13 @@ impl Peers {
 
     /// Drains up to 64 peers' wake-up sockets. Any others stay readable, so the next sleep returns at once.
     fn silence(&self, list: &[Arc<Peer>]) {
-        let mut events = [MaybeUninit::uninit(); 64];
-        let ready = self
-            .doorbell
-            .lock()
-            .as_ref()
-            .map(|set| epoll::wait(set, &mut events, Some(&Timespec::default())));
-        let Some(Ok((events, _))) = ready else { return };
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+        // rustix's `epoll::wait` leaves an argument of the system call unset, which valgrind reports.
+        let ready = self.doorbell.lock().as_ref().map(|set| kernel::epoll_now(set.as_raw_fd(), &mut events));
+        let Some(Ok(count)) = ready else { return };
         let peer_of =
-            |event: &epoll::Event| list.iter().find(|peer| peer.port.fd() as u64 == event.data.u64());
-        for peer in events.iter().filter_map(peer_of) {
+            |event: &libc::epoll_event| list.iter().find(|peer| peer.port.fd() as u64 == { event.u64 });
+        for peer in events[..count].iter().filter_map(peer_of) {
             if !matches!(peer.port.skip(), Ok(()) | Err(Errno::AGAIN)) {
                 peer.is_gone.store(true, SeqCst);
                 self.unwatch(peer);
