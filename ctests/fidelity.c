@@ -99,6 +99,7 @@ CASE(a_one_shot_item_fires_once_across_the_return_to_tcp, ANCHORED)
         if (!child)
             _exit(count_events(set, has_fired ? 50 : PATIENCE_MS));
         expect_exit(child, !has_fired << 8);
+        OK(shutdown(p.server, SHUT_RDWR));
         OK(count_events(set, 50));
     }
 }

@@ -151,7 +151,7 @@ pub fn select_limit(count: usize) -> Option<usize> {
         let mut entries = RawDir::new(&folder, &mut buffer);
         while let Some(Ok(entry)) = entries.next() {
             let fd = entry.file_name().to_str().ok().and_then(|name| name.parse().ok());
-            highest = highest.max(fd.filter(|fd| !is_own(*fd)).unwrap_or(0));
+            highest = highest.max(fd.filter(|fd| own_fd::is_programs(*fd)).unwrap_or(0));
         }
         Ok(highest as usize)
     });

@@ -27,7 +27,10 @@ pub enum AtFork {
 /// The C library uses the numbers below this for standard input, output and error.
 const FIRST_UNRESERVED: RawFd = 3;
 
-static LISTED: Lock<BTreeMap<RawFd, (AtFork, Birth)>> = Lock::new(BTreeMap::new());
+type List = BTreeMap<RawFd, (AtFork, Birth)>;
+
+/// It is locked while a descriptor takes its high number, so that none is ever there unlisted.
+static LISTED: Lock<List> = Lock::new(BTreeMap::new());
 static LOWEST: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 /// The listing of a descriptor that something else closes.
@@ -92,14 +95,19 @@ impl Listing {
     /// # Safety
     /// The caller must own the descriptor, and `fd` must be the only record of its number.
     pub unsafe fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
+        let mut listed = LISTED.lock();
         let from = |lowest| (*fd < lowest).then(|| fcntl_dupfd_cloexec(kernel::borrow(*fd), lowest).ok())?;
         if let Some(high) = from(floor()).or_else(|| from(FIRST_UNRESERVED)) {
             // SAFETY: the caller's contract.
             unsafe { kernel::close(std::mem::replace(fd, high.into_raw_fd())) };
         }
-        LISTED.lock().insert(*fd, (at_fork, Birth::now()));
-        LOWEST.fetch_min(*fd, Relaxed);
-        Self { fd: *fd, at_fork, birth: Birth::now() }
+        Self::enter(&mut listed, *fd, at_fork)
+    }
+
+    fn enter(listed: &mut List, fd: RawFd, at_fork: AtFork) -> Self {
+        listed.insert(fd, (at_fork, Birth::now()));
+        LOWEST.fetch_min(fd, Relaxed);
+        Self { fd, at_fork, birth: Birth::now() }
     }
 
     /// Whether the descriptor is open in this process.
@@ -135,7 +143,9 @@ impl OwnFd {
     /// Keeps one of the program's files open after the program has closed it.
     pub fn duplicate(fd: RawFd) -> Result<Self> {
         let from = |lowest| fcntl_dupfd_cloexec(kernel::borrow(fd), lowest);
-        from(floor()).or_else(|_| from(FIRST_UNRESERVED)).map(|fd| Self::new(fd, AtFork::Close))
+        let mut listed = LISTED.lock();
+        let copy = from(floor()).or_else(|_| from(FIRST_UNRESERVED))?;
+        Ok(Self(Listing::enter(&mut listed, copy.into_raw_fd(), AtFork::Close)))
     }
 
     pub fn is_here(&self) -> bool {
@@ -168,6 +178,12 @@ impl Drop for OwnFd {
 #[inline]
 pub fn may_be_own(fd: RawFd) -> bool {
     fd >= LOWEST.load(Relaxed)
+}
+
+/// Whether `fd` is open, and is not one of ours.
+pub fn is_programs(fd: RawFd) -> bool {
+    let listed = LISTED.lock();
+    !listed.contains_key(&fd) && kernel::is_close_on_exec(fd).is_ok()
 }
 
 /// Our descriptors from `first` to `last`, in order.

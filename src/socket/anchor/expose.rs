@@ -73,15 +73,17 @@ impl Anchor {
 
     /// Asks the process that has the lane for it.
     ///
-    /// If that process is gone, the peer still reads what it left on the lane, and resends what it had not read.
-    /// Where that is not enough, the process had set the socket to reset the connection when closed.
-    fn press_claim(&self, has_waited_enough: bool) {
+    /// If that process is gone, the peer still reads what it left on the lane, and resends what it had not read. It
+    /// is given until the next ring for that. Where more is lost, the process had set the socket to reset at its close.
+    fn press_claim(&self, waited: Duration) {
         let Some(claim) = self.traffic.claim.get().filter(|_| self.lane().is_none()) else { return };
-        if has_waited_enough || !claim.ring() {
+        if waited > CLAIM_LIMIT || !claim.ring() {
             let fd = self.file.fds.lock().first().copied();
-            if let Some(fd) = fd.filter(|fd| has_waited_enough || tcp::resets_at_close(*fd)) {
+            if let Some(fd) = fd.filter(|fd| waited > CLAIM_LIMIT || tcp::resets_at_close(*fd)) {
                 tcp::abort(fd);
                 self.control.lock().bar = Some(Reason::Reset);
+            } else if waited < RING_EVERY {
+                return;
             }
             claim.end();
         }
@@ -150,7 +152,7 @@ fn chosen(reason: Reason, choose: impl FnOnce() -> Vec<Arc<Anchor>>) {
         );
         if start.elapsed() >= next_ring {
             next_ring += RING_EVERY;
-            waiting.iter().for_each(|anchor| anchor.press_claim(next_ring > CLAIM_LIMIT));
+            waiting.iter().for_each(|anchor| anchor.press_claim(next_ring - RING_EVERY));
         }
         // The parent of a `vfork` may have been killed.
         let is_done = waiting.is_empty() || (is_vfork_child && next_ring > CLAIM_LIMIT);

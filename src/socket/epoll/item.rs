@@ -66,8 +66,13 @@ impl Item {
         let must_wait = state.events & ONE_SHOT != 0
             && state.backing == Some(Backing::Kernel)
             && matches!(self.target, Entry::Anchor(_));
+        let has_fired = self.armed.load(SeqCst) == 0 && self.target.backing() == Backing::Kernel;
         if is_open && state.backing.is_some() && state.is_parked {
             let _ = self.place(&set, &mut state, Backing::Library);
+        } else if let (true, true, Some(token)) = (is_open, has_fired, state.token) {
+            // The kernel cannot be given an entry that has fired: it would report a hang-up. So the token stays.
+            state.token_events = ONE_SHOT;
+            let _ = set.tell_kernel(EPOLL_CTL_MOD, self.fd, ONE_SHOT, token);
         } else if is_open && state.backing.is_some() && !must_wait {
             // ENOENT means that another process that shares the set has removed it.
             if self.place(&set, &mut state, self.target.backing()) == Err(Errno::NOENT) {

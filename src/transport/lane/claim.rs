@@ -138,6 +138,11 @@ impl Claim {
         self.word().store(CONTESTED, SeqCst);
     }
 
+    /// The lane is gone without a word to the peer. To other processes that looks as if this one had been killed.
+    pub(super) fn abandon(&self) {
+        self.word().store(LINKED | CONTESTED, SeqCst);
+    }
+
     pub fn is_contested(&self) -> bool {
         self.word().load(SeqCst) & CONTESTED != 0
     }

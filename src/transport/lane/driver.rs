@@ -391,7 +391,10 @@ impl Driver {
     /// Keeps the counts of `TCP_INFO` from falling in what comes next.
     pub fn note_totals(&mut self) {
         let on_lane = self.tcp.traffic.card.fast()[0] + self.unread_on_lane() as u64;
-        let totals = [self.tcp.received() + on_lane, self.offset_sent()];
+        // The kernel counts a FIN as a byte, but one that is about to become a reset was never sent on Linux.
+        let is_resetting = self.fin_deadline.is_some() || self.tcp.error.is_some();
+        let false_fin = is_resetting && self.tcp.events() & (READ_ENDED | ERROR) == READ_ENDED;
+        let totals = [self.tcp.received().saturating_sub(false_fin.into()) + on_lane, self.offset_sent()];
         self.tcp
             .traffic
             .least_totals
@@ -414,6 +417,7 @@ impl Driver {
             (self.reason, self.refill, self.tcp.error) = (Some(Reason::Bypassed), None, None);
             self.life.abandon_inbound();
             self.give_up(Reason::Bypassed);
+            self.tcp.traffic.claim.get().into_iter().for_each(|claim| claim.abandon());
         }
         is_lost
     }
