@@ -222,7 +222,7 @@ CASE(the_program_gets_every_descriptor_of_its_limit, ANCHORED | SHM_ONLY)
     EQUAL(errno, EMFILE);
     /* The library's own descriptors are close-on-exec, and the program's here are not. */
     for (int fd = 3; fd < LIMIT; fd++)
-        OK(fcntl(fd, F_GETFD));
+        OK(fcntl(fd, F_GETFD) ? fd : 0);
     for (int i = 0; i < THREADS; i++) {
         say(pairs[i].client, "goodbye");
         join(threads[i]);

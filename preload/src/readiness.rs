@@ -21,12 +21,17 @@ wrappers! {
         -> c_int = |real| if fits(count, size) { ppoll(fds, count, timeout, mask) } else { real() };
 
     fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
-        -> c_int = |real| selecting(count, [read, write, except], || ours::select(count, read, write, except, timeout), real);
+        -> c_int = |real| match ours::select_count(count) {
+            less if less < count => select(less, read, write, except, timeout),
+            _ => selecting(count, [read, write, except], || ours::select(count, read, write, except, timeout), real),
+        };
     fn pselect(
         count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec,
         mask: *const sigset_t
-    ) -> c_int = |real|
-        selecting(count, [read, write, except], || ours::pselect(count, [read, write, except], timeout, mask), real);
+    ) -> c_int = |real| match ours::select_count(count) {
+        less if less < count => pselect(less, read, write, except, timeout, mask),
+        _ => selecting(count, [read, write, except], || ours::pselect(count, [read, write, except], timeout, mask), real),
+    };
 
     fn epoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int = |real|
         epolling(set, (events, count), from_millis(timeout), null(), real);

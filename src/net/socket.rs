@@ -70,7 +70,8 @@ impl Socket {
     }
 
     pub fn borrow(&self) -> BorrowedFd<'_> {
-        kernel::borrow(self.fd)
+        // SAFETY: this socket owns the descriptor, and closes it only when dropped.
+        unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 
     pub fn connect(&self, address: SocketAddr) -> Result<()> {

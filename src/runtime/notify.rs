@@ -67,7 +67,6 @@ const ASLEEP: u8 = 2;
 
 /// So many threads get a wake-up descriptor even when the process has few to spare, unless it has run out.
 const BELLS_IN_ANY_CASE: usize = 2;
-static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
 
 /// The wakers that have had a descriptor.
 static WAKERS: PerProcess<Lock<Vec<Weak<Waker>>>> = PerProcess::new();
@@ -94,7 +93,6 @@ fn for_each_waker(mut visit: impl FnMut(&Waker)) {
 
 /// Closes every thread's wake-up descriptor. Threads that sleep on theirs are woken, and close it themselves.
 pub fn recall_bells() {
-    HAS_RUN_OUT.store(true, SeqCst);
     for_each_waker(|waker| {
         let mut slot = waker.bell.lock();
         slot.is_recalled = slot.is_polled;
@@ -123,7 +121,7 @@ impl Waker {
         lend().or_else(|| {
             let mut wakers = WAKERS.get().lock();
             wakers.retain(|waker| waker.upgrade().is_some_and(|waker| waker.bell.lock().bell.is_some()));
-            let is_owed = wakers.len() < BELLS_IN_ANY_CASE && !HAS_RUN_OUT.load(SeqCst);
+            let is_owed = wakers.len() < BELLS_IN_ANY_CASE && !own_fd::is_short();
             let bell = (is_owed || own_fd::spare() > 0).then(Bell::new)?.ok()?;
             *self.bell.lock() = BellSlot { bell: Some(bell), ..BellSlot::default() };
             wakers.push(Arc::downgrade(self));

@@ -14,7 +14,7 @@ use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::{self, Reason};
 use crate::sys::sockaddr::Family;
-use crate::sys::{Errno, Result, kernel, sockaddr, tcp};
+use crate::sys::{Errno, Result, by_number, kernel, sockaddr, tcp};
 use crate::transport::rdma::{self, Dial, Local, Reservation, Target};
 use crate::transport::{Protocol, Transport};
 
@@ -185,7 +185,7 @@ impl Socket {
 
     /// Does nothing if the socket is bound already, or the port is another's.
     fn take_tcp_port(&self, fd: RawFd, port: u16) {
-        let _ = rustix::net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6(), port));
+        let _ = by_number::bind(fd, sockaddr::wildcard(self.is_v6(), port));
     }
 
     /// Starts a TCP connect on the program's own socket, which keeps its bind and its options.
@@ -197,7 +197,7 @@ impl Socket {
         }
         let was_nonblocking = kernel::is_nonblocking(fd)?;
         kernel::set_nonblocking(fd, true)?;
-        let started = rustix::net::connect(kernel::borrow(fd), &peer);
+        let started = by_number::connect(fd, peer);
         kernel::set_nonblocking(fd, was_nonblocking)?;
         started.or_else(|errno| if errno == Errno::INPROGRESS { Ok(()) } else { Err(errno) }).map(|()| fd)
     }

@@ -18,7 +18,7 @@ use crate::runtime::notify::{ERROR, Events, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::process::{self, Birth};
-use crate::sys::{Errno, Lock, Result, kernel, sockaddr};
+use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
 use crate::transport::datagram::{Exchange, Inbox};
 use crate::transport::rdma;
 
@@ -135,7 +135,7 @@ pub fn create(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<
 pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
     guard::run(|| {
         let (socket, address) = (get(fd)?, sockaddr::parse(address).map_err(|_| Stop::Pass)?);
-        rustix::net::bind(kernel::borrow(fd), &address)?;
+        by_number::bind(fd, address)?;
         socket.decide(address, false);
         Ok(())
     })
@@ -145,9 +145,9 @@ pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
     guard::run(|| {
         let socket = get(fd)?;
         if sockaddr::family(address) == Some(libc::AF_UNSPEC) {
-            rustix::net::connect_unspec(kernel::borrow(fd))?;
+            by_number::disconnect(fd)?;
         } else {
-            rustix::net::connect(kernel::borrow(fd), &sockaddr::parse(address).map_err(|_| Stop::Pass)?)?;
+            by_number::connect(fd, sockaddr::parse(address).map_err(|_| Stop::Pass)?)?;
         }
         let peer = sockaddr::peer_of(fd).ok().map(sockaddr::unmapped);
         peer.into_iter().for_each(|peer| socket.decide(peer, true));

@@ -8,7 +8,6 @@ use rustix::fs::{Mode, OFlags, RawDir};
 use super::{anchor, lifecycle, limits, table};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{Exposure, Reason};
-use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, own_fd, process};
 
 /// Whether closing or replacing `fd` could concern us. It needs no guard.
@@ -141,10 +140,10 @@ pub fn select_limit(count: usize) -> Option<usize> {
     if count <= libc::FD_SETSIZE || (!own_fd::may_be_own(count as RawFd - 1) && is_open(count - 1)) {
         return Some(count);
     }
-    let highest = guard::run(|| {
+    let list = || {
         // `opendir` would call the program's `malloc`.
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let Ok(folder) = OwnFd::open(|| rustix::fs::open(c"/proc/self/fd", flags, Mode::empty())) else {
+        let Ok(folder) = rustix::fs::open(c"/proc/self/fd", flags, Mode::empty()) else {
             return Ok(count);
         };
         let (mut buffer, mut highest) = ([MaybeUninit::uninit(); 2048], 0);
@@ -154,6 +153,7 @@ pub fn select_limit(count: usize) -> Option<usize> {
             highest = highest.max(fd.filter(|fd| own_fd::is_programs(*fd)).unwrap_or(0));
         }
         Ok(highest as usize)
-    });
+    };
+    let highest = guard::run(|| own_fd::shielded(list));
     Some(count.min((highest.ok()? + 1).max(libc::FD_SETSIZE)))
 }

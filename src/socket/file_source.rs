@@ -2,9 +2,9 @@
 
 use std::os::fd::RawFd;
 
-use rustix::fs::{OFlags, SeekFrom, fcntl_getfl, seek, tell};
+use rustix::fs::{OFlags, SeekFrom};
 
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result, by_number};
 
 /// The most that Linux moves in one call.
 const MAX_COUNT: usize = 0x7FFF_F000;
@@ -26,7 +26,7 @@ fn read_direct(file: RawFd, offset: u64, wanted: usize) -> Result<Vec<u8>> {
     let len = (skip + wanted).next_multiple_of(BLOCK);
     let mut bytes = vec![0; len + BLOCK];
     let start = bytes.as_ptr().addr().wrapping_neg() % BLOCK;
-    let got = rustix::io::pread(kernel::borrow(file), &mut bytes[start..start + len], offset - skip as u64)?;
+    let got = by_number::read_at(file, &mut bytes[start..start + len], offset - skip as u64)?;
     bytes.truncate(start + got.max(skip));
     bytes.drain(..start + skip);
     Ok(bytes)
@@ -39,17 +39,18 @@ impl FileSource {
 
     /// Up to `limit` of the bytes after the first `sent`; none at the end.
     pub fn read(&mut self, sent: usize, limit: usize) -> Result<Vec<u8>> {
-        let file = kernel::borrow(self.file);
+        let file = self.file;
         let unsuitable = |errno| match errno {
             Errno::ISDIR => Errno::INVAL,
             Errno::SPIPE if self.has_position => Errno::INVAL,
             other => other,
         };
-        let start = self.start.map_or_else(|| tell(file).map_err(unsuitable), Ok)?;
+        let start =
+            self.start.map_or_else(|| by_number::seek(file, SeekFrom::Current(0)).map_err(unsuitable), Ok)?;
         let (offset, wanted) = (start + sent as u64, (self.count - sent).min(limit.clamp(1, CHUNK)));
         let mut chunk = Vec::with_capacity(wanted);
-        match rustix::io::pread(file, rustix::buffer::spare_capacity(&mut chunk), offset) {
-            Err(Errno::INVAL) if fcntl_getfl(file)?.contains(OFlags::DIRECT) => {
+        match by_number::read_at(file, rustix::buffer::spare_capacity(&mut chunk), offset) {
+            Err(Errno::INVAL) if by_number::flags(file)?.contains(OFlags::DIRECT) => {
                 chunk = read_direct(self.file, offset, wanted)?;
             }
             result => _ = result.map_err(unsuitable)?,
@@ -62,7 +63,7 @@ impl FileSource {
     /// `sent` bytes have gone in all. Returns how many more the call asked for.
     pub fn advance(&mut self, sent: usize) -> Result<usize> {
         if let (true, Some(start)) = (self.has_position, self.start) {
-            seek(kernel::borrow(self.file), SeekFrom::Start(start + sent as u64))?;
+            by_number::seek(self.file, SeekFrom::Start(start + sent as u64))?;
         }
         Ok(self.count - sent)
     }

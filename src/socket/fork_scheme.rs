@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use libc::{POLLIN, POLLRDHUP};
-use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
 
 use super::options::Options;
 use super::table::{self, Entry};
@@ -19,7 +18,7 @@ use super::{Mode, Policy, Socket, connect, epoll, listen, poll};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::Reason;
 use crate::sys::sockaddr::{self, RawAddress};
-use crate::sys::{Errno, Result, kernel, process, tcp};
+use crate::sys::{Errno, Result, by_number, kernel, process, tcp};
 
 const MARKER: [u8; 4] = [0; 4];
 const RETRY: Duration = Duration::from_millis(2);
@@ -146,7 +145,7 @@ fn open_listener(local: SocketAddr) -> Outcome<RawFd> {
 fn serve(fd: RawFd, local: SocketAddr, peer: SocketAddr) -> std::result::Result<RawFd, Reason> {
     // A client that writes or leaves before it has switched does not follow the scheme. A poll of `fd` itself
     // would wait for this very switch.
-    let twin = rustix::io::fcntl_dupfd_cloexec(kernel::borrow(fd), 3)?;
+    let twin = by_number::duplicate(fd, 3)?;
     let watch_tcp = kernel::interest(twin.as_raw_fd(), POLLIN | POLLRDHUP);
     let is_plain = || guard::run(|| Ok(kernel::events_now(fd, watch_tcp.events) != 0)) != Ok(false);
     let listener = loop {
@@ -208,10 +207,10 @@ fn replace(old: &Arc<Socket>, fd: RawFd, native: RawFd) -> Result<()> {
     // A parent may still hold the kernel's socket.
     let _ = tcp::shutdown(fd, true, true);
     epoll::carry_over(&Entry::Socket(old.clone()), Entry::Socket(new), |fd, new| {
-        let flags = fcntl_getfd(kernel::borrow(fd)).unwrap_or(FdFlags::empty());
+        let is_close_on_exec = kernel::is_close_on_exec(fd) == Ok(true);
         // SAFETY: the table lists `fd` as the program's socket, which the fork scheme asks us to replace.
         unsafe { kernel::duplicate_onto(native, fd) }?;
-        fcntl_setfd(kernel::borrow(fd), flags)?;
+        by_number::set_close_on_exec(fd, is_close_on_exec)?;
         table::insert(fd, new.clone())
     });
     Ok(())

@@ -12,7 +12,7 @@ use crate::transport::lane;
 /// So many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
 const LEAST_FREE: usize = 4;
 /// The kernel refuses to poll more descriptors than the limit, and a wait on a lane polls several.
-const LEAST_LIMIT: u64 = 16;
+pub(super) const LEAST_LIMIT: u64 = 16;
 /// How long sleeping threads are given to wake and close their wake-up descriptors.
 const WAKING_LIMIT: Duration = Duration::from_millis(500);
 
@@ -28,6 +28,7 @@ pub fn give_back_descriptors() -> bool {
     if before == 0 || process::is_borrowed() {
         return false;
     }
+    own_fd::note_shortage();
     let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
     anchor::expose::lanes(Reason::OutOfDescriptors, None);
     anchor::expose::finish_leaving();

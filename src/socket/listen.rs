@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use libc::POLLIN;
-use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::fs::FlockOperation;
 use rustix::net::SocketFlags;
 
 use super::handle::Handle;
@@ -17,7 +17,7 @@ use super::{Control, Mode, Policy, Socket, anchor, kernel_socket, lifecycle, pla
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{self, Reason};
-use crate::sys::{Errno, Lock, Result, kernel, sockaddr};
+use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
 use crate::transport::rdma::Listener;
 
 /// Linux's default for net.core.somaxconn.
@@ -66,17 +66,16 @@ impl Socket {
 /// and other rsock processes from taking the connection between the look and the call.
 fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Option<Accepted>> {
     static AMONG_THREADS: Lock<()> = Lock::new(());
-    let listener = kernel::borrow(fd);
-    let accept = || rustix::net::acceptfrom_with(listener, flags);
+    let accept = || by_number::accept(fd, flags);
     let accepted = if is_nonblocking {
         accept()
     } else {
         let _turn = AMONG_THREADS.lock();
         // Whoever holds the lock is about to take the connection.
-        let is_taken = fcntl_lock(listener, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN);
+        let is_taken = by_number::lock(fd, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN);
         let accepted =
             if is_taken || kernel::events_now(fd, POLLIN) == 0 { Err(Errno::AGAIN) } else { accept() };
-        let _ = fcntl_lock(listener, FlockOperation::NonBlockingUnlock);
+        let _ = by_number::lock(fd, FlockOperation::NonBlockingUnlock);
         accepted
     };
     let (new, peer): (OwnedFd, _) = match accepted {
@@ -115,9 +114,9 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
             _ => return Err(Errno::INVAL.into()),
         }
         match socket.policy {
-            Policy::Fallback => rustix::net::listen(kernel::borrow(fd), requested)?,
+            Policy::Fallback => by_number::listen(fd, requested)?,
             Policy::Strict if sockaddr::name_of(fd)?.port() == 0 => {
-                rustix::net::bind(kernel::borrow(fd), &sockaddr::name_of(fd)?)?
+                by_number::bind(fd, sockaddr::name_of(fd)?)?
             }
             Policy::Strict | Policy::Api => {}
         }

@@ -17,7 +17,7 @@ use crate::proto::rsocket::round_iomap_size;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::sockaddr::Family;
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result, by_number, kernel};
 use crate::transport::{Protocol, Tuning};
 
 pub const SOL_RDMA: i32 = 0x10000;
@@ -195,8 +195,8 @@ pub fn is_negative_time(value: &[u8]) -> bool {
 }
 
 pub fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {
-    use rustix::net::sockopt::{Timeout, socket_timeout};
-    socket_timeout(kernel::borrow(fd), if name == libc::SO_RCVTIMEO { Timeout::Recv } else { Timeout::Send })
+    use rustix::net::sockopt::Timeout;
+    by_number::timeout(fd, if name == libc::SO_RCVTIMEO { Timeout::Recv } else { Timeout::Send })
 }
 
 /// Like the kernel, cuts the value to fit.

@@ -2,7 +2,7 @@
 //!
 //! Call these inside [`crate::runtime::guard`], where our own hooks pass every call through.
 
-use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 
 use libc::{epoll_event, pollfd};
 use rustix::event::{EventfdFlags, eventfd};
@@ -10,12 +10,6 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use super::own_fd::OwnFd;
 use super::{Errno, Result, check};
-
-/// Lends a descriptor to a system call. A number that is not open fails there with EBADF.
-pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the value is never -1. Whether it stays open is the program's affair, as without us.
-    unsafe { BorrowedFd::borrow_raw(if fd < 0 { RawFd::MAX } else { fd }) }
-}
 
 /// # Safety
 /// The descriptor must be the caller's to close.
@@ -35,7 +29,7 @@ pub unsafe fn duplicate_onto(fd: RawFd, target: RawFd) -> Result<()> {
 
 /// Tells the file behind `fd` from every other socket that is open.
 pub fn inode(fd: RawFd) -> Result<(u64, u64)> {
-    rustix::fs::fstat(borrow(fd)).map(|file| (file.st_dev, file.st_ino))
+    rustix::fs::fstat(borrowed!(fd)).map(|file| (file.st_dev, file.st_ino))
 }
 
 /// Sends a signal to the process or group that has asked for a socket's with F_SETOWN.
@@ -56,17 +50,17 @@ pub fn release(fd: OwnedFd) -> RawFd {
 
 /// EBADF if the number is not open.
 pub fn is_close_on_exec(fd: RawFd) -> Result<bool> {
-    Ok(rustix::io::fcntl_getfd(borrow(fd))?.contains(rustix::io::FdFlags::CLOEXEC))
+    Ok(rustix::io::fcntl_getfd(borrowed!(fd))?.contains(rustix::io::FdFlags::CLOEXEC))
 }
 
 pub fn is_nonblocking(fd: RawFd) -> Result<bool> {
-    Ok(fcntl_getfl(borrow(fd))?.contains(OFlags::NONBLOCK))
+    Ok(fcntl_getfl(borrowed!(fd))?.contains(OFlags::NONBLOCK))
 }
 
 pub fn set_nonblocking(fd: RawFd, on: bool) -> Result<()> {
-    let mut flags = fcntl_getfl(borrow(fd))?;
+    let mut flags = fcntl_getfl(borrowed!(fd))?;
     flags.set(OFlags::NONBLOCK, on);
-    fcntl_setfl(borrow(fd), flags)
+    fcntl_setfl(borrowed!(fd), flags)
 }
 
 /// Returns the length that the kernel wrote.

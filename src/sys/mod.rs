@@ -2,8 +2,19 @@
 
 #![allow(unsafe_code)]
 
+/// Lends a descriptor that is known only by its number to one system call. It is private to this layer, which never
+/// lets the borrow out, and closes or replaces no descriptor through it.
+macro_rules! borrowed {
+    ($fd:expr) => {{
+        let fd: std::os::fd::RawFd = $fd;
+        // SAFETY: the value is never -1, and a number that is not open only makes the system call fail.
+        unsafe { std::os::fd::BorrowedFd::borrow_raw(if fd < 0 { std::os::fd::RawFd::MAX } else { fd }) }
+    }};
+}
+
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+pub mod by_number;
 pub mod clock;
 pub mod files;
 pub mod heap;

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU64};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::fcntl_dupfd_cloexec;
@@ -14,7 +14,7 @@ use rustix::process::{Resource, getrlimit};
 
 pub use super::low_fd::shielded;
 use super::process::Birth;
-use super::{Lock, Result, kernel};
+use super::{Lock, Result, clock, kernel};
 
 /// What happens to a descriptor in a forked child.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,8 @@ type List = BTreeMap<RawFd, (AtFork, Birth)>;
 
 /// It is locked while a descriptor takes its high number, so that none is ever there unlisted.
 static LISTED: Lock<List> = Lock::new(BTreeMap::new());
+const SHORTAGE_MILLIS: u64 = 1000;
+static SHORT_UNTIL: AtomicU64 = AtomicU64::new(0);
 static LOWEST: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
 /// The listing of a descriptor that something else closes.
@@ -41,7 +43,7 @@ pub struct Listing {
     birth: Birth,
 }
 
-fn limit() -> usize {
+pub fn limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
@@ -57,6 +59,15 @@ fn lowest_free() -> Option<RawFd> {
     shielded(|| {
         rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok().map(|fd| fd.as_raw_fd())
     })
+}
+
+/// The program has run out of descriptors. The numbers that we now close must be left to it for a while.
+pub fn note_shortage() {
+    SHORT_UNTIL.store(clock::coarse_millis() + SHORTAGE_MILLIS, Relaxed);
+}
+
+pub fn is_short() -> bool {
+    clock::coarse_millis() < SHORT_UNTIL.load(Relaxed)
 }
 
 pub fn is_any_free() -> bool {
@@ -80,6 +91,9 @@ pub fn crowds(fd: RawFd, wanted: usize) -> bool {
 /// How many more descriptors optional work may take. Ours stay within an eighth of the limit, and take
 /// no more than a quarter of what the program has left.
 pub fn spare() -> usize {
+    if is_short() {
+        return 0;
+    }
     let limit = limit();
     let lowest_free = lowest_free().map_or(limit, |fd| fd as usize);
     let listed = LISTED.lock();
@@ -96,7 +110,7 @@ impl Listing {
     /// The caller must own the descriptor, and `fd` must be the only record of its number.
     pub unsafe fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
         let mut listed = LISTED.lock();
-        let from = |lowest| (*fd < lowest).then(|| fcntl_dupfd_cloexec(kernel::borrow(*fd), lowest).ok())?;
+        let from = |lowest| (*fd < lowest).then(|| fcntl_dupfd_cloexec(borrowed!(*fd), lowest).ok())?;
         if let Some(high) = from(floor()).or_else(|| from(FIRST_UNRESERVED)) {
             // SAFETY: the caller's contract.
             unsafe { kernel::close(std::mem::replace(fd, high.into_raw_fd())) };
@@ -142,7 +156,7 @@ impl OwnFd {
 
     /// Keeps one of the program's files open after the program has closed it.
     pub fn duplicate(fd: RawFd) -> Result<Self> {
-        let from = |lowest| fcntl_dupfd_cloexec(kernel::borrow(fd), lowest);
+        let from = |lowest| fcntl_dupfd_cloexec(borrowed!(fd), lowest);
         let mut listed = LISTED.lock();
         let copy = from(floor()).or_else(|_| from(FIRST_UNRESERVED))?;
         Ok(Self(Listing::enter(&mut listed, copy.into_raw_fd(), AtFork::Close)))
@@ -155,7 +169,7 @@ impl OwnFd {
 
 impl AsFd for OwnFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        kernel::borrow(self.0.fd)
+        borrowed!(self.0.fd)
     }
 }
 

@@ -359,7 +359,7 @@ impl Id {
             timeout_ms.as_bytes(),
         ]
         .concat();
-        rustix::io::write(kernel::borrow(self.channel.fd()), &bytes).map(drop)
+        rustix::io::write(borrowed!(self.channel.fd()), &bytes).map(drop)
     }
 
     /// The kernel's number for the id, which librdmacm keeps to itself but writes into every command.

@@ -10,7 +10,7 @@ use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::own_fd::shielded;
-use super::{Errno, Result, kernel};
+use super::{Errno, Result};
 
 const V4_LEN: usize = size_of::<libc::sockaddr_in>();
 /// A `sockaddr_in6` without its scope, which Linux still accepts.
@@ -153,12 +153,12 @@ pub fn wildcard(is_v6: bool, port: u16) -> SocketAddr {
 
 /// `getsockname`.
 pub fn name_of(fd: RawFd) -> Result<SocketAddr> {
-    rustix::net::getsockname(kernel::borrow(fd))?.try_into()
+    rustix::net::getsockname(borrowed!(fd))?.try_into()
 }
 
 /// `getpeername`.
 pub fn peer_of(fd: RawFd) -> Result<SocketAddr> {
-    rustix::net::getpeername(kernel::borrow(fd))?.ok_or(Errno::NOTCONN)?.try_into()
+    rustix::net::getpeername(borrowed!(fd))?.ok_or(Errno::NOTCONN)?.try_into()
 }
 
 /// Fills in a wildcard with the address that routing picks. Connecting a UDP socket sends nothing.

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SendFlags, sockopt};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Errno, files, kernel, process, seccomp, signal};
+use super::{Errno, files, process, seccomp, signal};
 
 /// Stands for the file that the user or the program meant to be standard error.
 static CHOSEN: AtomicU64 = AtomicU64::new(NOT_NOTED);
@@ -51,7 +51,7 @@ pub fn write_line(line: &[u8]) {
     if ![NOT_NOTED, identity(&file)].contains(&CHOSEN.load(Relaxed)) {
         return;
     }
-    let (stderr, len) = (kernel::borrow(2), line.len() as u64);
+    let (stderr, len) = (borrowed!(2), line.len() as u64);
     // The second half of a file size limit, or of a pipe, is left for the program's own output.
     let has_room = match file.st_mode & libc::S_IFMT {
         libc::S_IFSOCK => return send_to_journal(&file, line),
@@ -73,14 +73,14 @@ pub fn write_line(line: &[u8]) {
 
 /// False for a pipe that is full or has no reader, and for a terminal whose output is stopped.
 fn is_writable() -> bool {
-    let mut fds = [PollFd::from_borrowed_fd(kernel::borrow(2), PollFlags::OUT)];
+    let mut fds = [PollFd::from_borrowed_fd(borrowed!(2), PollFlags::OUT)];
     rustix::event::poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents() == PollFlags::OUT
 }
 
 /// A service manager collects logs through a Unix socket. A network socket, or one that is standard input
 /// too, is a client's connection, as under inetd.
 fn send_to_journal(socket: &libc::stat, line: &[u8]) {
-    let stderr = kernel::borrow(2);
+    let stderr = borrowed!(2);
     let is_input = files::status_of(0).is_ok_and(|input| identity(&input) == identity(socket));
     if !is_input && sockopt::socket_domain(stderr) == Ok(AddressFamily::UNIX) {
         let _ = rustix::net::send(stderr, line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
@@ -91,11 +91,12 @@ fn send_to_journal(socket: &libc::stat, line: &[u8]) {
 /// while SIGTTOU is blocked. The other two signals are raised all the same, and have to be taken back.
 fn write_without_signals(line: &[u8]) {
     let mask = signal::block(signal::bit(SIGPIPE) | signal::bit(SIGXFSZ) | signal::bit(SIGTTOU));
+    let stderr = borrowed!(2);
     // SAFETY: all-zero is an empty set, and every pointer is null or borrowed for its call.
     unsafe {
         let (mut pending, mut ours) = std::mem::zeroed::<(libc::sigset_t, libc::sigset_t)>();
         libc::sigpending(&mut pending);
-        let raised = match rustix::io::write(kernel::borrow(2), line) {
+        let raised = match rustix::io::write(stderr, line) {
             Err(Errno::PIPE) => Some(SIGPIPE),
             Err(Errno::FBIG) => Some(SIGXFSZ),
             _ => None,

@@ -9,7 +9,7 @@ use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::netlink::Netlink;
-use super::{Errno, Result, check, kernel};
+use super::{Errno, Result, by_number, check, kernel};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ESTABLISHED: u8 = 1;
@@ -95,12 +95,12 @@ pub fn send_buffer(fd: RawFd) -> Result<(usize, usize)> {
 
 pub fn send(fd: RawFd, data: &[std::io::IoSlice<'_>], flags: i32) -> Result<usize> {
     let flags = SendFlags::from_bits_retain(flags as u32) | SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    net::sendmsg(kernel::borrow(fd), data, &mut Default::default(), flags)
+    net::sendmsg(borrowed!(fd), data, &mut Default::default(), flags)
 }
 
 pub fn receive(fd: RawFd, into: &mut [std::io::IoSliceMut<'_>], flags: i32) -> Result<usize> {
     let flags = RecvFlags::from_bits_retain(flags as u32) | RecvFlags::DONTWAIT;
-    net::recvmsg(kernel::borrow(fd), into, &mut Default::default(), flags).map(|got| got.bytes)
+    net::recvmsg(borrowed!(fd), into, &mut Default::default(), flags).map(|got| got.bytes)
 }
 
 pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Result<()> {
@@ -110,26 +110,26 @@ pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Result<()> {
         (false, true) => net::Shutdown::Write,
         (false, false) => return Ok(()),
     };
-    net::shutdown(kernel::borrow(fd), how)
+    net::shutdown(borrowed!(fd), how)
 }
 
 /// Whether SO_LINGER is set to end the connection with a reset.
 pub fn resets_at_close(fd: RawFd) -> bool {
-    net::sockopt::socket_linger(kernel::borrow(fd)) == Ok(Some(std::time::Duration::ZERO))
+    by_number::linger(fd) == Ok(Some(std::time::Duration::ZERO))
 }
 
 /// Resets the connection, and leaves the socket as a reset from the peer would.
 pub fn abort(fd: RawFd) {
-    let _ = net::connect_unspec(kernel::borrow(fd));
+    let _ = net::connect_unspec(borrowed!(fd));
     let _ = shutdown(fd, true, true);
 }
 
 /// Ends the socket's connection and starts one to `address`, without waiting, whatever the socket's own flag.
 pub fn reconnect(fd: RawFd, address: SocketAddr) -> Result<()> {
     let was_nonblocking = kernel::is_nonblocking(fd)?;
-    net::connect_unspec(kernel::borrow(fd))?;
+    net::connect_unspec(borrowed!(fd))?;
     kernel::set_nonblocking(fd, true)?;
-    let started = net::connect(kernel::borrow(fd), &address);
+    let started = net::connect(borrowed!(fd), &address);
     kernel::set_nonblocking(fd, was_nonblocking)?;
     started.or_else(|errno| if errno == Errno::INPROGRESS { Ok(()) } else { Err(errno) })
 }
@@ -265,7 +265,7 @@ mod tests {
         server.write_all(b"x").unwrap();
         let [client, server] = [client.as_raw_fd(), server.as_raw_fd()];
         assert_eq!((written(client, true), consumed(server)), (Some(5), Some(3)));
-        let inode = rustix::fs::fstat(kernel::borrow(client)).unwrap().st_ino;
+        let inode = rustix::fs::fstat(borrowed!(client)).unwrap().st_ino;
         assert_eq!(byte_counts().unwrap()[&inode], [1, 5]);
         assert_eq!((written(server, false), consumed(client)), (Some(1), Some(0)));
     }

@@ -10,14 +10,13 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::net::{self, RecvFlags, SendFlags};
 use smallvec::SmallVec;
 
 use super::rdma::{self, Recipient, RouteQuery, UdPort, UdTarget};
 use crate::config::Sizes;
 use crate::proto::datagram::{self, BUFFER, UdpHeader};
 use crate::runtime::notify::{READABLE, Source};
-use crate::sys::{Errno, Lock, Result, kernel, sockaddr};
+use crate::sys::{Errno, Lock, Result, by_number, sockaddr};
 
 /// Beyond this, the destination that has been silent for longest is forgotten, and starts again on UDP.
 pub const MAX_DESTINATIONS: usize = 1024;
@@ -99,7 +98,7 @@ impl Exchange {
 
     fn own_address(&self, fd: RawFd, peer: SocketAddr) -> Result<SocketAddr> {
         if sockaddr::name_of(fd)?.port() == 0 {
-            net::bind(kernel::borrow(fd), &sockaddr::wildcard(self.is_v6, 0))?;
+            by_number::bind(fd, sockaddr::wildcard(self.is_v6, 0))?;
         }
         Ok(sockaddr::source_for(sockaddr::unmapped(sockaddr::name_of(fd)?), peer))
     }
@@ -137,8 +136,7 @@ impl Exchange {
             .to_bytes(destination.local.ip());
         let parts: SmallVec<[IoSlice; 8]> =
             [&header[..]].into_iter().chain(payload.iter().copied()).map(IoSlice::new).collect();
-        net::sendmsg_addr(kernel::borrow(fd), &to, &parts, &mut Default::default(), SendFlags::DONTWAIT)
-            .map(drop)
+        by_number::send_to(fd, to, &parts).map(drop)
     }
 
     /// Moves the paths that are being resolved along, and starts on this peer's if it has named a queue pair.
@@ -201,12 +199,8 @@ impl Exchange {
     pub fn pump(&mut self, fd: RawFd) {
         let (mut bytes, room) = ([0; BUFFER], MAX_QUEUED - self.inbox.queue.lock().len());
         for _ in 0..UDP_BATCH.min(room) {
-            let (len, from) = match net::recvfrom(
-                kernel::borrow(fd),
-                &mut bytes[..],
-                RecvFlags::DONTWAIT | RecvFlags::TRUNC,
-            ) {
-                Ok((_, len, from)) => (len, from.and_then(|from| SocketAddr::try_from(from).ok())),
+            let (len, from) = match by_number::receive_from(fd, &mut bytes) {
+                Ok((len, from)) => (len, from.and_then(|from| SocketAddr::try_from(from).ok())),
                 Err(Errno::AGAIN) => return,
                 Err(errno) => return self.error = Some(errno),
             };

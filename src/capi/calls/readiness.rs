@@ -11,7 +11,7 @@ use super::descriptors::{in_turn, returned, with_room};
 use super::{finish, on, slice_mut};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{self, epoll, table};
-use crate::sys::Errno;
+use crate::sys::{Errno, own_fd};
 
 const WORD: usize = c_ulong::BITS as usize;
 /// For each of select's three sets: the event to ask for, and those that make a descriptor ready.
@@ -75,6 +75,16 @@ pub unsafe fn ppoll(
 ) -> Option<c_int> {
     // SAFETY: the caller's contract.
     unsafe { poll_for(fds, count, to_duration(timeout).ok()?, mask) }
+}
+
+/// The count to give the kernel's `select` in place of `count`, which our own descriptors may have made too high.
+#[inline]
+pub fn select_count(count: c_int) -> c_int {
+    let is_past_ours = count > libc::FD_SETSIZE as c_int && own_fd::may_be_own(count - 1);
+    is_past_ours
+        .then(|| socket::descriptor::select_limit(count as usize))
+        .flatten()
+        .map_or(count, |limit| limit as c_int)
 }
 
 /// The sets may be longer than an `fd_set`, or shorter than `count` where the process has no such

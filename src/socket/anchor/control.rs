@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_TCP, POLLIN, SOL_SOCKET};
-use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::fs::OFlags;
 
 use super::{Anchor, Phase, ends_of, expose, visit};
 use crate::proto::route::Route;
@@ -15,7 +15,7 @@ use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::options;
 use crate::socket::table::{self, Entry};
 use crate::status::{Exposure, Reason};
-use crate::sys::{Result, kernel, sockaddr};
+use crate::sys::{Result, by_number, kernel, sockaddr};
 use crate::transport::lane::Lane;
 use crate::transport::rdma::{self, RouteQuery};
 
@@ -77,7 +77,7 @@ pub(super) fn needs_kernel(fd: RawFd) -> bool {
         kernel::get_int(fd, SOL_SOCKET, libc::SO_RCVBUF).is_ok_and(|size| size < 2 * LEAST_RECEIVE_BUFFER);
     is_tight
         || KERNEL_ONLY.iter().any(is_set)
-        || fcntl_getfl(kernel::borrow(fd)).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
+        || by_number::flags(fd).is_ok_and(|flags| flags.contains(OFlags::ASYNC))
 }
 
 fn any_anchor(fd: RawFd) -> Option<Arc<Anchor>> {
@@ -187,7 +187,7 @@ pub fn with_new_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<
         let anchor = anchor(fd)?;
         let result = anchor.change_flags(fd, call)?;
         let may_have_lane = anchor.lane.get().is_some() || anchor.traffic.claim.get().is_some();
-        Ok((result, may_have_lane && fcntl_getfl(kernel::borrow(fd))?.contains(OFlags::ASYNC)))
+        Ok((result, may_have_lane && by_number::flags(fd)?.contains(OFlags::ASYNC)))
     })?;
     if is_async {
         expose::socket(fd, Reason::Exposed(Exposure::AsyncIo));

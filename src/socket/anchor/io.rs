@@ -278,11 +278,13 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
             Err(_) if sent > 0 => return Ok((sent, true)),
             chunk => chunk?,
         };
-        if !has_room && !chunk.is_empty() && (sent > 0 || !effort.asks_kernel) {
+        if chunk.is_empty() {
+            return Ok((sent, true));
+        } else if !has_room && (sent > 0 || !effort.asks_kernel) {
             return Err(Errno::AGAIN);
         }
-        let (sent, is_end) = (sent + lane.send(&[&chunk], 0, 0, effort)?, chunk.is_empty());
-        file.advance(sent).map(|left| (sent, is_end || left == 0))
+        let sent = sent + lane.send(&[&chunk], 0, 0, effort)?;
+        file.advance(sent).map(|left| (sent, left == 0))
     });
     signal_broken_pipe(sent, 0)
 }

@@ -24,14 +24,14 @@ pub use control::{
     with_new_flags,
 };
 
-use super::lifecycle;
 use super::plan::Plan;
 use super::table::{self, Entry, File};
+use super::{lifecycle, limits};
 use crate::config::{Transport, settings};
 use crate::proto::lane::greeting::Ends;
 use crate::runtime::{guard, signals};
 use crate::status::{self, Exposure, Reason};
-use crate::sys::{Lock, Result, heap, kernel, process, sockaddr, tcp};
+use crate::sys::{Lock, Result, heap, kernel, own_fd, process, sockaddr, tcp};
 use crate::transport::lane::{self, Holder, Lane, Path, Standing, Traffic};
 
 /// This many bytes make a connection as busy as one call does.
@@ -263,6 +263,8 @@ impl Anchor {
         }
         if !heap::has_room() {
             return Err(Reason::OutOfMemory);
+        } else if (own_fd::limit() as u64) < limits::LEAST_LIMIT || own_fd::is_short() {
+            return Err(Reason::OutOfDescriptors);
         }
         if self.has_hidden_option.load(Relaxed) || control::needs_kernel(fd) {
             return Err(Reason::Exposed(Exposure::Option));

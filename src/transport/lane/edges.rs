@@ -17,8 +17,10 @@ pub struct Exhaustion {
 /// What an edge-triggered item has reported so far.
 #[derive(Clone, Copy, Default)]
 pub struct Reported {
-    /// When it last reported bytes: the stream offset up to which they had arrived, and [`Exhaustion::reads`].
-    bytes: Option<(u64, u64)>,
+    /// The stream offset up to which bytes had arrived at its last look.
+    arrived: u64,
+    /// When it last reported bytes: [`Exhaustion::reads`].
+    bytes: Option<u64>,
     /// When it last reported room: [`Exhaustion::writes`].
     room: Option<u64>,
     endings: Events,
@@ -36,16 +38,18 @@ impl Lane {
             let is_at_end = has(READABLE) && events & READ_ENDED != 0;
             let endings = events & (READ_ENDED | HUNG_UP | ERROR) | if is_at_end { READABLE } else { 0 };
             let (now, last) = (driver.exhaustion, *reported);
-            let has_new_bytes = |(offset, reads)| arrived > offset || (unread > 0 && now.reads != reads);
             let is_new = endings & !last.endings != 0
                 || has(URGENT)
-                || (has(READABLE) && last.bytes.is_none_or(has_new_bytes))
+                // New bytes wake the item even if they have been read since, and it then reports what else is true.
+                || (wanted & READABLE != 0 && arrived > last.arrived)
+                || (has(READABLE) && last.bytes.is_none_or(|reads| unread > 0 && reads != now.reads))
                 || (has(WRITABLE) && last.room != Some(now.writes));
             if has(!0) {
                 reported.endings |= endings;
             }
+            reported.arrived = last.arrived.max(arrived);
             if has(READABLE) {
-                reported.bytes = Some((last.bytes.map_or(0, |(offset, _)| offset).max(arrived), now.reads));
+                reported.bytes = Some(now.reads);
             }
             if has(WRITABLE) {
                 reported.room = Some(now.writes);

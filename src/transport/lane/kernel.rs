@@ -7,13 +7,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
-use rustix::net::sockopt::{set_socket_linger, socket_linger};
 use smallvec::SmallVec;
 
 use super::{Traffic, Way};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT};
 use crate::sys::own_fd::OwnFd;
-use crate::sys::{Errno, Result, kernel, process, tcp};
+use crate::sys::{Errno, Result, by_number, kernel, process, tcp};
 use crate::transport::parts::{window, window_mut};
 
 /// From Linux 5.14 on.
@@ -78,7 +77,7 @@ impl Tcp {
         let lingers = |time: Option<Duration>| time.is_some_and(|time| !time.is_zero());
         match &mut self.linger {
             Some(time) => *time = time.filter(|_| !lingers(*time)),
-            None if socket_linger(&*kept).is_ok_and(lingers) => set_socket_linger(&*kept, None)?,
+            None if by_number::linger(self.fd).is_ok_and(lingers) => by_number::set_linger(self.fd, None)?,
             None => {}
         }
         Ok(())
@@ -155,8 +154,8 @@ impl Tcp {
     /// From now until [`Self::forgive`], the end of this process resets the connection.
     pub fn arm(&mut self) {
         if self.linger.is_none() {
-            self.linger = socket_linger(kernel::borrow(self.fd)).ok();
-            let _ = set_socket_linger(kernel::borrow(self.fd), Some(Duration::ZERO));
+            self.linger = by_number::linger(self.fd).ok();
+            let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));
         }
     }
 
@@ -191,7 +190,7 @@ impl Tcp {
     pub fn with_own_options<T>(&mut self, call: impl FnOnce() -> T) -> T {
         self.stop_probing();
         let Some(linger) = self.linger.take() else { return call() };
-        let _ = set_socket_linger(kernel::borrow(self.fd), linger);
+        let _ = by_number::set_linger(self.fd, linger);
         let result = call();
         self.arm();
         result
@@ -262,14 +261,14 @@ impl Tcp {
     pub fn forgive(&mut self) {
         self.owed = Vec::new();
         if let Some(linger) = self.linger.take() {
-            let _ = set_socket_linger(kernel::borrow(self.fd), linger);
+            let _ = by_number::set_linger(self.fd, linger);
         }
     }
 
     /// As when a socket is closed with bytes unread.
     pub fn reset_at_close(&mut self) {
         self.linger = self.linger.map(|_| Some(Duration::ZERO));
-        let _ = set_socket_linger(kernel::borrow(self.fd), Some(Duration::ZERO));
+        let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));
     }
 
     pub fn abort(&mut self) {
