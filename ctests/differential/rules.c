@@ -208,9 +208,18 @@ static bool has_written_to_dead_peer(const comparison *c)
     return false;
 }
 
+/* Says whether the call's peer has gone with a process that died. */
+static bool has_dead_peer(const comparison *c)
+{
+    bool has_died = false;
+    for (int i = 0; i < c->call; i++)
+        has_died |= c->subject->steps[i].outcome.status == DIED && c->subject->steps[i].holds[PEER(END_OF(step_of(c)->slot))];
+    return has_died;
+}
+
 /*
- * A lane notices its peer's death a moment after the FIN. A write in that moment counts as bytes that the peer left
- * unread, as it would if the two had crossed on a network, so the stream ends with ECONNRESET.
+ * A lane notices its peer's death a moment after the FIN or the reset. A write in that moment is accepted, and counts
+ * as bytes that the peer left unread, as it would if the two had crossed on a network. The stream then ends with ECONNRESET.
  */
 static void write_that_crosses_death(comparison *c)
 {
@@ -219,9 +228,48 @@ static void write_that_crosses_death(comparison *c)
     bool is_reset = c->got.error == ECONNRESET && has(step_of(c), WRITES | READS) && has_ended && has_same_bytes;
     bool reports_reset = is(step_of(c), "getsockopt") && argument_of(step_of(c)) == SO_ERROR &&
                          c->expected.details[0] == EPIPE && c->got.details[0] == ECONNRESET;
-    if ((is_reset || reports_reset) && has_written_to_dead_peer(c)) {
+    bool is_accepted = has(step_of(c), WRITES) && c->expected.value < 0 && c->subject->steps[c->call].took_lane;
+    if (((is_reset || reports_reset) && has_written_to_dead_peer(c)) || (is_accepted && has_dead_peer(c))) {
         c->got = c->expected;
         c->parts_ways = true;
+    }
+}
+
+/*
+ * A program that has been refused on a connection and writes on copes with that. For the next 2 s it is refused as soon
+ * as the lane is full, so that a long transfer stays on the lane.
+ */
+static void full_lane_after_refusal(comparison *c)
+{
+    bool was_refused = false, is_short = c->got.value < c->expected.value && (c->got.value >= 0 || c->got.error == EAGAIN);
+    for (int i = 0; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        was_refused |= has(&seen->step, CONGESTS) && seen->outcome.status != SKIPPED && END_OF(seen->step.slot) == END_OF(step_of(c)->slot);
+    }
+    if (has(step_of(c), WRITES) && is_short && was_refused) {
+        c->got = c->expected;
+        c->parts_ways = true;
+    }
+}
+
+/*
+ * The kernel cannot be given a one-shot entry that has already fired. So in a set that is kept across exec, one that
+ * fired on a lane may report a hang-up.
+ */
+static void fired_one_shot_after_exec(comparison *c)
+{
+    bool has_execed = false;
+    for (int i = 0; i < c->call; i++)
+        has_execed |= is(&c->subject->steps[i].step, "exec");
+    for (int i = c->got.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && has_execed; i--) {
+        int entry = EVENT_ENTRY(c->got.details[i]);
+        bool is_hang_up = (c->got.details[i] & ~(long)(EPOLLHUP | EPOLLERR)) == EVENT_DETAIL(entry, 0), is_one_shot = false;
+        for (int j = 0; j < c->call; j++) {
+            const step *s = &c->subject->steps[j].step;
+            is_one_shot |= s->operation->group == EPOLL && has(s, ON_SOCKET) && s->slot == (entry & ENTRY_SLOT) && argument_of(s) & EPOLLONESHOT;
+        }
+        if (is_hang_up && is_one_shot && !lists_entry(&c->expected, entry))
+            remove_event(&c->got, i);
     }
 }
 
@@ -268,6 +316,8 @@ const struct rule rules[MOST_RULES] = {
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
     RULE(write_that_crosses_death),
+    RULE(full_lane_after_refusal),
+    RULE(fired_one_shot_after_exec),
     RULE(blocked_read_of_nothing),
     RULE(byte_counts_in_another_process),
 };

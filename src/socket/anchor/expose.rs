@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Anchor, IS_BARRED, Phase};
 use crate::runtime::{guard, progress};
-use crate::socket::epoll::Item;
+use crate::socket::epoll::{self, Item};
 use crate::socket::lifecycle;
 use crate::socket::table::{self, Entry, Kind};
 use crate::status::{Exposure, Reason};
@@ -223,6 +223,9 @@ pub fn inherited(reason: Reason) {
 pub fn at_exec(reason: Reason) {
     let ends_lanes = !guard::is_vfork_child();
     those(reason, |fd, anchor| (ends_lanes && anchor.lane().is_some()) || is_inherited(fd));
+    if lifecycle::is_in_use() && !process::is_borrowed() {
+        guard::visit(epoll::before_exec);
+    }
 }
 
 /// The lanes that this process has, or those of one kind.

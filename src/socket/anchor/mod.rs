@@ -184,6 +184,11 @@ impl Anchor {
         self.traffic.claim.get().is_some()
     }
 
+    /// Whether another process had the lane, and has since put the socket back in the kernel's epoll sets.
+    pub fn was_handed_back(&self) -> bool {
+        self.lane().is_none() && self.traffic.claim.get().is_some_and(|claim| claim.is_handed_back())
+    }
+
     /// Whether two processes have used the socket.
     pub fn is_contested(&self) -> bool {
         self.traffic.claim.get().is_some_and(|claim| claim.is_contested())
@@ -293,6 +298,9 @@ impl Anchor {
     fn end(&self, control: &mut Control, reason: Reason) {
         let reason = *control.bar.get_or_insert(reason);
         self.set_phase(Phase::Plain);
+        if let (Some(claim), Some(_)) = (self.traffic.claim.get(), self.lane()) {
+            claim.hand_back();
+        }
         self.show(Err(reason));
         self.report(control, reason);
     }

@@ -67,7 +67,14 @@ impl Item {
             && state.backing == Some(Backing::Kernel)
             && matches!(self.target, Entry::Anchor(_));
         let has_fired = self.armed.load(SeqCst) == 0 && self.target.backing() == Backing::Kernel;
-        if is_open && state.backing.is_some() && state.is_parked {
+        if matches!(&self.target, Entry::Anchor(anchor) if anchor.was_handed_back())
+            && state.backing.is_some()
+        {
+            // This copy of the item dates from a fork, and the kernel's entry is newer.
+            state.token.take().into_iter().for_each(|token| set.remove_token(token));
+            (state.backing, state.is_parked) = (Some(Backing::Kernel), false);
+            self.is_kernels.store(true, SeqCst);
+        } else if is_open && state.backing.is_some() && state.is_parked {
             let _ = self.place(&set, &mut state, Backing::Library);
         } else if let (true, true, Some(token)) = (is_open, has_fired, state.token) {
             // The kernel cannot be given an entry that has fired: it would report a hang-up. So the token stays.
@@ -79,6 +86,17 @@ impl Item {
                 state.is_parked = true;
                 self.armed.store(0, SeqCst);
             }
+        }
+    }
+
+    /// Takes our token out of a set that another program is about to get, if the socket is on TCP.
+    pub fn give_up_token(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        if let (Some(set), Some(_), Backing::Kernel) =
+            (self.set.upgrade(), state.token, self.target.backing())
+        {
+            let backing = if state.is_parked { Backing::Library } else { Backing::Kernel };
+            let _ = self.place(&set, &mut state, backing);
         }
     }
 

@@ -64,6 +64,8 @@ pub(super) struct Epoll {
     recall: Lock<Option<Bell>>,
     /// A forked child has not used it yet.
     is_inherited: AtomicBool,
+    /// This process got it through a fork.
+    is_parents: AtomicBool,
 }
 
 impl Epoll {
@@ -82,6 +84,7 @@ impl Epoll {
             visitors: AtomicU32::new(0),
             recall: Lock::default(),
             is_inherited: AtomicBool::new(false),
+            is_parents: AtomicBool::new(false),
         }))
     }
 
@@ -344,6 +347,16 @@ pub(super) fn carry_over(old: &Entry, new: Entry, replace: impl Fn(RawFd, &Entry
     }
 }
 
+/// The sets that survive `exec` must hold nothing that only this library understands.
+pub(super) fn before_exec() {
+    for fd in table::within(0, RawFd::MAX) {
+        if let (Some(Entry::Epoll(set)), Ok(false)) = (table::get(fd), kernel::is_close_on_exec(fd)) {
+            let items: Vec<_> = set.by_token.lock().values().cloned().collect();
+            items.iter().for_each(Item::give_up_token);
+        }
+    }
+}
+
 pub fn create(flags: i32) -> Outcome<RawFd> {
     super::lifecycle::on_use();
     guard::run(|| {
@@ -365,7 +378,11 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
             return Err(Stop::Pass);
         }
     }
-    if operation != EPOLL_CTL_DEL {
+    // Removing a socket is no use of it, unless that changes the set of a parent that may have its lane.
+    let is_parents =
+        || Ok(matches!(table::get(set_fd), Some(Entry::Epoll(set)) if set.is_parents.load(Relaxed)));
+    if operation != EPOLL_CTL_DEL || (table::kind(fd) == Kind::Watched && guard::run(is_parents) == Ok(true))
+    {
         anchor::visit::touch(fd);
         super::fork_scheme::before_wait([fd].into_iter());
     }

@@ -18,6 +18,7 @@ pub fn after_fork_in_child() {
         if let Entry::Epoll(set) = entry {
             set.visitors.store(0, Relaxed);
             set.is_inherited.store(true, Relaxed);
+            set.is_parents.store(true, Relaxed);
             *set.recall.lock() = None;
         }
     }

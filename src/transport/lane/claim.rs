@@ -20,6 +20,9 @@ const FLAGS: u64 = LINKED | CONTESTED;
 /// A claim has two words. The second counts changes to the socket's flags and options.
 const CLAIM_LEN: usize = 16;
 
+/// The top bit of the second word says that the lane's owner has put the socket's epoll items back in the kernel.
+const HANDED_BACK: u64 = 1 << 63;
+
 /// Names this process. Unlike its id, it holds across PID namespaces and is never reused.
 struct Token(u64);
 
@@ -136,6 +139,18 @@ impl Claim {
     /// The lane is gone for good.
     pub fn end(&self) {
         self.word().store(CONTESTED, SeqCst);
+    }
+
+    /// [`Self::end`] for the owner, once the kernel's epoll sets have the socket as the program last registered it.
+    pub fn hand_back(&self) {
+        if self.is_mine() {
+            self.memory.word(self.at + 8).fetch_or(HANDED_BACK, SeqCst);
+            self.end();
+        }
+    }
+
+    pub fn is_handed_back(&self) -> bool {
+        self.changes() & HANDED_BACK != 0
     }
 
     /// The lane is gone without a word to the peer. To other processes that looks as if this one had been killed.

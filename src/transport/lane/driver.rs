@@ -72,6 +72,9 @@ pub struct Driver {
     /// A child of `vfork` has asked for a retirement, for this reason.
     pub requested_retirement: Option<Reason>,
     pub is_closed: bool,
+    /// The program has closed the socket, or is exiting.
+    pub is_released: bool,
+    has_had_link: bool,
     /// Resent bytes are on their way, and are waited for until then.
     pub landing: Option<Instant>,
     /// The peer was killed with our bytes unread. They are not resent until then, unless its socket has closed.
@@ -124,6 +127,8 @@ impl Driver {
             is_leaving: false,
             requested_retirement: None,
             is_closed: false,
+            is_released: false,
+            has_had_link: false,
             landing: None,
             fin_deadline: None,
             refill: None,
@@ -271,6 +276,10 @@ impl Driver {
     pub fn review(&mut self) {
         if let Some(reason) = self.requested_retirement.take() {
             self.retire(reason);
+        } else if self.link.is_none()
+            && self.tcp.traffic.claim.get().is_some_and(|claim| claim.is_contested())
+        {
+            self.retire(Reason::SharedWithAnotherProcess);
         }
         self.step();
         self.beat();
@@ -579,7 +588,11 @@ impl Driver {
             if self.is_write_shut && !self.has_sent_fin {
                 let _ = self.send_fin();
             }
-            self.tcp.traffic.claim.get().into_iter().for_each(|claim| claim.end());
+            self.has_had_link = true;
+        }
+        // While the program holds the socket, its anchor ends the claim, after it has seen to the epoll sets.
+        if let (Some(claim), true) = (self.tcp.traffic.claim.get(), self.is_released && self.has_had_link) {
+            claim.is_mine().then(|| claim.end());
         }
         self.reason.get_or_insert(Reason::PeerLeft);
         (self.meeting, self.is_for_good, self.hurry) = (None, true, None);

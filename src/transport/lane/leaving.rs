@@ -42,6 +42,7 @@ impl Driver {
     }
 
     pub fn close(&mut self, is_exiting: bool) {
+        self.is_released = true;
         if self.is_active() && !self.has_lost_socket() {
             self.step();
         }
