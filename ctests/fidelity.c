@@ -3,6 +3,7 @@
 #include "kernel_tcp.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 
 static int set_of(int fd, uint32_t events)
@@ -142,8 +143,12 @@ CASE(flags_that_a_child_sets_hold_for_its_parent, ANCHORED)
 CASE(a_burst_that_fits_the_send_buffer_is_never_refused, ANCHORED)
 {
     enum { PIECE = 4096 };
-    for (int polls = 0; polls < 2; polls++) {
+    for (int way = 0; way < (on_rdma_lane ? 2 : 4); way++) {
+        /* Under any limit on the address space, a lane cannot grow. */
+        bool polls = way % 2, may_grow = way < 2;
+        OK(may_grow ? 0 : setrlimit(RLIMIT_AS, &(struct rlimit){1L << 40, 1L << 40}));
         pair p = new_pair();
+        long before = tcp_received(p.server);
         char piece[PIECE];
         int burst = get_int(p.client, SOL_SOCKET, SO_SNDBUF) / 2 / PIECE * PIECE;
         set_nonblocking(p.client);
@@ -152,8 +157,25 @@ CASE(a_burst_that_fits_the_send_buffer_is_never_refused, ANCHORED)
             CHECK(!polls || events_now(p.client) & POLLOUT);
             EQUAL(write(p.client, piece, PIECE), PIECE);
         }
+        CHECK(!on_lane || on_rdma_lane || !may_grow || tcp_received(p.server) == before);
         expect_pattern(p.server, 0, burst);
     }
+}
+
+CASE(a_grown_lane_gives_its_memory_back, LANE_ONLY | SHM_ONLY)
+{
+    enum { BURST = 1500000 };
+    pair p = new_pair();
+    long before = number_in("/proc/self/status", "RssShmem: %ld");
+    set_nonblocking(p.client);
+    send_pattern(p.client, 0, BURST);
+    CHECK(number_in("/proc/self/status", "RssShmem: %ld") > before + 1000);
+    expect_pattern(p.server, 0, BURST);
+    /* Both ends map the ring. */
+    for (double end = now_ms() + PATIENCE_MS; number_in("/proc/self/status", "RssShmem: %ld") > before + 700; sleep_ms(100))
+        CHECK(now_ms() < end);
+    send_pattern(p.client, BURST, BURST);
+    expect_pattern(p.server, BURST, BURST);
 }
 
 static void read_slowly(int fd)

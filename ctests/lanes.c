@@ -354,7 +354,7 @@ static void scribble(int fd)
     hear(fd, "go");
     srandom(scribble_seed);
     for (int i = 0; i < 2; i++)
-        for (size_t at = 0; at < (ends[i] - starts[i]) / sizeof(int); at++)
+        for (size_t at = 0; at < (ends[i] - starts[i]) / sizeof(int) && at < 1 << 18; at++)
             words[i][at] = scribble_seed % 2 ? random() : random() % 4;
     pause();
     close(fd);

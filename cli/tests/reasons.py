@@ -96,7 +96,7 @@ os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/
     },
 }
 # scripts/lane-tests reads this one while it breaks a path again and again.
-ELSEWHERE = {"unreliable"}
+ELSEWHERE = {"unreliable", "anchor_silent"}
 
 
 def echo(client):

@@ -228,7 +228,7 @@ static void write_that_crosses_death(comparison *c)
     bool is_reset = c->got.error == ECONNRESET && has(step_of(c), WRITES | READS) && has_ended && has_same_bytes;
     bool reports_reset = is(step_of(c), "getsockopt") && argument_of(step_of(c)) == SO_ERROR &&
                          c->expected.details[0] == EPIPE && c->got.details[0] == ECONNRESET;
-    bool is_accepted = has(step_of(c), WRITES) && c->expected.value < 0 && c->subject->steps[c->call].took_lane;
+    bool is_accepted = has(step_of(c), WRITES) && c->expected.value < 0 && c->got.value > 0;
     if (((is_reset || reports_reset) && has_written_to_dead_peer(c)) || (is_accepted && has_dead_peer(c))) {
         c->got = c->expected;
         c->parts_ways = true;
@@ -237,7 +237,7 @@ static void write_that_crosses_death(comparison *c)
 
 /*
  * A program that has been refused on a connection and writes on copes with that. For the next 2 s it is refused as soon
- * as the lane is full, so that a long transfer stays on the lane.
+ * as a lane that cannot grow is full, so that a long transfer stays on the lane.
  */
 static void full_lane_after_refusal(comparison *c)
 {

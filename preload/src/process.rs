@@ -30,7 +30,7 @@ pub fn around_prctl(option: c_int, mode: usize, filter: usize, real: impl FnOnce
 /// Comes before a call that gives `process` the limit `new`. The process 0 is the caller's own.
 pub unsafe fn before_limit(process: pid_t, resource: c_uint, new: *const rlimit) {
     let is_own = || process == 0 || process == rustix::process::getpid().as_raw_pid();
-    if !new.is_null() && resource == libc::RLIMIT_NOFILE && is_own() {
+    if !new.is_null() && matches!(resource, libc::RLIMIT_NOFILE | libc::RLIMIT_AS) && is_own() {
         // SAFETY: the caller passes a limit.
         ours::before_new_limit(resource, unsafe { (*new).rlim_cur });
     }

@@ -1,4 +1,4 @@
-//! The program's descriptors come first. When it runs short of them, the library gives its own back.
+//! The program's needs come first. When it runs short of descriptors or address space, the library gives its own back.
 
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::{anchor, epoll, lifecycle};
 use crate::runtime::{guard, notify, progress};
 use crate::status::Reason;
-use crate::sys::{own_fd, process};
-use crate::transport::lane;
+use crate::sys::{own_fd, process, quota};
+use crate::transport::lane::{self, Path};
 
 /// So many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
 const LEAST_FREE: usize = 4;
@@ -61,5 +61,7 @@ pub fn note_new_descriptor(fd: RawFd) {
 pub fn before_new_limit(resource: u32, limit: u64) {
     if resource == libc::RLIMIT_NOFILE && limit < LEAST_LIMIT && lifecycle::is_in_use() {
         give_back_descriptors();
+    } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
+        anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
     }
 }

@@ -78,6 +78,11 @@ impl Drop for Charge {
     }
 }
 
+/// Whether the library has mapped more than its share of an address space of `limit` bytes.
+pub fn exceeds_share_of(limit: u64) -> bool {
+    USAGE.existing().is_some_and(|usage| usage.bytes.load(Relaxed) > limit / 8)
+}
+
 /// The library's share of `limit`, when the whole process uses `used` and `ours` of that is the library's.
 fn share(limit: u64, used: u64, ours: u64) -> u64 {
     (limit / 8).min(limit.saturating_sub(used.saturating_sub(ours)) / 4)
@@ -98,7 +103,7 @@ fn locked_share(ours: u64) -> Option<u64> {
 }
 
 /// No call reports `MCL_FUTURE`, but the kernel refuses to discard the pages of a locked mapping.
-fn are_new_mappings_locked() -> bool {
+pub(super) fn are_new_mappings_locked() -> bool {
     // SAFETY: the kernel chooses the address, and only that new page is discarded and unmapped.
     unsafe {
         let mapped = mm::mmap_anonymous(std::ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::PRIVATE);

@@ -13,7 +13,7 @@ use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use super::low_fd::shielded;
 use super::process::Birth;
-use super::quota::{Charge, Purpose};
+use super::quota::{self, Charge, Purpose};
 use super::{Errno, Result, files};
 
 /// Shared memory, which other threads and processes may change at any time. To Rust it is an array of
@@ -41,6 +41,14 @@ pub fn may_refuse_pages() -> bool {
         MAY_REFUSE.store(mode > 1, Relaxed);
     }
     MAY_REFUSE.load(Relaxed)
+}
+
+/// Whether the pages of a mapping that are never touched cost this process nothing, under any of its limits.
+pub fn is_sparse_free() -> bool {
+    let is_unlimited = |resource| rustix::process::getrlimit(resource).current.is_none();
+    [rustix::process::Resource::As, rustix::process::Resource::Fsize].into_iter().all(is_unlimited)
+        && !quota::are_new_mappings_locked()
+        && !shielded(may_refuse_pages)
 }
 
 /// A zeroed memfd whose size cannot change. It takes no memory until it is mapped.
@@ -180,6 +188,16 @@ impl Mapping {
         // Nothing is left at its old address to unmap.
         new.len = 0;
         Ok(())
+    }
+
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Frees these whole pages, in every process that maps them. They read as zeros afterwards.
+    pub fn discard(&self, at: usize, len: usize) {
+        // SAFETY: the span is mapped, and to its users this is no different from a peer's writes.
+        let _ = unsafe { libc::madvise(self.span(at, len).cast(), len, libc::MADV_REMOVE) };
     }
 
     /// Panics unless the range lies in the mapping, and the mapping exists in this process.

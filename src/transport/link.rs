@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::{Description, Take};
-use crate::proto::lane::{Notes, View};
+use crate::proto::lane::{Notes, View, WINDOW};
 use crate::status::Reason;
 use crate::sys::Lock;
 use crate::sys::shared::Probe;
@@ -49,7 +49,15 @@ pub trait Link: Send {
     /// call asks it to.
     fn has_unconsumed(&mut self) -> Option<bool>;
     /// The bytes that the peer had not consumed, as of the last view.
-    fn recall(&self) -> Vec<u8>;
+    fn recall(&mut self) -> Vec<u8>;
+    /// Lets up to `limit` bytes be unconsumed, for as long as the reader is behind. Returns how many may be.
+    fn grow(&mut self, _limit: usize) -> usize {
+        WINDOW
+    }
+    /// Gives back the memory that growing took. False if that is still in use.
+    fn trim(&mut self) -> bool {
+        true
+    }
 
     fn unread(&mut self) -> usize;
     /// Fills what it can of `into` after its first `skip` bytes.

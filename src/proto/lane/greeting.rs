@@ -63,7 +63,7 @@ pub struct ShmGreeting {
     pub seat: U16,
     /// The host's name for a board that the two share; 0 in a request if there is none, and in a reply for a new one.
     pub board: U64,
-    /// In a reply, the host's name for the new board.
+    /// In a reply, the host's name for the new board. In a request, 1 if the lane may have extensions.
     pub new_board: U64,
 }
 

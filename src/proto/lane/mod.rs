@@ -6,6 +6,7 @@
 
 pub mod board;
 pub mod greeting;
+mod layout;
 mod ledger;
 mod life;
 mod notes;

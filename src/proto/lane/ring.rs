@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::layout::{Area, Layout};
 use super::notes::OPEN;
 use super::{Health, Notes, Patience, Reading, Sending, Shared, Stage, View};
 
@@ -15,6 +16,9 @@ const BASE: usize = 8;
 const TCP_START: usize = 16;
 /// When the sender last called its reader for data, on the monotonic clock.
 const CALLED_AT: usize = 24;
+/// The cursor value that lies at the start of the extension, with [`IS_GROWN`]; or 0.
+const GROWN_AT: usize = 32;
+const IS_GROWN: u64 = 1 << 32;
 const READING: usize = 128;
 /// Written by the other side.
 const INBOX: usize = 256;
@@ -41,21 +45,21 @@ pub struct Calls {
 
 pub struct End<S> {
     memory: S,
-    /// Where each side's words and ring begin.
+    /// Where each side's words begin.
     mine: usize,
     theirs: usize,
-    out_ring: usize,
-    in_ring: usize,
-    /// A power of two.
+    outgoing: Layout,
+    incoming: Layout,
+    /// The size of each ring.
     size: u32,
+    /// The most that may be written and not consumed. It exceeds `size` while the lane is grown.
+    window: u32,
     notes: Notes,
     written: u32,
     /// How much of that the peer was last seen to have consumed.
     acknowledged: u32,
-    out_base: u32,
     arrived: u32,
     consumed: u32,
-    in_base: u32,
     calls: Calls,
     has_news: bool,
     is_deserted: bool,
@@ -66,25 +70,66 @@ impl<S: Shared> End<S> {
     /// `memory` holds the header and two rings of `size`.
     pub fn new(memory: S, is_host: bool, size: usize) -> Self {
         let (me, other) = (usize::from(!is_host), usize::from(is_host));
+        let layout = |side| Layout {
+            ring: Area { start: HEADER + side * size, size: size as u32 },
+            ..Layout::default()
+        };
         Self {
             memory,
             mine: me * SIDE,
             theirs: other * SIDE,
-            out_ring: HEADER + me * size,
-            in_ring: HEADER + other * size,
+            outgoing: layout(me),
+            incoming: layout(other),
             size: size as u32,
+            window: size as u32,
             notes: Notes::default(),
             written: 0,
             acknowledged: 0,
-            out_base: 0,
             arrived: 0,
             consumed: 0,
-            in_base: 0,
             calls: Calls::default(),
             has_news: true,
             is_deserted: false,
             is_spoiled: false,
         }
+    }
+
+    /// The memory also holds two extensions of `size`, a power of two, from `start` on.
+    pub fn with_extensions(mut self, start: usize, size: usize) -> Self {
+        let area = |words| Area { start: start + words / SIDE * size, size: size as u32 };
+        (self.outgoing.extension, self.incoming.extension) = (area(self.mine), area(self.theirs));
+        self
+    }
+
+    /// Where the extension that this end writes to begins, and its size.
+    pub fn extension(&self) -> (usize, usize) {
+        (self.outgoing.extension.start, self.outgoing.extension.size as usize)
+    }
+
+    pub fn window(&self) -> usize {
+        self.window as usize
+    }
+
+    /// Lets `window` bytes be unconsumed, until the lane is next empty. The extension must be that large.
+    pub fn grow(&mut self, window: usize) {
+        self.window = window.min(self.outgoing.extension.size as usize).max(self.window as usize) as u32;
+        if self.window > self.size && self.outgoing.grown_at.is_none() {
+            self.set_grown_at(Some(self.written));
+        }
+    }
+
+    /// Takes back what [`Self::grow`] allowed. The lane must be empty.
+    pub fn shrink(&mut self) {
+        self.window = self.size.max(self.unacknowledged() as u32);
+    }
+
+    fn set_grown_at(&mut self, cursor: Option<u32>) {
+        self.outgoing.grown_at = cursor;
+        self.memory.store(
+            self.mine + GROWN_AT,
+            cursor.map_or(0, |cursor| u64::from(cursor) | IS_GROWN),
+            Relaxed,
+        );
     }
 
     /// Takes the calls that are due, which the owner must pass on.
@@ -149,7 +194,7 @@ impl<S: Shared> End<S> {
     pub fn publish(&mut self, notes: Notes) {
         let old = std::mem::replace(&mut self.notes, notes);
         if !notes.sending.is_on_lane() {
-            self.acknowledged = self.written;
+            (self.acknowledged, self.window) = (self.written, self.size);
         }
         self.memory.store(self.mine + TCP_START, notes.sending.tcp_start, Relaxed);
         self.memory.store(self.mine + SENDING, notes.sending.to_word(self.written), Release);
@@ -197,11 +242,18 @@ impl<S: Shared> End<S> {
         let word = self.memory.load(self.theirs + SENDING, Acquire);
         if word as u32 != self.arrived {
             let unread = (word as u32).wrapping_sub(self.consumed);
-            if unread > self.size || unread < self.arrived.wrapping_sub(self.consumed) {
+            let mut layout =
+                Layout { base: self.memory.load(self.theirs + BASE, Relaxed) as u32, ..self.incoming };
+            if layout.extension.size > 0 {
+                let grown_at = self.memory.load(self.theirs + GROWN_AT, Relaxed);
+                layout.grown_at = (grown_at & IS_GROWN != 0).then_some(grown_at as u32);
+            }
+            if !layout.holds(self.consumed, unread as usize)
+                || unread < self.arrived.wrapping_sub(self.consumed)
+            {
                 self.spoil();
             } else {
-                self.arrived = word as u32;
-                self.in_base = self.memory.load(self.theirs + BASE, Relaxed) as u32;
+                (self.arrived, self.incoming) = (word as u32, layout);
             }
         }
         word
@@ -233,10 +285,10 @@ impl<S: Shared> End<S> {
     /// Room to write. It looks afresh only if less than `wanted` is known of.
     #[inline]
     pub fn room(&mut self, wanted: usize) -> usize {
-        if self.size as usize - self.unacknowledged() < wanted {
+        if self.window as usize - self.unacknowledged() < wanted {
             self.look_for_room();
         }
-        self.size as usize - self.unacknowledged()
+        self.window as usize - self.unacknowledged()
     }
 
     pub fn memory(&self) -> &S {
@@ -245,8 +297,7 @@ impl<S: Shared> End<S> {
 
     /// The word that will show more data, its cursor as of the last look, and where that data will be.
     pub fn next_data(&self) -> (usize, u32, usize) {
-        let at = self.arrived.wrapping_sub(self.in_base) & (self.size - 1);
-        (self.theirs + SENDING, self.arrived, self.in_ring + at as usize)
+        (self.theirs + SENDING, self.arrived, self.incoming.offset_in_ring(self.arrived))
     }
 
     /// Likewise for room.
@@ -268,27 +319,19 @@ impl<S: Shared> End<S> {
         if self.is_spoiled { 0 } else { self.arrived.wrapping_sub(self.consumed) as usize }
     }
 
-    /// Calls `copy` with each of the one or two spans that hold `len` bytes from `position` on.
-    #[inline]
-    fn spans(&self, ring: usize, position: u32, len: usize, mut copy: impl FnMut(usize, usize, usize)) {
-        let at = (position & (self.size - 1)) as usize;
-        let first = len.min(self.size as usize - at);
-        copy(ring + at, 0, first);
-        if first < len {
-            copy(ring, first, len);
-        }
-    }
-
     /// Copies in as much of `data` as fits. The reader sees it by the next [`Self::commit`] at the latest.
     #[inline]
     pub fn write(&mut self, data: &[u8]) -> usize {
-        let position = self.written.wrapping_sub(self.out_base);
+        let position = self.written.wrapping_sub(self.outgoing.base);
         let every = REWIND_EVERY.min(self.size / 2);
         if (position % every) as usize + data.len() >= every as usize && position != 0 {
             self.look_for_room();
             if self.unacknowledged() == 0 {
-                self.out_base = self.written;
+                self.outgoing.base = self.written;
                 self.memory.store(self.mine + BASE, self.written.into(), Relaxed);
+            }
+            if let Some(grown_at) = self.outgoing.grown_at {
+                self.follow_extension(grown_at);
             }
         }
         let len = data.len().min(self.room(data.len()));
@@ -296,13 +339,25 @@ impl<S: Shared> End<S> {
             if index > 0 {
                 self.memory.store(self.mine + SENDING, self.notes.sending.to_word(self.written), Release);
             }
-            let position = self.written.wrapping_sub(self.out_base);
-            self.spans(self.out_ring, position, piece.len(), |at, from, to| {
-                self.memory.write(at, &piece[from..to])
-            });
+            self.outgoing
+                .spans(self.written, piece.len(), |at, from, to| self.memory.write(at, &piece[from..to]));
             self.written = self.written.wrapping_add(piece.len() as u32);
         }
         len
+    }
+
+    /// Returns to the ring once the lane is empty. Until then the extension's start follows the reader by whole turns,
+    /// which moves no byte and keeps it from falling half the cursor's range behind.
+    #[cold]
+    fn follow_extension(&mut self, grown_at: u32) {
+        let turn = self.outgoing.extension.size;
+        let behind = (self.acknowledged.wrapping_sub(grown_at) as i32).max(0) as u32;
+        if self.unacknowledged() == 0 {
+            self.window = self.size;
+            self.set_grown_at(None);
+        } else if behind >= turn {
+            self.set_grown_at(Some(grown_at.wrapping_add(behind / turn * turn)));
+        }
     }
 
     /// A reader that freezes from now on sees what was written; one that has, shows in `has_news`.
@@ -315,17 +370,14 @@ impl<S: Shared> End<S> {
 
     /// Copies out the bytes that [`Self::unacknowledged`] counts.
     pub fn recall(&self, into: &mut [u8]) {
-        let position = self.acknowledged.wrapping_sub(self.out_base);
-        self.spans(self.out_ring, position, into.len(), |at, from, to| {
-            self.memory.read(at, &mut into[from..to])
-        });
+        self.outgoing
+            .spans(self.acknowledged, into.len(), |at, from, to| self.memory.read(at, &mut into[from..to]));
     }
 
     /// Fills `into` from `skip` bytes on. All of that must be within [`Self::unread`].
     #[inline]
     pub fn peek(&self, skip: usize, into: &mut [u8]) {
-        let position = self.consumed.wrapping_sub(self.in_base).wrapping_add(skip as u32);
-        self.spans(self.in_ring, position, into.len(), |at, from, to| {
+        self.incoming.spans(self.consumed.wrapping_add(skip as u32), into.len(), |at, from, to| {
             self.memory.read(at, &mut into[from..to])
         });
     }

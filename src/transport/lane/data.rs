@@ -216,7 +216,7 @@ impl Driver {
             self.catch_up();
             if self.refill.is_some() {
                 return Err(Errno::AGAIN);
-            } else if self.life.can_take(&self.peer) && self.link.is_some() && !self.is_overflowing() {
+            } else if self.life.can_take(&self.peer) && self.link.is_some() && !self.continues_on_tcp() {
                 self.take();
             }
             match self.life.sink() {
@@ -301,7 +301,7 @@ impl Driver {
         }
     }
 
-    fn is_writable(&mut self) -> bool {
+    pub(super) fn is_writable(&mut self) -> bool {
         self.allowed() >= LEAST_ALLOWANCE / 4 && self.link.as_mut().is_some_and(|link| link.is_writable())
     }
 

@@ -367,7 +367,7 @@ impl Driver {
     }
 
     fn start_resend(&mut self, view: &View) {
-        let bytes = self.link.as_ref().map_or_else(Vec::new, |link| link.recall());
+        let bytes = self.link.as_mut().map_or_else(Vec::new, |link| link.recall());
         let was_killed = view.health == Health::Deserted && !view.peer.sending.is_retired;
         self.fin_deadline = (was_killed && !bytes.is_empty()).then(|| Instant::now() + FIN_LIMIT);
         self.note_totals();

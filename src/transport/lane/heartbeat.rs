@@ -3,6 +3,8 @@
 //! A stateful firewall forgets a connection that is silent, and a new rule can only cut one that sends. So while the
 //! program writes to the lane, the kernel sends keep-alive probes on the anchor. If those go unanswered while the
 //! lane works, the stream returns to TCP, where it meets the same fate as without rsock.
+//!
+//! The first beat that finds the lane idle also gives back the memory that a burst took.
 
 use std::time::{Duration, Instant};
 
@@ -54,7 +56,7 @@ impl Driver {
             return self.retire(Reason::Protected);
         }
         let goes_on = (is_busy || probes > 0) && probes < MAX_PROBES;
-        beat.due = goes_on.then(|| now + INTERVAL);
+        beat.due = (goes_on || !link.trim()).then(|| now + INTERVAL);
         if goes_on {
             self.tcp.start_probing()
         } else {

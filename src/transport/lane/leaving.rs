@@ -85,7 +85,11 @@ impl Driver {
 
     /// Starts moving the lane's unread bytes, which follow `tcp_start`, into the kernel's socket.
     pub fn start_refill(&mut self, tcp_start: u64) {
-        let mut bytes = vec![0; self.link.as_mut().map_or(0, |link| link.unread())];
+        let (mut bytes, unread) = (Vec::new(), self.link.as_mut().map_or(0, |link| link.unread()));
+        if bytes.try_reserve_exact(unread).is_err() {
+            return self.fail();
+        }
+        bytes.resize(unread, 0);
         let len = self
             .link
             .as_mut()

@@ -1,9 +1,11 @@
 //! What a write that must not block does when it finds the lane full.
 //!
-//! A lane holds 256 KiB where TCP holds megabytes, and some programs drop a peer at the first EAGAIN. So a *burst*
-//! of writes is refused only once it has come to more than TCP would have taken. Until then the write waits briefly
-//! for the reader, and if that is too slow, the burst goes on over TCP. A program that has been refused and writes
-//! on evidently copes, so a long transfer stays on the lane.
+//! A lane holds 256 KiB where TCP holds megabytes, and some programs drop a peer at the first EAGAIN. So a lane in
+//! shared memory grows to the size of the send buffer.
+//!
+//! Where the lane cannot hold that much, a *burst* of writes is refused only once it has come to more than TCP would
+//! have taken. Until then the write waits briefly for the reader, and if that is too slow, the burst goes on over TCP.
+//! A program that has been refused and writes on evidently copes, so a long transfer stays on the lane.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -12,12 +14,14 @@ use super::driver::Driver;
 use super::{Lane, Path};
 use crate::proto::lane::Sink;
 
-/// The size to which Linux lets a send buffer grow by default.
-const LEAST_CREDIT: u64 = 4 << 20;
+/// TCP takes more than a small send buffer holds, since that grows and the peer has one too.
+const LEAST_CREDIT: u64 = 1 << 20;
+/// Beside a send buffer of this size, what the peer's kernel would take as well is of little account.
+const LARGE_BUFFER: usize = 2 << 20;
 /// A writer that has not filled the lane for this long has ended its burst.
 const PAUSE: Duration = Duration::from_millis(1);
-/// How long a burst stays on TCP.
-const TIME_ON_TCP: Duration = Duration::from_millis(100);
+/// The same for one whose burst is on TCP.
+const PAUSE_ON_TCP: Duration = Duration::from_millis(10);
 /// The pause that ends the burst of a writer that was refused, and so may be waiting for its reader.
 const LONG_PAUSE: Duration = Duration::from_secs(2);
 /// How long a write waits for an RDMA peer to confirm the switch to TCP.
@@ -56,7 +60,7 @@ impl Burst {
     fn is_over(&self, now: Instant) -> bool {
         let pause = match self.course {
             Course::OnLane => PAUSE,
-            Course::OnTcp => TIME_ON_TCP,
+            Course::OnTcp => PAUSE_ON_TCP,
             Course::Refused => LONG_PAUSE,
         };
         !self.is_waiting && now - self.last_full >= pause
@@ -95,25 +99,47 @@ impl Lane {
 
 impl Driver {
     /// Whether a write to the full lane would be taken all the same, without blocking for long.
-    pub fn may_overflow(&self) -> bool {
+    pub fn may_overflow(&mut self) -> bool {
+        let is_owed = |burst: Burst| burst.is_over(Instant::now()) || burst.has_credit(self.offset_sent());
+        let is_owed = self.burst.is_none_or(is_owed);
         self.tcp.traffic.is_nonblocking.load(Relaxed)
-            && self
-                .burst
-                .is_none_or(|burst| burst.is_over(Instant::now()) || burst.has_credit(self.offset_sent()))
+            && self.grow().map_or(is_owed, |room| room == Room::Ready)
     }
 
-    /// Whether a burst is going on over TCP, which the next round should wait for.
-    pub fn is_overflowing(&self) -> bool {
-        self.burst.is_some_and(|burst| {
-            burst.course == Course::OnTcp
-                && !burst.is_over(Instant::now())
-                && burst.has_credit(self.offset_sent())
-        })
+    /// Comes before a write. True if it belongs to a burst that is going on over TCP, which the next round waits for.
+    pub fn continues_on_tcp(&mut self) -> bool {
+        let offset = self.offset_sent();
+        let Some(burst) = self.burst.as_mut().filter(|burst| burst.course == Course::OnTcp) else {
+            return false;
+        };
+        let now = Instant::now();
+        let continues = !burst.is_over(now) && burst.has_credit(offset);
+        if continues {
+            burst.last_full = now;
+        }
+        continues
+    }
+
+    /// Grows the full lane as far as TCP could take its bytes back. `None` if that leaves it full, and short of what
+    /// TCP would hold.
+    fn grow(&mut self) -> Option<Room> {
+        if self.life.sink() != Sink::Lane || self.allowance.is_some() {
+            return None;
+        }
+        let buffer = self.tcp.send_buffer_size();
+        let window = self.link.as_mut()?.grow(self.tcp.room().min(buffer));
+        if self.is_writable() {
+            return Some(Room::Ready);
+        }
+        (window >= LARGE_BUFFER && window >= buffer / 8 * 7).then_some(Room::Refused)
     }
 
     fn make_room(&mut self) -> Room {
         self.catch_up();
-        if self.life.sink() == Sink::Tcp
+        if let Some(room) = self.grow() {
+            self.burst = self.burst.map(|burst| Burst { is_waiting: false, ..burst });
+            return room;
+        } else if self.life.sink() == Sink::Tcp
             && self.refill.is_none()
             && !self.burst.is_some_and(|burst| burst.is_waiting)
         {

@@ -256,7 +256,7 @@ impl Link for RdmaLink {
         self.ledger.has_unconsumed(&*self.connection)
     }
 
-    fn recall(&self) -> Vec<u8> {
+    fn recall(&mut self) -> Vec<u8> {
         self.ledger.recall(&*self.connection)
     }
 

@@ -11,19 +11,31 @@ use crate::transport::link::Link;
 use crate::transport::parts::{window, window_mut};
 use crate::transport::{Description, Take};
 
-pub const MAPPING_LEN: usize = ring::HEADER + 2 * WINDOW;
+const RINGS_END: usize = ring::HEADER + 2 * WINDOW;
+/// Each direction's extension is as large as Linux lets a send buffer grow by default. It takes memory only when used.
+const EXTENSION: usize = 4 << 20;
+/// The extensions start on a page boundary, whatever the size of a page.
+const EXTENSIONS_START: usize = RINGS_END.next_multiple_of(64 << 10);
+
+pub const fn mapping_len(has_extensions: bool) -> usize {
+    if has_extensions { EXTENSIONS_START + 2 * EXTENSION } else { RINGS_END }
+}
 
 pub struct ShmLink {
     end: End<Arc<Mapping>>,
     seat: Seat,
     their_seat: u16,
+    /// Room to recall a grown lane's bytes, which the heap's reserve could not give. It is empty until the lane grows.
+    for_recall: Vec<u8>,
+    has_used_extension: bool,
 }
 
 impl ShmLink {
     pub fn new(memory: Mapping, is_host: bool, seat: Seat, their_seat: u16) -> Self {
-        let end = End::new(Arc::new(memory), is_host, WINDOW);
+        let extension = if memory.size() == mapping_len(true) { EXTENSION } else { 0 };
+        let end = End::new(Arc::new(memory), is_host, WINDOW).with_extensions(EXTENSIONS_START, extension);
         seat.order_by(end.memory().clone(), end.peer_stamp());
-        Self { end, seat, their_seat }
+        Self { end, seat, their_seat, for_recall: Vec::new(), has_used_extension: false }
     }
 
     #[inline]
@@ -117,11 +129,31 @@ impl Link for ShmLink {
     }
 
     fn has_unconsumed(&mut self) -> Option<bool> {
-        Some(self.end.room(usize::MAX) < WINDOW)
+        Some(self.end.room(usize::MAX) < self.end.window())
     }
 
-    fn recall(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.end.unacknowledged()];
+    fn grow(&mut self, limit: usize) -> usize {
+        let limit = limit.min(self.end.extension().1);
+        if limit > self.end.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
+            self.end.grow(limit);
+            self.has_used_extension = true;
+        }
+        self.end.window()
+    }
+
+    fn trim(&mut self) -> bool {
+        if self.has_used_extension && self.has_unconsumed() == Some(false) {
+            let (start, len) = self.end.extension();
+            self.end.memory().discard(start, len);
+            self.end.shrink();
+            (self.for_recall, self.has_used_extension) = (Vec::new(), false);
+        }
+        !self.has_used_extension
+    }
+
+    fn recall(&mut self) -> Vec<u8> {
+        let mut bytes = std::mem::take(&mut self.for_recall);
+        bytes.resize(self.end.unacknowledged(), 0);
         self.end.recall(&mut bytes);
         bytes
     }

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::ENGINE;
-use super::link::{MAPPING_LEN, ShmLink};
+use super::link::{ShmLink, mapping_len};
 use super::peer::{Seat, other_name};
 use crate::proto::lane::board::{self, Board};
 use crate::proto::lane::greeting::{Ends, Pair, ShmGreeting};
 use crate::status::{Exposure, Reason};
 use crate::sys::packet::{Credentials, Port};
-use crate::sys::shared::Mapping;
+use crate::sys::shared::{self, Mapping};
 use crate::sys::{self, Errno, own_fd, process, tcp};
 use crate::transport::link::{Link, Mailslot};
 
@@ -244,7 +244,7 @@ impl Search {
             room.founding.push(host);
         }
         let (board, index) = seat.as_ref().map_or((0, 0), |seat| (other_name(seat.peer.name), seat.index));
-        match port.send(&ShmGreeting::new(&self.ends, board, index, 0), None) {
+        match port.send(&ShmGreeting::new(&self.ends, board, index, shared::is_sparse_free().into()), None) {
             Ok(()) => Step::AwaitingReply(port, host, seat),
             Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
         }
@@ -255,7 +255,8 @@ impl Search {
             return Err(Reason::PeerHasNoRsock);
         }
         let (peers, observer) = (&ENGINE.get().peers, &self.slot.observer);
-        let (memory, lane_fd) = Mapping::create(c"rsock", MAPPING_LEN)?;
+        let has_extensions = request.new_board.get() == 1 && shared::is_sparse_free();
+        let (memory, lane_fd) = Mapping::create(c"rsock", mapping_len(has_extensions))?;
         if let Some(seat) = peers.join(port.credentials()?, Some(request.board.get()), observer) {
             let reply = ShmGreeting::new(&self.ends, seat.peer.name, seat.index, 0);
             let sent = port.send_fds(&reply, &[lane_fd.as_fd()]);
@@ -285,7 +286,10 @@ impl Search {
         }
         // The kernel drops the descriptors that it has no room for.
         let fd = |index: usize| fds.get(index).ok_or(Reason::OutOfDescriptors);
-        let memory = Mapping::adopt(fd(0)?, MAPPING_LEN)?;
+        let memory = match Mapping::adopt(fd(0)?, mapping_len(false)) {
+            Err(Errno::PROTO) if shared::is_sparse_free() => Mapping::adopt(fd(0)?, mapping_len(true)),
+            memory => memory,
+        }?;
         let seat = match seat.filter(|seat| other_name(seat.peer.name) == reply.board.get()) {
             Some(seat) => seat,
             None => {

@@ -63,15 +63,17 @@ fn scribbling_never_takes_an_end_outside_its_rings() {
     let mut noticed = 0;
     for seed in 0..2000 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let memory = Plain::new(HEADER + 2 * SIZE);
-        let (mut end, mut life) = (End::new(memory.clone(), rng.bool(), SIZE), Life::default());
+        let extension = [0, 4 * SIZE][seed as usize % 2];
+        let memory = Plain::new(HEADER + 2 * (SIZE + extension));
+        let end = End::new(memory.clone(), rng.bool(), SIZE).with_extensions(HEADER + 2 * SIZE, extension);
+        let (mut end, mut life) = (end, Life::default());
         life.grant();
         life.take(0);
         end.publish(life.notes());
         for _ in 0..20 {
             let value = if rng.bool() { rng.u64(..) } else { rng.u64(..100) };
             memory.store(
-                rng.choice([0, 8, 16, 128, 256]).unwrap() + 512 * rng.usize(..2),
+                rng.choice([0, 8, 16, 32, 128, 256]).unwrap() + 512 * rng.usize(..2),
                 value,
                 Ordering::SeqCst,
             );
@@ -86,4 +88,51 @@ fn scribbling_never_takes_an_end_outside_its_rings() {
         noticed += usize::from(end.is_spoiled());
     }
     assert!(noticed > 1900, "{noticed}");
+}
+
+#[test]
+fn a_lane_that_grows_and_shrinks_keeps_every_byte() {
+    const SIZE: usize = 64;
+    const EXTENSION: usize = 4 * SIZE;
+    let mut most_unread = 0;
+    for seed in 0..300 {
+        let (mut rng, memory) = (fastrand::Rng::with_seed(seed), Plain::new(HEADER + 2 * (SIZE + EXTENSION)));
+        let mut life = Life::default();
+        life.grant();
+        life.take(0);
+        let [mut sender, mut reader] = [true, false].map(|is_host| {
+            let mut end =
+                End::new(memory.clone(), is_host, SIZE).with_extensions(HEADER + 2 * SIZE, EXTENSION);
+            end.publish(life.notes());
+            end
+        });
+        let mut unread = std::collections::VecDeque::new();
+        for _ in 0..300 {
+            let mut bytes: Vec<u8> =
+                std::iter::repeat_with(|| rng.u8(..)).take(seed as usize % 150 + 1).collect();
+            bytes.truncate(rng.usize(1..=bytes.len()));
+            match rng.u8(..10) {
+                0 => sender.grow(rng.usize(..2 * EXTENSION)),
+                1..=5 => {
+                    unread.extend(&bytes[..sender.write(&bytes)]);
+                    sender.commit();
+                }
+                _ => {
+                    assert_eq!(reader.unread(usize::MAX), unread.len());
+                    bytes.resize(
+                        if rng.u8(..4) == 0 { unread.len() } else { bytes.len().min(unread.len()) },
+                        0,
+                    );
+                    reader.peek(0, &mut bytes);
+                    assert!(reader.consume(bytes.len()) && unread.drain(..bytes.len()).eq(bytes));
+                }
+            }
+            sender.room(usize::MAX);
+            let mut recalled = vec![0; sender.unacknowledged()];
+            sender.recall(&mut recalled);
+            assert_eq!(unread, recalled);
+            most_unread = most_unread.max(unread.len());
+        }
+    }
+    assert_eq!(most_unread, EXTENSION);
 }
