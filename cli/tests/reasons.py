@@ -95,7 +95,7 @@ os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/
         "other_host": ({"TRANSPORT": "shm"}, "busy(dial('192.0.2.2', 7005))"),
     },
 }
-# scripts/lane-tests reads this one while it breaks a path again and again.
+# scripts/lane-tests reads the first while it breaks a path again and again, and ctests/firewall.c the second.
 ELSEWHERE = {"unreliable", "anchor_silent"}
 
 

@@ -308,6 +308,35 @@ static void byte_counts_in_another_process(comparison *c)
         c->got = c->expected;
 }
 
+/* Says whether a process has died after it wrote to the end over a lane. */
+static bool has_dead_lane_writer(const comparison *c, int end)
+{
+    bool has_written[PROCESSES] = {false}, has_died = false;
+    for (int i = 0; i < c->subject->count; i++) {
+        const observation *seen = &c->subject->steps[i];
+        has_written[seen->step.process] |= seen->took_lane && END_OF(seen->step.slot) == PEER(end);
+        has_died |= seen->outcome.status == DIED && has_written[seen->step.process];
+    }
+    return has_died;
+}
+
+/*
+ * This one is a fault, which docs/limitations.md lists. A writer is killed while another process holds its socket, so
+ * the connection lives on. Nobody can then put the writer's unread bytes into the reader's kernel socket. If the
+ * reader has to return to TCP before it has read them, the connection is reset.
+ */
+static void reset_for_bytes_of_killed_co_owner(comparison *c)
+{
+    int newest = c->subject->count - 1;
+    for (int end = 0; end < ENDS; end++) {
+        bool is_open_on_linux = c->reference->steps[newest].sockets[end].ending == OPEN;
+        if (is_open_on_linux && c->subject->steps[newest].sockets[end].ending == CLOSED && has_dead_lane_writer(c, end)) {
+            c->got = c->expected;
+            c->parts_ways = true;
+        }
+    }
+}
+
 #define RULE(function) {#function, function}
 const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
@@ -320,4 +349,5 @@ const struct rule rules[MOST_RULES] = {
     RULE(fired_one_shot_after_exec),
     RULE(blocked_read_of_nothing),
     RULE(byte_counts_in_another_process),
+    RULE(reset_for_bytes_of_killed_co_owner),
 };

@@ -118,7 +118,7 @@ impl<S: Shared> End<S> {
         }
     }
 
-    /// Takes back what [`Self::grow`] allowed. The lane must be empty.
+    /// Takes back what [`Self::grow`] allowed, as far as it is not in use.
     pub fn shrink(&mut self) {
         self.window = self.size.max(self.unacknowledged() as u32);
     }

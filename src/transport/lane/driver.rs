@@ -399,11 +399,17 @@ impl Driver {
 
     /// Keeps the counts of `TCP_INFO` from falling in what comes next.
     pub fn note_totals(&mut self) {
-        let on_lane = self.tcp.traffic.card.fast()[0] + self.unread_on_lane() as u64;
+        let received = self.tcp.received();
+        // A peer that is leaving may already have resent what is unread on the lane.
+        let sending = self.link.as_mut().map(|link| link.view().peer.sending);
+        let resent = sending
+            .filter(|sending| matches!(sending.stage, Stage::Leaving | Stage::Idle))
+            .map_or(0, |sending| received.saturating_sub(sending.tcp_start));
+        let on_lane = self.tcp.traffic.card.fast()[0] + (self.unread_on_lane() as u64).saturating_sub(resent);
         // The kernel counts a FIN as a byte, but one that is about to become a reset was never sent on Linux.
         let is_resetting = self.fin_deadline.is_some() || self.tcp.error.is_some();
         let false_fin = is_resetting && self.tcp.events() & (READ_ENDED | ERROR) == READ_ENDED;
-        let totals = [self.tcp.received().saturating_sub(false_fin.into()) + on_lane, self.offset_sent()];
+        let totals = [received.saturating_sub(false_fin.into()) + on_lane, self.offset_sent()];
         self.tcp
             .traffic
             .least_totals
