@@ -244,6 +244,15 @@ CASE(time_outs_hold_by_either_number_and_when_negative, 0)
     FAILS(read(p.client, &(char){0}, 1), EAGAIN);
 }
 
+/* iperf 2 makes this call. */
+CASE(a_time_out_that_is_refused_costs_no_lane, LANE_ONLY)
+{
+    pid_t child;
+    int fd = pair_with_child(echo, &child);
+    FAILS(setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){-2147, -483648}, sizeof(struct timeval)), EDOM);
+    CHECK(echoes_on_lane(fd));
+}
+
 CASE(zero_copy_receive_finds_the_bytes, ANCHORED)
 {
     pair p = new_pair();

@@ -87,6 +87,11 @@ CASES = {
     while b.send(b.recv(1)): pass
 os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/dev/zero", f"TCP4:{V4}:7020,forever")""",
         ),
+        "anchor_silent": (
+            {},
+            """libc.unshare(0x40000000); os.system("ip link set lo up")
+a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
+        ),
         "no_socket_diagnostics": ({}, "os.system('rmmod tcp_diag inet_diag'); busy(*pair())"),
     },
     "pair": {
@@ -95,8 +100,8 @@ os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/
         "other_host": ({"TRANSPORT": "shm"}, "busy(dial('192.0.2.2', 7005))"),
     },
 }
-# scripts/lane-tests reads the first while it breaks a path again and again, and ctests/firewall.c the second.
-ELSEWHERE = {"unreliable", "anchor_silent"}
+# scripts/lane-tests reads this one while it breaks a path again and again.
+ELSEWHERE = {"unreliable"}
 
 
 def echo(client):

@@ -16,7 +16,7 @@ double patience = 10;
 
 static struct {
     pid_t pid;
-    int channel, pidfd, stat_fd;
+    int channel, pidfd, stat_fd, syscall_fd;
     bool is_alive;
 } workers[PROCESSES];
 
@@ -115,6 +115,8 @@ outcome adopt_worker(int process)
     workers[process].is_alive = true;
     REQUIRE((workers[process].pidfd = syscall(SYS_pidfd_open, first.value, 0)) >= 0);
     REQUIRE((workers[process].stat_fd = open(path, O_RDONLY | O_CLOEXEC)) >= 0);
+    strcpy(strrchr(path, '/'), "/syscall");
+    workers[process].syscall_fd = open(path, O_RDONLY | O_CLOEXEC);
     return (outcome){.status = RETURNED};
 }
 
@@ -137,6 +139,7 @@ void stop_workers(void)
             syscall(SYS_pidfd_send_signal, workers[process].pidfd, SIGKILL, NULL, 0);
             close(workers[process].pidfd);
             close(workers[process].stat_fd);
+            close(workers[process].syscall_fd);
         }
         close(workers[process].channel);
     }
@@ -175,6 +178,21 @@ static const char *read_stat(int process)
     return strrchr(line, ')') + 2;
 }
 
+/*
+ * Says whether the process sleeps in its call. While rsock returns a socket to TCP ahead of a call, it naps in a ppoll
+ * of no descriptors. A signal at that time is one that came before the call.
+ */
+static bool is_asleep_in_call(int process)
+{
+    char line[256] = "";
+    long number, count;
+    if (*read_stat(process) != 'S')
+        return false;
+    if (pread(workers[process].syscall_fd, line, sizeof line - 1, 0) <= 0)
+        return true;
+    return sscanf(line, "%ld %*x %lx", &number, &count) == 2 && (number != SYS_ppoll || count > 0);
+}
+
 /* Waits a little for a reply or for the process's death, and says whether either has come. */
 static bool has_ended(int process, long microseconds, outcome *o)
 {
@@ -197,7 +215,7 @@ outcome await_outcome(int process, bool may_block)
     outcome o = {.status = HUNG};
     for (double start = now(); now() - start < patience;) {
         /* A worker also sleeps once it has replied, so its state has to be read before its channel. */
-        bool is_blocked = may_block && *read_stat(process) == 'S' && !shared->processes[process].call_times_out;
+        bool is_blocked = may_block && is_asleep_in_call(process) && !shared->processes[process].call_times_out;
         if (has_ended(process, is_blocked ? 0 : may_block ? 100 : 50000, &o))
             break;
         if (is_blocked)

@@ -219,7 +219,8 @@ static bool has_dead_peer(const comparison *c)
 
 /*
  * A lane notices its peer's death a moment after the FIN or the reset. A write in that moment is accepted, and counts
- * as bytes that the peer left unread, as it would if the two had crossed on a network. The stream then ends with ECONNRESET.
+ * as bytes that the peer left unread, as it would if the two had crossed on a network. The stream then ends with ECONNRESET,
+ * and TCP_INFO counts the write and no FIN.
  */
 static void write_that_crosses_death(comparison *c)
 {
@@ -229,7 +230,8 @@ static void write_that_crosses_death(comparison *c)
     bool reports_reset = is(step_of(c), "getsockopt") && argument_of(step_of(c)) == SO_ERROR &&
                          c->expected.details[0] == EPIPE && c->got.details[0] == ECONNRESET;
     bool is_accepted = has(step_of(c), WRITES) && c->expected.value < 0 && c->got.value > 0;
-    if (((is_reset || reports_reset) && has_written_to_dead_peer(c)) || (is_accepted && has_dead_peer(c))) {
+    bool counts_it = is(step_of(c), "TCP_INFO");
+    if (((is_reset || reports_reset || counts_it) && has_written_to_dead_peer(c)) || (is_accepted && has_dead_peer(c))) {
         c->got = c->expected;
         c->parts_ways = true;
     }

@@ -189,9 +189,10 @@ pub fn timeout_name(level: i32, name: i32) -> Option<i32> {
     }
 }
 
-/// Whether a `timeval` has negative seconds, which tell the kernel not to wait at all.
+/// Whether a `timeval` is valid and has negative seconds, which tell the kernel not to wait at all.
 pub fn is_negative_time(value: &[u8]) -> bool {
-    value.first_chunk().is_some_and(|seconds| i64::from_ne_bytes(*seconds) < 0)
+    let [seconds, microseconds, ..] = value.as_chunks().0 else { return false };
+    i64::from_ne_bytes(*seconds) < 0 && u64::from_ne_bytes(*microseconds) < 1_000_000
 }
 
 pub fn timeout(fd: RawFd, name: i32) -> Result<Option<Duration>> {

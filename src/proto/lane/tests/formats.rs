@@ -106,7 +106,7 @@ fn a_lane_that_grows_and_shrinks_keeps_every_byte() {
             end.publish(life.notes());
             end
         });
-        let mut unread = std::collections::VecDeque::new();
+        let mut unread = std::collections::VecDeque::<u8>::new();
         for _ in 0..300 {
             let mut bytes: Vec<u8> =
                 std::iter::repeat_with(|| rng.u8(..)).take(seed as usize % 150 + 1).collect();
