@@ -56,6 +56,14 @@ int main(int argc, char **argv) {
         REQUIRE(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){8 * MIB, 8 * MIB}) == 0 && mlockall(MCL_FUTURE) == 0);
         REQUIRE(make_busy(1) <= 2 && can_map(4 * MIB, PROT_READ));
     }
+    CASE("locked-later") {
+        make_busy(CONNECTIONS);
+        long before = status_bytes("RssShmem:");
+        /* Without privileges it may be refused, as on TCP. */
+        REQUIRE(mlockall(MCL_CURRENT) == 0 || errno == ENOMEM);
+        REQUIRE(status_bytes("RssShmem:") < before + 4 * MIB);
+        for (int i = 0; i < CONNECTIONS; i++) chat(fds[i], 2);
+    }
     CASE("mappings") {
         long limit = number_in("/proc/sys/vm/max_map_count", ""), page = sysconf(_SC_PAGESIZE), at = 1;
         char *area = mmap(NULL, (limit + 2) * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -66,6 +74,8 @@ int main(int argc, char **argv) {
         for (at = 1; at < 70; at += 2) REQUIRE(mprotect(area + at * page, page, PROT_READ) == 0);
     }
     CASE("status-table") {
+        /* Any limit keeps the lane itself small. */
+        REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){1L << 40, 1L << 40}) == 0);
         long before = status_bytes("VmSize:");
         await_lane(dial());
         REQUIRE(status_bytes("VmSize:") - before < 8 * MIB);

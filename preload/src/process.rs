@@ -65,6 +65,7 @@ wrappers! {
 
     fn setrlimit | setrlimit64(resource: c_uint, new: *const rlimit) -> c_int = |real|
         { before_limit(0, resource, new); real() };
+    fn mlockall(flags: c_int) -> c_int = |real| { ours::before_locking_memory(flags); real() };
     fn prlimit | prlimit64(process: pid_t, resource: c_uint, new: *const rlimit, old: *mut rlimit) -> c_int = |real|
         { before_limit(process, resource, new); real() };
 

@@ -107,6 +107,7 @@ unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
             SYS_clone => before_clone(a),
             SYS_clone3 if a != 0 => before_clone(*(a as *const usize)),
             SYS_setrlimit => before_limit(0, a as _, b as _),
+            SYS_mlockall => ours::before_locking_memory(a as _),
             SYS_prlimit64 => before_limit(a as _, b as _, c as _),
             SYS_unshare | SYS_setns => ours::before_new_namespaces(),
             // Libraries probe with arguments that the kernel refuses.

@@ -65,3 +65,10 @@ pub fn before_new_limit(resource: u32, limit: u64) {
         anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
     }
 }
+
+/// Comes before `mlockall`, which would count the lanes' untouched extensions against its limit, and pin them.
+pub fn before_locking_memory(flags: i32) {
+    if flags & libc::MCL_CURRENT != 0 && lifecycle::is_in_use() {
+        anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+    }
+}

@@ -2,12 +2,14 @@
 //! filter under which the program could start objects to them. Nothing here allocates for a short path.
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::io::retry_on_intr;
 use rustix::path::Arg;
 
-use super::{Result, check};
+use super::{Result, check, symbols};
 
 fn open_with(path: impl Arg, flags: OFlags) -> Result<OwnedFd> {
     openat(CWD, path, flags | OFlags::CLOEXEC, Mode::empty())
@@ -19,11 +21,19 @@ pub fn open(path: impl Arg) -> Result<OwnedFd> {
 }
 
 /// The C library's `fstat`, which makes the same system call as the loader's. Rust's own uses `statx`.
+///
+/// Another preload's `fstat` is passed over: libfaketime's crashes once its destructor has run, and our exit work comes later.
 pub fn status_of(fd: RawFd) -> Result<libc::stat> {
-    // SAFETY: all-zero is a valid `stat`, and it is writable for the call.
+    type Fstat = unsafe extern "C" fn(RawFd, *mut libc::stat) -> i32;
+    static ADDRESS: AtomicUsize = AtomicUsize::new(0);
+    if ADDRESS.load(Relaxed) == 0 {
+        // Before glibc 2.33, each program has its own copy.
+        ADDRESS.store(symbols::in_libc(b"fstat").unwrap_or(libc::fstat as Fstat as usize), Relaxed);
+    }
+    // SAFETY: the address is that of an `fstat`. All-zero is a valid `stat`, and it is writable for the call.
     unsafe {
         let mut status = std::mem::zeroed();
-        check(libc::fstat(fd, &mut status)).map(|_| status)
+        check(std::mem::transmute::<usize, Fstat>(ADDRESS.load(Relaxed))(fd, &mut status)).map(|_| status)
     }
 }
 

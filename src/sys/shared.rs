@@ -157,6 +157,8 @@ impl Mapping {
         // Without this, a child could not tell that the memory is gone.
         super::process::follow_forks();
         self.birth = Some(Birth::now());
+        // SAFETY: this changes no byte. A core dump would otherwise allocate and write every untouched page.
+        let _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontDump) };
         // SAFETY: the range is this mapping, and `span` refuses it to a child from now on.
         unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontFork) }.map(|()| self)
     }

@@ -8,7 +8,7 @@ use super::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, progress, signals};
-pub use crate::socket::limits::before_new_limit;
+pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
 use crate::socket::{anchor, lifecycle};
 use crate::sys;

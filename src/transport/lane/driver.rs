@@ -23,7 +23,7 @@ const OVER_ONCE_TOLD: Duration = Duration::from_secs(5);
 const OVER: Duration = Duration::from_secs(30);
 /// How long the peer has to join a link that it has set up.
 const JOIN_LIMIT: Duration = Duration::from_secs(10);
-/// How long a retirement waits for the first resent bytes to reach the kernel's queue.
+/// How long a retirement waits for the resent bytes to reach the kernel's queue.
 const LANDING_LIMIT: Duration = Duration::from_millis(500);
 const RESEND_RETRY: Duration = Duration::from_millis(5);
 const REFILL_RETRY: Duration = Duration::from_millis(1);
@@ -77,6 +77,8 @@ pub struct Driver {
     has_had_link: bool,
     /// Resent bytes are on their way, and are waited for until then.
     pub landing: Option<Instant>,
+    /// The offset in TCP's stream at which the resent bytes end.
+    landing_end: u64,
     /// The peer was killed with our bytes unread. They are not resent until then, unless its socket has closed.
     pub fin_deadline: Option<Instant>,
     /// While this goes on, the socket is neither read nor written.
@@ -130,6 +132,7 @@ impl Driver {
             is_released: false,
             has_had_link: false,
             landing: None,
+            landing_end: 0,
             fin_deadline: None,
             refill: None,
             is_read_shut: false,
@@ -307,6 +310,8 @@ impl Driver {
                 return false;
             }
             Some(Action::Skip) => {
+                let unread = self.link.as_mut().map_or(0, |link| link.unread());
+                self.landing_end = view.peer.sending.tcp_start.saturating_add(unread as u64);
                 self.link.iter_mut().for_each(|link| link.skip());
                 self.has_reader = false;
                 self.landing = view.has_pending.then(|| Instant::now() + LANDING_LIMIT);
@@ -337,7 +342,7 @@ impl Driver {
         }
         // Notes that cannot be delivered are not waited for for ever.
         let view = View { is_delivered: view.is_delivered || view.patience == Patience::Over, ..view };
-        if !self.is_landing() && self.life.is_over(&view) {
+        if self.life.is_over(&view) && self.has_landed() {
             self.end();
         }
         false
@@ -347,6 +352,16 @@ impl Driver {
     pub fn is_landing(&mut self) -> bool {
         self.landing.take_if(|until| Instant::now() >= *until);
         self.landing.is_some() && self.tcp.events() & READABLE == 0
+    }
+
+    /// Whether the kernel has all the resent bytes that it would have had by now without a lane. Those still with the
+    /// peer would be lost to its reset, and would reset a socket that has been shut down.
+    pub fn has_landed(&mut self) -> bool {
+        !self.is_landing()
+            && (self.landing.is_none()
+                || self.tcp.received() >= self.landing_end
+                || self.tcp.events() & (READ_ENDED | ERROR) != 0
+                || self.tcp.is_filling_up())
     }
 
     pub fn publish(&mut self) {

@@ -96,6 +96,12 @@ impl Tcp {
         tcp::unread(self.fd).unwrap_or(0) as usize
     }
 
+    /// Whether so much is unread that the receive window may be closed.
+    pub fn is_filling_up(&self) -> bool {
+        kernel::get_int(self.fd, SOL_SOCKET, libc::SO_RCVBUF)
+            .is_ok_and(|size| self.unread() >= size as usize / 4)
+    }
+
     /// The kernel's count of the bytes that have arrived.
     pub fn received(&self) -> u64 {
         tcp::Info::of(self.fd).map_or(0, |info| info.bytes_received)

@@ -167,6 +167,6 @@ impl Driver {
     pub fn is_settled(&mut self, wholly: bool) -> bool {
         self.step();
         !self.is_active()
-            || (!wholly && self.refill.is_none() && self.life.source() == Source::Tcp && !self.is_landing())
+            || (!wholly && self.refill.is_none() && self.life.source() == Source::Tcp && self.has_landed())
     }
 }

@@ -80,7 +80,7 @@ fn scribbling_never_takes_an_end_outside_its_rings() {
             end.peer();
             assert!(end.write(&[1; 2 * SIZE][..rng.usize(..2 * SIZE)]) <= SIZE);
             end.commit();
-            let (mut buffer, unread) = ([0; SIZE], end.unread(SIZE));
+            let (mut buffer, unread) = (vec![0; SIZE + extension], end.unread(SIZE));
             end.peek(0, &mut buffer[..unread]);
             end.consume(rng.usize(..=unread));
             end.recall(&mut buffer[..end.unacknowledged()]);
