@@ -202,7 +202,7 @@ static bool awaits_retry(const call *c, short event)
 /* Writes more than any buffer holds, and so blocks until the peer drains it. The peer is told the total beforehand. */
 static long flood(call *c)
 {
-    enum { FLOOD_SIZE = 8 << 20 };
+    enum { FLOOD_SIZE = 16 << 20 };
     long position = shared->ends[END_OF(c->slot)].written, goal = position + wrote(c, FLOOD_SIZE);
     /* The call does not count as blocked until a small first write has returned, since that may wait for a lane. */
     self->call_times_out = true;
