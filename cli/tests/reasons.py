@@ -40,11 +40,6 @@ def flood(a):
     while True: a.send(bytes(60000)); a.recv(60000, socket.MSG_WAITALL)
 def unspec(a):
     ctypes.CDLL(None).connect(a.fileno(), bytes(16), 16)
-def orphan():
-    "Goes on in a child, once the parent has died with its lanes."
-    alive, _ = os.pipe()
-    if os.fork(): os.kill(os.getpid(), signal.SIGKILL)
-    os.close(_); os.read(alive, 1)
 """
 RSOCKET, RDMA = {"TRANSPORT": "rsocket"}, {"TRANSPORT": "rdma", "UPGRADE_AFTER": "0"}
 TRUSTING = RDMA | {"TRUST": "192.0.2.0/24"}
@@ -65,7 +60,7 @@ CASES = {
         "shared_with_another_process": ({}, "a, b = lane(); os.fork(); busy(a, b)"),
         "out_of_descriptors": ({}, "a, b = pair(); resource.setrlimit(resource.RLIMIT_NOFILE, (8, 8)); busy(a, b)"),
         "closed": ({}, "a, b = lane(); unspec(a)"),
-        "reset": ({}, "a, b = lane(); b.send(b'x'); orphan()\ntry: a.recv(1)\nexcept ConnectionResetError: pass"),
+        "reset": ({}, "a, b = lane(); libc.send(a.fileno(), b'x', 1, 0)\ntry: busy(a, b)\nexcept OSError: pass"),
     },
     "guest": {
         "no_device": (RSOCKET, "a = dial('198.51.100.1', PLAIN)"),
