@@ -88,6 +88,20 @@ CASE(an_epoll_item_lasts_as_long_as_its_file, ANCHORED)
     OK(count_events(set, 0));
 }
 
+CASE(a_fired_one_shot_that_a_child_removes_can_be_added_again, ANCHORED)
+{
+    pair p = new_pair();
+    int set = set_of(p.server, EPOLLIN | EPOLLONESHOT), status;
+    say(p.client, "x");
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(epoll_ctl(set, EPOLL_CTL_DEL, p.server, NULL) != 0);
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    OK(epoll_ctl(set, EPOLL_CTL_ADD, p.server, &(struct epoll_event){EPOLLIN, {0}}));
+    EQUAL(count_events(set, PATIENCE_MS), 1);
+}
+
 CASE(a_one_shot_item_fires_once_across_the_return_to_tcp, ANCHORED)
 {
     for (int has_fired = 0; has_fired < 2; has_fired++) {

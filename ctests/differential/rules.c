@@ -150,16 +150,28 @@ static void remove_event(result *r, int index)
     r->value--;
 }
 
+/* Says whether another process than the caller has added the entry since a fork. */
+static bool is_added_elsewhere(const comparison *c, int entry)
+{
+    bool has_forked = false, is_added = false;
+    for (int i = 0; i < c->call; i++) {
+        const step *s = &c->subject->steps[i].step;
+        has_forked |= is(s, "fork");
+        is_added |= has_forked && is(s, "epoll_add") && s->slot == (entry & ENTRY_SLOT) && s->process != step_of(c)->process;
+    }
+    return is_added;
+}
+
 /*
- * A lane is known only to the processes that hold its socket. Another process that shares an epoll set with one of
- * them, through fork, is not told of that socket's events.
+ * This one is a fault, which docs/limitations.md lists. A process that shares an epoll set through fork is not told of
+ * a lane's events if it does not hold the socket, or if the other process added that to the set after the fork.
  */
-static void shared_epoll_set_without_socket(comparison *c)
+static void shared_epoll_set_with_unknown_lane(comparison *c)
 {
     const observation *seen = &c->subject->steps[c->call];
     for (int i = c->expected.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && seen->shares_epoll_set; i--) {
         int entry = EVENT_ENTRY(c->expected.details[i]);
-        if (!seen->holds[END_OF(entry & ENTRY_SLOT)] && !lists_entry(&c->got, entry)) {
+        if ((!seen->holds[END_OF(entry & ENTRY_SLOT)] || is_added_elsewhere(c, entry)) && !lists_entry(&c->got, entry)) {
             remove_event(&c->expected, i);
             c->parts_ways = true;
         }
@@ -323,7 +335,30 @@ static bool has_dead_lane_writer(const comparison *c, int end)
 }
 
 /*
- * This one is a fault, which docs/limitations.md lists. A writer is killed while another process holds its socket, so
+ * Until a lane has noticed its peer's death, a read that does not have to wait may be behind: it stops at the end of the dead writer's bytes
+ * though an heir's follow, or after SHUT_RD it does not yet give the reset. Linux does both while those are in flight.
+ */
+static void read_that_crosses_death(comparison *c)
+{
+    if (!has(step_of(c), READS) || c->got.has_wrong_bytes || !has_dead_peer(c))
+        return;
+    int end = END_OF(step_of(c)->slot);
+    bool is_shut = false, has_died = false, has_heir = false;
+    for (int i = 0; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        is_shut |= is(&seen->step, "shutdown") && END_OF(seen->step.slot) == end && argument_of(&seen->step) != SHUT_WR;
+        has_heir |= has_died && seen->bytes_written > 0 && END_OF(seen->step.slot) == PEER(end);
+        has_died |= seen->outcome.status == DIED;
+    }
+    bool is_short = has_heir && has_dead_lane_writer(c, end) && c->got.value > 0 && c->got.value < c->expected.value;
+    if (is_short || (is_shut && c->expected.error == ECONNRESET && c->got.value == 0)) {
+        c->got = c->expected;
+        c->parts_ways = true;
+    }
+}
+
+/*
+ * This is another fault that docs/limitations.md lists. A writer is killed while another process holds its socket, so
  * the connection lives on. Nobody can then put the writer's unread bytes into the reader's kernel socket. If the
  * reader has to return to TCP before it has read them, the connection is reset.
  */
@@ -343,10 +378,11 @@ static void reset_for_bytes_of_killed_co_owner(comparison *c)
 const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
     RULE(repeated_writable_edge),
-    RULE(shared_epoll_set_without_socket),
+    RULE(shared_epoll_set_with_unknown_lane),
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
     RULE(write_that_crosses_death),
+    RULE(read_that_crosses_death),
     RULE(full_lane_after_refusal),
     RULE(fired_one_shot_after_exec),
     RULE(blocked_read_of_nothing),

@@ -89,6 +89,16 @@ impl Item {
         }
     }
 
+    /// A one-shot that fired on a lane keeps its token on TCP. Finds out whether the kernel still has that.
+    pub(super) fn follow_removal(&self, set: &Epoll, state: &mut ItemState) {
+        if let (Some(token), Backing::Kernel) = (state.token, self.target.backing())
+            && set.tell_kernel(EPOLL_CTL_MOD, self.fd, state.token_events, token) == Err(Errno::NOENT)
+        {
+            set.remove_token(token);
+            (state.token, state.backing, state.is_parked) = (None, Some(Backing::Library), true);
+        }
+    }
+
     /// Takes our token out of a set that another program is about to get, if the socket is on TCP.
     pub fn give_up_token(self: &Arc<Self>) {
         let mut state = self.state.lock();

@@ -187,6 +187,7 @@ impl Epoll {
         };
         let mut state = item.state.lock();
         // Another process that shares the set may have removed the kernel's entry.
+        item.follow_removal(self, &mut state);
         let is_kernels = state.backing == Some(Backing::Kernel) && target.backing() == Backing::Kernel;
         match operation {
             EPOLL_CTL_ADD if !state.is_parked && !is_kernels => return Err(Errno::EXIST.into()),
