@@ -1,5 +1,6 @@
 /* Datagram sockets, beside kernel UDP. */
 #include "harness.h"
+#include "kernel_tcp.h"
 
 #include <sys/syscall.h>
 
@@ -114,7 +115,7 @@ CASE(many_destinations_and_strangers_leave_a_socket_working, RDMA_ONLY | NO_DATA
 {
     pair p = datagram_pair();
     address to = local_name(p.server);
-    int plain = syscall(SYS_socket, host.any.sa_family, SOCK_DGRAM, 0);
+    int plain = unseen_socket(host.any.sa_family, SOCK_DGRAM);
     /* No header, a short one, and one whose queue pair does not exist. */
     unsigned char header[28] = {0x55, 0x55, 0x55, 0x55, size_of(&to) == 16 ? 4 : 6, 7, size_of(&to) == 16 ? 16 : 28, 0, 0xFF, 0xFF, 0xFF, 0xFF};
     for (int len = 0; len <= 28; len += 4)

@@ -1,12 +1,12 @@
 /* Peers without rsock. They are made with raw system calls, which the preload does not see. */
 #include "harness.h"
+#include "kernel_tcp.h"
 
 #include <sys/resource.h>
-#include <sys/syscall.h>
 
 static int plain_socket(void)
 {
-    return syscall(SYS_socket, host.any.sa_family, SOCK_STREAM, 0);
+    return unseen_socket(host.any.sa_family, SOCK_STREAM);
 }
 
 static int plain_listener(void)

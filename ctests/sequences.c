@@ -6,8 +6,7 @@
  * SEQUENCES and SEED in the environment say how many to run, and from where.
  */
 #include "harness.h"
-
-#include <sys/syscall.h>
+#include "kernel_tcp.h"
 
 enum kind { SEND, SEND_PARTS, RECEIVE, PEEK, DISCARD, RECEIVE_PARTS, SHUT_WRITE, CLOSE, ABORT, TAKE_ERROR, PEER_NAME,
             LEVEL_WAIT, PORTABLE_KINDS, SHUT_READ = PORTABLE_KINDS, SHUT_BOTH, URGENT, TAKE_URGENT, DUPLICATE, EXPOSE,
@@ -71,7 +70,9 @@ static int unread(int fd)
 {
     int count = 0;
 #ifdef USE_RSOCKETS
-    count = recv(fd, (char[MOST_UNREAD + LARGEST]){0}, MOST_UNREAD + LARGEST, events_now(fd) & POLLERR ? MSG_OOB : MSG_PEEK | MSG_DONTWAIT);
+    /* A peek would take the error of a reset that has come, or that comes just now. */
+    bool may_peek = (events_now(fd) & (POLLIN | POLLERR)) == POLLIN;
+    count = may_peek ? recv(fd, (char[MOST_UNREAD + LARGEST]){0}, MOST_UNREAD + LARGEST, MSG_PEEK | MSG_DONTWAIT) : -1;
 #else
     OK(ioctl(fd, FIONREAD, &count));
 #endif
@@ -110,9 +111,9 @@ static world world_of(pair p)
 static pair kernel_pair(void)
 {
     address a = parse_address("127.0.0.1");
-    int listener = syscall(SYS_socket, AF_INET, SOCK_STREAM, 0), client = syscall(SYS_socket, AF_INET, SOCK_STREAM, 0);
+    int listener = unseen_socket(AF_INET, SOCK_STREAM), client = unseen_socket(AF_INET, SOCK_STREAM);
     OK(bind(listener, &a.any, size_of(&a)) || listen(listener, 1) || connect_to(client, local_name(listener)));
-    pair p = {client, syscall(SYS_accept, listener, NULL, NULL)};
+    pair p = {client, unseen_call(SYS_accept, listener, 0, 0, 0, 0)};
     OK(close(listener));
     return p;
 }

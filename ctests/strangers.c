@@ -1,8 +1,8 @@
 /* Strangers and bad peers at the name where the two ends of a connection meet on one host. */
 #include "harness.h"
+#include "kernel_tcp.h"
 
 #include <sys/mman.h>
-#include <sys/syscall.h>
 
 static void become_a_stranger(pair p)
 {
@@ -85,7 +85,7 @@ CASE(two_users_share_a_lane, LANE_ONLY | SHM_AS_ROOT)
 /* The rest play a peer that does hold the other end, has no shim on it, and breaks the rules of the meeting. */
 static pair pair_with_a_bare_client(void)
 {
-    int listener = listener_at(host_v4, 1), client = syscall(SYS_socket, AF_INET, SOCK_STREAM, 0);
+    int listener = listener_at(host_v4, 1), client = unseen_socket(AF_INET, SOCK_STREAM);
     OK(connect_to(client, local_name(listener)));
     return (pair){client, accept(listener, NULL, NULL)};
 }
