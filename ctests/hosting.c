@@ -284,3 +284,16 @@ CASE(a_handler_may_fork_while_malloc_is_interrupted, ANCHORED | SHM_ONLY)
     OK(setitimer(ITIMER_VIRTUAL, &(struct itimerval){0}, NULL));
     CHECK(!on_lane || takes_lane(p.client, p.server));
 }
+
+CASE(a_child_that_may_open_nothing_reads_its_parents_lane, ANCHORED)
+{
+    pair p = new_pair();
+    say(p.client, "for the child");
+    pid_t child = fork();
+    if (!child) {
+        OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}));
+        hear(p.server, "for the child");
+        _exit(0);
+    }
+    expect_exit(child, 0);
+}

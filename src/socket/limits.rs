@@ -60,6 +60,8 @@ pub fn note_new_descriptor(fd: RawFd) {
 /// Comes before the process sets one of its soft limits.
 pub fn before_new_limit(resource: u32, limit: u64) {
     if resource == libc::RLIMIT_NOFILE && limit < LEAST_LIMIT && lifecycle::is_in_use() {
+        // Asking another process for a shared socket's lane takes a descriptor, so that too must come first.
+        anchor::expose::all(Reason::OutOfDescriptors);
         give_back_descriptors();
     } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
         anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
