@@ -150,6 +150,21 @@ static void remove_event(result *r, int index)
     r->value--;
 }
 
+/*
+ * A wait that has other events may leave out an entry that is just changing path, as one with little room would. The
+ * rule takes only level-triggered entries that the wait before has reported.
+ */
+static void level_skipped_at_path_change(comparison *c)
+{
+    int since = has(step_of(c), LISTS_EVENTS) && c->got.value > 0 ? previous_wait(c) : -1;
+    for (int i = c->expected.detail_count - 1; i >= 0 && since >= 0; i--) {
+        int entry = EVENT_ENTRY(c->expected.details[i]);
+        bool was_listed = lists_entry(&c->subject->steps[since].outcome.result, entry);
+        if (!(entry & ENTRY_IS_EDGE) && was_listed && !lists_entry(&c->got, entry) && may_have_changed_path(c, END_OF(entry & ENTRY_SLOT)))
+            remove_event(&c->expected, i);
+    }
+}
+
 /* Says whether another process than the caller has added the entry since a fork. */
 static bool is_added_elsewhere(const comparison *c, int entry)
 {
@@ -378,6 +393,7 @@ static void reset_for_bytes_of_killed_co_owner(comparison *c)
 const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
     RULE(repeated_writable_edge),
+    RULE(level_skipped_at_path_change),
     RULE(shared_epoll_set_with_unknown_lane),
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
