@@ -342,7 +342,8 @@ impl Driver {
         }
         // Notes that cannot be delivered are not waited for for ever.
         let view = View { is_delivered: view.is_delivered || view.patience == Patience::Over, ..view };
-        if self.life.is_over(&view) && self.has_landed() {
+        // `has_landed` goes first, since it also takes a landing that is overdue off the deadlines.
+        if self.has_landed() && self.life.is_over(&view) {
             self.end();
         }
         false
