@@ -1,5 +1,6 @@
 /* What only the kernel or the C library can do to a socket, done to one with unread bytes. */
 #include "harness.h"
+#include "unseen_call.h"
 
 #include <aio.h>
 #include <grp.h>
@@ -9,19 +10,6 @@
 #include <sys/prctl.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
-
-/* Without any hook. */
-static long raw(long number, long a, long b, long c)
-{
-#ifdef __x86_64__
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
-    return number;
-#else
-    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2) : "memory");
-    return x0;
-#endif
-}
 
 static void expect_the_rest(pair p, size_t start)
 {
@@ -191,7 +179,7 @@ CASE(a_socket_that_was_used_past_the_hooks_stays_on_tcp, ANCHORED)
     int listener = new_listener(), client = dial(listener), server = accept(listener, NULL, NULL);
     events_now(server);
     for (int i = 0; i < 100; i++) {
-        EQUAL(raw(SYS_write, client, (long)"raw", 3), 3);
+        EQUAL(unseen_call(SYS_write, client, (long)"raw", 3, 0, 0), 3);
         hear(server, "raw");
         CHECK(!takes_lane(client, server));
         sleep_ms(2);
@@ -201,7 +189,7 @@ CASE(a_socket_that_was_used_past_the_hooks_stays_on_tcp, ANCHORED)
 CASE(a_write_past_the_hooks_on_a_lane_resets, LANE_ONLY)
 {
     pair p = new_pair();
-    EQUAL(raw(SYS_write, p.client, (long)"raw", 3), 3);
+    EQUAL(unseen_call(SYS_write, p.client, (long)"raw", 3, 0, 0), 3);
     FAILS(read(p.server, &(char){0}, 1), ECONNRESET);
 }
 
@@ -209,7 +197,7 @@ CASE(a_read_past_the_hooks_gets_its_bytes_in_the_end, ANCHORED)
 {
     unsigned char got[SENT];
     pair p = half_read_pair();
-    EQUAL(raw(SYS_read, p.server, (long)got, 100), 100);
+    EQUAL(unseen_call(SYS_read, p.server, (long)got, 100, 0, 0), 100);
     check_pattern(pattern_sent_by(p.client), READ, got, 100);
     expect_the_rest(p, READ + 100);
 }
@@ -217,7 +205,7 @@ CASE(a_read_past_the_hooks_gets_its_bytes_in_the_end, ANCHORED)
 CASE(a_close_past_the_hooks_ends_the_stream, ANCHORED)
 {
     pair p = new_pair();
-    OK(raw(SYS_close, p.client, 0, 0));
+    OK(unseen_call(SYS_close, p.client, 0, 0, 0, 0));
     CHECK(read(p.server, &(char){0}, 1) == 0 || (on_rdma_lane && errno == ECONNRESET));
 }
 
@@ -310,7 +298,7 @@ CASE(an_io_uring_can_read, ANCHORED)
     pair p = half_read_pair();
     /* Whether or not this kernel allows one, the socket must be the kernel's from here on. */
     syscall(SYS_io_uring_setup, 4, parameters);
-    EQUAL(raw(SYS_read, p.server, (long)got, sizeof got), sizeof got);
+    EQUAL(unseen_call(SYS_read, p.server, (long)got, sizeof got, 0, 0), sizeof got);
     check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
     expect_the_rest(p, READ + sizeof got);
 }

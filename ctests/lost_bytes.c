@@ -1,5 +1,6 @@
 /* Bytes that a write has accepted reach their reader, and nobody else, whatever becomes of either process. */
 #include "harness.h"
+#include "unseen_call.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -151,19 +152,6 @@ CASE(bytes_stay_readable_on_their_way_back_to_tcp, ANCHORED)
     }
 }
 
-/* Makes a system call where no hook sees it. */
-static long unseen(long number, long a, long b, long c)
-{
-#if defined(__x86_64__)
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
-    return number;
-#else
-    register long x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c, x8 __asm__("x8") = number;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x1), "r"(x2), "r"(x8) : "memory");
-    return x0;
-#endif
-}
-
 static void expect_only_last_words(int fd)
 {
     await(fd, POLLRDHUP);
@@ -177,7 +165,7 @@ CASE(a_number_that_was_closed_unseen_is_not_the_socket, ANCHORED | SHM_ONLY)
     int fd = pair_with_child(expect_only_last_words, &child), file = memfd_create("record", 0), copy;
     struct stat about;
     send_pattern(fd, 0, LAST_WORDS);
-    OK(unseen(SYS_close, fd, 0, 0));
+    OK(unseen_call(SYS_close, fd, 0, 0, 0, 0));
     EQUAL(copy = fcntl(file, F_DUPFD, fd), fd);
     say(copy, "record");
     expect_exit(child, 0);
@@ -192,7 +180,7 @@ CASE(a_number_that_was_replaced_unseen_gets_no_lane_bytes, ANCHORED | SHM_ONLY)
         int fd = pair_with_child(expect_only_last_words, &child), other[2];
         OK(socketpair(AF_UNIX, SOCK_STREAM, 0, other));
         send_pattern(fd, 0, LAST_WORDS);
-        EQUAL(unseen(SYS_dup3, other[0], fd, 0), fd);
+        EQUAL(unseen_call(SYS_dup3, other[0], fd, 0, 0, 0), fd);
         if (closes) {
             OK(close(fd));
         } else {

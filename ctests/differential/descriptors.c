@@ -71,7 +71,7 @@ static long do_close(call *c)
     case BY_CLOSE_RANGE: return close_range(c->fd, c->fd, 0);
     case BY_OVERWRITING: return dup2(SCRATCH_FD, c->fd), close(c->fd);
     case BY_SYSCALL: return syscall(SYS_close, c->fd);
-    default: return raw_syscall(SYS_close, c->fd, 0, 0, 0, 0);
+    default: return unseen_call(SYS_close, c->fd, 0, 0, 0, 0);
     }
 }
 

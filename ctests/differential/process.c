@@ -64,7 +64,7 @@ static long do_exec(call *c)
 {
     (void)c;
     for (int slot = 0; slot < SLOTS; slot++)
-        if (self->fds[slot] >= 0 && raw_syscall(SYS_fcntl, self->fds[slot], F_GETFD, 0, 0, 0) == FD_CLOEXEC)
+        if (self->fds[slot] >= 0 && unseen_call(SYS_fcntl, self->fds[slot], F_GETFD, 0, 0, 0) == FD_CLOEXEC)
             self->fds[slot] = -1;
     return execl("/proc/self/exe", "differential", "--worker", (char[]){'0' + own_process(), 0}, NULL);
 }

@@ -31,7 +31,7 @@ static long wrote(const call *c, long count)
 static unsigned char *prepare_read(const call *c)
 {
     struct timeval limit = {0};
-    raw_syscall(SYS_getsockopt, c->fd, SOL_SOCKET, SO_RCVTIMEO, (long)&limit, (long)&(socklen_t){sizeof limit});
+    unseen_call(SYS_getsockopt, c->fd, SOL_SOCKET, SO_RCVTIMEO, (long)&limit, (long)&(socklen_t){sizeof limit});
     self->call_times_out = limit.tv_sec == 0 && limit.tv_usec > 0;
     return memset(inbox, GUARD_BYTE, c->size + 1);
 }

@@ -8,22 +8,6 @@ shared_state *shared;
 process_state *self;
 const unsigned char *pattern;
 
-long raw_syscall(long number, long a, long b, long c, long d, long e)
-{
-#if defined(__x86_64__)
-    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8) : "rcx", "r11", "memory");
-    return number;
-#elif defined(__aarch64__)
-    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
-    register long x3 __asm__("x3") = d, x4 __asm__("x4") = e;
-    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
-    return x0;
-#else
-#error "raw_syscall needs a few lines of assembly for this architecture"
-#endif
-}
-
 int own_process(void)
 {
     return self - shared->processes;
@@ -59,7 +43,7 @@ static void exchange(long number, void *message, long size)
 {
     long done;
     do
-        done = raw_syscall(number, FIRST_CHANNEL_FD + own_process(), (long)message, size, 0, 0);
+        done = unseen_call(number, FIRST_CHANNEL_FD + own_process(), (long)message, size, 0, 0);
     while (done == -EINTR);
     if (done != size)
         _exit(2);

@@ -1,6 +1,7 @@
 /* What the conductor and its workers share. A worker is one process of the program under test. */
 #pragma once
 
+#include "../unseen_call.h"
 #include "program.h"
 
 #include <signal.h>
@@ -79,8 +80,6 @@ _Noreturn void worker_main(int process);
 void become_process(int process);
 int own_process(void);
 void add_detail(call *, long detail);
-/* Makes a system call that no preload can see. It returns a negated errno on failure. */
-long raw_syscall(long number, long a, long b, long c, long d, long e);
 /* Returns the next bytes that the call's socket has to write. */
 const unsigned char *outgoing(const call *);
 void handle_signal(int number, int flags);
