@@ -6,20 +6,21 @@
 //!
 //! This crate is also the engine inside `librsock.so` and `librsock_preload.so`. docs/architecture.md
 //! explains the layers; each imports only from those after it in this list: `capi` and `net`, `socket`,
-//! `transport`, `resolve`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
+//! `lane`, `rdma`, `resolve`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
 
 #[allow(unsafe_code)]
 mod capi;
 pub mod cm;
 pub mod config;
+mod lane;
 pub mod net;
 mod proto;
+mod rdma;
 pub mod resolve;
 mod runtime;
 mod socket;
 mod status;
 mod sys;
-mod transport;
 
 pub use proto::route::{Path, Route, RouteError};
 
@@ -35,7 +36,7 @@ pub mod fuzz {
 /// What the `rsock` command reads from other processes. It is not part of this crate's API.
 #[doc(hidden)]
 pub mod observed {
-    pub use crate::status::{Exposure, Reason, board, tally, text_of};
+    pub use crate::status::{FallbackCause, Reason, board, tally, text_of};
     pub use crate::sys::rdmacm::is_present as has_rdma;
     pub use crate::sys::tcp::byte_counts;
 }

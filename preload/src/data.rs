@@ -5,12 +5,12 @@
 use std::ffi::{c_int, c_uint, c_void};
 
 use libc::{iovec, mmsghdr, msghdr, off64_t, size_t, sockaddr, socklen_t, ssize_t, timespec};
-use rsock::hooks::{self as ours, Exposure, reading, writing};
+use rsock::hooks::{self as ours, FallbackCause, reading, writing};
 
 /// The flags of `preadv2` and `pwritev2` as those of a socket call. `None` for what only the kernel knows.
 fn socket_flags(fd: c_int, offset: off64_t, flags: c_int) -> Option<c_int> {
     if flags & !libc::RWF_NOWAIT != 0 {
-        ours::expose(fd, Exposure::Option);
+        ours::fall_back(fd, FallbackCause::Option);
     }
     (offset == -1 && flags & !libc::RWF_NOWAIT == 0).then_some(if flags == 0 {
         0
@@ -111,7 +111,7 @@ wrappers! {
         ours::writing_many(fd, messages, flags, || ours::sendmmsg(fd, messages, count, flags), real)
     };
     fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> ssize_t = |real| {
-        ours::expose(file, Exposure::Splice);
+        ours::fall_back(file, FallbackCause::Splice);
         writing(fd, 0, || ours::sendfile(fd, file, offset, count), real)
     };
 }

@@ -76,7 +76,7 @@ mod detour;
 
 mod data;
 mod descriptors;
-mod exposure;
+mod kernel_only;
 mod loading;
 mod opening;
 mod process;

@@ -2,14 +2,14 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use rsock::hooks::{Exposure, Next, expose_for_good, symbols};
+use rsock::hooks::{FallbackCause, Next, fall_back_for_good, symbols};
 
 /// A deeply bound plug-in, like one in another namespace, calls the C library without passing our hooks. It could be
 /// handed any socket at any time, so all of them return to TCP before its constructors run.
 fn before_loading(namespace: libc::Lmid_t, flags: c_int) {
     let binds_past_hooks = flags & libc::RTLD_DEEPBIND != 0 || namespace != libc::LM_ID_BASE;
     if binds_past_hooks && flags & libc::RTLD_NOLOAD == 0 {
-        expose_for_good(Exposure::DeepBinding);
+        fall_back_for_good(FallbackCause::DeepBinding);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_char;
 
-use rsock::hooks::{Exposure, expose_for_good, symbols};
+use rsock::hooks::{FallbackCause, fall_back_for_good, symbols};
 
 /// AddressSanitizer ends the program if another library comes before its own, in case that one replaces `malloc`.
 /// This one does not. A program's own definition takes the place of this, and then `rsock run` has set the option.
@@ -15,6 +15,6 @@ extern "C" fn __asan_default_options() -> *const c_char {
 /// bytes are initialized. A lane would hide those calls, and both would report faults that the program does not have.
 pub fn on_load() {
     if symbols::is_interposed(b"__tsan_init") || symbols::is_interposed(b"__msan_init") {
-        expose_for_good(Exposure::Sanitizer);
+        fall_back_for_good(FallbackCause::Sanitizer);
     }
 }

@@ -5,7 +5,7 @@
 use std::ffi::c_long;
 
 use libc::*;
-use rsock::hooks::{self as ours, Exposure};
+use rsock::hooks::{self as ours, FallbackCause};
 
 use crate::data::{receive_message, receive_messages};
 use crate::opening::{ioctl_opens, opening, opening_pair};
@@ -121,7 +121,7 @@ unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
             SYS_io_submit if c != 0 => (0..(b as isize).max(0))
                 .map(|index| *(c as *const *const c_int).offset(index))
                 .filter(|request| !request.is_null())
-                .for_each(|request| ours::expose(*request.add(IOCB_FD), Exposure::AsyncIo)),
+                .for_each(|request| ours::fall_back(*request.add(IOCB_FD), FallbackCause::AsyncIo)),
             _ => return false,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::endpoints::Endpoints;
-use super::hub::{Stage, Ticket};
+use super::event_loop::{Stage, Ticket};
 use super::{Parameters, Transition};
 use crate::proto::route::Route;
 use crate::sys::rdmacm::{self, EventKind, Id};
@@ -126,9 +126,12 @@ impl Connection {
 
     /// The next event. EINVAL if a callback takes them.
     pub fn next_event(&self, timeout: Option<Duration>) -> io::Result<Event> {
-        let next = self.ticket.wait(timeout, |hub| {
-            let slot =
-                hub.slot(self.ticket.key).ok().filter(|slot| slot.callback.is_none()).ok_or(Errno::INVAL)?;
+        let next = self.ticket.wait(timeout, |event_loop| {
+            let slot = event_loop
+                .slot(self.ticket.key)
+                .ok()
+                .filter(|slot| slot.callback.is_none())
+                .ok_or(Errno::INVAL)?;
             Ok(std::iter::from_fn(|| slot.events.pop_front()).find_map(Event::of))
         });
         Ok(next?)
@@ -136,10 +139,11 @@ impl Connection {
 
     /// Tells the peer. Both ends then get [`Event::Disconnected`].
     pub fn disconnect(&self) -> io::Result<()> {
-        let disconnected = self.ticket.with(|hub| match &mut hub.slot(self.ticket.key)?.stage {
-            Stage::Open(id) => id.disconnect(),
-            _ => Err(Errno::NOTCONN),
-        });
+        let disconnected =
+            self.ticket.with(|event_loop| match &mut event_loop.slot(self.ticket.key)?.stage {
+                Stage::Open(id) => id.disconnect(),
+                _ => Err(Errno::NOTCONN),
+            });
         Ok(disconnected?)
     }
 }

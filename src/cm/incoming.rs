@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::connection::{self, Connection, Event, Info, QueuePair, REJECT_DATA, REPLY_DATA};
-use super::hub::{Hub, Stage, Ticket};
+use super::event_loop::{CmEventLoop, Stage, Ticket};
 use super::request::{self, Offer};
 use super::{Parameters, PortSpace, Transition};
 use crate::runtime::guard::{self, Guarded};
@@ -65,14 +65,14 @@ impl Listener {
 
     /// The oldest request. ETIMEDOUT if none comes in time.
     pub fn next(&self, timeout: Option<Duration>) -> io::Result<Request> {
-        let next = self.ticket.wait(timeout, |hub| {
-            let (key, is_last) = match &mut hub.slot(self.ticket.key)?.stage {
+        let next = self.ticket.wait(timeout, |event_loop| {
+            let (key, is_last) = match &mut event_loop.slot(self.ticket.key)?.stage {
                 Stage::Listening { waiting, .. } => (waiting.pop_front(), waiting.is_empty()),
                 Stage::Over(errno) => return Err(*errno),
                 _ => return Err(Errno::INVAL),
             };
             is_last.then(|| self.bell.silence());
-            key.map(|key| Request::take(hub, key).inspect_err(|_| hub.remove(key))).transpose()
+            key.map(|key| Request::take(event_loop, key).inspect_err(|_| event_loop.remove(key))).transpose()
         });
         Ok(next?)
     }
@@ -111,8 +111,8 @@ impl<T> From<Refused<T>> for io::Error {
     }
 }
 
-fn unanswered(hub: &mut Hub, key: u64) -> Result<&mut request::Request> {
-    match &mut hub.slot(key)?.stage {
+fn unanswered(event_loop: &mut CmEventLoop, key: u64) -> Result<&mut request::Request> {
+    match &mut event_loop.slot(key)?.stage {
         Stage::Requested { request, .. } => Ok(request),
         Stage::Over(errno) => Err(*errno),
         _ => Err(Errno::INVAL),
@@ -120,8 +120,8 @@ fn unanswered(hub: &mut Hub, key: u64) -> Result<&mut request::Request> {
 }
 
 impl Request {
-    fn take(hub: &mut Hub, key: u64) -> Result<Self> {
-        let request = unanswered(hub, key)?;
+    fn take(event_loop: &mut CmEventLoop, key: u64) -> Result<Self> {
+        let request = unanswered(event_loop, key)?;
         let (offer, parameters, queue_pair) = (Box::new(request.offer), request.asked, request.queue_pair);
         let info = Info::new(&offer.endpoints, request.id_mut().ok_or(Errno::INVAL)?);
         let info = Box::new(Info { private_data: offer.data().into(), parameters, queue_pair, ..info });
@@ -145,9 +145,9 @@ impl Request {
     }
 
     fn check(&self, parameters: &Parameters, data: &[u8], most: usize) -> Result<()> {
-        self.ticket.with(|hub| {
+        self.ticket.with(|event_loop| {
             connection::check(
-                unanswered(hub, self.ticket.key)?.id_mut().ok_or(Errno::INVAL)?,
+                unanswered(event_loop, self.ticket.key)?.id_mut().ok_or(Errno::INVAL)?,
                 parameters,
                 data,
                 most,
@@ -181,7 +181,7 @@ impl Request {
     /// With up to 148 bytes of private data.
     pub fn reject(self, private_data: &[u8]) -> std::result::Result<(), Refused<Self>> {
         let rejected = self.check(&Parameters::NO_READS, private_data, REJECT_DATA).and_then(|()| {
-            self.ticket.with(|hub| match hub.take_stage(self.ticket.key, Errno::INVAL)? {
+            self.ticket.with(|event_loop| match event_loop.take_stage(self.ticket.key, Errno::INVAL)? {
                 Stage::Requested { request, .. } => request.reject(private_data),
                 _ => Err(Errno::INVAL),
             })
@@ -221,12 +221,12 @@ impl Reply {
     /// Sends it, for the queue pair of this number. ECONNABORTED if the peer has given up meanwhile.
     pub fn send(self, queue_pair: u32) -> io::Result<Connection> {
         let Self { request: Request { ticket, info, .. }, parameters, data } = self;
-        ticket.with(|hub| {
-            let Stage::Requested { request, .. } = hub.take_stage(ticket.key, Errno::INVAL)? else {
+        ticket.with(|event_loop| {
+            let Stage::Requested { request, .. } = event_loop.take_stage(ticket.key, Errno::INVAL)? else {
                 return Err(Errno::INVAL);
             };
             let id = request.accept(queue_pair, &parameters, &data);
-            hub.slot(ticket.key)?.stage = Stage::Open(
+            event_loop.slot(ticket.key)?.stage = Stage::Open(
                 id.map_err(|errno| if errno == Errno::INVAL { Errno::CONNABORTED } else { errno })?,
             );
             Ok(())

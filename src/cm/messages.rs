@@ -101,7 +101,7 @@ impl Messages {
     ) -> io::Result<T> {
         let outcome = wait::until(timeout, |turn| {
             let inner = &mut *self.inner.lock();
-            turn.watch_fd(inner.context.doorbell(), libc::POLLIN);
+            turn.watch_fd(inner.context.completion_channel(), libc::POLLIN);
             inner.reap()?;
             attempt(inner).map_or(if inner.has_failed { Err(Errno::CONNRESET) } else { Ok(None) }, |found| {
                 Ok(Some(found))

@@ -30,7 +30,7 @@
 mod connection;
 mod connector;
 mod endpoints;
-mod hub;
+mod event_loop;
 mod incoming;
 pub(crate) mod loading;
 mod messages;

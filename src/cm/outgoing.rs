@@ -6,14 +6,14 @@ use std::{fmt, io};
 
 use super::connection::{self, Connection, Info, REJECT_DATA, REQUEST_DATA};
 use super::connector::{Connector, Progress};
-use super::hub::{Hub, Stage, Ticket};
+use super::event_loop::{CmEventLoop, Stage, Ticket};
 use super::{Parameters, PortSpace, Refused, Transition};
 use crate::proto::route::Route;
 use crate::sys::rdmacm::EventKind;
 use crate::sys::{Errno, Result};
 
-fn connector(hub: &mut Hub, key: u64) -> Result<&mut Connector> {
-    match &mut hub.slot(key)?.stage {
+fn connector(event_loop: &mut CmEventLoop, key: u64) -> Result<&mut Connector> {
+    match &mut event_loop.slot(key)?.stage {
         Stage::Dialling(connector) => Ok(connector),
         Stage::Over(errno) => Err(*errno),
         _ => Err(Errno::INVAL),
@@ -65,9 +65,9 @@ impl Dialer {
             local.map_or(Ok(()), |local| id.bind(local))?;
             Connector::start(id, peer, route).map(Stage::Dialling)
         })?;
-        let (info, first_step) = ticket.wait(timeout, |hub| {
-            while let Some(event) = hub.slot(ticket.key)?.events.pop_front() {
-                let connector = connector(hub, ticket.key)?;
+        let (info, first_step) = ticket.wait(timeout, |event_loop| {
+            while let Some(event) = event_loop.slot(ticket.key)?.events.pop_front() {
+                let connector = connector(event_loop, ticket.key)?;
                 if let Progress::Routed(endpoints) = connector.handle(event)? {
                     return Ok(Some((Info::new(&endpoints, &connector.id), connector.first_step()?)));
                 }
@@ -88,8 +88,13 @@ impl Dialer {
     }
 
     pub(crate) fn check(&self, parameters: &Parameters, private_data: &[u8]) -> io::Result<()> {
-        Ok(self.ticket.with(|hub| {
-            connection::check(&connector(hub, self.ticket.key)?.id, parameters, private_data, REQUEST_DATA)
+        Ok(self.ticket.with(|event_loop| {
+            connection::check(
+                &connector(event_loop, self.ticket.key)?.id,
+                parameters,
+                private_data,
+                REQUEST_DATA,
+            )
         })?)
     }
 
@@ -103,14 +108,16 @@ impl Dialer {
     ) -> io::Result<Response> {
         self.check(&parameters, private_data)?;
         let Self { ticket, mut info, .. } = self;
-        ticket.with(|hub| connector(hub, ticket.key)?.request(queue_pair, &parameters, private_data))?;
-        let steps = ticket.wait(timeout, |hub| {
-            while let Some(event) = hub.slot(ticket.key)?.events.pop_front() {
+        ticket.with(|event_loop| {
+            connector(event_loop, ticket.key)?.request(queue_pair, &parameters, private_data)
+        })?;
+        let steps = ticket.wait(timeout, |event_loop| {
+            while let Some(event) = event_loop.slot(ticket.key)?.events.pop_front() {
                 if let EventKind::Rejected = event.kind {
                     return Ok(Some(Err(Rejection { status: event.status, private_data: event.data })));
                 }
                 (info.parameters, info.queue_pair) = (event.parameters, event.queue_pair);
-                let connector = connector(hub, ticket.key)?;
+                let connector = connector(event_loop, ticket.key)?;
                 if let Progress::Replied(data) = connector.handle(event)? {
                     info.private_data = data;
                     return connector.last_steps().map(|steps| Some(Ok(steps)));
@@ -148,13 +155,13 @@ impl Response {
     /// Confirms the connection, once the queue pair has been through its steps.
     pub fn establish(self) -> io::Result<Connection> {
         let Self { ticket, info, .. } = self;
-        ticket.with(|hub| {
-            let Stage::Dialling(mut connector) = hub.take_stage(ticket.key, Errno::INVAL)? else {
+        ticket.with(|event_loop| {
+            let Stage::Dialling(mut connector) = event_loop.take_stage(ticket.key, Errno::INVAL)? else {
                 return Err(Errno::INVAL);
             };
             connector.establish()?;
-            hub.slot(ticket.key)?.stage = Stage::Open(connector.id);
-            hub.tell(ticket.key, EventKind::Established, 0);
+            event_loop.slot(ticket.key)?.stage = Stage::Open(connector.id);
+            event_loop.tell(ticket.key, EventKind::Established, 0);
             Ok(())
         })?;
         Ok(Connection { ticket, info: *info })
@@ -162,8 +169,8 @@ impl Response {
 
     /// With up to 148 bytes of private data.
     pub fn reject(self, private_data: &[u8]) -> std::result::Result<(), Refused<Self>> {
-        let rejected = self.ticket.with(|hub| {
-            let id = &mut connector(hub, self.ticket.key)?.id;
+        let rejected = self.ticket.with(|event_loop| {
+            let id = &mut connector(event_loop, self.ticket.key)?.id;
             connection::check(id, &Parameters::NO_READS, private_data, REJECT_DATA)
                 .and_then(|()| id.reject(private_data))
         });

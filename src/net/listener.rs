@@ -9,7 +9,7 @@ use rustix::net::{self, SocketFlags};
 use super::Stream;
 use super::socket::{Socket, each_address, or_kernel};
 use crate::config::Transport;
-use crate::socket::{anchor, connect, listen};
+use crate::socket::{anchored, connect, listen};
 use crate::sys::sockaddr::RawAddress;
 use crate::sys::{Errno, kernel};
 
@@ -47,7 +47,7 @@ impl Listener {
         let from_kernel = || {
             let (fd, peer) = net::acceptfrom_with(self.0.borrow(), SocketFlags::CLOEXEC)?;
             let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
-            anchor::watch(fd.as_raw_fd(), Some(self.0.fd), self.0.transport);
+            anchored::watch(fd.as_raw_fd(), Some(self.0.fd), self.0.transport);
             Ok((kernel::release(fd), peer))
         };
         let accepted = rustix::io::retry_on_intr(|| {

@@ -13,7 +13,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use super::socket::or_kernel;
 use crate::runtime::{Stop, callback};
-use crate::socket::{anchor, epoll, poll};
+use crate::socket::{anchored, epoll, poll};
 use crate::sys::process::PerProcess;
 use crate::sys::{Errno, Result, kernel};
 
@@ -72,7 +72,7 @@ impl Glass {
     fn refresh(&self, was_lacking: i16) {
         let (Some(fd), shown) = &mut *lock(&self.state) else { return };
         let mut fds = [kernel::interest(*fd, POLLIN | POLLOUT)];
-        anchor::visit::touch(*fd);
+        anchored::kernel_call::touch(*fd);
         let _ = or_kernel(poll::poll(&mut fds, Some(Duration::ZERO), None), || kernel::poll_now(&mut fds));
         self.show(shown, *shown & !was_lacking);
         self.show(

@@ -14,7 +14,7 @@ use super::mirror::Mirror;
 use crate::config::{Transport, settings};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::options::{self, RSOCK_PROTOCOL, SOL_RDMA};
-use crate::socket::{self, Policy, anchor, connect, descriptor};
+use crate::socket::{self, Policy, anchored, connect, descriptor};
 use crate::sys::sockaddr::{self, RawAddress};
 use crate::sys::{Errno, Result, kernel};
 
@@ -64,7 +64,7 @@ impl Socket {
                 .map(|()| socket);
         }
         let fd = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        anchor::watch(fd.as_raw_fd(), None, transport);
+        anchored::watch(fd.as_raw_fd(), None, transport);
         // SAFETY: the descriptor is new.
         Ok(unsafe { Self::own(kernel::release(fd), transport) })
     }

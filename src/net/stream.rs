@@ -14,7 +14,7 @@ use super::socket::{Socket, each_address, or_kernel};
 use crate::config::Transport;
 use crate::proto::route::{MAX_PATHS, PATH_LEN, Route};
 use crate::runtime::Outcome;
-use crate::socket::anchor::visit::{self, Way};
+use crate::socket::anchored::kernel_call::{self, Way};
 use crate::socket::options::{self, RDMA_ROUTE, SOL_RDMA};
 use crate::socket::{self, connect};
 use crate::sys::{Result, sockaddr, tcp};
@@ -160,10 +160,10 @@ impl Stream {
         ours: impl FnOnce(&mut B) -> Outcome<usize>,
         kernel: impl FnOnce(&mut B) -> Result<usize>,
     ) -> Result<usize> {
-        let Some(visit) = visit::begin([(self.0.fd, way)].into_iter()) else {
+        let Some(kernel_call) = kernel_call::begin([(self.0.fd, way)].into_iter()) else {
             return or_kernel(ours(&mut buffers), || kernel(&mut buffers));
         };
-        kernel(&mut buffers).inspect(|len| visit.count(if counts { *len } else { 0 }))
+        kernel(&mut buffers).inspect(|len| kernel_call.count(if counts { *len } else { 0 }))
     }
 
     fn receive(&self, into: &mut [IoSliceMut<'_>], flags: i32) -> io::Result<usize> {

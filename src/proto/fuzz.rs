@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::lane::board::{self, Board};
-use super::lane::greeting::{Ends, RdmaGreeting, ShmGreeting};
+use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
 use super::lane::ring::{End, HEADER};
+use super::lane::wake_bitmap::{self, WakeBitmap};
 use super::lane::{Action, Life, Report, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
@@ -123,7 +123,7 @@ impl Memory for Heap {
     }
 }
 
-/// The private data, greetings and headers that a peer sends.
+/// The private data, handshakes and headers that a peer sends.
 pub fn parsers(bytes: &[u8]) {
     if let Ok(hello) = Hello::parse(bytes) {
         assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
@@ -134,8 +134,8 @@ pub fn parsers(bytes: &[u8]) {
     if let Ok(route) = Route::parse(bytes) {
         assert_eq!(route.as_bytes(), bytes);
     }
-    if let Some((_, rest)) = RdmaGreeting::parse(bytes) {
-        assert_eq!(rest.len() + size_of::<RdmaGreeting>(), bytes.len());
+    if let Some((_, rest)) = RdmaHandshake::parse(bytes) {
+        assert_eq!(rest.len() + size_of::<RdmaHandshake>(), bytes.len());
     }
     for is_set in [false, true] {
         if let Ok(hello) = sdp::Hello::parse(bytes, is_set) {
@@ -150,19 +150,20 @@ pub fn parsers(bytes: &[u8]) {
             .is_none_or(|(source, rest)| datagram::ud_header(source).len() + rest.len() == bytes.len())
     );
     let address = ([127, 0, 0, 1], 1).into();
-    let is_greeting = |greeting: ShmGreeting| {
-        greeting.is_from_peer(&Ends { local: address, peer: address, is_client: true })
+    let is_handshake = |handshake: ShmHandshake| {
+        handshake.is_from_peer(&Ends { local: address, peer: address, is_client: true })
     };
-    assert!(!ShmGreeting::read_from_bytes(bytes).is_ok_and(is_greeting) || bytes.starts_with(b"rkM\x01"));
+    assert!(!ShmHandshake::read_from_bytes(bytes).is_ok_and(is_handshake) || bytes.starts_with(b"rkM\x01"));
 }
 
 /// One end of a shared-memory lane, whose peer writes anything to any word.
 pub fn ring(bytes: &[u8]) {
     const SIZE: usize = 256;
-    let (mut input, memory, marks) = (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(board::LEN));
+    let (mut input, memory, marks) =
+        (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(wake_bitmap::LEN));
     let is_host = input.below(2) == 0;
-    let (mut end, board, mut life) =
-        (End::new(memory.clone(), is_host, SIZE), Board::new(marks.clone(), is_host), Life::default());
+    let (mut end, wake_bitmap, mut life) =
+        (End::new(memory.clone(), is_host, SIZE), WakeBitmap::new(marks.clone(), is_host), Life::default());
     let mut buffer = [0; 2 * SIZE];
     while !input.0.is_empty() {
         match input.below(8) {
@@ -181,9 +182,9 @@ pub fn ring(bytes: &[u8]) {
             }
             5 => [Life::leave, Life::retire_inbound, Life::retire_outbound][input.below(3)](&mut life),
             6 => {
-                Shared::write(&marks, input.below(board::LEN - 1), &input.take::<2>());
-                board.mark(input.below(usize::MAX));
-                board.collect(|mark| assert!(mark < board::MARKS));
+                Shared::write(&marks, input.below(wake_bitmap::LEN - 1), &input.take::<2>());
+                wake_bitmap.mark(input.below(usize::MAX));
+                wake_bitmap.collect(|mark| assert!(mark < wake_bitmap::MARKS));
             }
             _ => {}
         }

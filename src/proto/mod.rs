@@ -9,6 +9,7 @@ pub mod fuzz;
 pub mod lane;
 pub mod netlink;
 pub mod pacer;
+pub mod parts;
 pub mod queue;
 pub mod route;
 pub mod rsocket;

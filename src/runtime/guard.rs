@@ -245,7 +245,7 @@ impl<T> Drop for Guarded<T> {
 }
 
 /// [`run`], for work that has no result.
-pub fn visit(work: impl FnOnce()) {
+pub fn enter(work: impl FnOnce()) {
     let _ = run(|| {
         work();
         Ok(())

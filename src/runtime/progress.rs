@@ -41,7 +41,7 @@ pub trait Backend: Sync {
     /// Sends the writes that are being held.
     fn flush(&self) {}
     /// Makes the next completion ring a doorbell, reaps the earlier ones, and lists the doorbells.
-    fn arm(&self, doorbells: &mut PollSet);
+    fn arm(&self, wake_fds: &mut PollSet);
     /// Notes which doorbells have rung. The next `arm` silences them, when the thread has time to spare.
     fn acknowledge(&self, _polled: &[pollfd]) {}
     fn has_connections(&self) -> bool;
@@ -155,7 +155,7 @@ pub fn across_credentials<T>(change: impl FnOnce() -> T) -> T {
     let Some(progress) = PROGRESS.existing() else { return change() };
     let was_paused = progress.pause(|| true);
     let result = change();
-    guard::visit(|| {
+    guard::enter(|| {
         progress.backends().for_each(Backend::credentials_changed);
         if was_paused {
             progress.resume();
@@ -199,7 +199,7 @@ pub fn stop_if_idle() {
     if let Some(progress) = PROGRESS.existing()
         && progress.pause(|| progress.is_idle())
     {
-        guard::visit(|| progress.resume());
+        guard::enter(|| progress.resume());
     }
 }
 
@@ -275,7 +275,7 @@ pub fn flush_within(delay: Duration) {
 }
 
 /// The set of doorbells has changed, so whoever sleeps on them must list them again.
-pub fn doorbells_changed() {
+pub fn wake_fds_changed() {
     if let Some(leader) = &PROGRESS.get().sleepers.lock().leader {
         leader.wake();
     }
@@ -283,7 +283,7 @@ pub fn doorbells_changed() {
 }
 
 /// A thread is about to sleep until a completion. If it is the first, it gets the doorbells to watch.
-pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
+pub(super) fn enlist(waker: &Arc<Waker>, wake_fds: &mut PollSet) {
     let Some(progress) = PROGRESS.existing() else { return };
     {
         let mut sleepers = progress.sleepers.lock();
@@ -292,7 +292,7 @@ pub(super) fn enlist(waker: &Arc<Waker>, doorbells: &mut PollSet) {
         }
         sleepers.leader = Some(waker.clone());
     }
-    progress.backends().for_each(|backend| backend.arm(doorbells));
+    progress.backends().for_each(|backend| backend.arm(wake_fds));
 }
 
 /// Undoes [`enlist`].

@@ -139,7 +139,7 @@ fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
 static EXIT_HOOK: LazyLock<Option<ThreadExitHook>> = LazyLock::new(|| ThreadExitHook::new(on_thread_exit));
 
 extern "C" fn on_thread_exit(_: *mut c_void) {
-    guard::visit(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
+    guard::enter(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
 }
 
 /// Takes a thread key while low ones are free. The C library calls `malloc` when a thread first uses a high one.
@@ -174,7 +174,7 @@ impl Sleeper {
 
 /// A signal handler is about to run on a sleeping thread, and may not come back.
 pub(super) fn step_aside() {
-    guard::visit(|| {
+    guard::enter(|| {
         with_sleeper(|sleeper| sleeper.get_up(&[]));
         let_go();
     });
@@ -187,7 +187,7 @@ pub fn let_go() {
 
 /// The handler came back. If it ran just before the sleep began, the sleep must not last.
 pub(super) fn cut_sleep_short() {
-    guard::visit(|| with_sleeper(|sleeper| sleeper.waker.iter().for_each(|waker| waker.ring())));
+    guard::enter(|| with_sleeper(|sleeper| sleeper.waker.iter().for_each(|waker| waker.ring())));
 }
 
 /// The signals that a call's mask blocks and the thread's own does not. They stay blocked between the call's sleeps.

@@ -4,9 +4,9 @@
 use std::os::fd::RawFd;
 
 use super::table::{self, Kind};
-use super::{anchor, datagram, fork_scheme};
+use super::{anchored, datagram, fork_scheme};
 use crate::runtime::{Outcome, guard};
-use crate::status::{Exposure, Reason};
+use crate::status::{FallbackCause, Reason};
 use crate::sys::Errno;
 
 /// Comes before the first message.
@@ -19,7 +19,7 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
             }
         }
         // Only the kernel can put an error back into its own socket.
-        Kind::Managed => anchor::expose::socket(fd, Reason::Exposed(Exposure::Option)),
+        Kind::Managed => anchored::fall_back::socket(fd, Reason::Exposed(FallbackCause::Option)),
         _ => {}
     }
     Ok(())
@@ -27,7 +27,7 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
 
 /// Puts back the socket's error, if that is what a later message failed with.
 pub fn keep_error(fd: RawFd, errno: Errno) {
-    guard::visit(|| match (table::kind(fd), errno) {
+    guard::enter(|| match (table::kind(fd), errno) {
         (Kind::Native, Errno::CONNRESET) => {
             table::socket(fd)
                 .iter()

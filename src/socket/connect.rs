@@ -8,15 +8,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::handle::Handle;
 use super::stream::{Stream, UrgentSignal};
 use super::table::{self, Kind};
-use super::{Control, Mode, Policy, Socket, anchor, datagram, lifecycle, plan, report};
+use super::{Control, Mode, Policy, Socket, anchored, datagram, lifecycle, plan, report};
 use crate::config::settings;
+use crate::rdma::{self, Dial, Local, Reservation, Target};
+use crate::rdma::{Protocol, Transport};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::{self, Reason};
 use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, by_number, kernel, sockaddr, tcp};
-use crate::transport::rdma::{self, Dial, Local, Reservation, Target};
-use crate::transport::{Protocol, Transport};
 
 /// A connect in progress.
 pub(super) struct Attempt {
@@ -270,7 +270,7 @@ pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
         _ => {}
     }
     if table::kind(fd) != Kind::Native {
-        is_dissolving.then(|| anchor::dissolve(fd));
+        is_dissolving.then(|| anchored::dissolve(fd));
         return Err(Stop::Pass);
     }
     if is_dissolving {
@@ -314,7 +314,7 @@ pub fn shutdown(fd: RawFd, how: i32) -> Outcome<()> {
     }
     let (read, write) = (how != libc::SHUT_WR, how != libc::SHUT_RD);
     if table::kind(fd) != Kind::Native {
-        return anchor::shutdown(fd, read, write);
+        return anchored::shutdown(fd, read, write);
     }
     guard::run(|| {
         let socket = table::socket(fd)?;
@@ -347,7 +347,7 @@ pub fn shutdown(fd: RawFd, how: i32) -> Outcome<()> {
 /// `getsockname`.
 pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
     guard::run(|| {
-        let Ok(socket) = table::socket(fd) else { return anchor::name(fd, false) };
+        let Ok(socket) = table::socket(fd) else { return anchored::name(fd, false) };
         let mut control = socket.control.lock();
         let address = if let Some(stream) = socket.stream.get() {
             stream.transport.description().local
@@ -368,7 +368,7 @@ pub fn local_name(fd: RawFd) -> Outcome<SocketAddr> {
 /// `getpeername`. Without a connection the kernel's socket gives the right error.
 pub fn peer_name(fd: RawFd) -> Outcome<SocketAddr> {
     guard::run(|| {
-        let Ok(socket) = table::socket(fd) else { return anchor::name(fd, true) };
+        let Ok(socket) = table::socket(fd) else { return anchored::name(fd, true) };
         let stream = socket.stream.get().ok_or(Stop::Pass)?;
         if stream.transport.is_here() && stream.is_over(&stream.transport.status()) {
             return Err(Errno::NOTCONN.into());

@@ -14,13 +14,13 @@ use super::handle::Handle;
 use super::table::{self, Backing, Entry, File};
 use super::{CREATION_FLAGS, Policy, lifecycle, options};
 use crate::config::{Sizes, settings};
+use crate::rdma;
+use crate::rdma::exchange::{Exchange, Inbox};
 use crate::runtime::notify::{ERROR, Events, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::process::{self, Birth};
 use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
-use crate::transport::datagram::{Exchange, Inbox};
-use crate::transport::rdma;
 
 /// Under the preload, its first address decides whether a rule names it.
 const UNDECIDED: u8 = 0;

@@ -5,9 +5,9 @@ use std::os::fd::RawFd;
 
 use rustix::fs::{Mode, OFlags, RawDir};
 
-use super::{anchor, lifecycle, limits, table};
+use super::{anchored, lifecycle, limits, table};
 use crate::runtime::{Outcome, Stop, guard};
-use crate::status::{Exposure, Reason};
+use crate::status::{FallbackCause, Reason};
 use crate::sys::{Errno, Result, kernel, own_fd, process};
 
 /// Whether closing or replacing `fd` could concern us. It needs no guard.
@@ -29,7 +29,7 @@ fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 #[inline]
 pub fn forget_earlier_file(fd: RawFd) {
     if table::is_tracked(fd) {
-        guard::visit(|| {
+        guard::enter(|| {
             if !process::is_borrowed() {
                 table::remove_closed(fd);
             }
@@ -43,7 +43,7 @@ pub fn close(fd: RawFd) -> Outcome<()> {
     if guard::is_vfork_child() && guard::within(|| Ok(is_own(fd)))? {
         return Err(Errno::BADF.into());
     }
-    anchor::expose::before_close(fd);
+    anchored::fall_back::before_close(fd);
     run_as_owner(|| {
         if is_own(fd) {
             return Err(Errno::BADF.into());
@@ -83,7 +83,7 @@ pub fn close_range(
     }
     // An empty range finds out whether the kernel has the call, before anything is forgotten.
     run_as_owner(|| Ok(close(u32::MAX, u32::MAX, flags)?))?;
-    table::within(low, high).for_each(anchor::expose::before_close);
+    table::within(low, high).for_each(anchored::fall_back::before_close);
     run_as_owner(|| {
         table::within(low, high).filter(|fd| !is_own(*fd)).for_each(table::close);
         Ok(close_around_ours()?)
@@ -96,12 +96,12 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
         return Err(Stop::Pass);
     }
     super::fork_scheme::before_use(old);
-    anchor::expose::if_in_vfork_child(old);
+    anchored::fall_back::if_in_vfork_child(old);
     if let Some(target) = target {
         if guard::run(|| Ok(is_own(target))) == Ok(true) {
             limits::give_back_descriptors();
         }
-        anchor::expose::before_close(target);
+        anchored::fall_back::before_close(target);
     }
     let (new, is_followed) = run_as_owner(|| {
         if is_own(old) {
@@ -120,9 +120,9 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     })?;
     // The C library reads and writes the first three by itself, and the table ends at Linux's default ceiling.
     if new <= 2 {
-        anchor::expose::socket(new, Reason::Exposed(Exposure::Stdio));
+        anchored::fall_back::socket(new, Reason::Exposed(FallbackCause::Stdio));
     } else if !is_followed {
-        anchor::expose::socket(old, Reason::OutOfDescriptors);
+        anchored::fall_back::socket(old, Reason::OutOfDescriptors);
     }
     Ok(new)
 }

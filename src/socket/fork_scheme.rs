@@ -97,7 +97,7 @@ fn switch(fd: RawFd, due: &[Step]) {
         }
     };
     let native = if step == Step::Server { serve(fd, local, peer) } else { dial(fd, peer) };
-    guard::visit(|| {
+    guard::enter(|| {
         if let Ok(socket) = table::socket(fd) {
             socket.control.lock().switch = Step::None;
             if let Err(reason) = native.and_then(|native| Ok(replace(&socket, fd, native)?)) {

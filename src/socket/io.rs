@@ -13,13 +13,13 @@ use super::handle::Handle;
 use super::options::Options;
 use super::stream::Stream;
 use super::table::{self, Kind};
-use super::{Mode, Policy, Socket, anchor, datagram, fork_scheme, lifecycle};
+use super::{Mode, Policy, Socket, anchored, datagram, fork_scheme, lifecycle};
+use crate::proto::parts::window;
+use crate::rdma::{Peer, Protocol, Take};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::heap::Untouched;
 use crate::sys::{Errno, Result, signal};
-use crate::transport::parts::window;
-use crate::transport::{Peer, Protocol, Take};
 
 /// The most that a write to a closed peer appears to send, as if into the kernel's send buffer.
 const BOUNCE_LIMIT: usize = 64 << 10;
@@ -175,7 +175,7 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     match table::kind(fd) {
         Kind::Native => fork_scheme::before_use(fd),
         Kind::Datagram => return datagram::send(fd, data, flags, &[]),
-        _ => return anchor::io::send(fd, data, flags),
+        _ => return anchored::io::send(fd, data, flags),
     }
     let total: usize = data.iter().map(|part| part.len()).sum();
     let at_once = if total < LARGE && flags & MSG_OOB == 0 { send_at_once(fd, data)? } else { 0 };
@@ -229,7 +229,7 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     match table::kind(fd) {
         Kind::Native => fork_scheme::before_use(fd),
         Kind::Datagram => return datagram::refuse_file(fd),
-        _ => return anchor::io::send_file(fd, file),
+        _ => return anchored::io::send_file(fd, file),
     }
     send_with(fd, 0, 0, |_, stream, sent| {
         // Reading even without room is what finds the end of the file, or a bad descriptor.
@@ -255,7 +255,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
     match table::kind(fd) {
         Kind::Native => fork_scheme::before_use(fd),
         Kind::Datagram => return datagram::receive(fd, into, flags).map(|received| received.len),
-        _ => return anchor::io::receive(fd, into, flags),
+        _ => return anchored::io::receive(fd, into, flags),
     }
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Pass);

@@ -8,12 +8,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{Socket, anchor, epoll, handle, table};
+use super::{Socket, anchored, epoll, handle, table};
 use crate::cm::loading;
+use crate::rdma;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Stop, guard, progress, wait};
 use crate::sys::{Errno, Lock, low_fd, own_fd, process};
-use crate::transport::rdma;
 
 /// The longest that exit or exec waits for peers' devices to acknowledge what was sent.
 const SETTLE_LIMIT: Duration = Duration::from_secs(10);
@@ -78,14 +78,14 @@ extern "C" fn before_fork<const SET: u8>() {
         while !is_ready {
             is_ready = true;
             guard::close(|| {
-                is_ready = anchor::fork::before_fork();
+                is_ready = anchored::fork::before_fork();
                 if is_ready {
                     pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork());
                 }
             });
             if !is_ready {
                 guard::reopen(false, || {});
-                anchor::expose::finish_leaving();
+                anchored::fall_back::finish_leaving();
             }
         }
         FORKING.set(Some(SET));
@@ -134,7 +134,7 @@ pub fn settle(close_all: bool) {
         SEES_EXIT.set(true);
         IS_SETTLING.store(true, Relaxed);
         IS_EXITING.store(true, SeqCst);
-        guard::visit(|| {
+        guard::enter(|| {
             for (fd, socket) in
                 table::within(0, RawFd::MAX).filter_map(|fd| Some((fd, table::socket(fd).ok()?)))
             {
@@ -144,7 +144,7 @@ pub fn settle(close_all: bool) {
             table::anchors().for_each(|(_, anchor)| anchor.close(true));
         });
     }
-    anchor::expose::finish_leaving();
+    anchored::fall_back::finish_leaving();
     let (start, mut pause) = (Instant::now(), Duration::from_micros(20));
     while guard::run(|| Ok::<_, Stop>(rdma::is_settling())) == Ok(true) && start.elapsed() < SETTLE_LIMIT {
         process::nap(pause);

@@ -3,11 +3,11 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::{anchor, epoll, lifecycle};
+use super::{anchored, epoll, lifecycle};
+use crate::lane::{self, Path};
 use crate::runtime::{guard, notify, progress};
 use crate::status::Reason;
 use crate::sys::{own_fd, process, quota};
-use crate::transport::lane::{self, Path};
 
 /// So many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
 const LEAST_FREE: usize = 4;
@@ -30,12 +30,12 @@ pub fn give_back_descriptors() -> bool {
     }
     own_fd::note_shortage();
     let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
-    anchor::expose::lanes(Reason::OutOfDescriptors, None);
-    anchor::expose::finish_leaving();
+    anchored::fall_back::lanes(Reason::OutOfDescriptors, None);
+    anchored::fall_back::finish_leaving();
     if had_lanes || guard::run(|| Ok(progress::is_idle())) == Ok(true) {
         progress::stop_if_idle();
     }
-    guard::visit(|| {
+    guard::enter(|| {
         progress::close_idle_descriptors();
         epoll::close_idle_descriptors();
         notify::recall_bells();
@@ -61,16 +61,16 @@ pub fn note_new_descriptor(fd: RawFd) {
 pub fn before_new_limit(resource: u32, limit: u64) {
     if resource == libc::RLIMIT_NOFILE && limit < LEAST_LIMIT && lifecycle::is_in_use() {
         // Asking another process for a shared socket's lane takes a descriptor, so that too must come first.
-        anchor::expose::all(Reason::OutOfDescriptors);
+        anchored::fall_back::all(Reason::OutOfDescriptors);
         give_back_descriptors();
     } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
-        anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+        anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
     }
 }
 
 /// Comes before `mlockall`, which would count the lanes' untouched extensions against its limit, and pin them.
 pub fn before_locking_memory(flags: i32) {
     if flags & libc::MCL_CURRENT != 0 && lifecycle::is_in_use() {
-        anchor::expose::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+        anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
     }
 }

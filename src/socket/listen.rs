@@ -13,12 +13,12 @@ use rustix::net::SocketFlags;
 
 use super::handle::Handle;
 use super::table::{self, Entry, Kind};
-use super::{Control, Mode, Policy, Socket, anchor, kernel_socket, lifecycle, plan, report};
+use super::{Control, Mode, Policy, Socket, anchored, kernel_socket, lifecycle, plan, report};
+use crate::rdma::Listener;
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{self, Reason};
 use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
-use crate::transport::rdma::Listener;
 
 /// Linux's default for net.core.somaxconn.
 const MAX_BACKLOG: usize = 4096;
@@ -86,8 +86,9 @@ fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Opt
     status::log(format_args!("accept from {peer}: tcp ({})", Reason::ClientUsedTcp));
     table::remove_closed(new.as_raw_fd());
     // A rule may give this client a lane.
-    if anchor::is_enabled() {
-        anchor::new_entry(new.as_raw_fd(), false, None).map(|anchor| table::insert(new.as_raw_fd(), anchor));
+    if anchored::is_enabled() {
+        anchored::new_entry(new.as_raw_fd(), false, None)
+            .map(|anchor| table::insert(new.as_raw_fd(), anchor));
     }
     Ok(Some((kernel::release(new), peer)))
 }
@@ -97,7 +98,7 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
         plan::choose(fd, false, || sockaddr::name_of(fd).ok());
     }
     if table::kind(fd) != Kind::Native {
-        anchor::stop_watching(fd);
+        anchored::stop_watching(fd);
         return Err(Stop::Pass);
     }
     let backlog = usize::try_from(requested).map_or(MAX_BACKLOG, |backlog| backlog.min(MAX_BACKLOG));

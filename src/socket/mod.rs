@@ -7,7 +7,7 @@
 //! Locks are taken in this order: a socket's `control`, an epoll set's `items`, one item, and then the
 //! transport's.
 
-pub mod anchor;
+pub mod anchored;
 pub mod batch;
 pub mod connect;
 pub mod datagram;
@@ -36,13 +36,13 @@ use std::sync::{Arc, OnceLock};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::config::Transport;
+use crate::rdma::{self, Listener, Reservation};
 use crate::runtime::notify::{ANY, ERROR, Events, READABLE, Source};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::Reason;
 use crate::status::board::Card;
 use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Lock, Result, process};
-use crate::transport::rdma::{self, Listener, Reservation};
 use connect::Attempt;
 use options::Options;
 use stream::Stream;

@@ -10,15 +10,15 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use super::plan::Plan;
 use super::stream::Stream;
 use super::table::{self, Kind};
-use super::{Mode, Socket, anchor, datagram};
+use super::{Mode, Socket, anchored, datagram};
 use crate::config::Sizes;
 use crate::proto::route::Route;
 use crate::proto::rsocket::round_iomap_size;
+use crate::rdma::{Protocol, Tuning};
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::sockaddr::Family;
 use crate::sys::{Errno, Result, by_number, kernel};
-use crate::transport::{Protocol, Tuning};
 
 pub const SOL_RDMA: i32 = 0x10000;
 const RDMA_SQSIZE: i32 = 0;
@@ -226,7 +226,7 @@ pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
         Kind::Datagram if level == SOL_RDMA => {
             return datagram::with_sizes(fd, |sizes| set_size(sizes, name, value));
         }
-        _ => return anchor::set_option(fd, level, name, value),
+        _ => return anchored::set_option(fd, level, name, value),
     }
     guard::run(|| {
         let socket = table::socket(fd)?;
@@ -276,9 +276,9 @@ pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> 
     }
     let is_anchored = !matches!(table::kind(fd), Kind::Foreign | Kind::Native);
     if is_anchored && level != SOL_RDMA {
-        return anchor::get_option(fd, level, name, into);
+        return anchored::get_option(fd, level, name, into);
     }
-    let route = if is_anchored && name == RDMA_ROUTE { anchor::route(fd)? } else { Route::default() };
+    let route = if is_anchored && name == RDMA_ROUTE { anchored::route(fd)? } else { Route::default() };
     let is_preloaded = level == SOL_RDMA && (is_anchored || Plan::get().is_active());
     guard::run(|| match table::socket(fd) {
         Ok(socket) => socket.get_option(fd, level, name, into),
@@ -352,7 +352,7 @@ pub fn queued(fd: RawFd, incoming: bool) -> Outcome<usize> {
         return datagram::next_len(fd);
     } else if table::kind(fd) != Kind::Native {
         // What is on a lane has reached the peer.
-        return if incoming { anchor::unread(fd) } else { Err(Stop::Pass) };
+        return if incoming { anchored::unread(fd) } else { Err(Stop::Pass) };
     }
     guard::run(|| {
         let socket = table::socket(fd)?;
@@ -379,7 +379,7 @@ pub fn is_at_mark(fd: RawFd) -> Outcome<bool> {
 /// Makes a call that may change O_NONBLOCK, and notes the result.
 pub fn change_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<i32> {
     if table::kind(fd) != Kind::Native {
-        return anchor::with_new_flags(fd, call);
+        return anchored::with_new_flags(fd, call);
     }
     guard::run(|| {
         let socket = table::socket(fd)?;

@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::handle::Handle;
 use super::stream::Stream;
 use super::{Socket, table};
+use crate::rdma::{Placed, Placement};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::sys::verbs::UserMemory;
 use crate::sys::{Errno, Result};
-use crate::transport::{Placed, Placement};
 
 /// How long an unmap waits for the peer. One that is stopped finds the entry gone when it goes on.
 const FENCE_LIMIT: Duration = Duration::from_secs(2);

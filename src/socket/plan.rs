@@ -8,11 +8,11 @@ use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
 use super::table::{self, Entry};
-use super::{Mode, Policy, anchor, epoll, fork_scheme};
+use super::{Mode, Policy, anchored, epoll, fork_scheme};
 use crate::config::{Transport, settings};
+use crate::rdma::{self, Protocol};
 use crate::runtime::guard;
 use crate::status::{self, Reason};
-use crate::transport::{Protocol, rdma};
 
 #[derive(Clone, Copy, Default)]
 pub struct Plan {
@@ -60,7 +60,7 @@ impl Plan {
 
 /// Applies the rules to a new socket that is about to connect to `address`, or to listen there.
 pub(super) fn choose(fd: RawFd, is_client: bool, address: impl FnOnce() -> Option<SocketAddr>) {
-    guard::visit(|| {
+    guard::enter(|| {
         let Ok(socket) = table::socket(fd) else { return };
         let Some(address) =
             address().filter(|_| socket.policy != Policy::Api && socket.mode() == Mode::Fresh)
@@ -72,7 +72,7 @@ pub(super) fn choose(fd: RawFd, is_client: bool, address: impl FnOnce() -> Optio
             Transport::Rsocket => {}
             Transport::Sdp => socket.options.lock().tuning.protocol = Protocol::Sdp,
             transport => {
-                match transport.is_anchored().then(|| anchor::new_entry(fd, is_client, None)).flatten() {
+                match transport.is_anchored().then(|| anchored::new_entry(fd, is_client, None)).flatten() {
                     Some(anchor) => epoll::carry_over(&Entry::Socket(socket), anchor, |fd, anchor| {
                         table::insert(fd, anchor.clone())
                     }),

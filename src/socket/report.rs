@@ -5,11 +5,11 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Mode, Socket};
+use crate::rdma::Transport;
 use crate::status::board::{Card, Facts};
 use crate::status::{Reason, tally};
 use crate::sys::verbs::device_text;
 use crate::sys::{sockaddr, tcp};
-use crate::transport::Transport;
 
 /// Puts a native connection on the board.
 pub(super) fn show(fd: RawFd, transport: &dyn Transport) {

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Weak};
 
 use super::Socket;
+use crate::rdma::{Peer, Status, Transport};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE, Watcher};
 use crate::status;
 use crate::sys::{Errno, Result, kernel};
-use crate::transport::{Peer, Status, Transport};
 
 const READ_SHUT: u8 = 1;
 const WRITE_SHUT: u8 = 2;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::anchor::{Anchor, Phase};
+use super::anchored::{Anchor, Phase};
 use super::datagram::Datagram;
 use super::epoll::{Epoll, Item};
 use super::handle::{Pin, PinSlot};
@@ -28,7 +28,7 @@ pub enum Kind {
     Foreign,
     /// A native socket, or an epoll set.
     Native,
-    /// An anchored socket in any phase. A call must go through `anchor::visit`, which may refine this.
+    /// An anchored socket in any phase. A call must go through `anchored::visit`, which may refine this.
     Watched,
     /// An anchored socket that this process has a lane for, or had.
     Managed,

@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-pub use reason::{Exposure, Reason};
+pub use reason::{FallbackCause, Reason};
 
 use crate::sys::{process, seccomp, stderr};
 
@@ -59,7 +59,7 @@ pub fn check_seccomp() -> Result<(), Reason> {
     if seccomp::allows_own_calls() {
         return Ok(());
     }
-    let (reason, settings) = (Reason::Exposed(Exposure::Seccomp), crate::config::settings());
+    let (reason, settings) = (Reason::Exposed(FallbackCause::Seccomp), crate::config::settings());
     if (settings.log || settings.strict) && !HAS_REPORTED.swap(true, Relaxed) {
         warn(format_args!("every socket from now on: tcp ({reason})"));
     }

@@ -20,7 +20,7 @@ pub enum Reason {
     OverQuota,
     ClientUsedTcp,
     NotBusy,
-    Meeting,
+    Rendezvous,
     Settings,
     BadSettings,
     /// It was inherited, or made past the hooks.
@@ -37,7 +37,7 @@ pub enum Reason {
     OutOfDescriptors,
     /// Bytes moved through the socket without passing a hook.
     Bypassed,
-    Exposed(Exposure),
+    Exposed(FallbackCause),
     SharedWithAnotherProcess,
     PeerLeft,
     Unreliable,
@@ -51,7 +51,7 @@ pub enum Reason {
 /// Something that the program does with a socket, and that only the kernel can carry out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Exposure {
+pub enum FallbackCause {
     Exec,
     Passing,
     Stdio,
@@ -67,7 +67,7 @@ pub enum Exposure {
     Sanitizer,
 }
 
-impl Exposure {
+impl FallbackCause {
     fn name(self) -> &'static str {
         match self {
             Self::Exec => "exec",
@@ -121,7 +121,7 @@ impl Reason {
             }
             Self::ClientUsedTcp => ("client_used_tcp", "the client connected over TCP"),
             Self::NotBusy => ("not_busy", "not busy yet"),
-            Self::Meeting => ("meeting", "looking for the peer"),
+            Self::Rendezvous => ("meeting", "looking for the peer"),
             Self::Settings => ("settings", "the settings say so"),
             Self::BadSettings => ("bad_settings", "a mistake in the settings (see rsock config)"),
             Self::Unseen => ("unseen", "not seen by rsock: inherited, or made past its hooks"),

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rsock::config::{BadSetting, Settings, Transport};
 use rsock::observed::board::{self, Row};
-use rsock::observed::{Exposure, Reason, byte_counts, has_rdma, text_of};
+use rsock::observed::{FallbackCause, Reason, byte_counts, has_rdma, text_of};
 use zerocopy::FromBytes;
 
 use super::Connection;
@@ -156,7 +156,7 @@ fn silent_reason(
         Transport::Tcp => Reason::Settings,
         transport if transport.is_native() && !has_rdma() => Reason::NoDevice,
         transport if transport.is_native() && is_server => Reason::ClientUsedTcp,
-        _ if fd <= 2 => Reason::Exposed(Exposure::Stdio),
+        _ if fd <= 2 => Reason::Exposed(FallbackCause::Stdio),
         // Allowing for what the kernel holds unread.
         transport if transport.is_native() || bytes > (settings.upgrade_after << 13) + (8 << 20) => {
             Reason::Unseen
@@ -221,7 +221,7 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
                     let could_have_lane = matches!(reason, Reason::NotBusy | Reason::Unseen);
                     let reason = if could_have_lane && *is_short { Reason::OutOfDescriptors } else { reason };
                     let is_confined = reason == Reason::Unseen && process.may_be_confined();
-                    let reason = if is_confined { Reason::Exposed(Exposure::Seccomp) } else { reason };
+                    let reason = if is_confined { Reason::Exposed(FallbackCause::Seccomp) } else { reason };
                     let (reason_code, reason) = (Some(reason.code().into()), Some(reason.to_string()));
                     Connection {
                         local: local.to_string(),

@@ -9,7 +9,7 @@ use super::descriptors::{dup, making, returned, with_room};
 use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{
-    self, Policy, anchor, connect as connection, datagram, descriptor, fork_scheme, listen as listener,
+    self, Policy, anchored, connect as connection, datagram, descriptor, fork_scheme, listen as listener,
     options, plan::Plan, table,
 };
 use crate::sys::Errno;
@@ -23,8 +23,8 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_
         || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
     native.or_else(udp).unwrap_or_else(|| {
         let fd = making(real, returned);
-        if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchor::is_enabled() {
-            anchor::watch(fd, None, None);
+        if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchored::is_enabled() {
+            anchored::watch(fd, None, None);
         }
         fd
     })
@@ -40,8 +40,8 @@ pub fn accepting(listener: c_int, real: impl Fn() -> c_int) -> c_int {
         fd
     };
     let fd = with_room(call, returned);
-    if fd >= 0 && !fork_scheme::adopt(listener, fd) && anchor::is_enabled() {
-        anchor::watch(fd, Some(listener), None);
+    if fd >= 0 && !fork_scheme::adopt(listener, fd) && anchored::is_enabled() {
+        anchored::watch(fd, Some(listener), None);
     }
     fd
 }
@@ -125,8 +125,8 @@ pub unsafe fn setsockopt(
     value: *const c_void,
     len: socklen_t,
 ) -> Option<c_int> {
-    if crate::transport::lane::protection::note_option(fd, level, name) {
-        anchor::expose::socket(fd, crate::status::Reason::Protected);
+    if crate::lane::protection::note_option(fd, level, name) {
+        anchored::fall_back::socket(fd, crate::status::Reason::Protected);
     }
     on(fd, || {
         let len = usize::try_from(len as c_int).map_err(|_| Errno::INVAL)?;

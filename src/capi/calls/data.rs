@@ -11,7 +11,7 @@ use super::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
 use crate::socket::table::{self, Kind};
-use crate::socket::{anchor, batch, datagram, io};
+use crate::socket::{anchored, batch, datagram, io};
 use crate::sys::Errno;
 
 const MAX_VECTORS: usize = libc::UIO_MAXIOV as usize;
@@ -248,7 +248,7 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outc
     unsafe {
         let message = message.as_mut().ok_or(Stop::Pass)?;
         if message.msg_controllen > 0 {
-            anchor::before_control_data(fd);
+            anchored::before_control_data(fd);
         }
         let vectors = vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?;
         let (got, cut) = scatter_from(fd, vectors, flags, message.msg_name.cast(), &mut message.msg_namelen)?;

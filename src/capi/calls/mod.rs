@@ -9,11 +9,11 @@
 mod connection;
 mod data;
 mod descriptors;
-mod exposure;
+mod kernel_calls;
+mod kernel_only;
 mod placement;
 mod process;
 mod readiness;
-mod visits;
 
 use std::ffi::{c_int, c_void};
 
@@ -21,11 +21,11 @@ pub use crate::sys::stderr::note_redirect;
 pub use connection::*;
 pub use data::*;
 pub use descriptors::*;
-pub use exposure::*;
+pub use kernel_calls::*;
+pub use kernel_only::*;
 pub use placement::*;
 pub use process::*;
 pub use readiness::*;
-pub use visits::*;
 
 use crate::runtime::{Outcome, Stop};
 use crate::socket::table;
@@ -50,7 +50,7 @@ fn finish<T: From<i8>>(outcome: Outcome<T>) -> Option<T> {
 fn on<T: From<i8>>(fd: c_int, call: impl FnOnce() -> Outcome<T>) -> Option<T> {
     let result = finish(table::is_tracked(fd).then(call)?);
     if result.is_none() {
-        crate::socket::anchor::expose::if_in_vfork_child(fd);
+        crate::socket::anchored::fall_back::if_in_vfork_child(fd);
     }
     result
 }

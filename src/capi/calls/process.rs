@@ -10,7 +10,7 @@ pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, progress, signals};
 pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
-use crate::socket::{anchor, lifecycle};
+use crate::socket::{anchored, lifecycle};
 use crate::sys;
 
 /// Whether the preload takes any interest in this process. The first call reads the settings.
@@ -43,7 +43,7 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     if sys::process::is_borrowed() {
         return real();
     }
-    anchor::expose::before_new_credentials();
+    anchored::fall_back::before_new_credentials();
     let before = sys::errno();
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });

@@ -1,11 +1,10 @@
 //! Lanes: fast paths beside a TCP connection. docs/lanes.md describes the protocol.
 //!
 //! Each direction of the stream moves from TCP to the lane and back in *rounds*. [`Life`] decides when,
-//! from the [`Notes`] that the two ends publish. `ring` and `board` are the shared-memory lane's layout,
-//! [`Ledger`] is the RDMA lane's bookkeeping, and `greeting` is how two ends meet.
+//! from the [`Notes`] that the two ends publish. `ring` and `wake_bitmap` are the shared-memory lane's layout,
+//! [`Ledger`] is the RDMA lane's bookkeeping, and `handshake` is how two ends meet.
 
-pub mod board;
-pub mod greeting;
+pub mod handshake;
 mod layout;
 mod ledger;
 mod life;
@@ -13,6 +12,7 @@ mod notes;
 pub mod ring;
 #[cfg(test)]
 mod tests;
+pub mod wake_bitmap;
 
 use std::sync::atomic::Ordering;
 

@@ -8,10 +8,10 @@ use std::sync::{Arc, Weak};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::{EDGE, Epoll, ONE_SHOT};
+use crate::lane::{Hint, Reported};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::socket::table::{Backing, Entry};
 use crate::sys::{Errno, Lock, Result, kernel};
-use crate::transport::lane::{Hint, Reported};
 
 pub(in crate::socket) struct Item {
     pub(super) set: Weak<Epoll>,
@@ -227,7 +227,7 @@ impl Item {
             _ => return self.target.events() | from_kernel(READABLE),
         };
         let is_stirred = self.is_stirred.load(Relaxed) && self.is_stirred.swap(false, SeqCst);
-        let hint = if is_stirred { Hint::Stirred } else { Hint::Unchanged };
+        let hint = if is_stirred { Hint::Ready } else { Hint::Unchanged };
         match anchor.managing_lane() {
             Some(lane) if state.events & EDGE != 0 => lane.edge(armed, hint, &mut state.reported),
             Some(lane) => lane.events(armed, hint, true),

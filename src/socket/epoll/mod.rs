@@ -7,8 +7,8 @@
 //! While a set holds nothing but the kernel's descriptors and watched sockets, the kernel does the waiting.
 
 mod item;
+mod kernel_call;
 mod moves;
-mod visit;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, RawFd};
@@ -22,19 +22,19 @@ use rustix::event::epoll::{self, CreateFlags};
 
 pub(super) use item::Item;
 use item::ItemState;
+pub use kernel_call::{KernelCall, after_fork_in_child, close_idle_descriptors};
 use moves::Moves;
-pub use visit::{Visit, after_fork_in_child, close_idle_descriptors};
 
-use super::anchor::{self, Anchor};
+use super::anchored::{self, Anchor};
 use super::handle::Handle;
 use super::table::{self, Backing, Entry, File, Kind};
+use crate::lane::Reported;
 use crate::runtime::notify::{ANY, Events, READABLE, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::status::Reason;
 use crate::sys::kernel::{self, Bell};
 use crate::sys::{Errno, Lock, Result, heap, process};
-use crate::transport::lane::Reported;
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
@@ -77,7 +77,7 @@ impl Epoll {
             ready: Lock::default(),
             needs_completions: AtomicBool::new(false),
             kernel_first: AtomicBool::new(false),
-            is_always_managed: AtomicBool::new(!anchor::is_enabled()),
+            is_always_managed: AtomicBool::new(!anchored::is_enabled()),
             has_tokens: AtomicBool::new(false),
             has_new_tokens: AtomicBool::new(false),
             moves: Moves::default(),
@@ -374,7 +374,7 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
     }
     if operation == EPOLL_CTL_ADD && !heap::has_room() {
         // A socket on TCP needs no item.
-        anchor::expose::socket(fd, Reason::OutOfMemory);
+        anchored::fall_back::socket(fd, Reason::OutOfMemory);
         if matches!(table::kind(fd), Kind::Watched | Kind::Managed | Kind::Plain) {
             return Err(Stop::Pass);
         }
@@ -384,7 +384,7 @@ pub fn control(set_fd: RawFd, operation: i32, fd: RawFd, events: Events, data: u
         || Ok(matches!(table::get(set_fd), Some(Entry::Epoll(set)) if set.is_parents.load(Relaxed)));
     if operation != EPOLL_CTL_DEL || (table::kind(fd) == Kind::Watched && guard::run(is_parents) == Ok(true))
     {
-        anchor::visit::touch(fd);
+        anchored::kernel_call::touch(fd);
         super::fork_scheme::before_wait([fd].into_iter());
     }
     guard::run(|| {

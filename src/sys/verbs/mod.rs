@@ -118,7 +118,7 @@ impl Context {
     }
 
     /// Readable when an armed completion queue has something new.
-    pub fn doorbell(&self) -> RawFd {
+    pub fn completion_channel(&self) -> RawFd {
         // SAFETY: `open` gives out no context without a channel.
         unsafe { (*self.channel()).fd }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use zerocopy::IntoBytes;
 
-use super::super::greeting::*;
+use super::super::handshake::*;
 use super::super::ring::{End, HEADER};
 use super::super::*;
 use crate::proto::fuzz::Plain;
@@ -31,15 +31,15 @@ fn a_report_has_these_bytes() {
 #[test]
 fn both_ends_know_one_name_and_only_the_peer_is_greeted() {
     let name = "rsock/1/00000000000000000000ffffc00002010102/00000000000000000000ffffc00002020050";
-    assert_eq!([ends(true).meeting_name(), ends(false).meeting_name()], [name; 2]);
-    let greeting = ShmGreeting::new(&ends(true), 7, 0x0809, 0);
-    assert_eq!(greeting.as_bytes()[..4], *b"rkM\x01");
-    assert_eq!(greeting.as_bytes()[20..32], [1, 2, 8, 9, 0, 0, 0, 0, 0, 0, 0, 7]);
-    assert!(greeting.is_from_peer(&ends(false)) && !greeting.is_from_peer(&ends(true)));
-    let mut bytes = RdmaGreeting::new(80, [9; 10]).as_bytes().to_vec();
+    assert_eq!([ends(true).rendezvous_name(), ends(false).rendezvous_name()], [name; 2]);
+    let handshake = ShmHandshake::new(&ends(true), 7, 0x0809, 0);
+    assert_eq!(handshake.as_bytes()[..4], *b"rkM\x01");
+    assert_eq!(handshake.as_bytes()[20..32], [1, 2, 8, 9, 0, 0, 0, 0, 0, 0, 0, 7]);
+    assert!(handshake.is_from_peer(&ends(false)) && !handshake.is_from_peer(&ends(true)));
+    let mut bytes = RdmaHandshake::new(80, [9; 10]).as_bytes().to_vec();
     assert_eq!(bytes, b"rkL\x01\x00\x50\t\t\t\t\t\t\t\t\t\t");
     bytes[3] = 2;
-    assert!(RdmaGreeting::parse(&bytes).is_none());
+    assert!(RdmaHandshake::parse(&bytes).is_none());
 }
 
 #[test]

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::super::board::Board;
 use super::super::ring::{End, HEADER};
+use super::super::wake_bitmap::WakeBitmap;
 use super::super::*;
 
 const SIZE: usize = 4;
@@ -153,8 +153,8 @@ fn when_the_reader_freezes_one_of_the_two_sees_the_other() {
 fn a_mark_is_collected_or_wakes_the_sleeper() {
     loom::model(|| {
         let side = [0, 128].into_iter().chain((4096..4096 + 64).step_by(8));
-        let memory = Cells::at(side.flat_map(|word| [word, word + board::LEN / 2]));
-        let (marker, sleeper) = (Board::new(memory.clone(), true), Board::new(memory, false));
+        let memory = Cells::at(side.flat_map(|word| [word, word + wake_bitmap::LEN / 2]));
+        let (marker, sleeper) = (WakeBitmap::new(memory.clone(), true), WakeBitmap::new(memory, false));
         let marking = thread::spawn(move || marker.mark(70));
         let mut found = Vec::new();
         sleeper.fall_asleep();

@@ -1,0 +1,138 @@
+//! Calls that take a socket where no hook can follow. Each of these comes before the call itself.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
+
+use crate::runtime::progress;
+use crate::socket::anchored::{self, fall_back as sockets};
+use crate::socket::lifecycle;
+pub use crate::status::FallbackCause;
+use crate::status::Reason;
+use crate::sys::{process, symbols};
+
+/// The start of glibc's `posix_spawn_file_actions_t`, from <spawn.h>.
+#[repr(C)]
+struct SpawnActions {
+    allocated: c_int,
+    used: c_int,
+    actions: *const SpawnAction,
+}
+
+/// glibc's `struct __spawn_action`, from posix/spawn_int.h, as it is for a `dup2`.
+#[repr(C)]
+struct SpawnAction {
+    kind: c_int,
+    _padding: c_int,
+    source: c_int,
+    _rest: [c_int; 5],
+}
+
+const SPAWN_DUP2: c_int = 1;
+
+#[inline]
+pub fn fall_back(fd: c_int, how: FallbackCause) {
+    sockets::socket(fd, Reason::Exposed(how));
+}
+
+/// Descriptors in a message's control data go to another process, and no lane carries any other kind.
+#[inline]
+pub unsafe fn before_message(fd: c_int, message: *const msghdr) {
+    // SAFETY: the caller's contract covers the message and its control data. Each length is checked.
+    unsafe {
+        let Some(message) = message.as_ref().filter(|message| message.msg_controllen > 0) else { return };
+        if message.msg_control.is_null() || !lifecycle::is_in_use() {
+            return;
+        }
+        fall_back(fd, FallbackCause::Option);
+        let mut next = CMSG_FIRSTHDR(message);
+        while !next.is_null() {
+            let (header, offset) = (next.read_unaligned(), next.addr() - message.msg_control.addr());
+            if header.cmsg_len < CMSG_LEN(0) as usize || header.cmsg_len > message.msg_controllen - offset {
+                return;
+            }
+            if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                for index in 0..(header.cmsg_len - CMSG_LEN(0) as usize) / size_of::<c_int>() {
+                    fall_back(
+                        CMSG_DATA(next).cast::<c_int>().add(index).read_unaligned(),
+                        FallbackCause::Passing,
+                    );
+                }
+            }
+            next = CMSG_NXTHDR(message, next);
+        }
+    }
+}
+
+pub fn before_exec() {
+    sockets::at_exec(Reason::Exposed(FallbackCause::Exec));
+    lifecycle::settle(false);
+}
+
+/// Before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null.
+///
+/// The list itself is read, since a program may have moved it, or have built it before the socket existed.
+pub unsafe fn before_spawn(actions: *const c_void) {
+    sockets::inherited(Reason::Exposed(FallbackCause::Exec));
+    // SAFETY: the caller passes a list that the C library has built, which holds this many actions.
+    unsafe {
+        let Some(list) = actions.cast::<SpawnActions>().as_ref() else { return };
+        for action in (0..list.used.max(0) as usize).map(|index| list.actions.add(index)) {
+            if (*action).kind == SPAWN_DUP2 {
+                fall_back((*action).source, FallbackCause::Exec);
+            }
+        }
+    }
+}
+
+/// Before the process runs code that could use any socket where no hook can follow.
+pub fn fall_back_for_good(how: FallbackCause) {
+    sockets::for_good(Reason::Exposed(how));
+}
+
+/// Before a child is made without fork handlers. It could not tell its sockets' lanes from its own.
+pub fn before_raw_fork() {
+    sockets::all(Reason::Exposed(FallbackCause::RawCall));
+}
+
+/// The C library ends the parent without a hook.
+pub fn before_daemon() {
+    sockets::lanes(Reason::SharedWithAnotherProcess, None);
+    lifecycle::settle(false);
+}
+
+/// Before `unshare` and `setns`, which the kernel may refuse to a process with a second thread.
+pub fn before_new_namespaces() {
+    if !process::is_borrowed() {
+        sockets::all(Reason::Exposed(FallbackCause::Namespaces));
+        lifecycle::settle(false);
+        progress::stop_if_idle();
+    }
+}
+
+/// From here on the library makes no system call of its own for a TCP socket, and starts no thread.
+pub fn before_seccomp() {
+    if anchored::is_enabled() && !process::is_borrowed() {
+        sockets::for_good(Reason::Exposed(FallbackCause::Seccomp));
+        lifecycle::settle(false);
+        progress::stop_if_idle();
+        process::confine();
+    }
+}
+
+/// Before a call that waits on descriptors in a way that we do not follow.
+pub fn before_raw_wait() {
+    sockets::for_good(Reason::Exposed(FallbackCause::RawCall));
+}
+
+/// Whether the program may have an io_uring, through which any socket can be used out of our sight.
+/// libuv only wants one for its epoll changes, and does as well without.
+pub fn allow_io_uring() -> bool {
+    let plan = crate::socket::plan::Plan::get();
+    let has_libuv = || symbols::any_object(|object| object.defines(b"uv_version"));
+    let is_allowed = !(plan.has_native || plan.has_datagrams || (plan.has_lanes && has_libuv()));
+    if is_allowed {
+        sockets::for_good(Reason::Exposed(FallbackCause::AsyncIo));
+    }
+    is_allowed
+}

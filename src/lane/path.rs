@@ -1,0 +1,106 @@
+//! Which kind of link a connection can have.
+
+use std::os::fd::RawFd;
+use std::sync::{Once, Weak};
+use std::time::{Duration, Instant};
+
+use super::protection;
+use super::shm;
+use crate::config::{Transport, settings, site_key};
+use crate::lane::link::{Observer, Rendezvous};
+use crate::proto::lane::handshake::Ends;
+use crate::rdma;
+use crate::status::Reason;
+use crate::sys::{Errno, files, process, seccomp, shared, sockaddr, tcp};
+
+/// How long one end waits for the other to find the connection busy too.
+const RENDEZVOUS_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Shm,
+    Rdma,
+}
+
+/// Reads the key, if it may be needed, and what /proc says about overcommit and seccomp, before the program
+/// can drop its privileges or change its root.
+pub fn prepare() {
+    static ONCE: Once = Once::new();
+    let may_need_key =
+        || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
+    if process::is_confined() {
+        return;
+    }
+    ONCE.call_once(|| {
+        shared::may_refuse_pages();
+        // Listing the devices takes a system call that a filter has not been tried on yet.
+        let has_rdma = if seccomp::may_be_filtered() {
+            || files::status(c"/dev/infiniband/rdma_cm").is_ok()
+        } else {
+            rdma::is_available
+        };
+        (may_need_key() && has_rdma()).then(site_key);
+    });
+}
+
+impl Path {
+    /// The path for the connected socket `fd`. `chosen` takes the place of the settings' transport.
+    pub fn choose(fd: RawFd, ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
+        match Self::reaching(ends, chosen)? {
+            Self::Rdma if protection::applies(fd, ends) => Err(Reason::Protected),
+            path => Ok(path),
+        }
+    }
+
+    /// The path that the settings allow and that can reach the peer.
+    fn reaching(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
+        let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
+        let is_near = || {
+            peer.is_loopback()
+                || peer == local
+                || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN))
+        };
+        let port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
+        match chosen.unwrap_or_else(|| settings.transport_for(peer, port)) {
+            Transport::Tcp => Err(Reason::Settings),
+            Transport::Rsocket | Transport::Sdp if !rdma::is_available() => Err(Reason::NoDevice),
+            Transport::Rsocket | Transport::Sdp => Err(Reason::ClientUsedTcp),
+            _ if ends.local == ends.peer => Err(Reason::PeerHasNoRsock),
+            Transport::Auto | Transport::Shm if is_near() => Ok(Self::Shm),
+            Transport::Shm => Err(Reason::OtherHost),
+            _ if peer.is_loopback() => Err(Reason::Loopback),
+            _ if !rdma::is_available() => Err(Reason::NoDevice),
+            _ if settings.trusts(peer) => Ok(Self::Rdma),
+            _ if site_key().is_none() => Err(Reason::NoKey),
+            _ if !sockaddr::is_on_link(local, peer) => Err(Reason::NotOnLink),
+            _ => Ok(Self::Rdma),
+        }
+    }
+
+    pub(super) fn find_peer(
+        self,
+        ends: Ends,
+        observer: Weak<dyn Observer>,
+    ) -> Result<Box<dyn Rendezvous>, Reason> {
+        let deadline = Instant::now() + RENDEZVOUS_LIMIT;
+        match self {
+            Self::Shm => shm::find_peer(ends, deadline, observer),
+            Self::Rdma => rdma::find_peer(ends, deadline, observer),
+        }
+    }
+
+    pub fn transport(self) -> Transport {
+        if self == Self::Shm { Transport::Shm } else { Transport::Rdma }
+    }
+
+    /// How long a first write waits for the lane, when it is to wait at all.
+    pub(super) fn first_wait(self) -> Duration {
+        Duration::from_millis(if self == Self::Shm { 200 } else { 2000 })
+    }
+
+    /// A lane that stays full for this long gives way to TCP, whose buffers are larger. A program that
+    /// counts on those would otherwise hang.
+    pub(super) fn stall_limit(self) -> Duration {
+        Duration::from_millis(if self == Self::Shm { 100 } else { 1000 })
+    }
+}

@@ -1,0 +1,125 @@
+//! What the socket layer sees of a native connection: a byte stream that never blocks.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::config::{self, Sizes};
+pub use crate::proto::queue::Peer;
+use crate::proto::route::Route;
+pub use crate::proto::sdp::Mark;
+use crate::runtime::notify::Source;
+use crate::status::board::Card;
+use crate::sys::Result;
+use crate::sys::verbs::{DeviceName, UserMemory};
+
+/// A stream's state at one moment. The socket layer turns it into readiness and error numbers.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub unread: usize,
+    /// Bytes accepted and not yet handed to the device.
+    pub unsent: usize,
+    /// At most this many bytes would be accepted now.
+    pub room: usize,
+    pub is_writable: bool,
+    pub peer: Peer,
+    /// Where the urgent byte is. Once it is next and not inline, `unread` leaves it out.
+    pub mark: Option<Mark>,
+}
+
+/// What a receive does with the bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Take {
+    pub copy: bool,
+    pub consume: bool,
+}
+
+/// What does not change in a connection's life.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+    pub device: DeviceName,
+    pub route: Route,
+    /// The sizes in force, which the device may have changed from those asked for.
+    pub tuning: Tuning,
+}
+
+/// What a native connection speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Rsocket,
+    Sdp,
+}
+
+impl Protocol {
+    pub fn transport(self) -> config::Transport {
+        if self == Self::Sdp { config::Transport::Sdp } else { config::Transport::Rsocket }
+    }
+}
+
+/// What a program can choose before it connects or listens.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    pub protocol: Protocol,
+    pub sizes: Sizes,
+}
+
+impl Tuning {
+    /// A lane's window counts on these.
+    pub const FOR_LANES: Self = Self { protocol: Protocol::Rsocket, sizes: Sizes::DEFAULT };
+
+    pub fn from_settings() -> Self {
+        Self { sizes: config::settings().sizes, ..Self::FOR_LANES }
+    }
+}
+
+/// A write to one of the peer's regions.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed {
+    pub len: usize,
+    /// It leaves from the program's memory, which must not change until this is back.
+    pub loan: Option<u64>,
+}
+
+/// Direct data placement. What is not over yet is announced on the transport's source.
+pub trait Placement {
+    /// Registers memory, and publishes it under `offset` if the peer may write it.
+    fn map(&self, memory: UserMemory, offset: u64) -> Result<()>;
+    /// Takes a region back. Returns the fence that [`Self::release`] needs.
+    fn unmap(&self, address: usize, len: usize) -> Result<u64>;
+    /// Ends the registration if no write can be on its way, or if it `is_late`.
+    fn release(&self, fence: u64, is_late: bool) -> bool;
+    /// EINVAL if the peer has no region at `offset`.
+    fn place(&self, data: &[u8], offset: u64) -> Result<Placed>;
+    fn is_back(&self, loan: u64) -> Result<bool>;
+}
+
+/// A reliable byte stream. No call waits, and every change is announced on [`Self::source`].
+pub trait Transport: Send + Sync {
+    /// Takes what it can of `data` after its first `skip` bytes.
+    fn send(&self, data: &[&[u8]], skip: usize) -> usize;
+    /// Fills what it can of `into` after its first `skip` bytes.
+    fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status);
+    fn status(&self) -> Status;
+    /// Offers the peer a copy of the start of a large buffer to read. False if the protocol cannot, or not now.
+    fn lend(&self, data: &[u8]) -> bool;
+    /// How much of that offer counts as sent, once the peer has answered. If the answer `is_late`, all of it does.
+    fn poll_loan(&self, is_late: bool) -> Option<usize>;
+    /// False if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
+    fn send_urgent(&self, byte: u8) -> Result<bool>;
+    /// The urgent byte, unless it has been taken or is inline.
+    fn receive_urgent(&self, consume: bool) -> Option<u8>;
+    fn set_urgent_inline(&self, is_inline: bool);
+    fn placement(&self) -> &dyn Placement;
+    /// Ends the outgoing stream; with `reading_too`, the peer may stop sending.
+    fn shutdown(&self, reading_too: bool);
+    /// Ends the connection in the background. With `abort` the peer sees a reset.
+    fn close(&self, abort: bool);
+    fn set_keepalive(&self, interval: Option<Duration>);
+    fn description(&self) -> &Description;
+    fn card(&self) -> &Card;
+    fn source(&self) -> &Arc<Source>;
+    /// False in a forked child that cannot use the stream. Only the three calls above may then be made.
+    fn is_here(&self) -> bool;
+}
