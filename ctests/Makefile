@@ -4,12 +4,14 @@ OUT := ../target/ctests
 # The programs find the libraries through this link, so a change of profile rebuilds nothing.
 LIB := $(abspath $(OUT))/lib
 $(shell mkdir -p $(OUT) && ln -sfn ../$(TEST_PROFILE) $(LIB))
-CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include
+CFLAGS := -std=gnu11 -O2 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -D_FORTIFY_SOURCE=2 -pthread -I../include -Iharness
 OURS := -L$(LIB) -Wl,-rpath,$(LIB) -lrsock
-HEADERS := $(wildcard *.h) ../include/rsock.h
+FOLDERS := conformance stress harness
+vpath %.c $(FOLDERS)
+HEADERS := $(wildcard *.h harness/*.h) ../include/rsock.h
 HARNESS := harness.c pattern.c runner.c
-# Each file here that holds a CASE is part of the program `sockets`, unless it has another program of its own.
-CASES := $(filter-out placement.c rogue.c manager.c,$(shell grep -l '^CASE.[a-z]' *.c))
+# Each file in FOLDERS that holds a CASE is part of the program `sockets`, unless it has another program of its own.
+CASES := $(filter-out placement.c rogue.c manager.c,$(notdir $(shell grep -l '^CASE.[a-z]' $(FOLDERS:=/*.c))))
 # These cases make only calls that the C API has too.
 API_CASES := connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c
 

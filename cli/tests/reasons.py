@@ -95,7 +95,7 @@ a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
         "other_host": ({"TRANSPORT": "shm"}, "busy(dial('192.0.2.2', 7005))"),
     },
 }
-# scripts/lane-tests reads this one while it breaks a path again and again.
+# tests/guest/lane-tests reads this one while it breaks a path again and again.
 ELSEWHERE = {"unreliable"}
 
 

@@ -1,7 +1,7 @@
 /* What the loader's tests share: checks, and a connection that has a lane whenever EXPECT_LANE is set. */
 #pragma once
 
-#include "../kernel_tcp.h"
+#include "../harness/kernel_tcp.h"
 #include <arpa/inet.h>
 #include <errno.h>
 #include <stdbool.h>

@@ -2,7 +2,7 @@
 //!
 //! A filter sees a call's number and its plain arguments, but nothing behind a pointer. Each call is therefore
 //! tried with the flags that it really gets, and with a null pointer or a closed descriptor to make it fail.
-//! docs/system-calls.md lists the same calls, and scripts/sandbox-tests compares both with a real trace.
+//! docs/system-calls.md lists the same calls, and tests/host/sandbox-tests compares both with a real trace.
 
 use libc::*;
 

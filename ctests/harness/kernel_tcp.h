@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "unseen_call.h"
+#include "../unseen_call.h"
 
 #include <linux/types.h>
 #include <netinet/in.h>

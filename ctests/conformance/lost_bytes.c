@@ -1,6 +1,6 @@
 /* Bytes that a write has accepted reach their reader, and nobody else, whatever becomes of either process. */
 #include "harness.h"
-#include "unseen_call.h"
+#include "../unseen_call.h"
 
 #include <sys/mman.h>
 #include <sys/stat.h>

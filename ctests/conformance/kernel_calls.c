@@ -1,6 +1,6 @@
 /* What only the kernel or the C library can do to a socket, done to one with unread bytes. */
 #include "harness.h"
-#include "unseen_call.h"
+#include "../unseen_call.h"
 
 #include <aio.h>
 #include <grp.h>
