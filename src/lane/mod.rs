@@ -15,6 +15,7 @@ pub mod link;
 mod overflow;
 mod path;
 pub mod protection;
+mod rdma;
 mod refill;
 mod registry;
 mod shm;

@@ -85,7 +85,7 @@ impl Path {
         let deadline = Instant::now() + RENDEZVOUS_LIMIT;
         match self {
             Self::Shm => shm::find_peer(ends, deadline, observer),
-            Self::Rdma => rdma::find_peer(ends, deadline, observer),
+            Self::Rdma => super::rdma::find_peer(ends, deadline, observer),
         }
     }
 

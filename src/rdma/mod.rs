@@ -10,7 +10,6 @@ mod device;
 mod dial;
 pub mod exchange;
 mod lane_listeners;
-mod link;
 mod listener;
 mod manager;
 mod pool;
@@ -28,11 +27,12 @@ use std::time::Instant;
 
 use libc::{POLLIN, pollfd};
 
+pub use connection::Connection;
 pub use datagram::{Recipient, Target as UdTarget, UdPort};
 pub use dial::{Dial, Target, has_been_silent};
-pub use link::find_peer;
 pub use listener::Listener;
 pub use manager::{Local, Reservation};
+pub use rendezvous::Handle;
 pub use route::RouteQuery;
 pub use stream::*;
 
@@ -40,7 +40,6 @@ use crate::runtime::progress::{self, Backend, PollSet};
 use crate::sys::process::PerProcess;
 use crate::sys::verbs::DeviceName;
 use crate::sys::{Lock, Result, kernel};
-use connection::Connection;
 use device::Device;
 use manager::Manager;
 

@@ -67,7 +67,7 @@ pub(super) struct Attempt {
 }
 
 /// A rendezvous in progress. Dropping it gives up.
-pub(super) struct Handle {
+pub struct Handle {
     key: Key,
     pub slot: Slot,
 }

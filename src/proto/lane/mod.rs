@@ -2,13 +2,13 @@
 //!
 //! Each direction of the stream moves from TCP to the lane and back in *rounds*. [`Life`] decides when,
 //! from the [`Notes`] that the two ends publish. `ring` and `wake_bitmap` are the shared-memory lane's layout,
-//! [`Ledger`] is the RDMA lane's bookkeeping, and `handshake` is how two ends meet.
+//! [`ReplayState`] is the RDMA lane's bookkeeping, and `handshake` is how two ends meet.
 
 pub mod handshake;
 mod layout;
-mod ledger;
 mod life;
 mod notes;
+mod replay;
 pub mod ring;
 #[cfg(test)]
 mod tests;
@@ -16,9 +16,9 @@ pub mod wake_bitmap;
 
 use std::sync::atomic::Ordering;
 
-pub use ledger::{Carrier, Ledger};
 pub use life::{Action, Health, Life, Patience, Sink, Source, View};
 pub use notes::{NOTES_LEN, Notes, Reading, Report, Sending, Stage};
+pub use replay::{ReliableStream, ReplayState};
 
 /// The most that a sender may have on a lane unconsumed. The kernel must be able to take it all at once.
 pub const WINDOW: usize = 256 << 10;

@@ -1,6 +1,6 @@
 //! Two ends of an RDMA lane on the simulated fabric, under seeded schedules.
 //!
-//! [`Life`], [`Ledger`] and the rsocket streams are the real ones. A byte vector stands in for TCP, and [`Side`] calls
+//! [`Life`], [`ReplayState`] and the rsocket streams are the real ones. A byte vector stands in for TCP, and [`Side`] calls
 //! them in the order that the lane's driver and its RDMA link do.
 
 use std::cell::RefCell;
@@ -15,7 +15,7 @@ use crate::proto::rsocket::{Config, Endian, Mode, SPARE_RECEIVES, Stream};
 
 type Connection = Rc<RefCell<End<Stream<SharedHost>>>>;
 
-impl Carrier for Connection {
+impl ReliableStream for Connection {
     fn send(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
         let [part] = data else { panic!("these tests write one buffer at a time") };
         self.borrow_mut().write_all_that_fits(&part[skip..][..limit.min(part.len() - skip)])
@@ -41,11 +41,11 @@ impl Carrier for Connection {
         self.borrow_mut().stream.consume(len)
     }
 
-    fn set_note(&self, note: [u8; NOTES_LEN]) {
+    fn send_report(&self, note: [u8; NOTES_LEN]) {
         self.borrow_mut().stream.set_note(note);
     }
 
-    fn notes(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
+    fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
         self.borrow().stream.notes()
     }
 }
@@ -82,7 +82,7 @@ struct Coverage {
 /// A program that sends `data` and keeps what it reads, with its end of the lane.
 struct Side {
     life: Life,
-    ledger: Ledger,
+    replay: ReplayState,
     connection: Connection,
     published: Notes,
     patience: Patience,
@@ -96,11 +96,11 @@ struct Side {
 
 impl Side {
     fn new(connection: Connection, first_cursor: u32, data: Vec<u8>) -> Self {
-        let mut ledger = Ledger::starting_at(first_cursor);
-        ledger.begin(&connection).unwrap();
+        let mut replay = ReplayState::starting_at(first_cursor);
+        replay.begin(&connection).unwrap();
         Self {
             life: Life::default(),
-            ledger,
+            replay,
             connection,
             published: Notes::default(),
             patience: Patience::Fresh,
@@ -118,20 +118,20 @@ impl Side {
 
     fn publish(&mut self) {
         if std::mem::replace(&mut self.published, self.life.notes()) != self.published {
-            self.ledger.publish(&self.connection, self.published);
+            self.replay.publish(&self.connection, self.published);
         }
     }
 
     fn unread(&mut self) -> usize {
-        if self.ledger.align(&self.connection) { self.connection.unread() } else { 0 }
+        if self.replay.align(&self.connection) { self.connection.unread() } else { 0 }
     }
 
     fn view(&mut self) -> View {
-        let is_delivered = self.ledger.is_delivered(&self.connection) && self.is_connected();
-        self.ledger.take_report(&self.connection).expect("an honest peer was refused");
-        self.ledger.replay(&self.connection);
+        let is_delivered = self.replay.is_delivered(&self.connection) && self.is_connected();
+        self.replay.take_report(&self.connection).expect("an honest peer was refused");
+        self.replay.replay(&self.connection);
         let has_unread = self.unread() > 0;
-        View { patience: self.patience, ..self.ledger.view(is_delivered, Health::Up, has_unread) }
+        View { patience: self.patience, ..self.replay.view(is_delivered, Health::Up, has_unread) }
     }
 
     /// Runs the state machine until nothing changes.
@@ -141,12 +141,12 @@ impl Side {
             let (view, before) = (self.view(), self.life);
             match self.life.step(&view) {
                 Some(Action::Resend) => {
-                    let bytes = self.ledger.recall(&self.connection);
+                    let bytes = self.replay.recall(&self.connection);
                     coverage.resends += usize::from(!bytes.is_empty());
                     self.tcp_out.extend(bytes);
                     self.life.handle_resent();
                 }
-                Some(Action::Skip) => self.ledger.skip(),
+                Some(Action::Skip) => self.replay.skip(),
                 Some(action) => panic!("{action:?} between honest ends whose link always comes back"),
                 None => {}
             }
@@ -163,20 +163,20 @@ impl Side {
     fn write(&mut self, most: usize) {
         let rest = &self.data[self.sent..];
         let part = &rest[..most.min(rest.len())];
-        if self.life.can_take(&self.ledger.peer_notes()) {
+        if self.life.can_take(&self.replay.peer_notes()) {
             self.life.take(self.tcp_out.len() as u64);
             self.published = self.life.notes();
-            self.ledger.publish(&self.connection, self.published);
+            self.replay.publish(&self.connection, self.published);
         }
         self.sent += match self.life.sink() {
             Sink::Tcp => {
                 self.tcp_out.extend(part);
                 part.len()
             }
-            Sink::Lane if self.ledger.has_room() => self.ledger.write(&self.connection, &[part], 0, most),
+            Sink::Lane if self.replay.has_room() => self.replay.write(&self.connection, &[part], 0, most),
             Sink::Lane | Sink::Wait => 0,
         };
-        assert!(self.ledger.unacknowledged() <= WINDOW);
+        assert!(self.replay.unacknowledged() <= WINDOW);
     }
 
     fn read(&mut self, tcp_in: &[u8], most: usize, coverage: &mut Coverage) {
@@ -188,7 +188,7 @@ impl Side {
                 let len = most.min(self.unread());
                 if len > 0 {
                     self.got.extend(self.connection.borrow_mut().read(len));
-                    self.ledger.handle_consumed(&self.connection, len);
+                    self.replay.handle_consumed(&self.connection, len);
                     coverage.bytes_from_lanes += len;
                 }
                 return;
@@ -241,9 +241,9 @@ impl World {
             side.connection.borrow_mut().stream.handle_loss();
             return;
         }
-        coverage.replays += usize::from(side.ledger.unacknowledged() > 0);
-        side.ledger.take_report(&side.connection).unwrap();
-        side.ledger.resume(&side.connection, &self.live[me]).unwrap();
+        coverage.replays += usize::from(side.replay.unacknowledged() > 0);
+        side.replay.take_report(&side.connection).unwrap();
+        side.replay.resume(&side.connection, &self.live[me]).unwrap();
         side.connection = self.live[me].clone();
     }
 
@@ -299,7 +299,7 @@ fn run_schedule(seed: u64, coverage: &mut Coverage) {
                 2200..2600 => _ = side.connection.borrow_mut().reap(rng.usize(1..20)),
                 2600..3800 => _ = world.deliver(me),
                 3800..3950 => world.recover(me, coverage),
-                3950..3975 => _ = side.ledger.has_unconsumed(&side.connection),
+                3950..3975 => _ = side.replay.has_unconsumed(&side.connection),
                 3975..3990 => side.life.leave(),
                 3990..3999 => world.live = connect(world.mode),
                 _ if senders_give_up => {
@@ -350,10 +350,10 @@ fn a_sender_learns_whether_its_bytes_were_read() {
     for (read, expected) in [(99, true), (1, false)] {
         world.read(1, read, coverage);
         let sender = &mut world.sides[0];
-        assert_eq!(sender.ledger.has_unconsumed(&sender.connection), None);
+        assert_eq!(sender.replay.has_unconsumed(&sender.connection), None);
         world.settle(coverage);
         let sender = &mut world.sides[0];
-        assert_eq!(sender.ledger.has_unconsumed(&sender.connection), Some(expected));
+        assert_eq!(sender.replay.has_unconsumed(&sender.connection), Some(expected));
     }
 }
 
@@ -386,17 +386,17 @@ fn a_report_with_an_impossible_cursor_is_refused() {
     let cases = [(0, 100, true), (0, 101, false), (0, -1, false), (WINDOW, 0, true), (WINDOW + 1, 0, false)];
     for (written, consumed, is_possible) in cases {
         let mut world = World::with_unread(100);
-        let first = world.sides[0].ledger.acknowledged();
+        let first = world.sides[0].replay.acknowledged();
         let report = Report {
             notes: world.sides[1].life.notes(),
             written: first.wrapping_add(written as u32),
             consumed: first.wrapping_add_signed(consumed),
             ..Report::default()
         };
-        world.live[1].set_note(report.to_bytes());
+        world.live[1].send_report(report.to_bytes());
         world.live[1].borrow_mut().transmit(true);
         while world.deliver(1) {}
         world.live[0].borrow_mut().reap(usize::MAX);
-        assert_eq!(world.sides[0].ledger.take_report(&world.live[0]).is_ok(), is_possible, "{report:?}");
+        assert_eq!(world.sides[0].replay.take_report(&world.live[0]).is_ok(), is_possible, "{report:?}");
     }
 }
