@@ -6,12 +6,13 @@
 //!
 //! This crate is also the engine inside `librsock.so` and `librsock_preload.so`. docs/architecture.md
 //! explains the layers; each imports only from those after it in this list: `capi` and `net`, `socket`,
-//! `lane`, `rdma`, `resolve`, `cm`, `runtime`, `status` and `config`, `proto`, `sys`.
+//! `lane`, `rdma`, `resolve`, `cm`, `fd`, `runtime`, `status` and `config`, `proto`, `sys`.
 
 #[allow(unsafe_code)]
 mod capi;
 pub mod cm;
 pub mod config;
+mod fd;
 mod lane;
 pub mod net;
 mod proto;

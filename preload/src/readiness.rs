@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr::null;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, size_t, timespec, timeval};
-use rsock::hooks::{self as ours, epolling, from_millis, polling, selecting};
+use rsock::hooks::{self as ours, epolling, from_millis, polling, pselecting, selecting};
 
 fn fits(count: nfds_t, size: size_t) -> bool {
     count as size_t <= size / size_of::<pollfd>()
@@ -23,14 +23,14 @@ wrappers! {
     fn select | __select(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval)
         -> c_int = |real| match ours::select_count(count) {
             less if less < count => select(less, read, write, except, timeout),
-            _ => selecting(count, [read, write, except], || ours::select(count, read, write, except, timeout), real),
+            _ => selecting(count, [read, write, except], timeout, real),
         };
     fn pselect(
         count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *const timespec,
         mask: *const sigset_t
     ) -> c_int = |real| match ours::select_count(count) {
         less if less < count => pselect(less, read, write, except, timeout, mask),
-        _ => selecting(count, [read, write, except], || ours::pselect(count, [read, write, except], timeout, mask), real),
+        _ => pselecting(count, [read, write, except], timeout, mask, real),
     };
 
     fn epoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int = |real|

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::driver::{Driver, Stall};
 use super::{Lane, Path, Way};
+use crate::fd::readiness::Hint;
 use crate::proto::lane::{Sink, Source, WINDOW};
 use crate::rdma::Take;
 use crate::runtime::notify::{ERROR, Events, HUNG_UP, NOTED, READ_ENDED, READABLE, URGENT, WRITABLE};
@@ -14,17 +15,6 @@ use crate::sys::{Errno, Result};
 const INPUT: Events = READABLE | READ_ENDED | URGENT;
 /// A lane is taken only when TCP could take this much of it back. A reader reports its cursor sooner.
 const LEAST_ALLOWANCE: usize = 96 << 10;
-
-/// What the caller knows of the kernel's socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hint {
-    /// It has something to say.
-    Ready,
-    /// It has nothing to say, or is not to be asked now.
-    Quiet,
-    /// Nothing new has happened to it.
-    Unchanged,
-}
 
 /// How far one try at a read or write goes.
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 //! A lane notifies whenever something may have changed, as when unread bytes move to TCP. The kernel gives an edge
 //! only for new bytes, for room after a refusal, and for a new end or error.
 
-use super::data::Hint;
 use super::{Lane, Way};
+use crate::fd::readiness::{Hint, Reported};
 use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
 
 /// How often the program has been shown an empty socket, and a full one. After that it may wait for an edge.
@@ -12,18 +12,6 @@ use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGEN
 pub struct Exhaustion {
     pub reads: u64,
     pub writes: u64,
-}
-
-/// What an edge-triggered item has reported so far.
-#[derive(Clone, Copy, Default)]
-pub struct Reported {
-    /// The stream offset up to which bytes had arrived at its last look.
-    arrived: u64,
-    /// When it last reported bytes: [`Exhaustion::reads`].
-    bytes: Option<u64>,
-    /// When it last reported room: [`Exhaustion::writes`].
-    room: Option<u64>,
-    endings: Events,
 }
 
 impl Lane {

@@ -27,8 +27,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-pub use data::{Effort, Hint};
-pub use edges::Reported;
+pub use data::Effort;
 pub use fork_owner::{ForkOwner, ForkOwners, Use};
 pub use overflow::Room;
 pub use path::{Path, prepare};

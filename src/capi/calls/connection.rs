@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use libc::{sockaddr, socklen_t};
 
+use super::convert::{checked, finish, on, sized_buffer, slice};
 use super::descriptors::{dup, making, returned, with_room};
-use super::{checked, finish, on, sized_buffer, slice};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::{
     self, Policy, anchored, connect as connection, datagram, descriptor, fork_scheme, listen as listener,

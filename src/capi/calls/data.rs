@@ -7,7 +7,7 @@ use libc::{iovec, mmsghdr, msghdr, off64_t, size_t, sockaddr, socklen_t, ssize_t
 use smallvec::SmallVec;
 
 use super::connection::{address_in, address_out};
-use super::{on, slice, slice_mut, to_duration};
+use super::convert::{on, slice, slice_mut, to_duration};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
 use crate::socket::table::{self, Kind};

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 
-use super::{checked, finish};
+use super::convert::{checked, finish};
 use crate::runtime::guard;
 use crate::socket::{descriptor, lifecycle, limits};
 use crate::sys::{self, low_fd};

@@ -1,16 +1,13 @@
-//! Chooses who makes a read, write or wait: the library, through `offer`, or the C library, through
+//! Chooses who makes a read or write: the library, through `offer`, or the C library, through
 //! `real`. A call of the C library's on a watched socket is announced, and its bytes are counted.
 
 use std::ffi::c_int;
-use std::time::{Duration, Instant};
 
-use libc::{POLLOUT, epoll_event, fd_set, mmsghdr, nfds_t, pollfd, sigset_t, ssize_t};
+use libc::{mmsghdr, ssize_t};
 
-use super::readiness::{epoll_pwait, polled, selected};
-use super::{slice, slice_mut};
+use super::convert::slice;
 use crate::socket::anchored::fall_back;
 use crate::socket::anchored::kernel_call::{self, Way};
-use crate::socket::epoll;
 use crate::socket::table::{self, Kind};
 use crate::status::{FallbackCause, Reason};
 
@@ -93,76 +90,4 @@ pub unsafe fn writing_many(
     mind_urgency(fd, flags);
     // SAFETY: the caller's contract.
     transfer((fd, &[Way::Out]), offer, real, |count| unsafe { total(messages, count) })
-}
-
-#[inline]
-fn waiting(fds: &[pollfd], offer: impl FnOnce() -> Option<c_int>, real: impl FnOnce() -> c_int) -> c_int {
-    let ways = |events: i16| match (events & !POLLOUT != 0, events & (POLLOUT | libc::POLLWRNORM) != 0) {
-        (true, true) => &[Way::In, Way::Out][..],
-        (false, true) => &[Way::Out],
-        (_, false) => &[Way::In],
-    };
-    match kernel_call::begin(fds.iter().map(|fd| (fd.fd, ways(fd.events)))) {
-        Some(_visit) => real(),
-        None => offer().unwrap_or_else(real),
-    }
-}
-
-#[inline]
-pub unsafe fn polling(
-    fds: *mut pollfd,
-    count: nfds_t,
-    offer: impl FnOnce() -> Option<c_int>,
-    real: impl FnOnce() -> c_int,
-) -> c_int {
-    // SAFETY: the caller's contract. The array is copied, since both ways of making the call write to it.
-    match unsafe { polled(fds, count) }.map(|fds| fds.iter().filter(|fd| table::is_tracked(fd.fd)).copied()) {
-        Some(ours) => waiting(&ours.collect::<smallvec::SmallVec<[pollfd; 16]>>(), offer, real),
-        None => real(),
-    }
-}
-
-pub unsafe fn selecting(
-    count: c_int,
-    sets: [*mut fd_set; 3],
-    offer: impl FnOnce() -> Option<c_int>,
-    real: impl FnOnce() -> c_int,
-) -> c_int {
-    // SAFETY: the caller's contract.
-    match unsafe { selected(count, sets) } {
-        Ok((_, fds)) => waiting(&fds, offer, real),
-        Err(_) => real(),
-    }
-}
-
-/// Any of the `epoll_wait` family.
-#[inline]
-pub unsafe fn epolling(
-    set: c_int,
-    (events, count): (*mut epoll_event, c_int),
-    timeout: Option<Duration>,
-    mask: *const sigset_t,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    if table::kind(set) != Kind::Native {
-        return real();
-    }
-    let mut left = timeout;
-    if let Some(kernel_call) = epoll::KernelCall::begin(set) {
-        let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());
-        let got = real();
-        if got < 0 {
-            return got;
-        }
-        // SAFETY: the kernel has just filled in this many.
-        match kernel_call.finish(unsafe { slice_mut(events, got as usize) }.unwrap_or_default()) {
-            None => {
-                left = timeout
-                    .map(|timeout| timeout.saturating_sub(start.map_or(timeout, |start| start.elapsed())))
-            }
-            Some(got) => return got as c_int,
-        }
-    }
-    // SAFETY: the caller's contract.
-    unsafe { epoll_pwait(set, events, count, left, mask) }.unwrap_or_else(real)
 }

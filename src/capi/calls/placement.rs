@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::{off_t, size_t, ssize_t};
 
-use super::{on, slice};
+use super::convert::{on, slice};
 use crate::socket::placement;
 use crate::sys::Errno;
 use crate::sys::verbs::UserMemory;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use libc::sighandler_t;
 
-use super::finish;
+use super::convert::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, progress, signals};

@@ -10,7 +10,8 @@ use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
 use super::{Anchor, Phase, fall_back};
 use crate::config::settings;
-use crate::lane::{Effort, Hint, Lane, Path, Room, Way};
+use crate::fd::readiness::Hint;
+use crate::lane::{Effort, Lane, Path, Room, Way};
 use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress, spin};

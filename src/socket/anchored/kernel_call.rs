@@ -107,6 +107,20 @@ pub fn begin(fds: impl Iterator<Item = (RawFd, &'static [Way])>) -> Option<Kerne
     is_kernels.then_some(kernel_call)
 }
 
+/// Announces a `poll` or `select`, as [`begin`] does.
+#[inline]
+pub fn begin_poll(fds: &[libc::pollfd]) -> Option<KernelCall> {
+    let ways = |events: i16| match (
+        events & !libc::POLLOUT != 0,
+        events & (libc::POLLOUT | libc::POLLWRNORM) != 0,
+    ) {
+        (true, true) => &[Way::In, Way::Out][..],
+        (false, true) => &[Way::Out],
+        (_, false) => &[Way::In],
+    };
+    begin(fds.iter().map(|fd| (fd.fd, ways(fd.events))))
+}
+
 /// The program is about to depend on this descriptor in some other way.
 #[inline]
 pub fn touch(fd: RawFd) {

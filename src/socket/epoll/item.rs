@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::{EDGE, Epoll, ONE_SHOT};
-use crate::lane::{Hint, Reported};
+use crate::fd::readiness::{Hint, Reported};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
 use crate::socket::table::{Backing, Entry};
 use crate::sys::{Errno, Lock, Result, kernel};

@@ -28,7 +28,7 @@ use moves::Moves;
 use super::anchored::{self, Anchor};
 use super::handle::Handle;
 use super::table::{self, Backing, Entry, File, Kind};
-use crate::lane::Reported;
+use crate::fd::readiness::Reported;
 use crate::runtime::notify::{ANY, Events, READABLE, Watcher};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};

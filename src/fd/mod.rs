@@ -1,0 +1,3 @@
+//! The descriptor table, `poll` and `epoll`.
+
+pub mod readiness;
