@@ -30,8 +30,9 @@ pub use proto::route::{Path, Route, RouteError};
 #[allow(missing_docs)]
 pub mod fuzz {
     pub use crate::config::fuzz as settings;
-    pub use crate::proto::fuzz::{acm, netlink, parsers, ring, sdp, stream};
+    pub use crate::proto::fuzz::{acm, parsers, ring, sdp, stream};
     pub use crate::resolve::fuzz as acm_files;
+    pub use crate::sys::netlink::route::fuzz as netlink;
 }
 
 /// What the `rsock` command reads from other processes. It is not part of this crate's API.

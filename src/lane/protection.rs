@@ -14,10 +14,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::config::settings;
 use crate::proto::lane::handshake::Ends;
-use crate::proto::netlink::{self, Flow, Message};
 use crate::runtime::guard;
 use crate::sys::netlink::Netlink;
-use crate::sys::{Errno, Result, kernel, sockaddr};
+use crate::sys::netlink::route::{Flow, Link, Route};
+use crate::sys::{Result, kernel, sockaddr};
 
 const TCP_AO_ADD_KEY: i32 = 38;
 const TCP_AO_INFO: i32 = 40;
@@ -128,13 +128,8 @@ fn plain_mtu(fd: RawFd, ends: &Ends) -> Result<Option<u32>> {
     let link = [option(libc::SO_BINDTOIFINDEX), scope].into_iter().find(|index| *index != 0);
     let flow = Flow { source: ends.local, destination: ends.peer, link, mark: option(libc::SO_MARK) };
     let socket = Netlink::routing(0)?;
-    let ask = |request: Vec<u8>| {
-        socket.send(&request).and_then(|()| socket.receive()).map(|answer| netlink::parse(&answer).pop())
-    };
-    let Some(Message::Route(route)) = ask(netlink::tcp_route_request(&flow))? else {
-        return Err(Errno::NETUNREACH);
-    };
-    let Some(Message::Link(link)) = ask(netlink::link_request(route.link))? else { return Err(Errno::NODEV) };
+    let route = Route::of_flow(&socket, &flow)?;
+    let link = Link::get(&socket, route.link)?;
     let link_mtu = link.ipv6_mtu.filter(|_| ends.peer.is_ipv6()).unwrap_or(link.mtu);
     let is_opaque = link.is_tunnel || (route.mtu.is_some() && route.has_fixed_mss);
     Ok((!is_opaque).then_some(route.mtu.unwrap_or(link_mtu)))

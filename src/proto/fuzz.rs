@@ -14,7 +14,7 @@ use super::lane::{Action, Life, Report, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
 use super::rsocket::{Config, Endian, Hello, Mode, Stream};
-use super::{acm, datagram, netlink, sdp};
+use super::{acm, datagram, sdp};
 
 /// Gives zeros once it has run out.
 struct Input<'a>(&'a [u8]);
@@ -347,11 +347,6 @@ pub fn acm(bytes: &[u8]) {
     }
 }
 
-/// The kernel's network tables.
-pub fn netlink(bytes: &[u8]) {
-    assert!(netlink::parse(bytes).len() <= bytes.len() / 8);
-}
-
 /// Found by fuzzing: a message is queued at the far end of a send ring that has just grown.
 #[test]
 fn sdp_stamps_a_message_in_the_block_that_holds_it() {
@@ -365,6 +360,6 @@ fn every_target_takes_seeded_noise() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let largest = rng.choice([1, 3, 255]).unwrap();
         let bytes: Vec<u8> = (0..rng.usize(..600)).map(|_| rng.u8(..=largest)).collect();
-        [parsers, ring, stream, sdp, acm, netlink].into_iter().for_each(|target| target(&bytes));
+        [parsers, ring, stream, sdp, acm].into_iter().for_each(|target| target(&bytes));
     }
 }

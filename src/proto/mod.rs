@@ -7,7 +7,6 @@ pub mod datagram;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod lane;
-pub mod netlink;
 pub mod pacer;
 pub mod parts;
 pub mod queue;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::fabric::Fabric;
-use super::network::{self, Network};
+use super::network;
 use super::{Address, Device, Endpoint, LocalName, Port, Provider, State};
+use crate::sys::netlink::route::Network;
 
 /// Providers, by their place in the core's list, with their states.
 type States = Vec<(usize, State)>;

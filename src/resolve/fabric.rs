@@ -6,9 +6,9 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::Port;
-use super::network::Network;
 use crate::runtime::guard;
-use crate::sys::netlink::{ADDRESSES, LINKS, Netlink, ROUTES};
+use crate::sys::netlink::Netlink;
+use crate::sys::netlink::route::{ADDRESSES, LINKS, Network, ROUTES};
 use crate::sys::verbs::{self, Context, DeviceName, device_text};
 use crate::sys::{Errno, Result};
 

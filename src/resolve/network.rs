@@ -3,72 +3,11 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::time::Duration;
 
-use crate::proto::netlink::{self, Address, Link, Message, Neighbour, Route};
 use crate::runtime::guard::{self, Guarded};
 use crate::runtime::wait::{self, Turn};
-use crate::sys::netlink::{NEIGHBOURS, Netlink};
-use crate::sys::{Errno, Result, to_errno};
-
-/// How often a dump is made again because the table changed under it.
-const DUMP_TRIES: usize = 8;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Network {
-    pub links: Vec<Link>,
-    pub addresses: Vec<Address>,
-    pub neighbours: Vec<Neighbour>,
-}
-
-impl Extend<Message> for Network {
-    fn extend<T: IntoIterator<Item = Message>>(&mut self, messages: T) {
-        for message in messages {
-            match message {
-                Message::Link(link) => self.links.push(link),
-                Message::Address(address) => self.addresses.push(address),
-                Message::Neighbour(neighbour) => self.neighbours.push(neighbour),
-                _ => {}
-            }
-        }
-    }
-}
-
-fn dump(socket: &Netlink, table: u16) -> Result<Vec<Message>> {
-    let mut messages = Vec::new();
-    for _ in 0..DUMP_TRIES {
-        messages.clear();
-        socket.send(&netlink::dump_request(table))?;
-        while !matches!(messages.last(), Some(Message::Done(_))) {
-            messages.extend(netlink::parse(&socket.receive()?));
-        }
-        match messages.last() {
-            Some(Message::Done(code @ 1..)) => return Err(to_errno(*code)),
-            _ if messages.contains(&Message::Interrupted) => {}
-            _ => break,
-        }
-    }
-    Ok(messages)
-}
-
-impl Network {
-    pub fn read(with_neighbours: bool) -> Result<Self> {
-        let (socket, mut network) = (Netlink::routing(0)?, Self::default());
-        for table in [netlink::GET_LINKS, netlink::GET_ADDRESSES]
-            .into_iter()
-            .chain(with_neighbours.then_some(netlink::GET_NEIGHBOURS))
-        {
-            network.extend(dump(&socket, table)?);
-        }
-        Ok(network)
-    }
-
-    pub fn link(&self, index: u32) -> Option<&Link> {
-        self.links.iter().find(|link| link.index == index)
-    }
-
-    pub fn addresses_of(&self, link: u32) -> impl Iterator<Item = IpAddr> {
-        self.addresses.iter().filter(move |address| address.link == link).map(|address| address.ip)
-    }
-}
+use crate::sys::netlink::Netlink;
+use crate::sys::netlink::route::{NEIGHBOURS, Network, Route};
+use crate::sys::{Errno, Result};
 
 /// An IPoIB hardware address holds a GID after its flags and queue pair number.
 pub fn ipoib_gid(hardware: &[u8]) -> Option<&[u8; 16]> {
@@ -88,14 +27,7 @@ pub fn scoped(ip: IpAddr, port: u16, link: u32) -> SocketAddr {
 }
 
 pub fn route(destination: IpAddr, source: Option<IpAddr>, link: Option<u32>) -> Result<Route> {
-    guard::within(|| {
-        let socket = Netlink::routing(0)?;
-        socket.send(&netlink::route_request(destination, source, link))?;
-        match netlink::parse(&socket.receive()?).pop() {
-            Some(Message::Route(route)) => Ok(route),
-            _ => Err(Errno::NETUNREACH),
-        }
-    })
+    guard::within(|| Route::to(&Netlink::routing(0)?, destination, source, link))
 }
 
 /// Shows `look` the tables, and again after each change in the neighbours, until it finds something.
@@ -110,7 +42,7 @@ pub fn wait_for<T>(
         turn.watch_fd(news.fd(), libc::POLLIN);
         loop {
             match news.receive() {
-                Ok(bytes) => network.extend(netlink::parse(&bytes)),
+                Ok(bytes) => network.add(&bytes),
                 Err(Errno::NOBUFS) => network = Network::read(true)?,
                 Err(_) => return look(&network, turn),
             }

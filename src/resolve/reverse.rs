@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use super::network::{self, Network, ipoib_gid, is_link_local, scoped};
+use super::network::{self, ipoib_gid, is_link_local, scoped};
 use super::{Port, devices};
 use crate::cm::Info;
 use crate::proto::route::Path;
 use crate::runtime::callback::{self, Callback};
 use crate::runtime::guard;
 use crate::runtime::notify::{ANY, Source};
+use crate::sys::netlink::route::Network;
 use crate::sys::{Errno, Result};
 
 const MAX_PENDING: usize = 256;

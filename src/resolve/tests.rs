@@ -9,11 +9,10 @@ use zerocopy::FromZeros;
 use super::cache::{self, Cache, Claim, Key};
 use super::core::Core;
 use super::fabric::Fabric;
-use super::network::Network;
 use super::reverse::{Question, translate};
 use super::*;
-use crate::proto::netlink::{self, made_up};
 use crate::proto::route::Path;
+use crate::sys::netlink::route::{Network, made_up};
 
 fn gid(text: &str) -> [u8; 16] {
     text.parse::<Ipv6Addr>().unwrap().octets()
@@ -61,7 +60,7 @@ fn network() -> Network {
         made_up::neighbour(3, 1, "198.51.100.3", &ipoib(0, "fe80::3")),
     ];
     let mut network = Network::default();
-    network.extend(netlink::parse(&messages.concat()));
+    network.add(&messages.concat());
     network
 }
 

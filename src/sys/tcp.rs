@@ -1,5 +1,6 @@
 //! Questions for the kernel about its TCP sockets, and the few things that a lane does to one.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
@@ -8,7 +9,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::netlink::Netlink;
+use super::netlink::{Netlink, attribute};
 use super::{Errno, Result, by_number, check, kernel};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -144,36 +145,29 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    len: u32,
-    kind: u16,
-    flags: u16,
-    _sequence_and_sender: [u32; 2],
-}
-
+/// `struct inet_diag_req_v2`.
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-struct Question {
-    header: Header,
-    family_and_protocol: [u8; 4],
+struct DiagRequest {
+    family: u8,
+    protocol: u8,
+    /// The attributes that the reply should have, with attribute `n` as bit `n - 1`.
+    extensions: u8,
+    _padding: u8,
     states: u32,
     id: SocketId,
 }
 
-impl Question {
-    fn new(family: i32, id: SocketId) -> Self {
-        let (len, flags) = (size_of::<Self>() as u32, libc::NLM_F_REQUEST as u16);
-        let header = Header { len, kind: SOCK_DIAG_BY_FAMILY, flags, _sequence_and_sender: [0; 2] };
-        Self { header, family_and_protocol: [family as u8, IPPROTO_TCP as u8, 0, 0], states: !0, id }
+impl DiagRequest {
+    fn new(family: i32, extensions: u8, id: SocketId) -> Self {
+        Self { family: family as u8, protocol: IPPROTO_TCP as u8, extensions, _padding: 0, states: !0, id }
     }
 }
 
-#[derive(FromBytes, IntoBytes)]
+/// `struct inet_diag_msg`.
+#[derive(FromBytes)]
 #[repr(C)]
-struct Answer {
-    header: Header,
+struct DiagReply {
     _family_and_state: [u8; 4],
     id: SocketId,
     _queues: [u32; 3],
@@ -194,53 +188,37 @@ pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
     };
     let ports = [local.port().into(), peer.port().into()];
     let id = SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] };
-    let question = Question::new(family, id);
-    let socket = Netlink::socket_diagnostics()?;
-    socket.send(question.as_bytes())?;
-    let (answer, _) = Answer::read_from_prefix(&socket.receive()?).map_err(|_| Errno::NOENT)?;
-    // Without an exact match the kernel gives a listener on that port.
-    match answer.header.kind == SOCK_DIAG_BY_FAMILY && answer.id.ports == ports {
-        false => Err(Errno::NOENT),
-        true if answer.inode == 0 => Err(Errno::AGAIN),
-        true => Ok(answer.user),
+    let request = DiagRequest::new(family, 0, id);
+    let body = Netlink::socket_diagnostics()?.get(SOCK_DIAG_BY_FAMILY, request.as_bytes(), &[])?;
+    let (reply, _) = DiagReply::read_from_prefix(&body.ok_or(Errno::NOENT)?).map_err(|_| Errno::NOENT)?;
+    if reply.id.ports != ports {
+        // Without an exact match, the kernel describes a listener on that port.
+        Err(Errno::NOENT)
+    } else if reply.inode == 0 {
+        Err(Errno::AGAIN)
+    } else {
+        Ok(reply.user)
     }
 }
 
 /// The bytes that each TCP socket of this network namespace has received and sent, by inode.
-pub fn byte_counts() -> Result<std::collections::BTreeMap<u64, [u64; 2]>> {
-    const DUMP: u16 = 0x300;
-    const INFO: u8 = 2;
-    /// Where `tcp_info` has the bytes received, sent, and sent again.
-    const FIELDS: [usize; 3] = [128, 200, 208];
-    let (socket, mut counts) = (Netlink::socket_diagnostics()?, std::collections::BTreeMap::new());
-    for family in [libc::AF_INET, libc::AF_INET6] {
-        let mut question = Question::new(family, SocketId::new_zeroed());
-        (question.header.flags, question.family_and_protocol[2]) =
-            (question.header.flags | DUMP, 1 << (INFO - 1));
-        socket.send(question.as_bytes())?;
-        while let Ok(bytes) = socket.receive() {
-            let mut rest = &bytes[..];
-            while let Ok((answer, _)) = Answer::read_from_prefix(rest)
-                && let Some(mut attributes) = rest.get(size_of::<Answer>()..answer.header.len as usize)
-            {
-                while let Ok(([len @ (4..), kind], value)) = <[u16; 2]>::read_from_prefix(attributes) {
-                    let field = |at: usize| {
-                        u64::read_from_prefix(value.get(at..usize::from(len) - 4)?)
-                            .ok()
-                            .map(|(count, _)| count)
-                    };
-                    if let (true, [Some(received), Some(sent), Some(again)]) =
-                        (kind == u16::from(INFO), FIELDS.map(field))
-                    {
-                        counts.insert(answer.inode.into(), [received, sent.saturating_sub(again)]);
-                    }
-                    attributes = attributes.get(usize::from(len).next_multiple_of(4)..).unwrap_or_default();
-                }
-                rest = rest.get((answer.header.len as usize).next_multiple_of(4)..).unwrap_or_default();
-            }
-        }
-    }
-    Ok(counts)
+pub fn byte_counts() -> Result<BTreeMap<u64, [u64; 2]>> {
+    const INET_DIAG_INFO: u16 = 2;
+    let parse = |body: &[u8]| {
+        let (reply, attributes) = DiagReply::read_from_prefix(body).ok()?;
+        let info = attribute(attributes, INET_DIAG_INFO)?;
+        let count = |offset: usize| Some(u64::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
+        // These are the offsets of `tcpi_bytes_received`, `tcpi_bytes_sent` and `tcpi_bytes_retrans`.
+        let (received, sent, resent) = (count(128)?, count(200)?, count(208)?);
+        Some((u64::from(reply.inode), [received, sent.saturating_sub(resent)]))
+    };
+    let socket = Netlink::socket_diagnostics()?;
+    let dump = |family| {
+        let request = DiagRequest::new(family, 1 << (INET_DIAG_INFO - 1), SocketId::new_zeroed());
+        // A kernel without IPv6 refuses that family.
+        socket.dump(SOCK_DIAG_BY_FAMILY, request.as_bytes(), parse).unwrap_or_default()
+    };
+    Ok([libc::AF_INET, libc::AF_INET6].into_iter().flat_map(dump).collect())
 }
 
 #[cfg(test)]

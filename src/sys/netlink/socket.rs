@@ -1,0 +1,101 @@
+//! A netlink socket. No call blocks, because the kernel queues its reply before `send` returns.
+
+use std::os::fd::{AsRawFd, RawFd};
+
+use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST};
+use rustix::net::netlink::{KOBJECT_UEVENT, SOCK_DIAG, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use super::message;
+use crate::sys::own_fd::OwnFd;
+use crate::sys::{Result, to_errno};
+
+/// The kernel sends no larger datagram than this.
+const MAX_DATAGRAM: usize = 32 << 10;
+/// A dump may miss entries if its table changes meanwhile, so it is tried up to this many times.
+const DUMP_TRIES: usize = 8;
+
+pub struct Netlink(OwnFd);
+
+impl Netlink {
+    fn open(protocol: Option<Protocol>, groups: u32) -> Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket =
+            OwnFd::open(|| net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, protocol))?;
+        net::bind(&socket, &SocketAddrNetlink::new(0, groups))?;
+        // A socket that is connected to the kernel accepts no messages from other processes.
+        net::connect(&socket, &SocketAddrNetlink::new(0, 0)).map(|()| Self(socket))
+    }
+
+    /// Opens a routing socket, which also receives the notifications of these multicast groups.
+    pub fn routing(groups: u32) -> Result<Self> {
+        Self::open(None, groups)
+    }
+
+    /// Opens a socket that receives an event whenever a device is added or removed.
+    pub fn hot_plug() -> Result<Self> {
+        Self::open(Some(KOBJECT_UEVENT), 1)
+    }
+
+    /// Opens a socket for sock_diag(7).
+    pub fn socket_diagnostics() -> Result<Self> {
+        Self::open(Some(SOCK_DIAG), 0)
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+
+    /// Receives one datagram. ENOBUFS means that the kernel has dropped some notifications.
+    pub fn receive(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(MAX_DATAGRAM);
+        net::recv(&self.0, rustix::buffer::spare_capacity(&mut bytes), RecvFlags::empty())?;
+        Ok(bytes)
+    }
+
+    fn send(&self, kind: u16, flags: u16, fixed: &[u8], attributes: &[DefaultNla]) -> Result<()> {
+        let request = message::encode(kind, NLM_F_REQUEST | flags, fixed, attributes)?;
+        net::send(&self.0, &request, SendFlags::empty()).map(drop)
+    }
+
+    /// Asks for one object, and returns the body of the reply. Returns `None` if the kernel replies with an error.
+    pub fn get(&self, kind: u16, fixed: &[u8], attributes: &[DefaultNla]) -> Result<Option<Vec<u8>>> {
+        self.send(kind, 0, fixed, attributes)?;
+        let datagram = self.receive()?;
+        let reply = message::split(&datagram).find(|reply| !is_last(reply.message_type()));
+        Ok(reply.map(|reply| reply.payload().into()))
+    }
+
+    /// Asks for a whole table, and returns what `parse` makes of the body of each entry.
+    pub fn dump<T>(&self, kind: u16, fixed: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
+        let mut entries = Vec::new();
+        for _ in 0..DUMP_TRIES {
+            entries.clear();
+            self.send(kind, NLM_F_DUMP, fixed, &[])?;
+            if self.receive_dump(&mut |body| entries.extend(parse(body)))? {
+                break;
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Passes each entry of a dump to `add`. Returns false if the table changed during the dump.
+    fn receive_dump(&self, add: &mut dyn FnMut(&[u8])) -> Result<bool> {
+        let mut is_consistent = true;
+        loop {
+            for reply in message::split(&self.receive()?) {
+                is_consistent &= reply.flags() & NLM_F_DUMP_INTR == 0;
+                if is_last(reply.message_type()) {
+                    let code = reply.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
+                    return if code < 0 { Err(to_errno(code.wrapping_neg())) } else { Ok(is_consistent) };
+                }
+                add(reply.payload());
+            }
+        }
+    }
+}
+
+/// Whether a message of this kind ends a reply. Its body starts with zero or a negative errno.
+fn is_last(kind: u16) -> bool {
+    matches!(kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR)
+}
