@@ -2,24 +2,42 @@
 
 use std::time::Duration;
 
-use super::{
-    KEY_VARIABLE, STRICT_VARIABLE, Settings, Sizes, TRANSPORT_VARIABLE, TRUST_VARIABLE, UPGRADE_VARIABLE,
-};
+use super::value::{MAX_ENTRIES, NO_MEMORY, Parsed, switch};
+use super::{BadSetting, Origin, Settings, Sizes};
 
-pub type Parsed<T> = Result<T, &'static str>;
+/// The variable that names the transport.
+pub const TRANSPORT_VARIABLE: &str = "RSOCK_TRANSPORT";
+/// The variable that forbids falling back to TCP.
+pub const STRICT_VARIABLE: &str = "RSOCK_STRICT";
+/// The variable that lists trusted subnets.
+pub const TRUST_VARIABLE: &str = "RSOCK_TRUST";
+/// The variable that names the site key's file.
+pub const KEY_VARIABLE: &str = "RSOCK_KEY_FILE";
+/// The variable that says how busy a connection must be to get a lane.
+pub const UPGRADE_VARIABLE: &str = "RSOCK_UPGRADE_AFTER";
 
-/// The most rules in one file, subnets in one list, and lines in stock's preload_config.
-pub const MAX_ENTRIES: usize = 250_000;
-pub const NO_MEMORY: &str = "out of memory";
+/// The variable that names a file to read in place of the user's.
+pub const CONFIG_VARIABLE: &str = "RSOCK_CONFIG";
 
+/// One setting, with its key in a file and its environment variable.
 pub struct Field {
     pub key: &'static str,
     pub variable: &'static str,
-    pub set: fn(&mut Settings, &str) -> Parsed<()>,
-    pub show: fn(&Settings) -> String,
+    set: fn(&mut Settings, &str) -> Parsed<()>,
+    show: fn(&Settings) -> String,
 }
 
-/// `key, variable, place, parser` and, unless the value can print itself, how to show it.
+impl Field {
+    /// Parses and stores a value, and records where it came from.
+    pub fn apply(&self, settings: &mut Settings, value: &str, origin: Origin) -> Result<(), BadSetting> {
+        (self.set)(settings, value).map_err(|problem| BadSetting::new(&origin, self.key, value, problem))?;
+        settings.origins.push((self.key, origin));
+        Ok(())
+    }
+}
+
+/// Makes a [`Field`] from its key, its variable, its member of [`Settings`] and its parser. A fifth argument formats
+/// a value that does not implement `Display`.
 macro_rules! field {
     ($key:literal, $variable:expr, $($place:ident).+, $parse:expr) => {
         field!($key, $variable, $($place).+, $parse, ToString::to_string)
@@ -28,8 +46,8 @@ macro_rules! field {
         Field {
             key: $key,
             variable: $variable,
-            set: |all, text| $parse(text).map(|value| all.$($place).+ = value),
-            show: |all| $show(&all.$($place).+),
+            set: |settings, text| $parse(text).map(|value| settings.$($place).+ = value),
+            show: |settings| $show(&settings.$($place).+),
         }
     };
 }
@@ -58,11 +76,13 @@ pub fn named(key: &str) -> Option<&'static Field> {
     FIELDS.iter().find(|field| field.key == key)
 }
 
-pub fn switch(text: &str) -> Parsed<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err("expected true or false"),
+impl Settings {
+    /// Each setting's key, its value, and where that came from.
+    pub fn listing(&self) -> impl Iterator<Item = (&'static str, String, Origin)> {
+        FIELDS.iter().map(|field| {
+            let origin = self.origins.iter().rfind(|(key, _)| *key == field.key);
+            (field.key, (field.show)(self), origin.map_or(Origin::Default, |(_, origin)| origin.clone()))
+        })
     }
 }
 

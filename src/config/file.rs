@@ -1,4 +1,4 @@
-//! The TOML file, version 1.
+//! Reads the settings and rules of a TOML file in version 1 of the format.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -7,23 +7,23 @@ use toml_parser::lexer::TokenKind::{
     Eof, Equals, LeftCurlyBracket, LeftSquareBracket, RightCurlyBracket, RightSquareBracket,
 };
 
-use super::fields::{self, MAX_ENTRIES, NO_MEMORY};
 use super::syntax::{Mistake, Reader};
-use super::{BadSetting, Origin, Rule, Settings, read_text};
+use super::value::{MAX_ENTRIES, NO_MEMORY};
+use super::{BadSetting, Origin, Rule, Settings, fields, read_text};
 
 const VERSION: &str = "1";
-/// The longest path, and so the longest value that is copied.
+/// The longest path that Linux accepts. No value but a list of subnets may be longer.
 const MAX_NAME: usize = 4096;
 
-/// `absent` lists the errors that mean that there is no such file to read.
+/// Reads one file into `settings`. The errors in `absent` mean that there is no such file, and are ignored.
 pub fn read(
-    all: &mut Settings,
+    settings: &mut Settings,
     path: &Path,
     home: Option<&Path>,
     absent: &[ErrorKind],
 ) -> Result<(), BadSetting> {
     match read_text(path) {
-        Ok(text) => parse(all, &text, path, home).map(|()| all.files.push(path.into())),
+        Ok(text) => parse(settings, &text, path, home).map(|()| settings.files.push(path.into())),
         Err(error) if absent.contains(&error.kind()) => Ok(()),
         Err(error) => Err(BadSetting::in_file(path, error)),
     }
@@ -41,13 +41,13 @@ impl From<Mistake> for Failure {
 }
 
 struct File<'a> {
-    all: &'a mut Settings,
+    settings: &'a mut Settings,
     text: &'a str,
     path: &'a Path,
     home: Option<&'a Path>,
     /// The last offset whose line was asked for, and the number of that line.
     counted: (usize, usize),
-    /// The pair that was read last.
+    /// The key and value that were read last.
     key: String,
     value: String,
     /// The keys of the current table so far, each followed by a NUL.
@@ -80,7 +80,7 @@ impl File<'_> {
         if self.keys.split_terminator('\0').any(|key| key == self.key) {
             return Err(Mistake { at, problem: "duplicate key".into() });
         }
-        // Only a table with unknown keys has more, and it is refused anyway.
+        // The list stays short: only a table with unknown keys could exceed this, and such a table is refused anyway.
         if self.keys.len() < MAX_NAME {
             self.keys.extend([&self.key, "\0"]);
         }
@@ -93,7 +93,8 @@ impl File<'_> {
 
     /// Reads the pairs above the first table.
     fn read_settings(&mut self, reader: &mut Reader<'_>) -> Result<(), Failure> {
-        // A later version's keys are not worth a complaint of their own, so the version is looked for first.
+        // A file of a later version may have unknown keys above its `version` line. The first mistake is held back,
+        // so that the error names the version instead.
         let mut first_mistake = None;
         while !reader.is_at(Eof) && !reader.is_at(LeftSquareBracket) {
             let at = reader.at();
@@ -126,7 +127,7 @@ impl File<'_> {
             self.value = path.to_string_lossy().into_owned();
         }
         let origin = self.origin(at);
-        self.all.set(field, &self.value, origin)
+        field.apply(self.settings, &self.value, origin)
     }
 
     /// Reads the array in `rule = [{ ... }, { ... }]`.
@@ -189,19 +190,19 @@ impl File<'_> {
         if self.rules > MAX_ENTRIES {
             return Err(self.bad_rule(at, "more than 250000 rules"));
         }
-        match &self.all.program {
+        match &self.settings.program {
             Some(program) if rule.is_for(program) => rule.program = None,
             Some(_) => return Ok(()),
             None => rule.origin = self.origin(at),
         }
-        // Stock's filters may add four more.
-        self.all.rules.try_reserve(5).map_err(|_| self.bad_rule(at, NO_MEMORY))?;
-        self.all.rules.push(rule);
+        // This reserves room for this rule, and for the four that stock's filters may add later.
+        self.settings.rules.try_reserve(5).map_err(|_| self.bad_rule(at, NO_MEMORY))?;
+        self.settings.rules.push(rule);
         Ok(())
     }
 
     fn read_all(&mut self) -> Result<(), Failure> {
-        let (mut reader, earlier_rules) = (Reader::new(self.text), self.all.rules.len());
+        let (mut reader, earlier_rules) = (Reader::new(self.text), self.settings.rules.len());
         reader.skip_blank_lines()?;
         self.read_settings(&mut reader)?;
         if !reader.is_at(Eof) && self.keys.split('\0').any(|key| key == "rule") {
@@ -211,15 +212,20 @@ impl File<'_> {
             self.read_table(&mut reader)?;
         }
         // This file's rules come before those of the files that it overrides.
-        self.all.rules.rotate_left(earlier_rules);
+        self.settings.rules.rotate_left(earlier_rules);
         Ok(())
     }
 }
 
-pub fn parse(all: &mut Settings, text: &str, path: &Path, home: Option<&Path>) -> Result<(), BadSetting> {
+pub fn parse(
+    settings: &mut Settings,
+    text: &str,
+    path: &Path,
+    home: Option<&Path>,
+) -> Result<(), BadSetting> {
     let (key, value, keys) = Default::default();
     let mut file =
-        File { all, text, path, home, counted: (0, 1), key, value, keys, rules: 0, is_in_braces: false };
+        File { settings, text, path, home, counted: (0, 1), key, value, keys, rules: 0, is_in_braces: false };
     file.read_all().map_err(|failure| match failure {
         Failure::Meaning(mistake) => mistake,
         Failure::Syntax(Mistake { at, problem }) => {

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
+use super::text;
 use crate::sys::{files, seccomp};
 
 /// The first word of the file, which names its format.
@@ -22,19 +23,18 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 impl Key {
-    /// Refuses a file that every user can read, or that anyone but its owner can change.
+    /// Reads a key file. It refuses a file that every user can read, or that anyone but its owner can change.
     pub fn read(path: &Path) -> io::Result<Self> {
         let file = fs::File::from(files::open(path)?);
         if files::status_of(file.as_raw_fd())?.st_mode & 0o026 != 0 {
             return Err(io::Error::other("other users have access to it (chmod 600)"));
         }
-        let mut bytes = Vec::new();
-        file.take(MAX_FILE).read_to_end(&mut bytes)?;
-        Self::parse(&bytes).ok_or_else(|| io::Error::other(format!("expected {FORMAT} and 64 hex digits")))
+        let text = text::decode(file.take(MAX_FILE), 0)?;
+        Self::parse(&text).ok_or_else(|| io::Error::other(format!("expected {FORMAT} and 64 hex digits")))
     }
 
-    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
-        let mut words = str::from_utf8(bytes).ok()?.trim_start_matches('\u{FEFF}').split_whitespace();
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let mut words = text.split_whitespace();
         words.next().filter(|word| word.eq_ignore_ascii_case(FORMAT))?;
         let digits: Vec<u32> =
             words.flat_map(str::chars).map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
@@ -42,8 +42,8 @@ impl Key {
         Some(Self(std::array::from_fn(|index| (digits[2 * index] << 4 | digits[2 * index + 1]) as u8)))
     }
 
-    /// Makes a key with mode 0600, unless there is one and `replace` is false. Programs that race, on
-    /// hosts that share a home too, all end up with the same key.
+    /// Writes a new key file with mode 0600, unless one exists and `replace` is false. Programs that race to do so
+    /// all end up with the same key, even on hosts that share a home folder.
     pub fn create(path: &Path, replace: bool) -> io::Result<()> {
         if !replace && files::status(path).is_ok() {
             return Ok(());
@@ -60,7 +60,8 @@ impl Key {
         placed.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
     }
 
-    /// Makes a key if there is none, on the way to running a program, which a seccomp filter must not end.
+    /// Like [`Self::create`], for `rsock run`. It fails rather than make a system call for which a seccomp filter
+    /// would kill the process.
     #[doc(hidden)]
     pub fn create_in_passing(path: &Path) -> io::Result<()> {
         if files::status(path).is_err() && !seccomp::allows_making_a_key() {
@@ -69,7 +70,7 @@ impl Key {
         Self::create(path, false)
     }
 
-    /// Tells keys apart without giving them away.
+    /// A short hash, by which people can compare keys without revealing them.
     pub fn fingerprint(&self) -> String {
         hex(&Sha256::new_with_prefix(FORMAT).chain_update(self.0).finalize()[..8])
     }
@@ -94,10 +95,11 @@ mod tests {
             format!("rsock-key-1\n{}\n{}\n", &digits[..32], &digits[32..]),
         ];
         for text in saved {
-            assert_eq!(Key::parse(text.as_bytes()).unwrap().0, std::array::from_fn(|index| index as u8));
+            let text = text::decode(text.as_bytes(), 0).unwrap();
+            assert_eq!(Key::parse(&text).unwrap().0, std::array::from_fn(|index| index as u8));
         }
         for text in [digits, "", &plain[..70], &plain.replace("key-1", "key-2"), &plain.replace('f', "g")] {
-            assert!(Key::parse(text.as_bytes()).is_none(), "{text}");
+            assert!(Key::parse(text).is_none(), "{text}");
         }
     }
 }

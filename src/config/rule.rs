@@ -4,10 +4,10 @@ use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::fields::{Parsed, switch};
-use super::{Origin, Settings, Subnet, Transport, stock};
+use super::value::{Parsed, switch};
+use super::{Origin, Subnet, Transport};
 
-/// What a site wants of the RDMA paths to a destination.
+/// The properties that rules give the RDMA paths to a destination.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PathPolicy {
     /// The IP header's type of service.
@@ -19,16 +19,16 @@ pub struct PathPolicy {
 /// One `[[rule]]`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
-    /// Where it was written.
+    /// Where the rule was written.
     pub origin: Origin,
-    /// In lower case. A `*` at the end matches anything.
+    /// The program's name in lower case. A `*` at the end matches anything.
     pub(super) program: Option<String>,
     pub(super) address: Option<Subnet>,
-    ports: Option<RangeInclusive<u16>>,
+    pub(super) ports: Option<RangeInclusive<u16>>,
     pub(super) is_udp: bool,
     pub(super) transport: Option<Transport>,
-    path: PathPolicy,
-    bypass_protection: Option<bool>,
+    pub(super) path: PathPolicy,
+    pub(super) bypass_protection: Option<bool>,
 }
 
 impl Rule {
@@ -85,8 +85,8 @@ impl Rule {
         })
     }
 
-    /// A wildcard address, as a listener has, may be any peer's: it matches a rule that would speed it up.
-    fn matches(&self, address: IpAddr, port: u16) -> bool {
+    /// A listener's wildcard address stands for every peer, so it matches any rule that chooses a native transport.
+    pub(super) fn matches(&self, address: IpAddr, port: u16) -> bool {
         let is_open = address.is_unspecified() && self.transport.is_some_and(Transport::is_native);
         self.address.is_none_or(|subnet| is_open || subnet.contains(address))
             && self.ports.as_ref().is_none_or(|ports| ports.contains(&port))
@@ -110,77 +110,5 @@ impl fmt::Display for Rule {
             self.bypass_protection.map(|bypass| format!("bypass_protection={bypass}")),
         ];
         f.write_str(&words.into_iter().flatten().collect::<Vec<_>>().join(" "))
-    }
-}
-
-impl Settings {
-    /// Keeps only the rules for the program of this name.
-    pub fn for_program(mut self, name: &str) -> Self {
-        let name = name.to_lowercase();
-        self.rules.retain(|rule| rule.is_for(&name));
-        let from_stock = if self.transport == Transport::Rsocket {
-            stock::rules(&self.filters, &name)
-        } else {
-            Vec::new()
-        };
-        self.rules.extend(from_stock);
-        self
-    }
-
-    fn first_choice(&self, is_udp: bool, address: IpAddr, port: u16) -> Option<Transport> {
-        let matching = self.rules.iter().filter(|rule| rule.is_udp == is_udp && rule.matches(address, port));
-        matching.filter_map(|rule| rule.transport).next()
-    }
-
-    /// The transport of a TCP connection with this peer, or a listener at this address. The port is the server's.
-    pub fn transport_for(&self, address: IpAddr, port: u16) -> Transport {
-        self.first_choice(false, address, port).unwrap_or(self.transport)
-    }
-
-    /// Whether some TCP connection could get a transport of this kind.
-    pub fn may_use(&self, is_wanted: fn(Transport) -> bool) -> bool {
-        match &self.usable {
-            Some(usable) => usable.iter().copied().any(is_wanted),
-            None => self.usable_transports().into_iter().any(is_wanted),
-        }
-    }
-
-    pub(super) fn usable_transports(&self) -> Vec<Transport> {
-        let mut usable = Vec::new();
-        for rule in self.rules.iter().filter(|rule| !rule.is_udp) {
-            let Some(transport) = rule.transport else { continue };
-            if !usable.contains(&transport) {
-                usable.push(transport);
-            }
-            // A rule that matches every connection hides all that follows it.
-            if rule.address.is_none() && rule.ports.is_none() {
-                return usable;
-            }
-        }
-        usable.push(self.transport);
-        usable
-    }
-
-    /// Whether a rule lets an RDMA lane go around IPsec or a TCP signature. The port is the server's.
-    pub(crate) fn may_bypass_protection(&self, peer: IpAddr, port: u16) -> bool {
-        let mut matching = self.rules.iter().filter(|rule| !rule.is_udp && rule.matches(peer, port));
-        matching.find_map(|rule| rule.bypass_protection).unwrap_or(false)
-    }
-
-    pub(crate) fn has_udp_rules(&self) -> bool {
-        self.rules.iter().any(|rule| rule.is_udp && rule.transport == Some(Transport::Rsocket))
-    }
-
-    pub(crate) fn names_udp(&self, address: IpAddr, port: u16) -> bool {
-        self.first_choice(true, address, port) == Some(Transport::Rsocket)
-    }
-
-    /// The traffic class and MTU that rules give the paths to `peer`.
-    pub fn path_policy(&self, peer: IpAddr) -> PathPolicy {
-        let policies = self.rules.iter().filter(|rule| rule.matches(peer, 0)).map(|rule| rule.path);
-        policies.fold(PathPolicy::default(), |first, next| PathPolicy {
-            traffic_class: first.traffic_class.or(next.traffic_class),
-            mtu: first.mtu.or(next.mtu),
-        })
     }
 }

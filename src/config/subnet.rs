@@ -11,7 +11,7 @@ pub struct Subnet {
     length: u32,
 }
 
-/// The address's bits from the top, and how many there are.
+/// Returns the address aligned to the top of 128 bits, and its width in bits.
 fn bits(address: IpAddr) -> (u128, u32) {
     match address {
         IpAddr::V4(ip) => (u128::from(ip.to_bits()) << 96, 32),
@@ -20,7 +20,7 @@ fn bits(address: IpAddr) -> (u128, u32) {
 }
 
 impl Subnet {
-    /// Every address of this one's family.
+    /// The subnet that holds every address of the same family as `address`.
     pub(super) fn family_of(address: IpAddr) -> Self {
         Self { address, length: 0 }
     }

@@ -7,7 +7,7 @@ use toml_parser::decoder::ScalarKind;
 use toml_parser::lexer::{Lexer, TokenKind};
 use toml_parser::{ParseError, Raw, Source, Span};
 
-use super::fields::NO_MEMORY;
+use super::value::NO_MEMORY;
 
 const MAX_DEPTH: u32 = 80;
 const NOT_A_VALUE: &str = "expected a string, a whole number, true or false";
@@ -42,7 +42,8 @@ impl<'a> Reader<'a> {
 
     fn advance(&mut self) {
         if let Some(token) = self.lexer.find(|token| token.kind() != TokenKind::Whitespace) {
-            (self.kind, self.span) = (token.kind(), token.span());
+            self.kind = token.kind();
+            self.span = token.span();
         }
     }
 
@@ -151,7 +152,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads a value into `text`, as its variable would hold it: an array has commas between its items.
+    /// Reads a value into `text` in the form that an environment variable would have, with commas between an array's
+    /// items.
     pub fn value(&mut self, text: &mut String) -> Result<()> {
         text.clear();
         self.append_value(text, 0)
@@ -180,7 +182,7 @@ impl<'a> Reader<'a> {
             return Err(not_a_value());
         }
         match self.decode(|raw, decoded, error| raw.decode_scalar(decoded, error))? {
-            // A fraction, or an address without its quotes.
+            // A dot means a fraction, or an IP address without its quotes.
             _ if self.is_at(TokenKind::Dot) => Err(not_a_value()),
             ScalarKind::String => self.append(text, self.decoded.trim()),
             ScalarKind::Boolean(switch) => self.append(text, if switch { "true" } else { "false" }),

@@ -1,3 +1,7 @@
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
 use super::*;
 
 fn read(pairs: &[(&str, &str)]) -> Result<Settings, String> {
@@ -85,10 +89,24 @@ fn ip(text: &str) -> IpAddr {
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let utf16 = format!("\u{FEFF}{SAMPLE}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    // The comment is long enough for characters to straddle the blocks in which a file is read.
+    let long = format!("\u{FEFF}# {}\n{SAMPLE}", "é€𝄞".repeat(3000));
+    let utf16 = |unit: fn(u16) -> [u8; 2]| long.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+    let (little, big) = (utf16(u16::to_le_bytes), utf16(u16::to_be_bytes));
+    // `echo >>` leaves half a character at the end of a UTF-16 file.
+    let appended = [&little[..], b"\n"].concat();
     let windows = format!("\u{FEFF}{}", SAMPLE.replace('\n', "\r\n").replace(' ', "\t"));
-    let latin1 = [b"# caf\xe9\n", SAMPLE.as_bytes()].concat();
-    for bytes in [SAMPLE.into(), SAMPLE.to_uppercase().into(), windows.into(), utf16, latin1] {
+    let latin1 = [b"# caf\xe9", &[0xE9; 9000][..], b"\n", SAMPLE.as_bytes(), b"# caf\xe9"].concat();
+    for bytes in [
+        SAMPLE.into(),
+        SAMPLE.to_uppercase().into(),
+        windows.into(),
+        long.into(),
+        little,
+        big,
+        appended,
+        latin1,
+    ] {
         let all = with_files(&[(USER, &bytes)], &[]).unwrap();
         assert!(all.strict && all.trusts(ip("2001:db8::1")));
         let (redis, other) = (all.clone().for_program("redis-server"), all.for_program("nginx"));

@@ -7,41 +7,41 @@ use std::path::Path;
 use crate::sys::files;
 
 const MAX_FILE: u64 = 16 << 20;
+const BLOCK: usize = 4096;
+/// A byte decodes to at most three, and the decoder may hold a few bytes of the block before.
+const MAX_DECODED_BLOCK: usize = 4 * BLOCK;
 
-/// A file that a person wrote: UTF-8, or UTF-16 with its byte order mark. It never blocks.
+/// Reads a file that a person wrote, in UTF-8, or in UTF-16 with its byte order mark. It never blocks.
 pub fn read_text(path: &Path) -> io::Result<String> {
-    // Merely opening a device can do things.
+    // Opening a device can have side effects, so the type is checked first.
     let status = files::status(path)?;
     if status.st_mode & libc::S_IFMT != libc::S_IFREG && path != Path::new("/dev/null") {
         return Err(io::Error::other("not a regular file"));
     }
-    let check_len = |len: u64| match len {
-        ..=MAX_FILE => Ok(len as usize),
-        _ => Err(io::Error::new(ErrorKind::FileTooLarge, "larger than 16 MiB")),
-    };
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(check_len(status.st_size as u64)? + 1)?;
-    check_len(File::from(files::open(path)?).take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64)?;
-    if bytes.starts_with(b"\xEF\xBB\xBF") {
-        bytes.drain(..3);
+    let too_large = || io::Error::new(ErrorKind::FileTooLarge, "larger than 16 MiB");
+    if status.st_size as u64 > MAX_FILE {
+        return Err(too_large());
     }
-    String::from_utf8(bytes).or_else(|error| match error.as_bytes() {
-        [0xFF, 0xFE, rest @ ..] => collect(utf16(rest, u16::from_le_bytes)),
-        [0xFE, 0xFF, rest @ ..] => collect(utf16(rest, u16::from_be_bytes)),
-        bytes => collect(bytes.utf8_chunks().flat_map(|chunk| {
-            chunk.valid().chars().chain(chunk.invalid().first().map(|_| char::REPLACEMENT_CHARACTER))
-        })),
-    })
+    // The file may be growing, and those in /proc claim to be empty.
+    let mut file = File::from(files::open(path)?).take(MAX_FILE + 1);
+    let text = decode(&mut file, status.st_size as usize)?;
+    if file.limit() == 0 { Err(too_large()) } else { Ok(text) }
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> impl Iterator<Item = char> + Clone {
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
-        .map(|letter| letter.unwrap_or(char::REPLACEMENT_CHARACTER))
-}
-
-fn collect(letters: impl Iterator<Item = char> + Clone) -> io::Result<String> {
-    let mut text = String::new();
-    text.try_reserve_exact(letters.clone().map(char::len_utf8).sum())?;
-    text.extend(letters);
-    Ok(text)
+/// Decodes block by block, because `Encoding::decode` would abort the process if memory ran out.
+pub fn decode(mut source: impl Read, expected_len: usize) -> io::Result<String> {
+    let mut decoder = encoding_rs::UTF_8.new_decoder();
+    let (mut text, mut block) = (String::new(), [0; BLOCK]);
+    text.try_reserve_exact(expected_len + MAX_DECODED_BLOCK)?;
+    loop {
+        match source.read(&mut block) {
+            Ok(0) => return Ok(text),
+            Ok(len) => {
+                text.try_reserve(MAX_DECODED_BLOCK)?;
+                let _ = decoder.decode_to_string(&block[..len], &mut text, false);
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
 }

@@ -6,14 +6,15 @@ mod reason;
 pub mod tally;
 
 use std::fmt;
-use std::io::{Cursor, Write};
+use std::io::Write;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use reason::{FallbackCause, Reason};
 
-use crate::sys::{process, seccomp, stderr};
+use crate::sys::seccomp;
+pub use crate::sys::stderr::warn;
 
 /// Text in a fixed field, cut to fit and padded with zeros. It does not allocate.
 fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
@@ -26,19 +27,6 @@ fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
 pub fn text_of(field: &[u8]) -> String {
     let end = field.iter().position(|byte| *byte == 0).unwrap_or(field.len());
     String::from_utf8_lossy(&field[..end]).replace(char::is_control, "?")
-}
-
-/// Prints one line with a single write, cut to fit a stack buffer.
-pub fn warn(message: fmt::Arguments<'_>) {
-    if !seccomp::allows_logging() {
-        return;
-    }
-    let mut line = [0; 512];
-    let mut cursor = Cursor::new(&mut line[..511]);
-    let _ = write!(cursor, "rsock[{}]: {message}", process::pid());
-    let len = cursor.position() as usize;
-    line[len] = b'\n';
-    stderr::write_line(&line[..=len]);
 }
 
 /// Worth a line even without `RSOCK_LOG`, but only one, since strangers can provoke it.

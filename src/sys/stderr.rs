@@ -3,6 +3,8 @@
 //! A line is dropped if writing it could raise a signal, block, use up room that the program's own output
 //! needs, or land in something that only happens to have the number 2.
 
+use std::fmt;
+use std::io::{Cursor, Write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,11 +44,21 @@ pub fn note_redirect(fd: i32) -> i32 {
     fd
 }
 
-/// Writes one line of at most `PIPE_BUF` bytes, past stdio and past our hooks, or drops it.
-pub fn write_line(line: &[u8]) {
+/// Prints one line with a single write. The line is cut to fit a buffer on the stack.
+pub fn warn(message: fmt::Arguments<'_>) {
     if !seccomp::allows_logging() {
         return;
     }
+    let mut line = [0; 512];
+    let mut cursor = Cursor::new(&mut line[..511]);
+    let _ = write!(cursor, "rsock[{}]: {message}", process::pid());
+    let len = cursor.position() as usize;
+    line[len] = b'\n';
+    write_line(&line[..=len]);
+}
+
+/// Writes a line of at most `PIPE_BUF` bytes without stdio or the hooks, or drops it if writing could do harm.
+fn write_line(line: &[u8]) {
     let Ok(file) = files::status_of(2) else { return };
     if ![NOT_NOTED, identity(&file)].contains(&CHOSEN.load(Relaxed)) {
         return;

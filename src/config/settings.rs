@@ -1,0 +1,164 @@
+//! The settings of one process, and what they decide for a connection.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::filter::{self, Filter};
+use super::{Origin, PathPolicy, Rule, Subnet, Transport};
+
+/// The settings of one process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// What the preload does with TCP sockets for which there is no rule.
+    pub transport: Transport,
+    /// Report each busy connection that stays on TCP; on a native transport, fail it.
+    pub strict: bool,
+    /// Print each connection's path on standard error.
+    pub log: bool,
+    /// The longest that a waiting thread polls before it sleeps. It costs CPU time and saves a wake-up.
+    pub spin: Duration,
+    /// How long a connect that may fall back waits for an RDMA answer.
+    pub connect_timeout: Duration,
+    /// How busy a connection must be to get a lane: each call counts 1, and so does each 8 KiB.
+    pub upgrade_after: u64,
+    /// Peers in these subnets need no key for an RDMA lane.
+    pub trusted: Vec<Subnet>,
+    /// The path of the site key, or `None` if there is no home folder to keep it in.
+    pub key_file: Option<PathBuf>,
+    /// For each question, the first matching rule that answers it counts. The user's rules come before the system's.
+    pub rules: Vec<Rule>,
+    /// The files that were read.
+    pub files: Vec<PathBuf>,
+    pub(crate) sizes: Sizes,
+    /// Whether to use stock's scheme for servers that accept and then fork.
+    pub(crate) fork_scheme: bool,
+    pub(super) filters: Vec<Filter>,
+    pub(super) origins: Vec<(&'static str, Origin)>,
+    /// The program for which these settings were read, in lower case. `None` if they are for every program.
+    pub(super) program: Option<String>,
+    /// Every transport that a TCP connection could get. It is worked out in advance if `program` is set.
+    pub(super) usable: Option<Vec<Transport>>,
+}
+
+/// The queue and buffer sizes of a native connection, unless the program sets others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sizes {
+    pub send_queue: u16,
+    pub receive_queue: u16,
+    pub inline: u16,
+    pub iomap_size: u16,
+    /// The most bytes of pinned memory to which the send ring may grow. `receive_buffer` limits the receive buffers
+    /// likewise.
+    pub send_buffer: usize,
+    pub receive_buffer: usize,
+}
+
+impl Sizes {
+    pub const DEFAULT: Self = Self {
+        send_queue: 384,
+        receive_queue: 384,
+        inline: 64,
+        iomap_size: 0,
+        send_buffer: 256 << 10,
+        receive_buffer: 1 << 20,
+    };
+    pub const MAX_QUEUE: u32 = 65534;
+    pub const MAX_BUFFER: usize = 64 << 20;
+}
+
+impl Settings {
+    pub(super) const DEFAULT: Self = Self {
+        transport: Transport::Auto,
+        strict: false,
+        log: false,
+        spin: Duration::from_micros(50),
+        connect_timeout: Duration::from_secs(2),
+        upgrade_after: 32,
+        trusted: Vec::new(),
+        key_file: None,
+        rules: Vec::new(),
+        files: Vec::new(),
+        sizes: Sizes::DEFAULT,
+        fork_scheme: false,
+        filters: Vec::new(),
+        origins: Vec::new(),
+        program: None,
+        usable: None,
+    };
+
+    pub(crate) fn trusts(&self, peer: IpAddr) -> bool {
+        self.trusted.iter().any(|subnet| subnet.contains(peer))
+    }
+
+    /// Keeps only the rules for the program of this name.
+    pub fn for_program(mut self, name: &str) -> Self {
+        let name = name.to_lowercase();
+        self.rules.retain(|rule| rule.is_for(&name));
+        let from_stock = if self.transport == Transport::Rsocket {
+            filter::rules(&self.filters, &name)
+        } else {
+            Vec::new()
+        };
+        self.rules.extend(from_stock);
+        self
+    }
+
+    fn first_choice(&self, is_udp: bool, address: IpAddr, port: u16) -> Option<Transport> {
+        let matching = self.rules.iter().filter(|rule| rule.is_udp == is_udp && rule.matches(address, port));
+        matching.filter_map(|rule| rule.transport).next()
+    }
+
+    /// The transport of a TCP connection with this peer, or a listener at this address. The port is the server's.
+    pub fn transport_for(&self, address: IpAddr, port: u16) -> Transport {
+        self.first_choice(false, address, port).unwrap_or(self.transport)
+    }
+
+    /// Whether some TCP connection could get a transport of this kind.
+    pub fn may_use(&self, is_wanted: fn(Transport) -> bool) -> bool {
+        match &self.usable {
+            Some(usable) => usable.iter().copied().any(is_wanted),
+            None => self.usable_transports().into_iter().any(is_wanted),
+        }
+    }
+
+    pub(super) fn usable_transports(&self) -> Vec<Transport> {
+        let mut usable = Vec::new();
+        for rule in self.rules.iter().filter(|rule| !rule.is_udp) {
+            let Some(transport) = rule.transport else { continue };
+            if !usable.contains(&transport) {
+                usable.push(transport);
+            }
+            // A rule that matches every connection hides all that follows it.
+            if rule.address.is_none() && rule.ports.is_none() {
+                return usable;
+            }
+        }
+        usable.push(self.transport);
+        usable
+    }
+
+    /// Whether a rule lets an RDMA lane go around IPsec or a TCP signature. The port is the server's.
+    pub(crate) fn may_bypass_protection(&self, peer: IpAddr, port: u16) -> bool {
+        let mut matching = self.rules.iter().filter(|rule| !rule.is_udp && rule.matches(peer, port));
+        matching.find_map(|rule| rule.bypass_protection).unwrap_or(false)
+    }
+
+    pub(crate) fn has_udp_rules(&self) -> bool {
+        self.rules.iter().any(|rule| rule.is_udp && rule.transport == Some(Transport::Rsocket))
+    }
+
+    pub(crate) fn names_udp(&self, address: IpAddr, port: u16) -> bool {
+        self.first_choice(true, address, port) == Some(Transport::Rsocket)
+    }
+
+    /// The traffic class and MTU that rules give the paths to `peer`.
+    pub fn path_policy(&self, peer: IpAddr) -> PathPolicy {
+        let policies = self.rules.iter().filter(|rule| rule.matches(peer, 0)).map(|rule| rule.path);
+        policies.fold(PathPolicy::default(), |first, next| PathPolicy {
+            traffic_class: first.traffic_class.or(next.traffic_class),
+            mtu: first.mtu.or(next.mtu),
+        })
+    }
+}

@@ -1,0 +1,16 @@
+//! What the parsers of settings and of rules share.
+
+/// A value, or what is wrong with its text.
+pub type Parsed<T> = Result<T, &'static str>;
+
+/// The most rules in one file, subnets in one list, and lines in stock's preload_config.
+pub const MAX_ENTRIES: usize = 250_000;
+pub const NO_MEMORY: &str = "out of memory";
+
+pub fn switch(text: &str) -> Parsed<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected true or false"),
+    }
+}
