@@ -15,3 +15,9 @@ pub fn coarse_millis() -> u64 {
     let time = clock_gettime(ClockId::MonotonicCoarse);
     time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000
 }
+
+/// Sleeps without being a cancellation point. A signal may cut it short.
+pub fn nap(time: std::time::Duration) {
+    let time = rustix::event::Timespec::try_from(time).unwrap_or_default();
+    let _ = rustix::event::poll(&mut [], Some(&time));
+}

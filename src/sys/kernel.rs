@@ -5,10 +5,9 @@
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 
 use libc::{epoll_event, pollfd};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
-use super::own_fd::OwnFd;
+pub use super::event_fd::Bell;
 use super::{Errno, Result, check};
 
 /// # Safety
@@ -128,25 +127,4 @@ pub fn epoll_now(set: RawFd, events: &mut [epoll_event]) -> Result<usize> {
 pub unsafe fn close_range(first: u32, last: u32, flags: u32) -> Result<()> {
     // SAFETY: the caller's contract.
     check(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) } as i32).map(drop)
-}
-
-/// A descriptor that one thread makes readable to wake another.
-#[derive(Debug)]
-pub struct Bell(pub OwnFd);
-
-impl Bell {
-    pub fn new() -> Result<Self> {
-        OwnFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
-    }
-
-    /// Safe in a signal handler.
-    pub fn ring(&self) {
-        if self.0.is_here() {
-            let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
-        }
-    }
-
-    pub fn silence(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags, fcntl_getfl, open};
 
-use super::{Lock, kernel, process};
+use super::{Lock, clock, kernel};
 
 /// The program's calls take their number as they enter the kernel, so they need no longer than this.
 const OUR_PATIENCE: Duration = Duration::from_micros(200);
@@ -70,7 +70,7 @@ pub fn await_turn() {
     if OURS.load(SeqCst) > 0 {
         let start = Instant::now();
         while OURS.load(SeqCst) > 0 && start.elapsed() < PROGRAMS_PATIENCE {
-            process::nap(Duration::from_micros(20));
+            clock::nap(Duration::from_micros(20));
         }
     }
 }

@@ -16,6 +16,7 @@ macro_rules! borrowed {
 mod bindings;
 pub mod by_number;
 pub mod clock;
+pub mod event_fd;
 pub mod files;
 pub mod heap;
 pub mod kernel;

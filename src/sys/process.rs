@@ -5,6 +5,9 @@ use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
 
+pub use super::clock::nap;
+pub use super::symbols::library_name;
+
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 static PID: AtomicI32 = AtomicI32::new(0);
 static IS_CONFINED: AtomicBool = AtomicBool::new(false);
@@ -42,8 +45,6 @@ pub fn confine() {
 pub fn is_confined() -> bool {
     IS_CONFINED.load(Relaxed)
 }
-
-pub use super::symbols::library_name;
 
 /// The last part of the name by which the program was run.
 pub fn program_name() -> String {
@@ -209,10 +210,4 @@ pub fn preemptions() -> u64 {
 pub fn pin_limit() -> Option<usize> {
     use rustix::process::{Resource, geteuid, getrlimit};
     if geteuid().is_root() { None } else { getrlimit(Resource::Memlock).current.map(|bytes| bytes as usize) }
-}
-
-/// Sleeps without being a cancellation point. A signal may cut it short.
-pub fn nap(time: std::time::Duration) {
-    let time = rustix::event::Timespec::try_from(time).unwrap_or_default();
-    let _ = rustix::event::poll(&mut [], Some(&time));
 }
