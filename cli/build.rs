@@ -1,5 +1,5 @@
-//! `cargo install` keeps only the program, so there the preload is built too, and goes inside it.
-//! Any other build gets the folder that `by_libc` describes, beside the preload.
+//! `cargo install` keeps only the executable, so for it this script builds the preload and embeds it. For any other
+//! build, it makes the folder that `by_libc` describes beside the preload.
 
 #[path = "src/by_libc.rs"]
 mod by_libc;
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-/// Cargo does not tell a build script what it was asked to do.
+/// Looks at cargo's command line, since cargo does not tell a build script which command is running.
 fn is_being_installed() -> bool {
     let words =
         fs::read(format!("/proc/{}/cmdline", std::os::unix::process::parent_id())).unwrap_or_default();
@@ -22,7 +22,8 @@ fn main() {
         let architecture = env::var("CARGO_CFG_TARGET_ARCH").expect("cargo sets CARGO_CFG_TARGET_ARCH");
         // OUT_DIR is build/PACKAGE/out within the folder of the profile.
         by_libc::make(&out.join("../../.."), &architecture).expect("the build folder is writable");
-        return fs::write(out.join("preload.so"), []).expect("OUT_DIR is writable");
+        fs::write(out.join("preload.so"), []).expect("OUT_DIR is writable");
+        return;
     }
     println!("cargo::rerun-if-changed=../src\ncargo::rerun-if-changed=../preload");
     let (target, is_release) = (

@@ -39,6 +39,7 @@ pub mod fuzz {
 #[doc(hidden)]
 pub mod observed {
     pub use crate::status::{FallbackCause, Reason, board, tally, text_of};
+    pub use crate::sys::netlink::ipsec::outgoing_ipsec_policies;
     pub use crate::sys::rdmacm::is_present as has_rdma;
     pub use crate::sys::tcp::byte_counts;
 }

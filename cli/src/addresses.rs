@@ -33,7 +33,7 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number of seconds")
 }
 
-/// With the interface's name for a scope, as `ping` and `ssh` take it.
+/// Formats an IP address. Its scope is shown as an interface's name, which is the form that `ping` and `ssh` take.
 fn show(address: &SocketAddr) -> String {
     let name = |index| {
         std::os::unix::net::UnixDatagram::unbound()

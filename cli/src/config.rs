@@ -30,7 +30,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// The flags as the variables that carry them to a program.
+    /// The environment variables that pass these flags on to a program.
     pub fn variables(&self) -> Vec<(&'static str, std::ffi::OsString)> {
         let trusted: Vec<_> = self.trust.iter().map(Subnet::to_string).collect();
         let file = self.config.as_ref().and_then(|path| std::path::absolute(path).ok());
@@ -73,8 +73,11 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let (settings, flags) = (arguments.flags.settings()?, arguments.flags.variables());
-    let settings = arguments.program.iter().fold(settings, |settings, name| settings.for_program(name));
+    let flags = arguments.flags.variables();
+    let mut settings = arguments.flags.settings()?;
+    if let Some(program) = &arguments.program {
+        settings = settings.for_program(program);
+    }
     let source = |key: &str, origin: Origin| match origin {
         Origin::Variable(name) if flags.iter().any(|flag| flag.0 == name) => format!("--{key}"),
         origin => origin.to_string(),

@@ -1,4 +1,4 @@
-//! `rsock doctor`: what stands between this host and each fast path, and the command that mends it.
+//! `rsock doctor` finds what keeps this host from using each fast path, and prints the command that fixes it.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -7,17 +7,16 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use rsock::config::{Key, Settings};
+use rsock::observed::outgoing_ipsec_policies;
 use rsock::resolve::{self, Address, Device, Port, Service};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType};
 use rustix::process::{Resource, geteuid, getrlimit};
 use serde::Serialize;
-use zerocopy::IntoBytes;
 
-use crate::bench::{self, Contender};
+use crate::bench::{self, BenchTransport};
 use crate::config::Flags;
 use crate::{preload, table};
 
-/// About a thousand idle connections, or a few dozen at full speed.
+/// Enough locked memory for about a thousand idle connections, or a few dozen at full speed.
 const AMPLE_LOCKED_MEMORY: u64 = 64 << 20;
 const INSTALL_LIBRARIES: &str = "sudo apt-get install librdmacm1 ibverbs-providers";
 
@@ -184,7 +183,8 @@ impl Findings {
             } else {
                 "check the cable, and that a subnet manager runs: sudo systemctl start opensm".into()
             };
-            return self.add(Level::Note, topic, "down", fix);
+            self.add(Level::Note, topic, "down", fix);
+            return;
         }
         let gids: Vec<_> =
             port.gids.iter().take(4).map(|entry| IpAddr::from(entry.gid).to_string()).collect();
@@ -243,7 +243,7 @@ impl Findings {
         }
     }
 
-    fn transfer(&mut self, contender: Contender, server: SocketAddr, is_local: bool) -> bool {
+    fn transfer(&mut self, contender: BenchTransport, server: SocketAddr, is_local: bool) -> bool {
         let topic = &format!("{} to {}", contender.name(), server.ip());
         let error = match bench::try_out(contender, server, is_local) {
             Ok(figures) => {
@@ -265,11 +265,11 @@ impl Findings {
             contender.name()
         );
         let fix = match contender {
-            Contender::Tcp if !is_local => {
+            BenchTransport::Tcp if !is_local => {
                 format!("on that host: rsock bench --server --port {}", server.port())
             }
-            Contender::Shm => format!("sudo modprobe tcp_diag; for the reason: {again}"),
-            Contender::Rdma if !is_local => format!(
+            BenchTransport::Shm => format!("sudo modprobe tcp_diag; for the reason: {again}"),
+            BenchTransport::Rdma if !is_local => format!(
                 "compare `rsock key` on both hosts, and run `rsock doctor` there; for the reason: {again}"
             ),
             _ => format!("for the reason: {again}"),
@@ -277,26 +277,6 @@ impl Findings {
         self.add(Level::Fail, topic, format!("{error:#}"), fix);
         false
     }
-}
-
-/// Asks the kernel with XFRM_MSG_GETSPDINFO, which needs CAP_NET_ADMIN.
-fn outgoing_ipsec_policies() -> Option<u32> {
-    const GET_SPD_INFO: u16 = 0x25;
-    const NEW_SPD_INFO: u16 = 0x24;
-    /// The count follows the message's header, its flags, an attribute's header and the incoming count.
-    const COUNT_AT: usize = 28;
-    let socket = match net::socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(net::netlink::XFRM)) {
-        // This kernel has no IPsec.
-        Err(rustix::io::Errno::PROTONOSUPPORT) => return Some(0),
-        socket => socket.ok()?,
-    };
-    let header = [GET_SPD_INFO, libc::NLM_F_REQUEST as u16];
-    net::send(&socket, &[20_u32.as_bytes(), header.as_bytes(), &[0; 12]].concat(), SendFlags::empty())
-        .ok()?;
-    let mut answer = [0; 256];
-    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).ok()?;
-    let count = u32::from_ne_bytes(*answer[COUNT_AT..].first_chunk()?);
-    answer[4..].starts_with(NEW_SPD_INFO.as_bytes()).then_some(count)
 }
 
 fn quote(word: &str) -> String {
@@ -327,7 +307,8 @@ fn addresses(device: &Device, port: &Port) -> Vec<IpAddr> {
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let (mut findings, mut own) = (Findings::default(), Vec::new());
+    let mut findings = Findings::default();
+    let mut own: Vec<IpAddr> = Vec::new();
     let has_preload = preload::find().map(|path| findings.ok("preload", path.display())).map_err(|error| {
         findings.add(
             Level::Fail,
@@ -350,22 +331,26 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         let has_key = settings.key_file.as_ref().is_some_and(|path| Key::read(path).is_ok());
         let over_rdma = |ip| {
             (has_key || settings.trusted.iter().any(|subnet| subnet.contains(ip)))
-                .then_some(Contender::Rdma)
+                .then_some(BenchTransport::Rdma)
                 .into_iter()
-                .chain([Contender::Rsocket, Contender::Sdp])
+                .chain([BenchTransport::Rsocket, BenchTransport::Sdp])
         };
-        for contender in [Contender::Tcp, Contender::Shm] {
+        for contender in [BenchTransport::Tcp, BenchTransport::Shm] {
             findings.transfer(contender, (Ipv4Addr::LOCALHOST, 0).into(), true);
         }
-        own.iter().for_each(|ip: &IpAddr| {
-            over_rdma(*ip).for_each(|contender| _ = findings.transfer(contender, (*ip, 0).into(), true))
-        });
+        for &ip in &own {
+            for contender in over_rdma(ip) {
+                findings.transfer(contender, (ip, 0).into(), true);
+            }
+        }
         if let Some(server) = arguments.host.map(|host| bench::resolve(&host, arguments.port)).transpose()?
-            && findings.transfer(Contender::Tcp, server, false)
+            && findings.transfer(BenchTransport::Tcp, server, false)
             && !own.is_empty()
             && !server.ip().is_loopback()
         {
-            over_rdma(server.ip()).for_each(|contender| _ = findings.transfer(contender, server, false));
+            for contender in over_rdma(server.ip()) {
+                findings.transfer(contender, server, false);
+            }
         }
     }
     let passes = findings.0.iter().all(|finding| finding.level != Level::Fail);

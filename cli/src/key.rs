@@ -1,4 +1,4 @@
-//! `rsock key`: makes the site key if there is none, and shows it without giving it away.
+//! `rsock key` makes the site key if there is none, and prints its fingerprint.
 
 use std::process::ExitCode;
 

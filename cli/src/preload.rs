@@ -18,7 +18,8 @@ pub fn is_separator(byte: &u8) -> bool {
     matches!(byte, b' ' | b':')
 }
 
-/// Each build has a folder of its own, since running programs may still exec with an older one's path.
+/// Writes the embedded preload into the cache. Each build has a folder of its own, since running programs may still
+/// exec with an older build's path.
 fn unpack() -> Result<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
@@ -38,7 +39,8 @@ fn unpack() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// The one that `RSOCK_PRELOAD` names; else the one inside this program, beside it, or in ../lib.
+/// Finds the preload. It is the one that `RSOCK_PRELOAD` names, or else the one that is embedded in this program,
+/// lies beside it, or is in ../lib.
 pub fn find() -> Result<PathBuf> {
     let path = match env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
         Some(path) => Path::new(&path).canonicalize().with_context(|| format!("{VARIABLE}={path:?}"))?,
@@ -79,8 +81,9 @@ pub fn entry_for(library: &Path) -> PathBuf {
         |folder: &PathBuf| folder.join("lib").join(NAME).canonicalize().is_ok_and(|path| path == library);
     let through_folder =
         folders.into_iter().flatten().filter(leads_here).map(|folder| folder.join("${LIB}").join(NAME));
-    // A preload that was copied elsewhere has no such folder. A path that enters the system's own and climbs back to
-    // the root serves for musl, though a 32-bit program then prints the loader's complaint before it runs.
+    // A preload that was copied elsewhere has no such folder. It gets a path that goes into the system's `${LIB}` and
+    // climbs back to the root, which musl cannot follow. A 32-bit program then prints its loader's complaint before
+    // it runs.
     let through_root = Path::new("/${LIB}/../../..").join(library.strip_prefix("/").unwrap_or(library));
     through_folder.chain([through_root]).find(|path| loader_finds(path)).unwrap_or_else(|| library.into())
 }

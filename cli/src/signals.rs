@@ -1,4 +1,4 @@
-//! Signals that one thread waits for, and those that a command must inherit as they were.
+//! Waits for signals, and lets a child process inherit the signal state with which this program started.
 
 #![allow(unsafe_code)]
 
@@ -16,7 +16,7 @@ pub fn ignore_broken_pipes() {
     ON_BROKEN_PIPE.store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) }, Relaxed);
 }
 
-/// The command gets SIGPIPE as this program did. Rust would set it to the default.
+/// Gives the command the action for SIGPIPE that this program inherited. Rust would reset it to the default.
 pub fn pass_on_broken_pipes(command: &mut Command) {
     // SAFETY: the closure makes only an async-signal-safe call, and an inherited action is never a handler.
     unsafe {
@@ -33,19 +33,22 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// Blocks them in this thread, and in those that it starts later.
+    /// Blocks these signals in this thread, and in the threads that it starts later.
     pub fn block(signals: impl IntoIterator<Item = i32>) -> Self {
         // SAFETY: all-zero is an empty set, and both sets live for the calls.
         unsafe {
             let (mut set, mut before) = (zeroed(), zeroed());
-            signals.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
+            for signal in signals {
+                libc::sigaddset(&mut set, signal);
+            }
             libc::pthread_sigmask(libc::SIG_BLOCK, &set, &mut before);
             Self { set, before }
         }
     }
 
-    /// The command gets the mask from before, and its exit is reported even if SIGCHLD was ignored.
-    pub fn spare(&self, command: &mut Command) {
+    /// Makes the command start with the original signal mask and action for SIGCHLD. This process stops ignoring
+    /// SIGCHLD, so that it learns of the command's exit.
+    pub fn restore_in(&self, command: &mut Command) {
         let before = self.before;
         // SAFETY: the closure makes only async-signal-safe calls.
         unsafe {
@@ -58,7 +61,7 @@ impl Signals {
         }
     }
 
-    /// The next signal, and whether a process sent it, as against the kernel or a terminal.
+    /// Waits for the next signal. Returns it, and whether a process sent it rather than the kernel or a terminal.
     pub fn wait(&self) -> (i32, bool) {
         loop {
             // SAFETY: all-zero is a valid `siginfo_t`, and both live for the call.
@@ -77,7 +80,7 @@ pub fn send(process: u32, signal: i32) {
     unsafe { libc::kill(process as i32, signal) };
 }
 
-/// Ends this process as the signal would, without a core of its own.
+/// Ends this process as the signal would, but without a core dump.
 pub fn die_of(signal: i32) {
     // SAFETY: the limit and the set live for the calls.
     unsafe {

@@ -1,14 +1,14 @@
-//! Text for people: tables and sizes.
+//! Formats tables and sizes.
 
 use std::io::Write;
 
-/// A reader that has gone, as `head` does, is no error worth a panic.
+/// Prints to standard output. Returns false, where `print!` would panic, if the reader has gone as `head` does.
 pub fn print(text: &str) -> bool {
     let mut out = std::io::stdout().lock();
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
-/// Columns two spaces apart, with nothing in them that a terminal would act on.
+/// Lays out columns two spaces apart, and replaces control characters, on which a terminal would act.
 pub fn render(rows: &[Vec<String>]) -> String {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max().unwrap_or(0)

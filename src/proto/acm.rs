@@ -91,9 +91,9 @@ impl std::error::Error for Failure {}
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Address {
-    /// In lower case.
+    /// A host name, in lower case.
     Name(String),
-    /// Never v4-mapped.
+    /// An IP address. An IPv4 address is never in its IPv6-mapped form.
     Ip(IpAddr),
     /// A port's GID.
     Gid([u8; 16]),
@@ -102,7 +102,7 @@ pub enum Address {
 }
 
 impl From<&str> for Address {
-    /// An IP address, or else a name.
+    /// Parses an IP address, and takes any other text as a name.
     fn from(text: &str) -> Self {
         text.parse().map_or_else(|_| Self::Name(text.to_lowercase()), IpAddr::into)
     }
@@ -125,16 +125,16 @@ impl fmt::Display for Address {
     }
 }
 
-/// How hard to try.
+/// Whether a lookup may use the cache, and whether the caller waits for it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Effort {
-    /// From the cache, or else wait for a lookup.
+    /// Use the cache, or else wait for a lookup.
     #[default]
     Wait,
-    /// From the cache, or else start a lookup and fail with [`Failure::NoData`].
+    /// Use the cache, or else start a lookup and fail with [`Failure::NoData`].
     NoDelay,
-    /// Past the cache.
+    /// Ignore the cache, and wait for a new lookup.
     Fresh,
 }
 
@@ -142,18 +142,18 @@ pub enum Effort {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Query {
-    /// `None` leaves it to the routing table.
+    /// Where the path starts. With `None`, the routing table decides.
     pub source: Option<Address>,
-    /// Where to.
+    /// Where the path leads.
     pub destination: Address,
     /// The partition, without its membership bit; 0 for any.
     pub pkey: u16,
-    /// How hard to try.
+    /// Whether a lookup may use the cache, and whether the caller waits for it.
     pub effort: Effort,
 }
 
 impl Query {
-    /// From any source, in any partition, waiting if need be.
+    /// Makes a query for any source and any partition, which waits for a lookup if need be.
     pub fn to(destination: impl Into<Address>) -> Self {
         Self { source: None, destination: destination.into(), pkey: 0, effort: Effort::Wait }
     }
@@ -163,7 +163,7 @@ impl Query {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Answer {
-    /// In the form that `RDMA_ROUTE` takes.
+    /// The path, in the form that `RDMA_ROUTE` takes.
     pub path: Path,
     /// The source, if the service chose it by an IP address.
     pub source: Option<IpAddr>,
@@ -172,16 +172,18 @@ pub struct Answer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Request {
     Resolve(Query),
-    /// Of the whole daemon, of the endpoint with this number from 1, or of the one with an address.
+    /// Asks for the counters of the endpoint with this address, or else with this number, counting from 1. The number
+    /// 0 asks for the whole daemon's.
     Counters(u8, Option<Address>),
-    /// The endpoint with this number from 1, among those of ports with that number; 0 for any port.
+    /// Asks for the endpoint at `index`, counting from 1, among those on ports with this number. Port 0 means any
+    /// port.
     Endpoint {
         index: u8,
         port: u8,
     },
 }
 
-/// What an endpoint query says.
+/// The reply to an endpoint query.
 pub struct EndpointInfo<'a> {
     pub guid: u64,
     pub port: u8,
@@ -191,7 +193,8 @@ pub struct EndpointInfo<'a> {
     pub addresses: &'a [Address],
 }
 
-/// The length of the message that has this header; `None` if the connection is beyond help.
+/// The length of the message that has this header. `None` means that the header is invalid, so the next message
+/// cannot be found and the connection must be closed.
 pub fn length(header: &[u8; HEADER_LEN]) -> Option<usize> {
     let len = match header[1] & 0x0F {
         RESOLVE => u16::from_ne_bytes([header[6], header[7]]),
@@ -210,7 +213,7 @@ struct Entry {
     value: [u8; TEXT_LEN],
 }
 
-/// Cut to leave room for its NUL.
+/// Makes a text field, cutting the text to leave room for its NUL.
 fn text(text: &str) -> [u8; TEXT_LEN] {
     padded(&text.as_bytes()[..text.len().min(TEXT_LEN - 1)])
 }
@@ -232,7 +235,7 @@ impl Entry {
         }
     }
 
-    /// An entry has a path's flags and record where `Path` has them.
+    /// An entry that holds a path has the same layout as [`Path`].
     fn of_path(flags: u32, path: &Path) -> Self {
         Self::new(flags, PATH, padded(&path.as_bytes()[ENTRY_LEN - TEXT_LEN..]))
     }
@@ -261,7 +264,7 @@ fn query_by_path(entry: &Entry, is_alone: bool) -> Result<Query, Failure> {
     let (path, is_query) = (entry.path(), entry.flags.get() & QUERY != 0);
     let gid = |gid: [u8; 16]| (gid != [0; 16]).then_some(Address::Gid(gid));
     let lid = |lid: u16| (lid != 0).then_some(Address::Lid(lid));
-    // With both, the GID is the one that the kernel's resolver can use.
+    // A GID is preferred to a LID, since the kernel's resolver can use only a GID.
     let destination = gid(path.dgid).or(lid(path.dlid.get())).ok_or(Failure::DestinationAddress)?;
     let effort =
         if is_query { is_alone.then_some(Effort::Fresh).ok_or(Failure::Invalid)? } else { entry.effort() };
@@ -274,9 +277,10 @@ fn query_by_path(entry: &Entry, is_alone: bool) -> Result<Query, Failure> {
 }
 
 fn query_by_address(entries: &[Entry]) -> Result<Query, Failure> {
-    let only = |flag, twice| {
+    let only = |flag, if_repeated| {
         let mut flagged = entries.iter().filter(|entry| entry.flags.get() & flag != 0);
-        Some(flagged.next()).filter(|_| flagged.next().is_none()).ok_or(twice)
+        let first = flagged.next();
+        if flagged.next().is_some() { Err(if_repeated) } else { Ok(first) }
     };
     let source = only(SOURCE, Failure::SourceAddress)?
         .map(|entry| entry.address().ok_or(Failure::SourceType))
@@ -316,7 +320,7 @@ fn message(opcode: u8, status: u8, count: u8, transaction: &[u8], body: &[u8]) -
     [&[VERSION, opcode, status, count, 0, 0], &len[..], transaction, body].concat()
 }
 
-/// The replies to the request with this header.
+/// Builds the reply to the request that has this header.
 pub struct Reply<'a>(pub &'a [u8; HEADER_LEN]);
 
 impl Reply<'_> {
@@ -356,7 +360,7 @@ impl Reply<'_> {
     }
 }
 
-/// A client's request. A GID or LID, or a fresh answer, can only be asked for in a path.
+/// Encodes a client's request. The protocol can ask for a GID, a LID or a fresh answer only in a path record.
 pub fn ask(query: &Query) -> Result<Vec<u8>, Failure> {
     let flags = match query.effort {
         Effort::Wait => 0,
@@ -388,12 +392,13 @@ pub fn ask(query: &Query) -> Result<Vec<u8>, Failure> {
     Ok(message(RESOLVE, 0, 0, &[0; 8], entries.as_bytes()))
 }
 
-/// A daemon's reply to [`ask`].
+/// Parses a daemon's reply to [`ask`].
 pub fn parse_answer(message: &[u8]) -> Result<Answer, Failure> {
     let (header, body) = message.split_first_chunk::<HEADER_LEN>().ok_or(Failure::Invalid)?;
-    let entries =
-        (header[2] == 0).then(|| <[Entry]>::ref_from_bytes(body)).ok_or(Failure::from_status(header[2]))?;
-    let entries = entries.map_err(|_| Failure::Invalid)?;
+    if header[2] != 0 {
+        return Err(Failure::from_status(header[2]));
+    }
+    let entries = <[Entry]>::ref_from_bytes(body).map_err(|_| Failure::Invalid)?;
     let path = entries.iter().find(|entry| entry.kind == PATH).ok_or(Failure::NoData)?.path();
     let source =
         entries.iter().filter(|entry| entry.kind != PATH).find_map(|entry| match entry.address()? {

@@ -1,4 +1,5 @@
-//! What `scripts/fuzz` feeds, and the tests feed too: each function takes any bytes, and panics on a fault.
+//! The targets of `scripts/fuzz`, which the tests also run. Each takes arbitrary bytes, and panics if it finds a
+//! fault.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -16,7 +17,7 @@ use super::route::Route;
 use super::rsocket::{Config, Endian, Hello, Mode, Stream};
 use super::{acm, datagram, sdp};
 
-/// Gives zeros once it has run out.
+/// The fuzzer's input. It gives zeros once it has run out.
 struct Input<'a>(&'a [u8]);
 
 impl Input<'_> {
@@ -93,7 +94,8 @@ impl Block for Plain {
 struct Heap(Rc<RefCell<Vec<Weak<Bytes>>>>);
 
 impl Heap {
-    /// The block that holds `region`, and where. Panics if a device would find none.
+    /// Returns the block that holds `region`, and the offset in it. Panics if no block does, where a device would
+    /// fault.
     fn find(&self, region: Region) -> (Plain, usize) {
         let (number, offset) = (region.addr >> 32, region.addr as u32 as usize);
         let block = Plain(self.0.borrow()[number as usize].upgrade().expect("a freed block"), number << 32);

@@ -1,4 +1,4 @@
-//! A window onto the bytes of a call's several buffers.
+//! Selects a range of bytes from the several buffers of a call such as `writev`.
 
 /// The parts of `data` that hold up to `limit` bytes, after the first `skip`.
 #[inline]
@@ -25,6 +25,7 @@ pub fn window_mut<'a>(
 fn advance(len: usize, skip: &mut usize, limit: &mut usize) -> Option<std::ops::Range<usize>> {
     let start = len.min(*skip);
     let taken = (len - start).min(*limit);
-    (*skip, *limit) = (*skip - start, *limit - taken);
+    *skip -= start;
+    *limit -= taken;
     (taken > 0).then_some(start..start + taken)
 }

@@ -7,7 +7,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, native_e
 pub const PATH_LEN: usize = size_of::<Path>();
 /// Most records that a route may hold.
 pub const MAX_PATHS: usize = 64;
-/// GMP, primary, outbound and inbound-reverse. The kernel uses the first record with exactly these.
+/// The path flags GMP, primary, outbound and inbound-reverse. The kernel uses the first record that has exactly
+/// these.
 pub const USABLE: u32 = 0x2B;
 /// Selector bits of the MTU, rate and lifetime fields that mean "exactly this value".
 pub const EXACTLY: u8 = 0x80;
@@ -27,7 +28,7 @@ pub struct Path {
     /// Flow label in bits 27..8, hop limit in bits 7..0.
     pub flow_label_hop_limit: U32,
     pub traffic_class: u8,
-    /// Bit 7: reversible. Below it, the number of paths.
+    /// Bit 7 says that the path is reversible. The lower bits hold the number of paths.
     pub reversible_count: u8,
     pub pkey: U16,
     pub service_level: U16,
@@ -59,7 +60,7 @@ impl Path {
 /// Why bytes are not a route that a connect could use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouteError {
-    /// Not between 1 and [`MAX_PATHS`] whole records.
+    /// The value is not between 1 and [`MAX_PATHS`] whole records long.
     Length,
     /// No record has the flags [`USABLE`].
     NoUsablePath,

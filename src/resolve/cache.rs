@@ -1,4 +1,4 @@
-//! Paths that have been found, and lookups that are under way. It reads no clock.
+//! The cache of paths, and the list of lookups that are under way. The caller supplies the time.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -19,21 +19,23 @@ pub struct Key {
     pub destination: Address,
 }
 
-/// Where a lookup leaves its result for all that have joined it.
+/// The place where a lookup leaves its result for every thread that waits for it.
 pub type Outcome = Arc<OnceLock<Result<Path, Failure>>>;
 
-pub enum Claim {
+/// What the cache has for a key.
+pub enum CacheEntry {
     Hit(Path),
-    Joined(Outcome),
+    /// Another thread is looking the path up.
+    Pending(Outcome),
     /// The caller must make the lookup, and call [`Cache::finish`].
-    Yours(Outcome),
+    Started(Outcome),
 }
 
 #[derive(Default)]
 pub struct Cache {
     paths: BTreeMap<Key, (Path, Instant)>,
     pending: BTreeMap<Key, Outcome>,
-    /// With those that a flush has made moot.
+    /// The number of running lookups, including those that a flush has removed from `pending`.
     under_way: usize,
 }
 
@@ -42,25 +44,28 @@ impl Cache {
         self.paths.get(key).filter(|(_, until)| now < *until).map(|(path, _)| *path)
     }
 
-    pub fn claim(&mut self, key: &Key, now: Instant) -> Result<Claim, Failure> {
+    /// Returns the cached path, or the lookup that is under way, or else registers a new lookup.
+    pub fn get_or_start(&mut self, key: &Key, now: Instant) -> Result<CacheEntry, Failure> {
         if let Some(path) = self.get(key, now) {
-            Ok(Claim::Hit(path))
+            Ok(CacheEntry::Hit(path))
         } else if let Some(outcome) = self.pending.get(key) {
-            Ok(Claim::Joined(outcome.clone()))
+            Ok(CacheEntry::Pending(outcome.clone()))
         } else if self.under_way < MAX_PENDING {
             self.under_way += 1;
-            Ok(Claim::Yours(self.pending.entry(key.clone()).or_default().clone()))
+            Ok(CacheEntry::Started(self.pending.entry(key.clone()).or_default().clone()))
         } else {
             Err(Failure::Busy)
         }
     }
 
-    /// A path that was looked up before a flush is given to those that wait, and not kept.
+    /// Ends a lookup. If the cache was flushed meanwhile, the waiting threads get the path, but it is not cached.
     pub fn finish(&mut self, key: &Key, outcome: &Outcome, result: Result<Path, Failure>, now: Instant) {
         self.under_way -= 1;
         if self.pending.get(key).is_some_and(|pending| Arc::ptr_eq(pending, outcome)) {
             self.pending.remove(key);
-            result.into_iter().for_each(|path| self.insert(key.clone(), path, now));
+            if let Ok(path) = result {
+                self.insert(key.clone(), path, now);
+            }
         }
         let _ = outcome.set(result);
     }
@@ -68,7 +73,9 @@ impl Cache {
     pub fn insert(&mut self, key: Key, path: Path, now: Instant) {
         if self.paths.len() >= MAX_PATHS {
             self.paths.retain(|_, (_, until)| now < *until);
-            (self.paths.len() > MAX_PATHS / 2).then(|| self.paths.clear());
+            if self.paths.len() > MAX_PATHS / 2 {
+                self.paths.clear();
+            }
         }
         self.paths.insert(key, (path, now + LIFETIME));
     }

@@ -1,4 +1,4 @@
-//! The devices, ports, endpoints and addresses, and the providers' states for each. It does no I/O.
+//! Keeps the list of devices, ports, endpoints and addresses, with each provider's state for them. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -10,20 +10,22 @@ use super::network;
 use super::{Address, Device, Endpoint, LocalName, Port, Provider, State};
 use crate::sys::netlink::route::Network;
 
-/// Providers, by their place in the core's list, with their states.
+/// Each provider's index in [`Core::providers`], with its state.
 type States = Vec<(usize, State)>;
+/// The addresses in each partition, by its key.
+type Partitions = BTreeMap<u16, BTreeSet<Address>>;
 
-/// An endpoint as a lookup holds it.
+/// An endpoint, with the providers' states and its counters. A lookup holds a clone while it runs.
 #[derive(Clone)]
-pub struct Open {
+pub struct OpenEndpoint {
     pub endpoint: Arc<Endpoint>,
     pub states: States,
     pub counters: Arc<[AtomicU64; 7]>,
 }
 
 struct OpenPort {
-    /// Declared first, so that they close before the port.
-    endpoints: BTreeMap<u16, Open>,
+    /// This field comes first, so that the endpoints are dropped before the port's own states.
+    endpoints: BTreeMap<u16, OpenEndpoint>,
     states: States,
     guid: u64,
     port: Port,
@@ -32,46 +34,51 @@ struct OpenPort {
 pub struct Core {
     pub providers: Arc<[Box<dyn Provider>]>,
     names: Vec<LocalName>,
-    /// By device name and number. Declared before the devices, likewise.
+    /// The ports, by device name and port number. This field comes before `devices`, so that ports are dropped first.
     ports: BTreeMap<(String, u8), OpenPort>,
     devices: BTreeMap<(String, usize), State>,
 }
 
-/// The partitions of a port that have addresses. On RoCE those are its GIDs that are an interface's address too.
-fn addresses(
-    device: &Device,
-    port: &Port,
-    network: &Network,
-    names: &[LocalName],
-) -> BTreeMap<u16, BTreeSet<Address>> {
-    let (mut all, first) =
-        (BTreeMap::<u16, BTreeSet<Address>>::new(), port.pkeys.first().copied().unwrap_or(0xFFFF));
-    let own = |pkey: u16| port.pkeys.iter().copied().find(|own| (own ^ pkey) & 0x7FFF == 0);
-    for entry in port.gids.iter().filter(|_| port.is_ethernet) {
-        let ip = IpAddr::from(entry.gid).to_canonical();
-        if network.addresses_of(entry.link).any(|own| own == ip) {
-            all.entry(first).or_default().insert(ip.into());
+/// Lists a port's addresses by partition key. On RoCE, a GID counts only if its interface has that IP address.
+fn addresses(device: &Device, port: &Port, network: &Network, names: &[LocalName]) -> Partitions {
+    let mut partitions = Partitions::new();
+    let mut add = |pkey, address| _ = partitions.entry(pkey).or_default().insert(address);
+    // This finds the port's own key for a partition, whose membership bit may differ. `None` means the first.
+    let own_pkey = |wanted: Option<u16>| match wanted {
+        Some(wanted) => port.pkeys.iter().copied().find(|own| (own ^ wanted) & 0x7FFF == 0),
+        None => Some(port.pkeys.first().copied().unwrap_or(0xFFFF)),
+    };
+    if port.is_ethernet {
+        for entry in &port.gids {
+            let ip = IpAddr::from(entry.gid).to_canonical();
+            if let Some(pkey) = own_pkey(None)
+                && network.addresses_of(entry.link).any(|own| own == ip)
+            {
+                add(pkey, ip.into());
+            }
+        }
+    } else {
+        for link in network.links.iter().filter(|link| link.is_ipoib) {
+            let is_on_port =
+                network::ipoib_gid(&link.hardware).is_some_and(|gid| port.gid_index(gid).is_some());
+            // An IPoIB broadcast address holds the partition key.
+            let pkey = link.broadcast.get(8..10).map(|pkey| u16::from_be_bytes([pkey[0], pkey[1]]));
+            if is_on_port && let Some(pkey) = own_pkey(pkey) {
+                for ip in network.addresses_of(link.index) {
+                    add(pkey, ip.into());
+                }
+            }
         }
     }
-    for link in network.links.iter().filter(|link| link.is_ipoib && !port.is_ethernet) {
-        let is_ours = network::ipoib_gid(&link.hardware).is_some_and(|gid| port.gid_index(gid).is_some());
-        // The broadcast address holds the partition.
-        let pkey =
-            link.broadcast.get(8..10).map_or(Some(first), |pkey| own(u16::from_be_bytes([pkey[0], pkey[1]])));
-        for (pkey, ip) in
-            network.addresses_of(link.index).filter(|_| is_ours).filter_map(|ip| Some((pkey?, ip)))
+    for name in names {
+        if name.device.eq_ignore_ascii_case(&device.name)
+            && name.port == port.number
+            && let Some(pkey) = own_pkey(name.pkey)
         {
-            all.entry(pkey).or_default().insert(ip.into());
+            add(pkey, name.address.clone());
         }
     }
-    for name in
-        names.iter().filter(|name| name.device.eq_ignore_ascii_case(&device.name) && name.port == port.number)
-    {
-        name.pkey
-            .map_or(Some(first), own)
-            .map(|pkey| all.entry(pkey).or_default().insert(name.address.clone()));
-    }
-    all
+    partitions
 }
 
 impl Core {
@@ -79,7 +86,7 @@ impl Core {
         Self { providers: providers.into(), names, ports: BTreeMap::new(), devices: BTreeMap::new() }
     }
 
-    pub fn endpoints(&self) -> impl Iterator<Item = &Open> {
+    pub fn endpoints(&self) -> impl Iterator<Item = &OpenEndpoint> {
         self.ports.values().flat_map(|port| port.endpoints.values())
     }
 
@@ -91,11 +98,13 @@ impl Core {
     }
 
     pub fn handle_reregister(&self, device: String, port: u8) {
-        let states = self.ports.get(&(device, port)).into_iter().flat_map(|open| &open.states);
-        states.for_each(|(provider, state)| self.providers[*provider].handle_reregister(state));
+        let Some(open) = self.ports.get(&(device, port)) else { return };
+        for (index, state) in &open.states {
+            self.providers[*index].handle_reregister(state);
+        }
     }
 
-    /// Brings everything in line with the fabric, and tells the providers of each difference.
+    /// Updates the list to match a snapshot of the fabric, and tells the providers of each difference.
     pub fn apply(&mut self, fabric: &Fabric) {
         for (key, mut open) in std::mem::take(&mut self.ports) {
             let device =
@@ -147,62 +156,41 @@ impl Core {
         }
     }
 
-    fn set_addresses(
-        &self,
-        port: &mut OpenPort,
-        device: &Arc<Device>,
-        wanted: BTreeMap<u16, BTreeSet<Address>>,
-    ) {
-        let tell = |states: &States, tell: &dyn Fn(&dyn Provider, &State)| {
-            states.iter().for_each(|(index, state)| tell(&*self.providers[*index], state))
-        };
+    /// Opens, updates and closes a port's endpoints until they have exactly the addresses in `wanted`.
+    fn set_addresses(&self, port: &mut OpenPort, device: &Arc<Device>, wanted: Partitions) {
         port.endpoints.retain(|pkey, open| {
-            for address in open
-                .endpoint
-                .addresses
-                .iter()
-                .filter(|address| !wanted.get(pkey).is_some_and(|all| all.contains(address)))
-            {
-                tell(&open.states, &|provider, state| provider.remove_address(state, address));
+            let is_gone = |address: &&Address| !wanted.get(pkey).is_some_and(|all| all.contains(*address));
+            for address in open.endpoint.addresses.iter().filter(is_gone) {
+                for (index, state) in &open.states {
+                    self.providers[*index].remove_address(state, address);
+                }
             }
             wanted.contains_key(pkey)
         });
         for (pkey, addresses) in wanted {
             let old = port.endpoints.remove(&pkey);
-            let open = || {
-                port.states
-                    .iter()
-                    .map(|(index, state)| (*index, self.providers[*index].open_endpoint(state, pkey)))
-                    .collect()
+            let (states, counters, known) = match &old {
+                Some(old) => (old.states.clone(), old.counters.clone(), &old.endpoint.addresses[..]),
+                None => {
+                    let open = |(index, state): &(usize, State)| {
+                        (*index, self.providers[*index].open_endpoint(state, pkey))
+                    };
+                    (port.states.iter().map(open).collect(), Arc::default(), &[][..])
+                }
             };
-            let (states, counters) = old
-                .as_ref()
-                .map_or_else(|| (open(), Arc::default()), |old| (old.states.clone(), old.counters.clone()));
-            for address in addresses.iter().filter(|address| {
-                old.as_ref().is_none_or(|old| old.endpoint.addresses.binary_search(address).is_err())
-            }) {
-                tell(&states, &|provider, state| provider.add_address(state, address));
+            for address in addresses.iter().filter(|address| known.binary_search(address).is_err()) {
+                for (index, state) in &states {
+                    self.providers[*index].add_address(state, address);
+                }
             }
-            let provider = states.last().map_or("none", |(index, _)| self.providers[*index].name()).into();
             let endpoint = Endpoint {
                 device: device.clone(),
                 port: port.port.clone(),
                 pkey,
                 addresses: addresses.into_iter().collect(),
-                provider,
+                provider: states.last().map_or("none", |(index, _)| self.providers[*index].name()).into(),
             };
-            port.endpoints.insert(pkey, Open { endpoint: endpoint.into(), states, counters });
-        }
-    }
-}
-
-impl Endpoint {
-    /// Whether this is one of its addresses, or its port's GID or LID.
-    pub fn has(&self, address: &Address) -> bool {
-        match address {
-            Address::Gid(gid) => self.port.gid_index(gid).is_some(),
-            Address::Lid(lid) => self.port.lid == *lid,
-            _ => self.addresses.contains(address),
+            port.endpoints.insert(pkey, OpenEndpoint { endpoint: endpoint.into(), states, counters });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A service as ibacm's clients see it, and a client that no daemon can hang.
+//! The server and the client of ibacm's protocol. The client has a timeout, so a stuck daemon cannot hang it.
 
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
@@ -13,18 +13,19 @@ use crate::proto::acm::{self, EndpointInfo, HEADER_LEN, Reply, Request};
 /// Where `ib_acme` looks for the daemon.
 pub const DEFAULT_SOCKET: &str = "/run/ibacm-unix.sock";
 
-/// Who is at the other end.
+/// The kind of client that a socket serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Audience {
     /// `ib_acme`, rsock and the like.
     Tools,
-    /// librdmacm. Given a RoCE path in `rdma_getaddrinfo`, it puts first an address that RoCE cannot use, and its
-    /// two kinds of request cannot be told apart. So it gets InfiniBand paths only, and resolves the rest itself.
+    /// librdmacm, which gets InfiniBand paths only and resolves the rest itself. If its `rdma_getaddrinfo` were given
+    /// a RoCE path, it would list first an address that RoCE cannot use, and the daemon cannot tell that call's
+    /// requests from others.
     Librdmacm,
 }
 
-/// Without SIGPIPE, and in one piece if there is room, as stock's clients need.
+/// Sends a message without raising SIGPIPE. It goes in one piece if there is room, which stock's clients need.
 fn send(stream: &UnixStream, mut message: &[u8]) -> io::Result<()> {
     while !message.is_empty() {
         message = &message[rustix::io::retry_on_intr(|| net::send(stream, message, SendFlags::NOSIGNAL))?..];
@@ -102,11 +103,14 @@ pub fn serve_client(service: &Service, mut client: &UnixStream, audience: Audien
     }
 }
 
-/// Asks the daemon at `socket`, stock's or ours. Whatever that does, this returns within `timeout`. The outer
-/// error is about the daemon, and the inner one is its answer.
+/// Asks the daemon at `socket`, which may be ibacm or `rsock acmd`, and returns within `timeout` whatever that does.
+/// The outer error means that the daemon did not answer, and the inner result is its answer.
 pub fn ask_daemon(socket: &Path, query: &Query, timeout: Duration) -> io::Result<Result<Answer, Failure>> {
-    let (start, request) = (Instant::now(), acm::ask(query));
-    let Ok(request) = &request else { return Ok(Err(request.err().unwrap_or(Failure::Invalid))) };
+    let start = Instant::now();
+    let request = match acm::ask(query) {
+        Ok(request) => request,
+        Err(failure) => return Ok(Err(failure)),
+    };
     let left = || {
         Some(timeout.saturating_sub(start.elapsed()))
             .filter(|left| !left.is_zero())
@@ -122,7 +126,7 @@ pub fn ask_daemon(socket: &Path, query: &Query, timeout: Duration) -> io::Result
         // The send timeout also bounds a connect to a full backlog.
         stream.set_write_timeout(Some(left()?))?;
         net::connect(&stream, &SocketAddrUnix::new(socket)?)?;
-        send(&stream, request)?;
+        send(&stream, &request)?;
         receive(|mut into| {
             while !into.is_empty() {
                 stream.set_read_timeout(Some(left()?))?;

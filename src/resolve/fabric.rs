@@ -1,4 +1,4 @@
-//! This host's RDMA devices, and the kernel's news of them and of the network.
+//! Lists this host's RDMA devices, and watches the kernel's events about them and about the network.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,7 +12,7 @@ use crate::sys::netlink::route::{ADDRESSES, LINKS, Network, ROUTES};
 use crate::sys::verbs::{self, Context, DeviceName, device_text};
 use crate::sys::{Errno, Result};
 
-/// News taken from one source at a time, so that a storm cannot keep a caller.
+/// The most events that one poll takes from a source, so that a flood of them cannot hold up the caller.
 const BATCH: usize = 4096;
 
 /// An RDMA device.
@@ -23,7 +23,7 @@ pub struct Device {
     pub name: String,
     /// Its node GUID.
     pub guid: u64,
-    /// All of them, active or not.
+    /// All of its ports, whether active or not.
     pub ports: Vec<Port>,
 }
 
@@ -38,7 +38,7 @@ pub fn devices() -> io::Result<Vec<Device>> {
     Ok(guard::within(|| verbs::device_names()?.iter().map(open).collect())?)
 }
 
-/// All that the core goes by.
+/// A snapshot of the devices and of the network's tables.
 #[derive(Clone, Debug, Default)]
 pub struct Fabric {
     pub devices: Vec<Device>,
@@ -46,14 +46,14 @@ pub struct Fabric {
 }
 
 #[derive(Default)]
-pub struct News {
-    /// After any change.
+pub struct Changes {
+    /// A new snapshot, if anything has changed.
     pub fabric: Option<Fabric>,
-    /// Ports, by device name, whose subnet manager has forgotten its clients.
+    /// The ports, by device name and number, whose subnet manager has asked its clients to register again.
     pub reregistered: Vec<(String, u8)>,
 }
 
-/// Every event leads to a full look at everything, so news that overflowed a socket is not missed.
+/// Watches for changes. Any event causes a whole new snapshot, so nothing is missed if a socket overflows.
 pub struct Watch {
     contexts: BTreeMap<DeviceName, Arc<Context>>,
     network: Netlink,
@@ -61,10 +61,11 @@ pub struct Watch {
     is_stale: bool,
 }
 
+/// Reads the pending events, and returns whether any of them matters or some were lost.
 fn drain(socket: &Netlink, matters: impl Fn(&[u8]) -> bool) -> bool {
-    let news = std::iter::repeat_with(|| socket.receive())
-        .take_while(|news| matches!(news, Ok(_) | Err(Errno::NOBUFS)));
-    news.take(BATCH).filter(|news| news.as_ref().map_or(true, |bytes| matters(bytes))).count() > 0
+    let changes = std::iter::repeat_with(|| socket.receive())
+        .take_while(|changes| matches!(changes, Ok(_) | Err(Errno::NOBUFS)));
+    changes.take(BATCH).filter(|changes| changes.as_ref().map_or(true, |bytes| matters(bytes))).count() > 0
 }
 
 impl Watch {
@@ -83,11 +84,11 @@ impl Watch {
         self.is_stale = true;
     }
 
-    pub fn poll(&mut self) -> News {
+    pub fn poll(&mut self) -> Changes {
         let is_rdma = |event: &[u8]| event.windows(b"infiniband".len()).any(|word| word == b"infiniband");
         self.is_stale |= drain(&self.network, |_| true)
             | self.hot_plug.as_ref().is_some_and(|socket| drain(socket, is_rdma));
-        let mut news = News::default();
+        let mut changes = Changes::default();
         self.contexts.retain(|name, context| {
             for event in std::iter::repeat_with(|| context.take_news())
                 .take_while(|event| *event != Err(Errno::AGAIN))
@@ -95,17 +96,22 @@ impl Watch {
             {
                 self.is_stale = true;
                 let Ok(port) = event else { return false };
-                news.reregistered.extend(port.map(|port| (device_text(name).into(), port)));
+                changes.reregistered.extend(port.map(|port| (device_text(name).into(), port)));
             }
             true
         });
-        news.fabric = self.is_stale.then(|| self.look().ok()).flatten();
-        self.is_stale &= news.fabric.is_none();
-        news
+        if self.is_stale
+            && let Ok(fabric) = self.snapshot()
+        {
+            changes.fabric = Some(fabric);
+            self.is_stale = false;
+        }
+        changes
     }
 
-    /// A device that is being removed waits until its contexts are closed.
-    fn look(&mut self) -> Result<Fabric> {
+    /// Takes a snapshot, and closes the contexts of devices that have gone. The kernel waits for that before it
+    /// finishes removing a device.
+    fn snapshot(&mut self) -> Result<Fabric> {
         let (names, mut devices) = (verbs::device_names().unwrap_or_default(), Vec::new());
         let mut open = std::mem::take(&mut self.contexts);
         for name in names {
@@ -113,7 +119,9 @@ impl Watch {
             if let Ok((device, context)) =
                 context.and_then(|context| Ok((describe(&name, &context)?, context)))
             {
-                devices.extend((!context.is_iwarp).then_some(device));
+                if !context.is_iwarp {
+                    devices.push(device);
+                }
                 self.contexts.insert(name, context);
             }
         }

@@ -1,4 +1,4 @@
-//! ibacm's two files. Letter case does not matter in them.
+//! Parses ibacm's address file and hosts file. Letter case does not matter in them.
 
 use std::net::Ipv6Addr;
 
@@ -23,20 +23,21 @@ pub struct LocalName {
     pub pkey: Option<u16>,
 }
 
-/// What `parse` makes of each line's words, and the numbers of the lines that it could make nothing of.
+/// Parses the words of each line. Returns the results, and the numbers of the lines that `parse` refused.
 fn lines<T>(text: &str, parse: impl Fn(&[&str]) -> Option<T>) -> (Vec<T>, Vec<usize>) {
     let (mut parsed, mut skipped) = (Vec::new(), Vec::new());
     for (index, line) in text.to_lowercase().lines().enumerate() {
         let words: Vec<&str> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
         match parse(&words) {
             Some(item) => parsed.push(item),
-            None => skipped.extend((!words.is_empty()).then_some(index + 1)),
+            None if words.is_empty() => {}
+            None => skipped.push(index + 1),
         }
     }
     (parsed, skipped)
 }
 
-/// Also gives the numbers of the lines that were skipped.
+/// Parses the address file. Returns its entries, and the numbers of the lines that were skipped.
 pub fn parse_address_file(text: &str) -> (Vec<LocalName>, Vec<usize>) {
     lines(text, |words| {
         let [name, device, port, pkey] = words.first_chunk()?;

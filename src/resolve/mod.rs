@@ -36,7 +36,7 @@ pub(crate) use service::{doubt, preferred, remember};
 pub use crate::proto::acm::{Address, Answer, Effort, Failure, Query};
 pub use crate::sys::verbs::{GidEntry, Port};
 
-/// Takes any bytes for ibacm's two files.
+/// Gives arbitrary bytes to the parsers of ibacm's two files.
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub fn fuzz(bytes: &[u8]) {

@@ -1,4 +1,4 @@
-//! The kernel's tables of links, addresses, neighbours and routes.
+//! Looks up routes, and waits for neighbours to appear in the kernel's table.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::time::Duration;
@@ -18,7 +18,7 @@ pub fn is_link_local(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
-/// A link-local address gets its link for a scope.
+/// Makes a socket address, with `link` as its scope if the IP address is link-local.
 pub fn scoped(ip: IpAddr, port: u16, link: u32) -> SocketAddr {
     match ip {
         IpAddr::V6(v6) if is_link_local(ip) => SocketAddrV6::new(v6, port, 0, link).into(),
@@ -30,18 +30,18 @@ pub fn route(destination: IpAddr, source: Option<IpAddr>, link: Option<u32>) -> 
     guard::within(|| Route::to(&Netlink::routing(0)?, destination, source, link))
 }
 
-/// Shows `look` the tables, and again after each change in the neighbours, until it finds something.
+/// Calls `look` with the kernel's tables, and again after each change to the neighbours, until it returns something.
 pub fn wait_for<T>(
     timeout: Duration,
     mut look: impl FnMut(&Network, &mut Turn) -> Result<Option<T>>,
 ) -> Result<T> {
-    // Subscribed before the dump, so that nothing falls between them.
-    let (news, mut network) =
+    // The socket subscribes before the tables are read, so that no change is missed in between.
+    let (notifications, mut network) =
         guard::within(|| Ok((Guarded::new(Netlink::routing(NEIGHBOURS)?), Network::read(true)?)))?;
     wait::until(Some(timeout), |turn| {
-        turn.watch_fd(news.fd(), libc::POLLIN);
+        turn.watch_fd(notifications.fd(), libc::POLLIN);
         loop {
-            match news.receive() {
+            match notifications.receive() {
                 Ok(bytes) => network.add(&bytes),
                 Err(Errno::NOBUFS) => network = Network::read(true)?,
                 Err(_) => return look(&network, turn),

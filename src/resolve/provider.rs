@@ -1,4 +1,4 @@
-//! What the core asks of a provider.
+//! The interface between the address service and its sources of paths.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::{Address, Device, Failure, Port};
 use crate::proto::route::Path;
 
-/// A provider's own data for a device, a port or an endpoint. It is dropped when that closes: endpoints before
-/// their port, and ports before their device. A lookup that is under way keeps its endpoint's.
+/// A provider's own data for a device, a port or an endpoint. It is dropped when that closes: endpoints before their
+/// port, and ports before their device. A running lookup keeps its endpoint's data alive.
 pub type State = Arc<dyn Any + Send + Sync>;
 
 /// One partition of an active port, and the addresses that it has.
@@ -27,15 +27,26 @@ pub struct Endpoint {
     pub provider: String,
 }
 
+impl Endpoint {
+    /// Whether `address` is one of the endpoint's addresses, or its port's GID or LID.
+    pub fn has(&self, address: &Address) -> bool {
+        match address {
+            Address::Gid(gid) => self.port.gid_index(gid).is_some(),
+            Address::Lid(lid) => self.port.lid == *lid,
+            _ => self.addresses.contains(address),
+        }
+    }
+}
+
 /// One question to a provider.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Lookup<'a> {
     /// Where the path starts.
     pub endpoint: &'a Endpoint,
-    /// As the client or the routing table named it.
+    /// The source address, as the client or the routing table gave it.
     pub source: Option<&'a Address>,
-    /// Where it leads.
+    /// Where the path leads.
     pub destination: &'a Address,
     /// How long the provider may block. With zero it must not.
     pub timeout: Duration,
@@ -55,34 +66,34 @@ pub enum Found {
 /// anything but [`Failure::NoData`]. Only `resolve` may block, or be called on several threads at once.
 #[allow(unused_variables)]
 pub trait Provider: Send + Sync {
-    /// For listings.
+    /// The provider's name, as listings of endpoints show it.
     fn name(&self) -> &str;
 
-    /// Whether it has anything to say about this port.
+    /// Whether the provider can find paths from this port.
     fn serves(&self, port: &Port) -> bool;
 
-    /// The first port that it serves on this device has come up.
+    /// Called when the first port that the provider serves on this device becomes active.
     fn open_device(&self, device: &Device) -> State {
         Arc::new(())
     }
 
-    /// A port has become active. It is closed and opened again when its LID or its partitions change.
+    /// Called when a port becomes active. A port is closed and opened again when its LID or its partitions change.
     fn open_port(&self, device: &State, port: &Port) -> State {
         Arc::new(())
     }
 
-    /// A partition is about to get its first address.
+    /// Called before a partition gets its first address.
     fn open_endpoint(&self, port: &State, pkey: u16) -> State {
         Arc::new(())
     }
 
-    /// An endpoint has a new address.
+    /// Called when an endpoint gains an address.
     fn add_address(&self, endpoint: &State, address: &Address) {}
 
-    /// It has lost one. All are removed before it closes.
+    /// Called when an endpoint loses an address. It loses all of them before it closes.
     fn remove_address(&self, endpoint: &State, address: &Address) {}
 
-    /// The subnet manager wants its clients to register again.
+    /// Called when the subnet manager asks its clients to register again.
     fn handle_reregister(&self, port: &State) {}
 
     /// Finds a path.

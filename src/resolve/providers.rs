@@ -19,7 +19,7 @@ use crate::sys::{Errno, sockaddr};
 pub struct Hosts(BTreeMap<Address, [u8; 16]>);
 
 impl Hosts {
-    /// From lines of `name-or-IP GID`. Also gives the numbers of the lines that were skipped.
+    /// Parses lines of `name-or-IP GID`. Also returns the numbers of the lines that were skipped.
     pub fn parse(text: &str) -> (Self, Vec<usize>) {
         let (hosts, skipped) = files::parse_hosts_file(text);
         (Self(hosts.into_iter().rev().collect()), skipped)
@@ -43,13 +43,14 @@ impl Provider for Hosts {
 /// Makes RoCE paths from the routing and neighbour tables, with the traffic class and MTU that rules give them.
 pub struct Roce(Settings);
 
-/// What the kernel would choose: the default hop limit, and a packet lifetime of about a quarter second.
+/// The kernel's default hop limit.
 const HOP_LIMIT: u8 = 64;
+/// The kernel's default packet lifetime, which is 2^16 times 4.096 µs, or about a quarter of a second.
 const LIFETIME: u8 = 16;
 const DISCARD_PORT: u16 = 9;
 
 impl Roce {
-    /// With the rules of these settings.
+    /// Makes a provider that follows the rules of these settings.
     pub fn new(settings: &Settings) -> Self {
         Self(settings.clone())
     }
@@ -70,7 +71,8 @@ fn gid_of(ip: IpAddr) -> [u8; 16] {
     }
 }
 
-/// An empty datagram makes the kernel ask for a neighbour that it does not know.
+/// Waits until the kernel knows a neighbour. If it does not yet, an empty datagram makes it send an ARP request or a
+/// neighbour solicitation.
 fn await_neighbour(ip: IpAddr, link: u32, timeout: Duration) -> Result<(), Failure> {
     let mut has_asked = false;
     let found = network::wait_for(timeout, |network, _| {

@@ -1,4 +1,4 @@
-//! From a GID to the IP addresses of its port.
+//! Finds the IP addresses of the port that has a given GID.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -19,23 +19,23 @@ use crate::sys::{Errno, Result};
 
 const MAX_PENDING: usize = 256;
 
-/// A GID, and that of the local port on whose fabric it is, if that is known.
+/// A GID to look up. If it is known, `near` is the GID of the local port that is on the same fabric.
 #[derive(Clone, Copy)]
-pub(super) struct Question {
+pub(super) struct GidQuery {
     pub gid: [u8; 16],
     pub near: Option<[u8; 16]>,
 }
 
-/// The MAC from which a RoCE port's default GID is made.
+/// Recovers the MAC address from a RoCE port's default GID, which is in modified EUI-64 form.
 fn mac_of(gid: &[u8; 16]) -> Option<[u8; 6]> {
     (is_link_local((*gid).into()) && gid[11..13] == [0xFF, 0xFE])
         .then(|| [gid[8] ^ 2, gid[9], gid[10], gid[13], gid[14], gid[15]])
 }
 
-/// The kind of link decides what a GID means, since an InfiniBand one looks like a link-local address. On a host
-/// with no port at all, every Ethernet link counts as RoCE.
+/// Finds the addresses for a GID in these tables. The kind of link decides what a GID means, since an InfiniBand GID
+/// looks like an IPv6 link-local address. On a host with no RDMA port, every Ethernet link counts as RoCE.
 pub(super) fn translate(
-    Question { gid, near }: Question,
+    GidQuery { gid, near }: GidQuery,
     ports: &[Port],
     network: &Network,
 ) -> Vec<SocketAddr> {
@@ -103,7 +103,7 @@ struct Cancel {
     source: Arc<Source>,
 }
 
-impl Question {
+impl GidQuery {
     fn ask(self, timeout: Duration, cancel: &Cancel) -> Result<Vec<SocketAddr>> {
         let ports: Vec<Port> = devices().into_iter().flatten().flat_map(|device| device.ports).collect();
         let found = network::wait_for(timeout, |network, turn| {
@@ -125,21 +125,32 @@ impl Question {
     ) -> io::Result<PendingLookup> {
         static PENDING: AtomicUsize = AtomicUsize::new(0);
         let mut done = Some(done);
-        let callback = Arc::new(Callback::new(move |result| _ = done.take().map(|done| done(result))));
+        let callback = Arc::new(Callback::new(move |result| {
+            if let Some(done) = done.take() {
+                done(result);
+            }
+        }));
         let pending =
             PendingLookup { callback: callback.clone(), cancel: Arc::default(), busy: Arc::new(busy.into()) };
         let (cancel, busy) = (pending.cancel.clone(), pending.busy.clone());
         let work = move || {
             let result = self.ask(timeout, &cancel);
             PENDING.fetch_sub(1, SeqCst);
-            // The callback may start the next.
-            busy.lock().map(|mut busy| busy.take()).ok();
+            // The flag is cleared first, since the callback may start the next lookup.
+            if let Ok(mut busy) = busy.lock() {
+                *busy = None;
+            }
             callback.call(result.map_err(Into::into));
         };
-        let has_room = PENDING.fetch_add(1, SeqCst) < MAX_PENDING;
-        let spawned =
-            has_room.then(|| callback::spawn(std::thread::Builder::new().name("rsock-lookup".into()), work));
-        spawned.unwrap_or(Err(Errno::NOBUFS)).inspect_err(|_| _ = PENDING.fetch_sub(1, SeqCst))?;
+        let spawned = if PENDING.fetch_add(1, SeqCst) < MAX_PENDING {
+            callback::spawn(std::thread::Builder::new().name("rsock-lookup".into()), work)
+        } else {
+            Err(Errno::NOBUFS)
+        };
+        if let Err(errno) = spawned {
+            PENDING.fetch_sub(1, SeqCst);
+            return Err(errno.into());
+        }
         Ok(pending)
     }
 }
@@ -149,7 +160,7 @@ impl Question {
 /// A GID that is made from a MAC or is InfiniBand's is looked for among the kernel's neighbours, until `timeout`.
 /// Nothing is sent. With no record the error is ENODATA.
 pub fn lookup(gid: [u8; 16], timeout: Duration) -> io::Result<Vec<SocketAddr>> {
-    Ok(Question { gid, near: None }.ask(timeout, &Cancel::default())?)
+    Ok(GidQuery { gid, near: None }.ask(timeout, &Cancel::default())?)
 }
 
 /// As [`lookup`], but `done` gets the result on another thread. With 256 under way it fails with ENOBUFS.
@@ -158,7 +169,7 @@ pub fn lookup_async(
     timeout: Duration,
     done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static,
 ) -> io::Result<PendingLookup> {
-    Question { gid, near: None }.start(timeout, None, done)
+    GidQuery { gid, near: None }.start(timeout, None, done)
 }
 
 /// A lookup that may be under way. It goes on when this is dropped.
@@ -169,7 +180,8 @@ pub struct PendingLookup {
 }
 
 impl PendingLookup {
-    /// True if the callback will never run. Otherwise it has returned, unless this is called from inside it.
+    /// Cancels the lookup, and returns true if the callback will never run. Otherwise the callback has already
+    /// returned, unless it is the caller.
     pub fn cancel(self) -> bool {
         let is_in_time = self.callback.cancel();
         self.cancel.is_wanted.store(true, SeqCst);
@@ -177,39 +189,43 @@ impl PendingLookup {
             self.cancel.source.notify(ANY);
             Ok(())
         });
-        self.busy.lock().map(|mut busy| busy.take()).ok();
+        if let Ok(mut busy) = self.busy.lock() {
+            *busy = None;
+        }
         is_in_time
     }
 }
 
 impl Path {
-    /// As [`lookup`], for the far end of a connection's path. On either side that is the peer.
+    /// As [`lookup`], for the destination of a connection's path. That is the peer, on the accepting side too.
     pub fn lookup_peer(&self, timeout: Duration) -> io::Result<Vec<SocketAddr>> {
-        Ok(Question { gid: self.dgid, near: Some(self.sgid) }.ask(timeout, &Cancel::default())?)
+        Ok(GidQuery { gid: self.dgid, near: Some(self.sgid) }.ask(timeout, &Cancel::default())?)
     }
 }
 
 impl Info {
-    fn question(&self) -> Result<(Question, Busy)> {
+    fn gid_query(&self) -> Result<(GidQuery, Busy)> {
         let path = self.route.0.first().ok_or(Errno::NODATA)?;
-        let busy = (!self.is_looking_up.swap(true, SeqCst)).then(|| Busy(self.is_looking_up.clone()));
-        Ok((Question { gid: path.dgid, near: Some(path.sgid) }, busy.ok_or(Errno::AGAIN)?))
+        if self.is_looking_up.swap(true, SeqCst) {
+            return Err(Errno::AGAIN);
+        }
+        Ok((GidQuery { gid: path.dgid, near: Some(path.sgid) }, Busy(self.is_looking_up.clone())))
     }
 
     /// As [`lookup`], for the peer's GID in the connection's path. EAGAIN while another lookup of it is under way.
     /// iWARP has no path, and only the peer's address.
     pub fn lookup_peer(&self, timeout: Duration) -> io::Result<Vec<SocketAddr>> {
-        let (question, _busy) = self.question()?;
-        Ok(question.ask(timeout, &Cancel::default())?)
+        let (gid_query, _busy) = self.gid_query()?;
+        Ok(gid_query.ask(timeout, &Cancel::default())?)
     }
 
-    /// Likewise, as [`lookup_async`].
+    /// As [`lookup_async`], for the peer's GID in the connection's path.
     pub fn lookup_peer_async(
         &self,
         timeout: Duration,
         done: impl FnOnce(io::Result<Vec<SocketAddr>>) + Send + 'static,
     ) -> io::Result<PendingLookup> {
-        let (question, busy) = self.question()?;
-        question.start(timeout, Some(busy), done)
+        let (gid_query, busy) = self.gid_query()?;
+        gid_query.start(timeout, Some(busy), done)
     }
 }

@@ -1,4 +1,4 @@
-//! The address service: it picks the endpoint, asks the cache and then the providers, and follows the kernel's news.
+//! The address service. It picks an endpoint, asks the cache and then the providers, and follows the kernel's events.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -9,10 +9,13 @@ use std::time::{Duration, Instant};
 
 use libc::{POLLIN, pollfd};
 
-use super::cache::{Cache, Claim, Key, Outcome};
-use super::core::{Core, Open};
+use super::cache::{Cache, CacheEntry, Key, Outcome};
+use super::core::{Core, OpenEndpoint};
 use super::fabric::Watch;
-use super::*;
+use super::files::{ADDRESS_FILE, HOSTS_FILE, LocalName, parse_address_file};
+use super::provider::{Endpoint, Found, Lookup, Provider};
+use super::providers::{Hosts, Infiniband, Roce};
+use super::{Address, Answer, Effort, Failure, Port, Query};
 use crate::cm::steps::Endpoints;
 use crate::config::{PathPolicy, read_text, settings};
 use crate::proto::route::{Path, Route, USABLE};
@@ -24,11 +27,11 @@ use crate::sys::process::{self, PerProcess};
 use crate::sys::sockaddr::{self, Family};
 use crate::sys::{Lock, kernel};
 
-/// Long enough for the kernel's three neighbour probes.
+/// The time limit of one lookup, which is long enough for the kernel's three neighbour probes.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
-/// As ibacm counts: errors, resolves, answers of no data, address queries, address cache hits, route queries and
-/// route cache hits. A lookup by name is an address query too. Addresses have no cache of their own.
+/// ibacm's counters, in its order: errors, resolves, answers of no data, address queries, address cache hits, route
+/// queries and route cache hits. A lookup by name is also an address query. rsock has no address cache.
 pub type Counters = [u64; 7];
 const ERRORS: usize = 0;
 const RESOLVES: usize = 1;
@@ -37,28 +40,30 @@ const ADDRESS_QUERIES: usize = 3;
 const ROUTE_QUERIES: usize = 5;
 const ROUTE_HITS: usize = 6;
 
-pub(super) struct Model {
+pub(super) struct Inner {
     pub core: Core,
     pub cache: Cache,
     /// `None` in tests, which bring their own fabric.
     watch: Option<Watch>,
 }
 
-impl Model {
+impl Inner {
     fn refresh(&mut self) {
-        let Some(news) = self.watch.as_mut().map(Watch::poll) else { return };
-        if let Some(fabric) = &news.fabric {
+        let Some(changes) = self.watch.as_mut().map(Watch::poll) else { return };
+        if let Some(fabric) = &changes.fabric {
             self.core.apply(fabric);
             self.cache.flush();
             // The devices to watch may have changed.
             progress::kick();
         }
-        news.reregistered.into_iter().for_each(|(device, port)| self.core.handle_reregister(device, port));
+        for (device, port) in changes.reregistered {
+            self.core.handle_reregister(device, port);
+        }
     }
 }
 
 pub(super) struct Shared {
-    pub model: Lock<Model>,
+    pub inner: Lock<Inner>,
     /// Notified when a lookup ends.
     source: Arc<Source>,
     counters: [AtomicU64; 7],
@@ -67,8 +72,8 @@ pub(super) struct Shared {
 /// Finds paths. Any number of threads may use it at once, and those that ask the same thing share one lookup.
 pub struct Service(pub(super) Guarded<Arc<Shared>>);
 
-/// Every service of this process. The progress thread follows the news for them, so that a device can be removed
-/// while nobody asks anything.
+/// Every service of this process. The progress thread handles the kernel's events for them, so that a device can be
+/// removed even while the program makes no lookups.
 #[derive(Default)]
 struct Services {
     all: Lock<Vec<Weak<Shared>>>,
@@ -100,26 +105,30 @@ impl Backend for Services {
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         for shared in self.alive() {
-            let mut model = shared.model.lock();
-            if model
+            let mut inner = shared.inner.lock();
+            if inner
                 .watch
                 .iter()
                 .flat_map(Watch::fds)
                 .any(|fd| polled.iter().any(|other| other.fd == fd && other.revents != 0))
             {
-                model.refresh();
+                inner.refresh();
             }
-            watch.extend(model.watch.iter().flat_map(Watch::fds).map(|fd| kernel::interest(fd, POLLIN)));
+            watch.extend(inner.watch.iter().flat_map(Watch::fds).map(|fd| kernel::interest(fd, POLLIN)));
         }
         None
     }
 
     fn credentials_changed(&self) {
-        self.alive().iter().for_each(|shared| shared.model.lock().watch.iter_mut().for_each(Watch::reopen));
+        for shared in self.alive() {
+            if let Some(watch) = &mut shared.inner.lock().watch {
+                watch.reopen();
+            }
+        }
     }
 }
 
-fn key_of(open: &Open, source: Option<&Address>, destination: &Address) -> Key {
+fn key_of(open: &OpenEndpoint, source: Option<&Address>, destination: &Address) -> Key {
     let Endpoint { device, port, pkey, .. } = &*open.endpoint;
     Key {
         endpoint: (device.guid, port.number, *pkey),
@@ -135,14 +144,23 @@ fn routed_source(destination: &Address) -> Option<IpAddr> {
         .filter(|ip| !ip.is_unspecified())
 }
 
+/// The endpoint's IP address that is in the path's source GID, or else its first IP address.
+fn source_of(endpoint: &Endpoint, path: &Path) -> Option<IpAddr> {
+    let in_gid = IpAddr::from(path.sgid).to_canonical();
+    if endpoint.has(&Address::Ip(in_gid)) {
+        return Some(in_gid);
+    }
+    endpoint.addresses.iter().find_map(|own| if let Address::Ip(ip) = own { Some(*ip) } else { None })
+}
+
 impl Service {
-    /// With these providers, in the order in which they are asked, and these names for its own endpoints.
+    /// Starts a service. The providers are asked in this order, and `names` name this host's endpoints.
     pub fn new(providers: Vec<Box<dyn Provider>>, names: Vec<LocalName>) -> io::Result<Self> {
         process::follow_forks();
         crate::cm::loading::load();
         let made = guard::within(|| {
             let service = Self::with_watch(Core::new(providers, names), Some(Watch::new()?));
-            service.0.model.lock().refresh();
+            service.0.inner.lock().refresh();
             SERVICES.get().all.lock().push(Arc::downgrade(&service.0));
             progress::start(Place::Resolve, SERVICES.get()).map(|()| progress::kick()).map(|()| service)
         });
@@ -150,12 +168,12 @@ impl Service {
     }
 
     pub(super) fn with_watch(core: Core, watch: Option<Watch>) -> Self {
-        let model = Lock::new(Model { core, cache: Cache::default(), watch });
-        Self(Guarded::new(Arc::new(Shared { model, source: Arc::default(), counters: Default::default() })))
+        let inner = Lock::new(Inner { core, cache: Cache::default(), watch });
+        Self(Guarded::new(Arc::new(Shared { inner, source: Arc::default(), counters: Default::default() })))
     }
 
-    /// The process's own, which its sockets use too. It has rsock's three providers, the rules of the settings,
-    /// and ibacm's two files if they exist.
+    /// The service that this process's sockets use. It has rsock's three providers, the rules of the settings, and
+    /// ibacm's two files if they exist.
     pub fn built_in() -> io::Result<&'static Self> {
         if let Some(service) = SERVICES.get().built_in.get() {
             return Ok(service);
@@ -170,25 +188,26 @@ impl Service {
         Ok(SERVICES.get().built_in.get_or_init(|| service))
     }
 
-    fn with<T: Default>(&self, work: impl FnOnce(&mut Model) -> T) -> T {
+    fn with<T: Default>(&self, work: impl FnOnce(&mut Inner) -> T) -> T {
         let look = || {
-            let mut model = self.0.model.lock();
-            model.refresh();
-            Ok(work(&mut model))
+            let mut inner = self.0.inner.lock();
+            inner.refresh();
+            Ok(work(&mut inner))
         };
         guard::within(look).unwrap_or_default()
     }
 
     /// The endpoints of active ports, each with its counters.
     pub fn endpoints(&self) -> Vec<(Arc<Endpoint>, Counters)> {
-        let describe =
-            |open: &Open| (open.endpoint.clone(), open.counters.each_ref().map(|count| count.load(Relaxed)));
-        self.with(|model| model.core.endpoints().map(describe).collect())
+        let describe = |open: &OpenEndpoint| {
+            (open.endpoint.clone(), open.counters.each_ref().map(|count| count.load(Relaxed)))
+        };
+        self.with(|inner| inner.core.endpoints().map(describe).collect())
     }
 
     /// The active port with this number, on the device with this GUID.
     pub fn port(&self, guid: u64, number: u8) -> Option<Port> {
-        self.with(|model| model.core.port(guid, number).cloned())
+        self.with(|inner| inner.core.port(guid, number).cloned())
     }
 
     /// The counts of all endpoints, those that have gone included.
@@ -197,77 +216,72 @@ impl Service {
     }
 
     /// The endpoints that a query may start from, and the source if the routing table chose it.
-    fn candidates(&self, query: &Query) -> (Vec<Open>, Option<IpAddr>) {
-        let find = |model: &mut Model| {
-            let routed = query.source.is_none().then(|| routed_source(&query.destination)).flatten();
+    fn candidates(&self, query: &Query) -> (Vec<OpenEndpoint>, Option<IpAddr>) {
+        let find = |inner: &mut Inner| {
+            let routed = if query.source.is_none() { routed_source(&query.destination) } else { None };
             let source = query.source.clone().or(routed.map(Address::Ip));
-            let fits = |open: &&Open| {
+            let fits = |open: &&OpenEndpoint| {
                 [0, open.endpoint.pkey & 0x7FFF].contains(&query.pkey)
                     && source.as_ref().is_none_or(|source| open.endpoint.has(source))
             };
-            (model.core.endpoints().filter(fits).cloned().collect(), routed)
+            (inner.core.endpoints().filter(fits).cloned().collect(), routed)
         };
         self.with(find)
     }
 
     /// Finds a path. It may block for 4 s for each endpoint that it tries, and a name may go to the DNS.
     pub fn resolve(&self, query: &Query) -> Result<Answer, Failure> {
-        let ((candidates, routed), mut result) = (self.candidates(query), Err(Failure::SourceAddress));
-        let (source, mut last) = (query.source.clone().or(routed.map(Address::Ip)), None);
+        let (candidates, routed) = self.candidates(query);
+        let source = query.source.clone().or(routed.map(Address::Ip));
+        let mut result = Err(Failure::SourceAddress);
+        let mut last_tried = None;
         for open in &candidates {
-            last = Some(open);
+            last_tried = Some(open);
             result = self.resolve_from(open, key_of(open, source.as_ref(), &query.destination), query.effort);
             if result.is_ok() {
                 break;
             }
         }
-        self.0.count(last, RESOLVES);
-        result
-            .inspect_err(|failure| {
-                self.0.count(last, if *failure == Failure::NoData { NO_DATA } else { ERRORS })
-            })
-            .map(|path| {
-                // librdmacm needs a source whenever it gave none.
-                let own = || {
-                    last?
-                        .endpoint
-                        .addresses
-                        .iter()
-                        .find_map(|own| if let Address::Ip(ip) = own { Some(*ip) } else { None })
-                };
-                let from_path = Some(IpAddr::from(path.sgid).to_canonical())
-                    .filter(|ip| last.is_some_and(|open| open.endpoint.has(&Address::Ip(*ip))));
-                let is_chosen =
-                    query.source.is_none() && matches!(query.destination, Address::Ip(_) | Address::Name(_));
-                Answer { path, source: routed.or(from_path).or_else(own).filter(|_| is_chosen) }
-            })
+        self.0.count(last_tried, RESOLVES);
+        if let Err(failure) = result {
+            self.0.count(last_tried, if failure == Failure::NoData { NO_DATA } else { ERRORS });
+        }
+        let path = result?;
+        // librdmacm needs a source in the answer whenever its query had none.
+        if query.source.is_none() && matches!(query.destination, Address::Ip(_) | Address::Name(_)) {
+            Ok(Answer { path, source: routed.or_else(|| source_of(&last_tried?.endpoint, &path)) })
+        } else {
+            Ok(Answer { path, source: None })
+        }
     }
 
-    fn resolve_from(&self, open: &Open, key: Key, effort: Effort) -> Result<Path, Failure> {
+    fn resolve_from(&self, open: &OpenEndpoint, key: Key, effort: Effort) -> Result<Path, Failure> {
         if effort == Effort::Fresh {
             return self.0.ask(open, &key, TIMEOUT);
         }
-        let claim = guard::within(|| Ok(self.0.model.lock().cache.claim(&key, Instant::now())))
+        let get_or_start = guard::within(|| Ok(self.0.inner.lock().cache.get_or_start(&key, Instant::now())))
             .map_err(|_| Failure::NotConnected)?;
-        let outcome = match (claim?, effort) {
-            (Claim::Hit(path), _) => {
+        let outcome = match (get_or_start?, effort) {
+            (CacheEntry::Hit(path), _) => {
                 self.0.count(Some(open), ROUTE_HITS);
                 return Ok(path);
             }
-            (Claim::Yours(outcome), Effort::NoDelay) => {
+            (CacheEntry::Started(outcome), Effort::NoDelay) => {
                 let (service, open, own_key, own) =
                     (Self(Guarded::new(Arc::clone(&self.0))), open.clone(), key.clone(), outcome.clone());
                 let work = move || service.0.finish(&own_key, &own, service.0.ask(&open, &own_key, TIMEOUT));
                 let spawned = callback::spawn(std::thread::Builder::new().name("rsock-resolve".into()), work);
-                spawned.is_err().then(|| self.0.finish(&key, &outcome, Err(Failure::Busy)));
+                if spawned.is_err() {
+                    self.0.finish(&key, &outcome, Err(Failure::Busy));
+                }
                 return Err(Failure::NoData);
             }
-            (Claim::Joined(_), Effort::NoDelay) => return Err(Failure::NoData),
-            (Claim::Yours(outcome), _) => {
+            (CacheEntry::Pending(_), Effort::NoDelay) => return Err(Failure::NoData),
+            (CacheEntry::Started(outcome), _) => {
                 self.0.finish(&key, &outcome, self.0.ask(open, &key, TIMEOUT));
                 outcome
             }
-            (Claim::Joined(outcome), _) => outcome,
+            (CacheEntry::Pending(outcome), _) => outcome,
         };
         let joined = wait::until(Some(4 * TIMEOUT), |turn| {
             turn.watch(&self.0.source);
@@ -276,8 +290,8 @@ impl Service {
         joined.unwrap_or(Err(Failure::TimedOut))
     }
 
-    /// The endpoint and key of a socket's path.
-    fn place(&self, local: SocketAddr, peer: SocketAddr) -> Option<(Open, Key)> {
+    /// The endpoint and the cache key for the path between these two addresses.
+    fn endpoint_between(&self, local: SocketAddr, peer: SocketAddr) -> Option<(OpenEndpoint, Key)> {
         let source = Some(local.ip()).filter(|ip| !ip.is_unspecified()).map(Address::from);
         let query = Query { source, ..Query::to(peer.ip()) };
         let (candidates, routed) = self.candidates(&query);
@@ -288,23 +302,24 @@ impl Service {
 }
 
 impl Shared {
-    fn count(&self, open: Option<&Open>, counter: usize) {
-        [&self.counters]
-            .into_iter()
-            .chain(open.map(|open| &*open.counters))
-            .for_each(|counters| _ = counters[counter].fetch_add(1, Relaxed));
+    fn count(&self, open: Option<&OpenEndpoint>, counter: usize) {
+        self.counters[counter].fetch_add(1, Relaxed);
+        if let Some(open) = open {
+            open.counters[counter].fetch_add(1, Relaxed);
+        }
     }
 
     fn finish(&self, key: &Key, outcome: &Outcome, result: Result<Path, Failure>) {
         let _ = guard::within(|| {
-            self.model.lock().cache.finish(key, outcome, result, Instant::now());
+            self.inner.lock().cache.finish(key, outcome, result, Instant::now());
             self.source.notify(ANY);
             Ok(())
         });
     }
 
-    /// A name that no provider knows is one of this host's, or else goes to the DNS.
-    fn ask(&self, open: &Open, key: &Key, timeout: Duration) -> Result<Path, Failure> {
+    /// Looks up a path. A name that no provider knows is tried as one of this host's own names, or else through the
+    /// DNS.
+    fn ask(&self, open: &OpenEndpoint, key: &Key, timeout: Duration) -> Result<Path, Failure> {
         self.count(Some(open), ROUTE_QUERIES);
         let Address::Name(name) = &key.destination else {
             return self.ask_providers(open, key, &key.destination, timeout);
@@ -312,14 +327,14 @@ impl Shared {
         self.count(Some(open), ADDRESS_QUERIES);
         let mut result = self.ask_providers(open, key, &key.destination, timeout);
         if result == Err(Failure::NoData) {
-            let own = |model: &Model| {
-                model
+            let own = |inner: &Inner| {
+                inner
                     .core
                     .endpoints()
                     .find(|own| own.endpoint.has(&key.destination))
                     .map(|own| own.endpoint.clone())
             };
-            let aliases: Vec<Address> = match guard::within(|| Ok(own(&self.model.lock()))).ok().flatten() {
+            let aliases: Vec<Address> = match guard::within(|| Ok(own(&self.inner.lock()))).ok().flatten() {
                 Some(own) => own
                     .addresses
                     .iter()
@@ -343,12 +358,12 @@ impl Shared {
 
     fn ask_providers(
         &self,
-        open: &Open,
+        open: &OpenEndpoint,
         key: &Key,
         destination: &Address,
         timeout: Duration,
     ) -> Result<Path, Failure> {
-        let providers = guard::within(|| Ok(self.model.lock().core.providers.clone()))
+        let providers = guard::within(|| Ok(self.inner.lock().core.providers.clone()))
             .map_err(|_| Failure::NotConnected)?;
         let mut destination = destination.clone();
         for (index, state) in &open.states {
@@ -358,7 +373,7 @@ impl Shared {
                 destination: &destination,
                 timeout,
             };
-            // Whoever has joined this lookup must hear how it ended.
+            // A provider's panic becomes a failure, since other threads may be waiting for this lookup.
             let found = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
                 providers[*index].resolve(state, &lookup)
             }));
@@ -377,31 +392,37 @@ fn existing() -> Option<&'static Service> {
     SERVICES.existing()?.built_in.get()
 }
 
-/// The path for a socket, where the kernel's own would not do or would be slow: one that a rule shapes, or an
-/// InfiniBand path that is cached. Otherwise it is empty. It does not block.
+/// The path that a socket should use in place of the kernel's: one that a rule changes, or a cached InfiniBand path,
+/// which the kernel would be slow to find. Otherwise the route is empty. This does not block.
 pub fn preferred(local: SocketAddr, peer: SocketAddr) -> Route {
     let has_policy = settings().path_policy(peer.ip()) != PathPolicy::default();
     let find = |service: &Service| {
-        let (open, key) =
-            service.place(local, peer).filter(|(open, _)| has_policy || !open.endpoint.port.is_ethernet)?;
-        let cached = service.0.model.lock().cache.get(&key, Instant::now());
+        let (open, key) = service
+            .endpoint_between(local, peer)
+            .filter(|(open, _)| has_policy || !open.endpoint.port.is_ethernet)?;
+        let cached = service.0.inner.lock().cache.get(&key, Instant::now());
         cached.or_else(|| service.0.ask(&open, &key, Duration::ZERO).ok())
     };
-    Route(if has_policy { Service::built_in().ok() } else { existing() }.and_then(find).into_iter().collect())
+    let service = if has_policy { Service::built_in().ok() } else { existing() };
+    Route(Vec::from_iter(service.and_then(find)))
 }
 
-/// Keeps an InfiniBand path that the kernel has resolved, which saves the subnet administrator the next question.
+/// Caches an InfiniBand path that the kernel has resolved, so that the subnet administrator is not asked again.
 pub fn remember(endpoints: &Endpoints) {
     let Some(path) = endpoints.route().0.first().copied().filter(|path| path.dlid != 0) else { return };
     if let Ok(service) = Service::built_in()
-        && let Some((_, key)) = service.place(endpoints.local(), endpoints.peer())
+        && let Some((_, key)) = service.endpoint_between(endpoints.local(), endpoints.peer())
     {
-        let (cache, now) = (&mut service.0.model.lock().cache, Instant::now());
-        cache.get(&key, now).is_none().then(|| cache.insert(key, Path { flags: USABLE.into(), ..path }, now));
+        let (cache, now) = (&mut service.0.inner.lock().cache, Instant::now());
+        if cache.get(&key, now).is_none() {
+            cache.insert(key, Path { flags: USABLE.into(), ..path }, now);
+        }
     }
 }
 
-/// A connect has failed in a way that a stale path could explain.
+/// Empties the cache. Call this when a connect has failed in a way that a stale path could explain.
 pub fn doubt() {
-    existing().into_iter().for_each(|service| service.0.model.lock().cache.flush());
+    if let Some(service) = existing() {
+        service.0.inner.lock().cache.flush();
+    }
 }

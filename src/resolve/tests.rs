@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use zerocopy::FromZeros;
 
-use super::cache::{self, Cache, Claim, Key};
+use super::cache::{self, Cache, CacheEntry, Key};
 use super::core::Core;
 use super::fabric::Fabric;
-use super::reverse::{Question, translate};
+use super::reverse::{GidQuery, translate};
 use super::*;
 use crate::proto::route::Path;
 use crate::sys::netlink::route::{Network, made_up};
@@ -69,7 +69,7 @@ fn the_kind_of_link_decides_what_a_gid_means() {
     let (roce, ib) = (roce(), port(false, &[OWN_IB]));
     let both = [roce.clone(), ib.clone()];
     let found = |text, near: Option<&str>, ports: &[Port]| {
-        let found = translate(Question { gid: gid(text), near: near.map(gid) }, ports, &network());
+        let found = translate(GidQuery { gid: gid(text), near: near.map(gid) }, ports, &network());
         found.iter().map(|address| address.to_string().replace(":0", "")).collect::<Vec<_>>().join(" ")
     };
     for ports in [&both[..], &both[..1]] {
@@ -91,21 +91,21 @@ fn the_kind_of_link_decides_what_a_gid_means() {
 
 type Log = Arc<Mutex<Vec<String>>>;
 
-struct Noted(Log, &'static str);
+struct LogsDrop(Log, &'static str);
 
-impl Drop for Noted {
+impl Drop for LogsDrop {
     fn drop(&mut self) {
         self.0.lock().unwrap().push(format!("close {}", self.1));
     }
 }
 
-/// It answers for GIDs, once the barrier lets it.
+/// A provider that logs each call. It answers for GIDs, after waiting at the barrier.
 struct Recorder(Log, Arc<Barrier>);
 
 impl Recorder {
     fn open(&self, what: &'static str) -> State {
         self.0.lock().unwrap().push(format!("open {what}"));
-        Arc::new(Noted(self.0.clone(), what))
+        Arc::new(LogsDrop(self.0.clone(), what))
     }
 }
 
@@ -120,7 +120,7 @@ impl Provider for Recorder {
         self.open("device")
     }
     fn open_port(&self, device: &State, _: &Port) -> State {
-        assert_eq!(device.downcast_ref::<Noted>().unwrap().1, "device");
+        assert_eq!(device.downcast_ref::<LogsDrop>().unwrap().1, "device");
         self.open("port")
     }
     fn open_endpoint(&self, _: &State, _: u16) -> State {
@@ -133,7 +133,7 @@ impl Provider for Recorder {
         self.0.lock().unwrap().push(format!("-{address}"));
     }
     fn handle_reregister(&self, port: &State) {
-        self.0.lock().unwrap().push(format!("reregister {}", port.downcast_ref::<Noted>().unwrap().1));
+        self.0.lock().unwrap().push(format!("reregister {}", port.downcast_ref::<LogsDrop>().unwrap().1));
     }
     fn resolve(&self, _: &State, lookup: &Lookup<'_>) -> Result<Found, Failure> {
         let Address::Gid(dgid) = *lookup.destination else { return Err(Failure::NoData) };
@@ -217,8 +217,10 @@ fn the_cache_expires_is_bounded_and_forgets_what_a_flush_overtook() {
     let key =
         |number: usize| Key { endpoint: (0, 1, 0), source: None, destination: Address::Lid(number as u16) };
     for is_flushed in [true, false] {
-        let Ok(Claim::Yours(outcome)) = cache.claim(&key(0), now) else { panic!() };
-        is_flushed.then(|| cache.flush());
+        let Ok(CacheEntry::Started(outcome)) = cache.get_or_start(&key(0), now) else { panic!() };
+        if is_flushed {
+            cache.flush();
+        }
         cache.finish(&key(0), &outcome, Ok(path), now);
         assert_eq!((outcome.get(), cache.get(&key(0), now).is_none()), (Some(&Ok(path)), is_flushed));
     }
@@ -227,7 +229,7 @@ fn the_cache_expires_is_bounded_and_forgets_what_a_flush_overtook() {
             && cache.get(&key(0), now + cache::LIFETIME).is_none()
     );
     assert_eq!(
-        (1..1000).filter(|number| cache.claim(&key(*number), now).is_ok()).count(),
+        (1..1000).filter(|number| cache.get_or_start(&key(*number), now).is_ok()).count(),
         cache::MAX_PENDING
     );
     (0..40_000).for_each(|number| cache.insert(key(number), path, now));

@@ -1,7 +1,8 @@
-//! What `rsock status` reads: a row for each connection that has a fast path, or a reason to have none.
+//! The table that `rsock status` reads. It has a row for each connection that has a fast path, or a reason to have
+//! none.
 //!
-//! The rows are in a memfd, which a reader opens through /proc. The kernel so decides who may see them, the
-//! process does nothing for a reader, and nothing outlives it. docs/protocol.md gives the format.
+//! The rows are in a memfd, which a reader opens through /proc. So the kernel decides who may see them, the process
+//! does no work for a reader, and nothing is left when it ends. docs/protocol.md gives the format.
 
 use std::mem::offset_of;
 use std::net::SocketAddr;
@@ -32,9 +33,9 @@ const ROW: usize = size_of::<Row>();
 #[repr(C)]
 #[allow(missing_docs)]
 pub struct Row {
-    /// The kernel socket's. It is 0 in a free row, and while the text changes.
+    /// The inode of the kernel's socket. It is 0 in a free row, and while the text is being changed.
     pub inode: u64,
-    /// Bytes on the fast path.
+    /// The bytes received on the fast path. `sent` counts the other direction.
     pub received: u64,
     pub sent: u64,
     pub path: [u8; 8],
@@ -49,7 +50,7 @@ pub struct Row {
 const SEGMENT: usize = 512 * ROW;
 const SEGMENTS: usize = ROWS * ROW / SEGMENT;
 
-struct Board {
+struct Table {
     /// A segment stays at its address for the life of the process, so a row is updated without a lock.
     segments: [OnceLock<Mapping>; SEGMENTS],
     rows: Lock<Rows>,
@@ -57,22 +58,23 @@ struct Board {
 
 #[derive(Default)]
 struct Rows {
-    /// `None` before the first row, and while the descriptor is given back.
+    /// The memfd. It is `None` before the first row, and after it has been closed for a program that ran out of
+    /// descriptors.
     file: Option<OwnFd>,
     ever_used: usize,
     /// The offsets of rows that are free again.
     free: Vec<usize>,
 }
 
-static BOARD: PerProcess<Board> = PerProcess::new();
+static TABLE: PerProcess<Table> = PerProcess::new();
 
-impl Default for Board {
+impl Default for Table {
     fn default() -> Self {
         Self { segments: [const { OnceLock::new() }; SEGMENTS], rows: Lock::default() }
     }
 }
 
-impl Board {
+impl Table {
     /// Makes a memfd if there is none and a descriptor can be spared, and moves any existing rows into it.
     fn publish(&self, rows: &mut Rows) -> Option<()> {
         if rows.file.is_none() && own_fd::spare() > 0 {
@@ -85,8 +87,8 @@ impl Board {
         Some(())
     }
 
-    /// The offset of a free row.
-    fn claim(&self) -> Option<usize> {
+    /// Takes a free row, and returns its offset.
+    fn allocate_row(&self) -> Option<usize> {
         let rows = &mut *self.rows.lock();
         self.publish(rows);
         if let Some(offset) = rows.free.pop() {
@@ -111,16 +113,16 @@ impl Board {
 /// The segment that holds the row at this offset of the table, and the row's offset in it.
 #[inline]
 fn locate(offset: usize) -> Option<(&'static Mapping, usize)> {
-    Some((BOARD.existing()?.segments.get(offset / SEGMENT)?.get()?, offset % SEGMENT))
+    Some((TABLE.existing()?.segments.get(offset / SEGMENT)?.get()?, offset % SEGMENT))
 }
 
 /// Closes the table's descriptor, for a program that has run out of them, and says whether there was one.
 /// `rsock status` cannot see the rows until a later connection finds a descriptor to spare.
 pub fn give_back_descriptor() -> bool {
-    BOARD.existing().is_some_and(|board| board.rows.lock().file.take().is_some())
+    TABLE.existing().is_some_and(|table| table.rows.lock().file.take().is_some())
 }
 
-/// What to say of a connection.
+/// The details of a connection that its row shows.
 pub(crate) struct Facts<'a> {
     pub local: SocketAddr,
     pub peer: SocketAddr,
@@ -128,25 +130,26 @@ pub(crate) struct Facts<'a> {
     pub path: Result<Transport, Reason>,
 }
 
-/// A connection's counts, and its row once it has one.
+/// One connection's counts of bytes on the fast path, and its row in the table once it has one.
 #[derive(Default)]
 pub(crate) struct Card {
-    /// Received and sent.
+    /// The bytes received and the bytes sent.
     fast: [AtomicU64; 2],
     offset: AtomicUsize,
-    /// The process whose board the row is on.
+    /// The process whose table holds the row. A forked child needs a row in a table of its own.
     owner: Lock<Option<Birth>>,
 }
 
 impl Card {
-    /// Takes a row if need be. Without one the connection goes on all the same.
+    /// Writes the connection's row, taking one first if need be. If none can be had, the connection is just not
+    /// listed.
     pub fn show(&self, fd: RawFd, facts: &Facts<'_>) {
         let mut owner = self.owner.lock();
         if !seccomp::allows_own_calls() {
             return;
         }
         if *owner != Some(Birth::now()) {
-            let offset = BOARD.get().claim();
+            let offset = TABLE.get().allocate_row();
             self.offset.store(offset.unwrap_or(0), Relaxed);
             *owner = offset.map(|_| Birth::now());
         }
@@ -172,11 +175,13 @@ impl Card {
         memory.word(offset).store(file.st_ino, Release);
     }
 
+    /// The bytes received and sent on the fast path.
     pub fn fast(&self) -> [u64; 2] {
         [0, 1].map(|way| self.fast[way].load(Relaxed))
     }
 
-    /// Counts bytes on the fast path. The caller's lock keeps other threads from doing so meanwhile.
+    /// Adds to a count of bytes on the fast path. The caller must hold a lock that keeps other threads from adding to
+    /// the same count.
     #[inline]
     pub fn count(&self, is_sent: bool, bytes: usize) {
         let (way, offset) = (usize::from(is_sent), self.offset.load(Relaxed));
@@ -193,7 +198,7 @@ impl Drop for Card {
         let offset = *self.offset.get_mut();
         if let (Some((memory, at)), true) = (locate(offset), *self.owner.lock() == Some(Birth::now())) {
             memory.word(at).store(0, Release);
-            BOARD.get().rows.lock().free.push(offset);
+            TABLE.get().rows.lock().free.push(offset);
         }
     }
 }
@@ -204,20 +209,20 @@ mod tests {
 
     #[test]
     fn the_table_grows_by_segments_and_keeps_its_rows_across_a_new_descriptor() {
-        let board = Board::default();
-        let mapped = || board.segments.iter().filter_map(OnceLock::get).count();
+        let table = Table::default();
+        let mapped = || table.segments.iter().filter_map(OnceLock::get).count();
         let word_in_file = |offset: usize| {
             let mut word = [0; 8];
-            rustix::io::pread(board.rows.lock().file.as_ref().unwrap(), &mut word, offset as u64).unwrap();
+            rustix::io::pread(table.rows.lock().file.as_ref().unwrap(), &mut word, offset as u64).unwrap();
             u64::from_ne_bytes(word)
         };
-        assert_eq!((board.claim(), mapped()), (Some(ROW), 1));
-        assert_eq!(((2..=600).filter_map(|_| board.claim()).last(), mapped()), (Some(600 * ROW), 2));
-        let last_row = board.segments[1].get().unwrap().word(600 * ROW - SEGMENT);
+        assert_eq!((table.allocate_row(), mapped()), (Some(ROW), 1));
+        assert_eq!(((2..=600).filter_map(|_| table.allocate_row()).last(), mapped()), (Some(600 * ROW), 2));
+        let last_row = table.segments[1].get().unwrap().word(600 * ROW - SEGMENT);
         last_row.store(41, Relaxed);
 
-        board.rows.lock().file = None;
-        assert_eq!(board.claim(), Some(601 * ROW));
+        table.rows.lock().file = None;
+        assert_eq!(table.allocate_row(), Some(601 * ROW));
         last_row.fetch_add(1, Relaxed);
         assert_eq!([0, 8, 600 * ROW].map(word_in_file), [u64::from_ne_bytes(FORMAT), 601, 42]);
     }

@@ -1,5 +1,5 @@
-//! Tells the user which path a connection is on, and why: on standard error, to `rsock status` through the
-//! board, and to `rsock run --summary` through the tally.
+//! Tells the user which path a connection is on, and why. The answer goes to standard error, to the table that `rsock
+//! status` reads, and to the totals that `rsock run --summary` prints.
 
 pub mod board;
 mod reason;
@@ -16,7 +16,7 @@ pub use reason::{FallbackCause, Reason};
 use crate::sys::seccomp;
 pub use crate::sys::stderr::warn;
 
-/// Text in a fixed field, cut to fit and padded with zeros. It does not allocate.
+/// Formats text into a field of fixed size, cut to fit and padded with zeros. It does not allocate.
 fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
     let mut bytes = [0; N];
     let _ = write!(&mut bytes[..], "{text}");
@@ -29,7 +29,7 @@ pub fn text_of(field: &[u8]) -> String {
     String::from_utf8_lossy(&field[..end]).replace(char::is_control, "?")
 }
 
-/// Worth a line even without `RSOCK_LOG`, but only one, since strangers can provoke it.
+/// Warns of a failed handshake, even without `RSOCK_LOG`. It does so only once, since any process can cause one.
 pub fn warn_of_failed_proof(peer: SocketAddr) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if !HAS_WARNED.swap(true, Relaxed) {

@@ -23,7 +23,7 @@ pub enum Reason {
     Rendezvous,
     Settings,
     BadSettings,
-    /// It was inherited, or made past the hooks.
+    /// The socket was inherited, or made by a call that rsock does not hook.
     Unseen,
     PeerHasNoRsock,
     OtherHost,
@@ -48,7 +48,8 @@ pub enum Reason {
     Other(Errno),
 }
 
-/// Something that the program does with a socket, and that only the kernel can carry out.
+/// Something that the program does with a socket and that only the kernel can carry out, so that the connection has
+/// to fall back to TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum FallbackCause {
@@ -102,7 +103,7 @@ impl From<Errno> for Reason {
 }
 
 impl Reason {
-    /// Its name in JSON, which never changes, and its words.
+    /// The reason's code, which never changes, and its text for people.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::NoDevice => ("no_device", "no RDMA device for this address"),
@@ -147,7 +148,7 @@ impl Reason {
         }
     }
 
-    /// A name for programs to test.
+    /// The `reason_code` of the JSON output.
     pub fn code(self) -> &'static str {
         self.names().0
     }
@@ -157,7 +158,7 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.names().1)?;
         match self {
-            Self::Exposed(exposure) => f.write_str(exposure.name()),
+            Self::Exposed(cause) => f.write_str(cause.name()),
             Self::Other(errno) => errno.fmt(f),
             _ => Ok(()),
         }

@@ -1,4 +1,5 @@
-//! Bytes by path and reason, which every process under `rsock run --summary` adds to as its connections end.
+//! The totals that `rsock run --summary` prints. They are in shared memory, where every process under the command
+//! adds a connection's bytes when the connection ends.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -10,33 +11,34 @@ use crate::config::Transport;
 use crate::sys::shared::Mapping;
 use crate::sys::{process, seccomp};
 
-/// Holds the path of the tally. Its name has the format's version.
+/// The environment variable that holds the path of the totals. Its name has the format's version.
 pub const VARIABLE: &str = "RSOCK_TALLY_1";
 
-// A slot: a hash of its words, or 0 if it is free; bytes; connections; and the words.
+// Each slot holds a hash of its label (0 if the slot is free), a count of bytes, a count of connections, and the
+// label.
 const BYTES: usize = 8;
 const CONNECTIONS: usize = 16;
 const WORDS: usize = 32;
 const SLOT: usize = 128;
 const LEN: usize = 128 * SLOT;
 
-static JOINED: OnceLock<Mapping> = OnceLock::new();
+static SHARED: OnceLock<Mapping> = OnceLock::new();
 
-/// One path, or one reason for TCP.
+/// The totals for one fast path, or for one reason to be on TCP.
 pub struct Line {
     /// A transport's name, or a reason.
     pub words: String,
-    /// Both ways, as each end counts them.
+    /// The bytes in both directions. Each end of a connection counts them.
     pub bytes: u64,
-    /// Ends of connections.
+    /// The number of connections, counting each end separately.
     pub connections: u64,
 }
 
-/// The launcher's side.
+/// The totals as `rsock run` holds them.
 pub struct Tally(Mapping, OwnedFd);
 
 impl Tally {
-    /// An empty tally.
+    /// Makes the shared memory, with no totals in it.
     pub fn new() -> io::Result<Self> {
         if !seccomp::allows_own_calls() {
             return Err(io::Error::other("a seccomp filter forbids the system calls that a summary needs"));
@@ -61,22 +63,26 @@ impl Tally {
     }
 }
 
-/// Joins the launcher's tally, if there is one. It must come before the program can lose the right to.
+/// Maps the totals of `rsock run --summary`, if there are any. Call this before the program can drop its privileges.
 pub(crate) fn join() {
     let open = |path| std::fs::OpenOptions::new().read(true).write(true).open(path).ok();
     let file = std::env::var_os(VARIABLE)
         .filter(|_| !process::is_privileged() && seccomp::allows_own_calls())
         .and_then(open);
-    file.and_then(|file| Mapping::adopt_for_children(file, LEN).ok()).map(|memory| JOINED.set(memory));
+    if let Some(file) = file
+        && let Ok(memory) = Mapping::adopt_for_children(file, LEN)
+    {
+        let _ = SHARED.set(memory);
+    }
 }
 
 pub(crate) fn is_kept() -> bool {
-    JOINED.get().is_some()
+    SHARED.get().is_some()
 }
 
-/// It does not allocate.
+/// Adds one connection's bytes to the totals for a fast path, or for a reason to be on TCP. It does not allocate.
 pub(crate) fn add(path: Result<Transport, Reason>, bytes: u64) {
-    let (Some(memory), 1..) = (JOINED.get(), bytes) else { return };
+    let (Some(memory), 1..) = (SHARED.get(), bytes) else { return };
     let words: [u8; SLOT - WORDS] = path.map_or_else(field, field);
     let hash =
         words.iter().fold(0_u64, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01B3)) | 1;

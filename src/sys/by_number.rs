@@ -1,7 +1,7 @@
 //! Socket and file operations on a descriptor that is known only by its number, as the program's are.
 //!
-//! Whether the number stays open is the program's affair, as it is without us. None of these closes or replaces a
-//! descriptor, or hands out a borrow of one, and on a number that is not open each fails with EBADF.
+//! It is up to the program to keep the descriptor open, as it would be without rsock. None of these functions closes,
+//! replaces or lends out a descriptor, and each fails with EBADF if the number is not open.
 
 use std::io::IoSlice;
 use std::net::SocketAddr;

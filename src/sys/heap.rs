@@ -14,8 +14,8 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::{Lock, process};
 
-/// Enough to return a full lane to TCP and to poll tens of thousands of descriptors. It takes address space, but
-/// no memory until it is used.
+/// The size of the reserve, which is enough to resend a full lane on TCP and to poll tens of thousands of
+/// descriptors. It takes address space, but no memory until it is used.
 const RESERVE_LEN: usize = 1 << 20;
 
 static RESERVE: AtomicPtr<u8> = AtomicPtr::new(null_mut());

@@ -17,7 +17,7 @@ pub unsafe fn close(fd: RawFd) {
     unsafe { rustix::io::close(fd) }
 }
 
-/// Makes `target` stand for the file of `fd`.
+/// Calls `dup2`, so that `target` refers to the same file as `fd`.
 ///
 /// # Safety
 /// `target` must be the caller's to replace.
@@ -26,12 +26,12 @@ pub unsafe fn duplicate_onto(fd: RawFd, target: RawFd) -> Result<()> {
     check(unsafe { libc::dup2(fd, target) }).map(drop)
 }
 
-/// Tells the file behind `fd` from every other socket that is open.
+/// The device and inode numbers, which tell the socket behind `fd` from every other that is open.
 pub fn inode(fd: RawFd) -> Result<(u64, u64)> {
     rustix::fs::fstat(borrowed!(fd)).map(|file| (file.st_dev, file.st_ino))
 }
 
-/// Sends a signal to the process or group that has asked for a socket's with F_SETOWN.
+/// Sends a signal to the process or group that F_SETOWN has made the socket's owner.
 pub fn signal_owner(fd: RawFd, signal: i32) {
     // SAFETY: neither call takes a pointer.
     unsafe {
@@ -47,7 +47,7 @@ pub fn release(fd: OwnedFd) -> RawFd {
     fd.into_raw_fd()
 }
 
-/// EBADF if the number is not open.
+/// Fails with EBADF if the descriptor is not open.
 pub fn is_close_on_exec(fd: RawFd) -> Result<bool> {
     Ok(rustix::io::fcntl_getfd(borrowed!(fd))?.contains(rustix::io::FdFlags::CLOEXEC))
 }
@@ -62,7 +62,7 @@ pub fn set_nonblocking(fd: RawFd, on: bool) -> Result<()> {
     fcntl_setfl(borrowed!(fd), flags)
 }
 
-/// Returns the length that the kernel wrote.
+/// Calls `getsockopt`, and returns the length that the kernel wrote.
 pub fn get_option(fd: RawFd, level: i32, name: i32, value: &mut [u8]) -> Result<usize> {
     let mut len = value.len() as libc::socklen_t;
     // SAFETY: the kernel writes at most `len` bytes to `value`.
@@ -105,7 +105,7 @@ pub fn poll_now(fds: &mut [pollfd]) -> Result<usize> {
     }
 }
 
-/// Those of `events` that hold for one descriptor now, with errors and hang-ups.
+/// Polls one descriptor without waiting. Returns those of `events` that are ready, and any error or hang-up.
 pub fn events_now(fd: RawFd, events: i16) -> i16 {
     let mut fds = [interest(fd, events)];
     poll_now(&mut fds).map_or(0, |_| fds[0].revents)

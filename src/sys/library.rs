@@ -17,9 +17,9 @@ macro_rules! functions {
         pub struct Library {
             /// The program had loaded librdmacm before us, and may use the contexts that it opens.
             pub is_shared: bool,
-            /// From rdma-core 32 on.
+            /// This function exists from rdma-core 32 on.
             pub _ibv_query_gid_table: Option<QueryGidTable>,
-            /// From rdma-core 35 on.
+            /// This function exists from rdma-core 35 on.
             ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> u32>,
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
@@ -96,7 +96,7 @@ pub fn is_loaded() -> bool {
     LIBRARY.get().is_some()
 }
 
-/// ENODEV if the libraries are missing or too old.
+/// Loads the libraries on the first call. Fails with ENODEV if they are missing or too old.
 pub fn library() -> Result<&'static Library> {
     if !is_loaded() {
         // No thread waits for another's load here, since it may hold the loader's lock that the other needs.

@@ -84,17 +84,17 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).map(|_| bytes)
 }
 
-/// An error number from outside, where zero or nonsense becomes EIO.
+/// Converts an error number from C. Zero, or a value that is no error number, becomes EIO.
 pub fn to_errno(code: i32) -> Errno {
     if (1..4096).contains(&code) { Errno::from_raw_os_error(code) } else { Errno::IO }
 }
 
-/// The C convention of -1 and errno.
+/// Converts a C result, in which -1 means that errno holds the error.
 fn check(result: i32) -> Result<i32> {
     if result < 0 { Err(to_errno(errno())) } else { Ok(result) }
 }
 
-/// The C convention of NULL and errno.
+/// Converts a C result, in which NULL means that errno holds the error.
 fn check_pointer<T>(pointer: *mut T) -> Result<std::ptr::NonNull<T>> {
     std::ptr::NonNull::new(pointer).ok_or_else(|| to_errno(errno()))
 }

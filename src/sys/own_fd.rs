@@ -19,7 +19,7 @@ use super::{Lock, Result, clock, kernel};
 /// What happens to a descriptor in a forked child.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtFork {
-    /// It is closed, so that what it holds open ends with the parent.
+    /// The child closes it, so that whatever it holds open ends with the parent.
     Close,
     Keep,
 }
@@ -29,13 +29,14 @@ const FIRST_UNRESERVED: RawFd = 3;
 
 type List = BTreeMap<RawFd, (AtFork, Birth)>;
 
-/// It is locked while a descriptor takes its high number, so that none is ever there unlisted.
+/// The library's descriptors. The lock is held while one moves to its high number, so none is ever there unlisted.
 static LISTED: Lock<List> = Lock::new(BTreeMap::new());
 const SHORTAGE_MILLIS: u64 = 1000;
 static SHORT_UNTIL: AtomicU64 = AtomicU64::new(0);
 static LOWEST: AtomicI32 = AtomicI32::new(RawFd::MAX);
 
-/// The listing of a descriptor that something else closes.
+/// An entry in the list of the library's descriptors. Dropping it removes the entry, but does not close the
+/// descriptor.
 #[derive(Debug)]
 pub struct Listing {
     fd: RawFd,
@@ -47,13 +48,14 @@ pub fn limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
-/// Where our descriptors begin. The kernel's table grows to the highest in use, and fork copies all of it.
+/// The number at which the library's descriptors begin. It stays under 4096, because the kernel's table grows to the
+/// highest number in use, and fork copies all of it.
 fn floor() -> RawFd {
     let ceiling = limit().min(4096) as RawFd;
     (ceiling - ceiling / 8).max(FIRST_UNRESERVED)
 }
 
-/// The program's next descriptor, or `None` if it can have no more.
+/// The number that the program's next descriptor would get, or `None` if it can open no more.
 fn lowest_free() -> Option<RawFd> {
     // Reads and writes on such a descriptor fail as on a closed number.
     shielded(|| {
@@ -61,7 +63,8 @@ fn lowest_free() -> Option<RawFd> {
     })
 }
 
-/// The program has run out of descriptors. The numbers that we now close must be left to it for a while.
+/// Records that the program has run out of descriptors. For the next second, optional work opens none, so that the
+/// numbers which the library closes are left to the program.
 pub fn note_shortage() {
     SHORT_UNTIL.store(clock::coarse_millis() + SHORTAGE_MILLIS, Relaxed);
 }
@@ -110,7 +113,8 @@ impl Listing {
     /// The caller must own the descriptor, and `fd` must be the only record of its number.
     pub unsafe fn relocate(fd: &mut RawFd, at_fork: AtFork) -> Self {
         let mut listed = LISTED.lock();
-        let from = |lowest| (*fd < lowest).then(|| fcntl_dupfd_cloexec(borrowed!(*fd), lowest).ok())?;
+        let from =
+            |lowest| if *fd < lowest { fcntl_dupfd_cloexec(borrowed!(*fd), lowest).ok() } else { None };
         if let Some(high) = from(floor()).or_else(|| from(FIRST_UNRESERVED)) {
             // SAFETY: the caller's contract.
             unsafe { kernel::close(std::mem::replace(fd, high.into_raw_fd())) };
@@ -143,7 +147,7 @@ impl Drop for Listing {
 pub struct OwnFd(Listing);
 
 impl OwnFd {
-    /// `fd` should have been made inside [`shielded`], as [`Self::open`] does.
+    /// Takes over a descriptor, which should have been opened inside [`shielded`], as [`Self::open`] does.
     pub fn new(fd: OwnedFd, at_fork: AtFork) -> Self {
         // SAFETY: the descriptor is ours, and the listing becomes its only record.
         Self(unsafe { Listing::relocate(&mut fd.into_raw_fd(), at_fork) })
@@ -188,7 +192,7 @@ impl Drop for OwnFd {
     }
 }
 
-/// False for most of the program's descriptors, without taking a lock.
+/// A quick test without a lock. It is true for all of the library's descriptors, and false for most of the program's.
 #[inline]
 pub fn may_be_own(fd: RawFd) -> bool {
     fd >= LOWEST.load(Relaxed)

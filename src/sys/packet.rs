@@ -19,15 +19,16 @@ const MAX_FDS: usize = 2;
 
 pub type Fds = SmallVec<[OwnFd; MAX_FDS]>;
 
-/// Who made the other end of a port.
+/// The process and user that made the other end of a socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credentials {
-    /// 0 from outside this PID namespace.
+    /// The process id, or 0 if that process is outside this PID namespace.
     pub process: u32,
     pub user: u32,
 }
 
-/// One end. No call blocks: each gives EAGAIN instead, or EPIPE once the other end is closed.
+/// One end of a SOCK_SEQPACKET connection, or a listener. A call fails with EAGAIN where it would block, and with
+/// EPIPE once the other end is closed.
 #[derive(Debug)]
 pub struct Port(OwnFd);
 
@@ -51,7 +52,8 @@ impl Port {
         Ok((Self(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
-    /// Listens on an abstract name, which anybody in the network namespace may take or dial.
+    /// Listens on an abstract name. Any process in the network namespace may bind such a name first, or connect to
+    /// it.
     pub fn listen(name: &str) -> Result<Self> {
         let (port, name) = Self::at(name)?;
         net::bind(&port.0, &name).and_then(|()| net::listen(&port.0, 16)).map(|()| port)
@@ -94,7 +96,7 @@ impl Port {
         self.read(RecvFlags::empty()).map(Self::with_port)
     }
 
-    /// Leaves the message for others. A port that came with it is duplicated.
+    /// Reads a message and leaves it queued. A socket that came with it is duplicated.
     pub fn peek<T: FromBytes + IntoBytes>(&self) -> Result<(T, Option<Self>)> {
         self.read(RecvFlags::PEEK).map(Self::with_port)
     }

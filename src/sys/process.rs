@@ -1,4 +1,5 @@
-//! Which process this is. A forked child must neither use nor destroy its parent's RDMA objects.
+//! Facts about this process and its threads. Above all it tells a forked child from its parent, whose RDMA objects
+//! the child must neither use nor destroy.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -12,7 +13,7 @@ static GENERATION: AtomicU32 = AtomicU32::new(0);
 static PID: AtomicI32 = AtomicI32::new(0);
 static IS_CONFINED: AtomicBool = AtomicBool::new(false);
 
-/// Starts telling this process from its children. Only the first call does anything.
+/// Registers the fork handler that tells this process from its children. Only the first call does anything.
 pub fn follow_forks() {
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Relaxed);
@@ -30,14 +31,14 @@ pub fn pid() -> i32 {
     rustix::process::getpid().as_raw_pid()
 }
 
-/// True in a child made without fork handlers, such as by vfork, whose memory may be its parent's.
-/// Such a child must change nothing of ours.
+/// True in a child that was made without running fork handlers, as by vfork. Its memory may be its parent's, so it
+/// must not change the library's state.
 pub fn is_borrowed() -> bool {
     let owner = PID.load(Relaxed);
     owner != 0 && !IS_CONFINED.load(Relaxed) && owner != pid()
 }
 
-/// A seccomp filter may from now on kill the process for any system call that is not the program's own.
+/// Records that a seccomp filter may kill the process for any system call that the library makes for itself.
 pub fn confine() {
     IS_CONFINED.store(true, Relaxed);
 }
@@ -66,7 +67,7 @@ pub fn read_proc(path: &str) -> String {
     super::low_fd::shielded(|| std::fs::read_to_string(path)).unwrap_or_default()
 }
 
-/// False for the number that stands in for every user whom this user namespace cannot name.
+/// False for the overflow user id, which stands for every user who has no mapping in this user namespace.
 pub fn is_mapped_user(user: u32) -> bool {
     let numbers = |path| {
         let text = read_proc(path);
@@ -82,7 +83,7 @@ pub fn thread_id() -> i32 {
     unsafe { libc::gettid() }
 }
 
-/// Whether the caller is the only thread but for a main one that has ended, and which still counts.
+/// Whether the caller is the only living thread, after the main thread has ended. The kernel still counts that one.
 pub fn is_last_thread() -> bool {
     let status = read_proc("/proc/self/status");
     status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
@@ -92,13 +93,13 @@ pub fn thread_count() -> Option<usize> {
     read_proc("/proc/self/status").split_once("\nThreads:")?.1.split_whitespace().next()?.parse().ok()
 }
 
-/// A thread that has been joined still counts in the kernel for a moment.
+/// Whether the kernel still has this thread, as it does for a moment after the thread has been joined.
 pub fn has_thread(id: i32) -> bool {
     // SAFETY: signal 0 sends nothing.
     unsafe { libc::syscall(libc::SYS_tgkill, pid(), id, 0) == 0 }
 }
 
-/// The process in which something was made.
+/// Identifies the process in which something was made, by how many forks separate it from the first process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Birth(u32);
 
@@ -189,14 +190,14 @@ pub fn test_cancel() {
     unsafe { pthread_testcancel() }
 }
 
-/// CPUs that are online, whatever this thread is pinned to.
+/// The number of CPUs that are online, regardless of this thread's affinity.
 pub fn online_cpus() -> usize {
     // SAFETY: sysconf has no preconditions. It opens a file.
     usize::try_from(super::low_fd::shielded(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }))
         .unwrap_or(1)
 }
 
-/// How often this thread has lost its CPU to another, by yielding too.
+/// How many times this thread has been preempted or has yielded its CPU.
 pub fn preemptions() -> u64 {
     // SAFETY: all-zero is a valid `rusage`, and it is writable.
     unsafe {

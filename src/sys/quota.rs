@@ -24,7 +24,7 @@ const STATUS: &std::ffi::CStr = c"/proc/self/status";
 const DEFAULT_MAP_LIMIT: u64 = 65530;
 /// With fewer mappings than this left, the program may need every one of them.
 const LAST_MAPPINGS: u64 = 1024;
-/// Counting mappings takes long when there are many, so a count stands for this many times as long as it took.
+/// Counting many mappings is slow, so a count is reused for this many times as long as it took.
 const COUNT_LIFE: u32 = 50;
 
 /// What a mapping is for.
@@ -39,7 +39,7 @@ pub enum Purpose {
 struct Usage {
     bytes: AtomicU64,
     mappings: AtomicU64,
-    /// How many mappings the library may have, and until when that figure stands.
+    /// How many mappings the library may have, and when to count again.
     mapping_share: Lock<Option<(u64, Instant)>>,
 }
 

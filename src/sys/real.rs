@@ -70,7 +70,8 @@ unsafe extern "C-unwind" {
     ) -> i32;
 }
 
-/// The one place where a program's thread sleeps. It is a cancellation point, so it may unwind.
+/// Calls the C library's `ppoll`. A program's thread sleeps nowhere else. This is a cancellation point, so it may
+/// unwind.
 pub fn ppoll(fds: &mut [pollfd], timeout: Option<Duration>, mask: Option<&sigset_t>) -> Result<usize> {
     type Function =
         unsafe extern "C-unwind" fn(*mut pollfd, libc::nfds_t, *const libc::timespec, *const sigset_t) -> i32;

@@ -102,7 +102,7 @@ impl Mapping {
         Self::adopt_for_children(fd, len)?.keep_from_children()
     }
 
-    /// Likewise, for the children that this process forks too.
+    /// Like [`Self::adopt`], but the children that this process forks get the mapping too.
     pub fn adopt_for_children(fd: impl AsFd, len: usize) -> Result<Self> {
         if fixed_len(fd.as_fd())? != len {
             return Err(Errno::PROTO);
@@ -121,7 +121,8 @@ impl Mapping {
         Self::anonymous(len, Some(Charge::new(len, Purpose::Lane)?))
     }
 
-    /// One such word for the seccomp trial, which cannot afford the system calls that a quota takes.
+    /// One shared word for the seccomp trial. It is not charged to the quota, whose system calls a filter might
+    /// forbid.
     pub(super) fn for_trial() -> Result<Self> {
         Self::anonymous(size_of::<u64>(), None)
     }

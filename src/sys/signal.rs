@@ -27,7 +27,7 @@ pub fn set_of(bits: Set) -> sigset_t {
     }
 }
 
-/// The C library leaves out the signals that it uses itself.
+/// Returns the previous mask. The C library never blocks the signals that it uses itself.
 fn change_mask(how: i32, bits: Set) -> Set {
     let mut old = set_of(0);
     // SAFETY: both sets live for the call.
@@ -35,7 +35,7 @@ fn change_mask(how: i32, bits: Set) -> Set {
     bits_of(&old)
 }
 
-/// Returns the mask from before.
+/// Blocks these signals in this thread, and returns the previous mask.
 pub fn block(set: Set) -> Set {
     change_mask(libc::SIG_BLOCK, set)
 }
@@ -54,7 +54,7 @@ pub fn raise(signal: i32) {
     unsafe { libc::raise(signal) };
 }
 
-/// Queues a signal for this thread again, with all that came with it.
+/// Queues a signal for this thread again, with its original `siginfo_t`.
 pub fn requeue(signal: i32, info: &siginfo_t) {
     // SAFETY: the kernel only reads `info`.
     unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), libc::gettid(), signal, info) };

@@ -167,10 +167,8 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
         let socket = UdpSocket::bind(wildcard(peer.is_ipv6(), 0))?;
         socket.connect(peer).and_then(|()| socket.local_addr())
     };
-    let mut routed = (local.ip().is_unspecified() && Family::of(peer) != Family::Ib)
-        .then(|| shielded(probe))
-        .and_then(|routed| routed.ok())
-        .unwrap_or(local);
+    let needs_routing = local.ip().is_unspecified() && Family::of(peer) != Family::Ib;
+    let mut routed = if needs_routing { shielded(probe).unwrap_or(local) } else { local };
     routed.set_port(local.port());
     routed
 }

@@ -15,9 +15,9 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Errno, files, process, seccomp, signal};
 
-/// Stands for the file that the user or the program meant to be standard error.
-static CHOSEN: AtomicU64 = AtomicU64::new(NOT_NOTED);
-const NOT_NOTED: u64 = 0;
+/// The [`identity`] of the file that the user or the program meant to be standard error.
+static STDERR_IDENTITY: AtomicU64 = AtomicU64::new(UNKNOWN);
+const UNKNOWN: u64 = 0;
 const CLOSED: u64 = 1;
 
 /// A file's device and inode in one word, so that a signal handler can replace them without a lock.
@@ -25,17 +25,17 @@ fn identity(file: &libc::stat) -> u64 {
     file.st_dev.rotate_left(40) ^ file.st_ino
 }
 
-/// Takes whatever descriptor 2 is now for standard error. Call it when the library loads, and when the
-/// program has redirected that descriptor. A file that gets the number because it was free is not a log.
+/// Records the file at descriptor 2 as standard error. Call this when the library loads, and when the program has
+/// redirected that descriptor. A file that merely gets the number because it was free is never written to.
 pub fn note_choice() {
     if !process::is_confined() && !process::is_borrowed() {
         let errno = super::errno();
-        CHOSEN.store(files::status_of(2).map_or(CLOSED, |file| identity(&file)), Relaxed);
+        STDERR_IDENTITY.store(files::status_of(2).map_or(CLOSED, |file| identity(&file)), Relaxed);
         super::set_errno(errno);
     }
 }
 
-/// Takes the result of a call such as `dup2`, which is the descriptor that it has replaced, and returns it.
+/// Passes on the result of a call such as `dup2`, and records the new file if the call replaced descriptor 2.
 #[inline]
 pub fn note_redirect(fd: i32) -> i32 {
     if fd == 2 {
@@ -60,7 +60,7 @@ pub fn warn(message: fmt::Arguments<'_>) {
 /// Writes a line of at most `PIPE_BUF` bytes without stdio or the hooks, or drops it if writing could do harm.
 fn write_line(line: &[u8]) {
     let Ok(file) = files::status_of(2) else { return };
-    if ![NOT_NOTED, identity(&file)].contains(&CHOSEN.load(Relaxed)) {
+    if ![UNKNOWN, identity(&file)].contains(&STDERR_IDENTITY.load(Relaxed)) {
         return;
     }
     let (stderr, len) = (borrowed!(2), line.len() as u64);
@@ -99,8 +99,9 @@ fn send_to_journal(socket: &libc::stat, line: &[u8]) {
     }
 }
 
-/// The reader may have left, or the file grown, since the check. A terminal lets a background process write
-/// while SIGTTOU is blocked. The other two signals are raised all the same, and have to be taken back.
+/// Writes the line, even though the reader may have left, or the file grown, since the check. A terminal lets a
+/// background process write while SIGTTOU is blocked. SIGPIPE and SIGXFSZ become pending even while they are blocked,
+/// so one that this write raised is consumed here.
 fn write_without_signals(line: &[u8]) {
     let mask = signal::block(signal::bit(SIGPIPE) | signal::bit(SIGXFSZ) | signal::bit(SIGTTOU));
     let stderr = borrowed!(2);

@@ -135,7 +135,8 @@ impl Object {
         let (gnu, old) = (self.gnu_hash, self.old_hash);
         // SAFETY: every index below comes from the table's own header, buckets or chains.
         let word = |table, index| unsafe { element::<u32>(table, index) } as usize;
-        let (mut first, mut chains) = (0, 0);
+        let mut first = 0;
+        let mut chains = 0;
         if gnu != 0 && word(gnu, 0) != 0 {
             let hash =
                 name.iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));

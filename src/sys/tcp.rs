@@ -1,4 +1,4 @@
-//! Questions for the kernel about its TCP sockets, and the few things that a lane does to one.
+//! Reads the state of the kernel's TCP sockets, and carries out the few operations that a lane needs on one.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -38,7 +38,7 @@ impl Info {
         if len == size_of::<Self>() { Ok(info) } else { Err(Errno::NOPROTOOPT) }
     }
 
-    /// Bytes both ways, within one or two.
+    /// The bytes sent and received. The kernel also counts SYN and FIN, so this may be off by one or two.
     pub fn moved(&self) -> u64 {
         (self.bytes_acked + self.bytes_received).saturating_sub(2)
     }
@@ -62,8 +62,13 @@ pub fn unread(fd: RawFd) -> Result<u64> {
     queued(fd, libc::FIONREAD)
 }
 
-/// A counter of `tcp_info` and a queue's length from one moment; `None` once `counter` gives none.
-fn steady(fd: RawFd, counter: impl Fn(Info) -> Option<u64>, request: libc::Ioctl) -> Option<(u64, u64)> {
+/// Reads a counter of `tcp_info` and a queue's length, retrying until the counter is the same before and after.
+/// Returns `None` if `counter` does, or if it never settles.
+fn consistent_pair(
+    fd: RawFd,
+    counter: impl Fn(Info) -> Option<u64>,
+    request: libc::Ioctl,
+) -> Option<(u64, u64)> {
     let mut before = counter(Info::of(fd).ok()?)?;
     for _ in 0..16 {
         let (length, after) = (queued(fd, request).ok()?, counter(Info::of(fd).ok()?)?);
@@ -74,16 +79,17 @@ fn steady(fd: RawFd, counter: impl Fn(Info) -> Option<u64>, request: libc::Ioctl
     None
 }
 
-/// Bytes that anybody has written to the socket. On the side that connected, the SYN counts as one.
+/// The bytes that any process has written to the socket. The kernel counts a client's SYN, so that is subtracted.
 pub fn written(fd: RawFd, is_client: bool) -> Option<u64> {
-    let (acked, queued) = steady(fd, |info| info.can_send().then_some(info.bytes_acked), libc::TIOCOUTQ)?;
+    let (acked, queued) =
+        consistent_pair(fd, |info| info.can_send().then_some(info.bytes_acked), libc::TIOCOUTQ)?;
     Some((acked + queued).wrapping_sub(is_client.into()))
 }
 
-/// Bytes that anybody has read from the socket.
+/// The bytes that any process has read from the socket.
 pub fn consumed(fd: RawFd) -> Option<u64> {
     let counter = |info: Info| info.can_receive().then_some(info.bytes_received);
-    steady(fd, counter, libc::FIONREAD).map(|(received, queued)| received.wrapping_sub(queued))
+    consistent_pair(fd, counter, libc::FIONREAD).map(|(received, queued)| received.wrapping_sub(queued))
 }
 
 /// The send buffer's size, and how much of it is in use.

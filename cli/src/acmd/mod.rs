@@ -38,12 +38,12 @@ pub struct Arguments {
     hosts_file: Option<PathBuf>,
 }
 
-/// Unlike `eprintln`, it does not panic once the terminal has hung up.
-fn say(text: &str) {
+/// Prints a line. Unlike `eprintln`, it does not panic once the terminal has hung up.
+fn log(text: &str) {
     let _ = writeln!(std::io::stderr(), "rsock: {text}");
 }
 
-/// The default file need not exist.
+/// Reads and parses the named file, or else the default one, which need not exist.
 fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize>)) -> Result<T> {
     let path = named.unwrap_or(default.as_ref());
     let text = match read_text(path) {
@@ -51,26 +51,31 @@ fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize
         text => text.with_context(|| format!("cannot read {path:?}"))?,
     };
     let (parsed, skipped) = parse(&text);
-    skipped.iter().for_each(|line| say(&format!("{path:?}, line {line}: skipped, since it makes no sense")));
+    for line in skipped {
+        log(&format!("{path:?}, line {line}: skipped, since it makes no sense"));
+    }
     Ok(parsed)
 }
 
-/// One client's place, counted by user.
-struct Place(Arc<Mutex<HashMap<u32, usize>>>, u32);
+/// Counts one client against its user's limit, until it is dropped.
+struct ClientSlot(Arc<Mutex<HashMap<u32, usize>>>, u32);
 
-impl Place {
+impl ClientSlot {
     fn take(clients: &Arc<Mutex<HashMap<u32, usize>>>, client: &UnixStream) -> Option<Self> {
         let user = rustix::net::sockopt::socket_peercred(client).ok()?.uid.as_raw();
         let mut counts = clients.lock().unwrap_or_else(PoisonError::into_inner);
         counts.retain(|_, count| *count > 0);
         let has_room = counts.values().sum::<usize>() < MAX_CLIENTS;
-        *Some(counts.entry(user).or_default())
-            .filter(|count| has_room && **count < MAX_CLIENTS_PER_USER)? += 1;
+        let count = counts.entry(user).or_default();
+        if !has_room || *count >= MAX_CLIENTS_PER_USER {
+            return None;
+        }
+        *count += 1;
         Some(Self(clients.clone(), user))
     }
 }
 
-impl Drop for Place {
+impl Drop for ClientSlot {
     fn drop(&mut self) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(self.1).and_modify(|count| *count -= 1);
     }
@@ -86,13 +91,13 @@ fn serve(listener: &UnixListener, file: socket::FileId, current: &Current, audie
             std::thread::sleep(Duration::from_millis(50));
             continue;
         };
-        if let Some(place) = Place::take(&clients, &client) {
+        if let Some(slot) = ClientSlot::take(&clients, &client) {
             let service = current.lock().unwrap_or_else(PoisonError::into_inner).clone();
             // A link may lead librdmacm to the socket for tools, whose RoCE paths would break its programs.
             let audience = if file.is_found_by_librdmacm() { Audience::Librdmacm } else { audience };
             let _ = std::thread::Builder::new()
                 .stack_size(512 << 10)
-                .spawn(move || drop((resolve::serve_client(&service, &client, audience), place)));
+                .spawn(move || drop((resolve::serve_client(&service, &client, audience), slot)));
         }
     }
 }
@@ -127,14 +132,14 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }
     eprintln!("rsock: serving {endpoints} endpoints on {:?}", names[0].path);
     while signals.wait().0 == libc::SIGHUP {
-        let news = match read_service(&arguments) {
+        let message = match read_service(&arguments) {
             Ok(service) => {
                 *current.lock().unwrap_or_else(PoisonError::into_inner) = service;
                 "read the files again".into()
             }
             Err(error) => format!("{error:#}; going on with what was read before"),
         };
-        say(&news);
+        log(&message);
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -9,9 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 
-use super::{Contender, MAX_SECONDS, worker};
+use super::{BenchTransport, MAX_SECONDS, worker};
 
-const GREETING: &str = "rsock-bench 1 ";
+const REQUEST_PREFIX: &str = "rsock-bench 1 ";
 const MAX_LINE: u64 = 512;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -24,11 +24,11 @@ fn read_line(from: impl Read) -> Result<String> {
 }
 
 /// Returns the session, which must stay open, and where the server's worker listens.
-pub fn request(mut server: SocketAddr, contender: Contender) -> Result<(TcpStream, SocketAddr)> {
+pub fn request(mut server: SocketAddr, contender: BenchTransport) -> Result<(TcpStream, SocketAddr)> {
     let mut session = TcpStream::connect_timeout(&server, ANSWER_TIMEOUT)
         .with_context(|| format!("cannot reach `rsock bench --server` at {server}"))?;
     session.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    session.write_all(format!("{GREETING}{}\n", contender.name()).as_bytes())?;
+    session.write_all(format!("{REQUEST_PREFIX}{}\n", contender.name()).as_bytes())?;
     let answer = read_line(&session).context("no answer from the server")?;
     match answer.strip_prefix("port ").and_then(|port| port.parse().ok()) {
         Some(port) => server.set_port(port),
@@ -54,8 +54,8 @@ pub fn serve(listener: &TcpListener, sessions: usize) {
 fn start_worker(session: &TcpStream) -> Result<(Child, u16)> {
     session.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     let request = read_line(session)?;
-    let name = request.strip_prefix(GREETING).context("this is rsock-bench 1")?;
-    let contender = Contender::from_str(name, false).map_err(|_| anyhow!("unknown transport"))?;
+    let name = request.strip_prefix(REQUEST_PREFIX).context("this is rsock-bench 1")?;
+    let contender = BenchTransport::from_str(name, false).map_err(|_| anyhow!("unknown transport"))?;
     let mut address = session.local_addr()?;
     address.set_ip(address.ip().to_canonical());
     address.set_port(0);
@@ -68,6 +68,6 @@ fn start_worker(session: &TcpStream) -> Result<(Child, u16)> {
         .spawn()?;
     match child.stdout.as_mut().and_then(|output| read_line(output).ok()?.parse().ok()) {
         Some(port) => Ok((child, port)),
-        None => bail!("{}", worker::complaint(&child.wait_with_output()?)),
+        None => bail!("{}", worker::failure_message(&child.wait_with_output()?)),
     }
 }

@@ -35,7 +35,7 @@ pub struct Arguments {
     port: u16,
     /// The transports to compare
     #[arg(long, short, value_delimiter = ',', default_value = "tcp,rsocket,sdp", value_name = "T,...")]
-    transport: Vec<Contender>,
+    transport: Vec<BenchTransport>,
     /// Length of each of the four tests
     #[arg(long, default_value_t = 1.0, value_parser = parse_seconds)]
     seconds: f64,
@@ -56,7 +56,7 @@ fn parse_seconds(text: &str) -> Result<f64, String> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Contender {
+pub enum BenchTransport {
     /// Kernel TCP
     Tcp,
     /// rsock's shared-memory lanes, on one host
@@ -71,7 +71,7 @@ pub enum Contender {
     Stock,
 }
 
-impl Contender {
+impl BenchTransport {
     pub fn name(self) -> &'static str {
         match self {
             Self::Tcp => Transport::Tcp.name(),
@@ -110,15 +110,15 @@ pub fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
     found.with_context(|| format!("{host:?} has no address"))
 }
 
-fn measure(server: SocketAddr, contender: Contender, seconds: f64) -> Result<Figures> {
+fn measure(server: SocketAddr, contender: BenchTransport, seconds: f64) -> Result<Figures> {
     let (_session, address) = control::request(server, contender)?;
     let output = contender.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
-    ensure!(output.status.success(), "{}", worker::complaint(&output));
+    ensure!(output.status.success(), "{}", worker::failure_message(&output));
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
-/// One short run. If it `is_local`, the server is made here.
-pub fn try_out(contender: Contender, mut server: SocketAddr, is_local: bool) -> Result<Figures> {
+/// Makes one short run. If `is_local` is set, it starts the server too.
+pub fn try_out(contender: BenchTransport, mut server: SocketAddr, is_local: bool) -> Result<Figures> {
     if is_local {
         let listener = TcpListener::bind(server)?;
         server = listener.local_addr()?;
@@ -153,7 +153,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
             samples.push(measure(server, *contender, arguments.seconds));
         }
     }
-    local_server.into_iter().for_each(|thread| _ = thread.join());
+    if let Some(thread) = local_server {
+        let _ = thread.join();
+    }
     let names = arguments.transport.iter().map(|contender| contender.name());
     let report = Report::new(server.ip(), arguments.seconds, arguments.runs, names.zip(samples));
     if arguments.json {

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-use super::Contender;
+use super::BenchTransport;
 
 const SMALL: usize = 64;
 const LARGE: usize = 64 << 10;
@@ -26,7 +26,7 @@ const MAX_SAMPLES: usize = 1 << 24;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    contender: Contender,
+    contender: BenchTransport,
     address: SocketAddr,
     /// Be the client
     #[arg(long, value_parser = super::parse_seconds)]
@@ -46,7 +46,7 @@ pub struct Figures {
 }
 
 /// Why a worker failed, in one line.
-pub fn complaint(output: &Output) -> String {
+pub fn failure_message(output: &Output) -> String {
     let text = String::from_utf8_lossy(&output.stderr);
     let first = text.lines().next().map(|line| line.split_once(": ").map_or(line, |(_, message)| message));
     first.map_or_else(|| format!("the worker ended with {}", output.status), str::to_owned)
@@ -63,7 +63,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Stock leaves a socket with SOCK_CLOEXEC on TCP.
+/// Makes a socket without SOCK_CLOEXEC, because stock's preload leaves a socket with that flag on TCP.
 fn new_socket(address: SocketAddr) -> Result<Socket> {
     Ok(Socket::new_raw(Domain::for_address(address), Type::STREAM, None)?)
 }
@@ -114,7 +114,7 @@ fn answer(mut socket: &Socket, buffer: &mut [u8]) -> std::io::Result<()> {
 }
 
 struct Client {
-    contender: Contender,
+    contender: BenchTransport,
     address: SocketAddr,
 }
 
@@ -153,11 +153,12 @@ impl Client {
 
     fn is_on_fast_path(&self, fd: RawFd, exchange: impl FnOnce() -> Result<()>) -> Result<bool> {
         const SOL_RDMA: i32 = 0x10000;
-        // In `tcp_info`, the counts of segments with data. Unlike the byte counts, they leave a lane out.
+        // These are `tcp_info`'s counts of segments with data. Unlike its byte counts, they exclude what a lane
+        // carries.
         let on_tcp = || option::<160>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[152..].to_vec());
         match self.contender {
-            Contender::Tcp => Ok(true),
-            Contender::Shm | Contender::Rdma => {
+            BenchTransport::Tcp => Ok(true),
+            BenchTransport::Shm | BenchTransport::Rdma => {
                 let before = on_tcp();
                 exchange().map(|()| on_tcp() == before)
             }
@@ -188,8 +189,11 @@ impl Client {
         while count == 0 || last - start < time {
             exchange()?;
             let now = Instant::now();
-            latencies.extend((latencies.len() < MAX_SAMPLES).then_some(now - last));
-            (last, count) = (now, count + 1);
+            if latencies.len() < MAX_SAMPLES {
+                latencies.push(now - last);
+            }
+            last = now;
+            count += 1;
         }
         latencies.sort_unstable();
         Ok((count as f64 / (last - start).as_secs_f64(), latencies))

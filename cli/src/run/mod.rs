@@ -1,4 +1,4 @@
-//! `rsock run`: becomes the command, with the preload in place.
+//! `rsock run` sets up the preload and then execs the command.
 
 mod reach;
 mod summary;
@@ -17,7 +17,7 @@ use rsock::config::{Key, Settings, Transport};
 use crate::config::Flags;
 use crate::preload;
 
-/// Exit statuses as env(1) has them, apart from any that the command could mean.
+/// These three exit statuses are those of env(1), which commands rarely use themselves.
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -57,7 +57,7 @@ fn sanitizer_options(existing: OsString) -> OsString {
     options
 }
 
-/// A home that cannot be written to must not stop the program, which may never need the key.
+/// Makes the site key if the settings may need one. A failure does not stop the program, which may never use the key.
 pub fn make_key(settings: &Settings) {
     let may_need_key = settings.may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
     if let Some(path) = settings.key_file.as_ref().filter(|_| may_need_key)
@@ -72,7 +72,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let (program, rest) = arguments.command.split_first().context("no command")?;
     // The preload reports a mistake itself, and leaves the program on TCP.
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
-    arguments.flags.settings_for(&name).iter().for_each(make_key);
+    if let Ok(settings) = arguments.flags.settings_for(&name) {
+        make_key(&settings);
+    }
     if let Some(kind) = reach::obstacle(program) {
         eprintln!(
             "rsock: {program:?} is {kind}, which a preload cannot reach; its own connections will use TCP"
@@ -84,10 +86,13 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let library = preload::entry_for(&preload::find()?);
     command.env("LD_PRELOAD", preload_list(env::var_os("LD_PRELOAD").unwrap_or_default(), &library));
     command.env("ASAN_OPTIONS", sanitizer_options(env::var_os("ASAN_OPTIONS").unwrap_or_default()));
-    let error = match arguments.summary.then(|| summary::run(&mut command)).transpose()? {
-        Some(Ok(status)) => return Ok(status),
-        Some(Err(error)) => error,
-        None => command.exec(),
+    let error = if arguments.summary {
+        match summary::run(&mut command)? {
+            Ok(status) => return Ok(status),
+            Err(error) => error,
+        }
+    } else {
+        command.exec()
     };
     eprintln!("rsock: cannot run {program:?}: {error}");
     Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into())

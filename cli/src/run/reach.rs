@@ -1,4 +1,4 @@
-//! Tells the programs that a preload cannot reach.
+//! Recognises the programs on which a preload has no effect.
 
 use std::env;
 use std::ffi::OsStr;
@@ -32,6 +32,7 @@ fn in_contents(path: &Path) -> Option<&'static str> {
         .then_some("a static program")
 }
 
+/// Describes the program, as in "a static program", if a preload has no effect on it.
 pub fn obstacle(program: &OsStr) -> Option<&'static str> {
     let path = locate(program)?;
     let file = path.metadata().ok()?;

@@ -1,4 +1,4 @@
-//! `rsock run --summary`: stays beside the command, and reports when it has ended.
+//! `rsock run --summary` runs the command as a child, and prints the totals when it has ended.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -36,13 +36,13 @@ fn report(mut lines: Vec<Line>) -> String {
     )
 }
 
-/// The inner error is that the command could not be started.
+/// Runs the command and prints the summary. The inner error means that the command could not be started.
 pub fn run(command: &mut Command) -> Result<io::Result<ExitCode>> {
-    let tally = Tally::new().context("cannot make a tally")?;
+    let tally = Tally::new().context("cannot share memory for the summary")?;
     // Job control stops and continues both processes by itself.
     let all = (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
     let signals = Signals::block(all.filter(|signal| ![SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT].contains(signal)));
-    signals.spare(command);
+    signals.restore_in(command);
     let mut child = match command.env(tally::VARIABLE, tally.path()).spawn() {
         Ok(child) => child,
         Err(error) => return Ok(Err(error)),
@@ -51,7 +51,7 @@ pub fn run(command: &mut Command) -> Result<io::Result<ExitCode>> {
         if let Some(status) = child.try_wait()? {
             break status;
         }
-        // A terminal's signal has gone to the command too.
+        // Only signals that a process sent are forwarded, since a terminal sends its own to the command too.
         if let (signal, true) = signals.wait()
             && signal != SIGCHLD
         {
@@ -59,6 +59,8 @@ pub fn run(command: &mut Command) -> Result<io::Result<ExitCode>> {
         }
     };
     let _ = io::Write::write_all(&mut io::stderr(), report(tally.lines()).as_bytes());
-    status.signal().into_iter().for_each(signals::die_of);
+    if let Some(signal) = status.signal() {
+        signals::die_of(signal);
+    }
     Ok(Ok(ExitCode::from(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8)))
 }

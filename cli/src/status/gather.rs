@@ -1,4 +1,4 @@
-//! Reads /proc, where the kernel decides whose descriptors the caller may see.
+//! Collects the connections from /proc, where the kernel decides whose descriptors the caller may see.
 //!
 //! A process writes a row only for a connection that has proved busy or is native. The rest, and all counts of
 //! bytes on TCP, come from the kernel.
@@ -27,7 +27,7 @@ struct Namespace {
     listening: BTreeSet<u16>,
 }
 
-/// As /proc/net/tcp has it: words of hex in host order, and a port.
+/// Parses an address of /proc/net/tcp, which is written as 32-bit words in host order and a port, all in hex.
 fn parse_address(text: &str) -> Option<SocketAddr> {
     let (ip, port) = text.split_once(':')?;
     let words = (0..ip.len())
@@ -61,7 +61,7 @@ impl Namespace {
     }
 }
 
-fn read_board(path: &Path) -> Option<BTreeMap<u64, Row>> {
+fn read_table(path: &Path) -> Option<BTreeMap<u64, Row>> {
     let mut file =
         OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = vec![0; size_of::<Row>()];
@@ -82,7 +82,7 @@ struct Process {
 }
 
 impl Process {
-    /// `None` if it does not run rsock.
+    /// Reads a process's sockets and status table. Returns `None` if it does not run under rsock.
     fn open(pid: u32) -> io::Result<Option<Self>> {
         let folder = PathBuf::from(format!("/proc/{pid}"));
         let maps = String::from_utf8_lossy(&fs::read(folder.join("maps"))?).into_owned();
@@ -103,13 +103,13 @@ impl Process {
             {
                 sockets.entry(inode).or_insert(fd);
             } else if target.starts_with(&name) {
-                rows.extend(read_board(&entry.path()).unwrap_or_default());
+                rows.extend(read_table(&entry.path()).unwrap_or_default());
             }
         }
         Ok(Some(Self { folder, sockets, rows, is_preloaded }))
     }
 
-    /// Too short to make a board, and so to say that it is.
+    /// Whether the process has too few descriptors left to make a status table, in which it could report that itself.
     fn is_out_of_descriptors(&self) -> bool {
         let limits = fs::read_to_string(self.folder.join("limits")).unwrap_or_default();
         let limit = |line: &str| line.strip_prefix("Max open files")?.split_whitespace().next()?.parse().ok();
@@ -117,7 +117,7 @@ impl Process {
         self.rows.is_empty() && limits.lines().find_map(limit).is_some_and(|limit: usize| limit < open + 4)
     }
 
-    /// A process whose filter forbids lanes cannot make a board to say so either.
+    /// Whether a seccomp filter may forbid lanes. Such a filter also keeps the process from making a status table.
     fn may_be_confined(&self) -> bool {
         let status = fs::read_to_string(self.folder.join("status")).unwrap_or_default();
         self.rows.is_empty() && status.contains("\nSeccomp:\t2")
@@ -127,7 +127,7 @@ impl Process {
         text_of(fs::read(self.folder.join("comm")).unwrap_or_default().trim_ascii_end())
     }
 
-    /// As the process would read them now.
+    /// The settings that the process would get if it read them now.
     fn settings(&self) -> Result<Settings, BadSetting> {
         let [environment, words] =
             ["environ", "cmdline"].map(|name| fs::read(self.folder.join(name)).unwrap_or_default());
@@ -144,7 +144,7 @@ impl Process {
 }
 
 /// Why a socket for which its process has written no row is on TCP.
-fn silent_reason(
+fn inferred_reason(
     settings: &Result<Settings, BadSetting>,
     [local, peer]: [SocketAddr; 2],
     is_server: bool,
@@ -157,7 +157,8 @@ fn silent_reason(
         transport if transport.is_native() && !has_rdma() => Reason::NoDevice,
         transport if transport.is_native() && is_server => Reason::ClientUsedTcp,
         _ if fd <= 2 => Reason::Exposed(FallbackCause::Stdio),
-        // Allowing for what the kernel holds unread.
+        // With this many bytes, rsock would have looked for a lane if it saw the socket. The 8 MiB allow for bytes
+        // that the kernel has received and the program has not read.
         transport if transport.is_native() || bytes > (settings.upgrade_after << 13) + (8 << 20) => {
             Reason::Unseen
         }
@@ -211,7 +212,7 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
                     from_row(row)
                 }
                 (None, Some(&ends @ [local, peer])) if process.is_preloaded && seen.insert(inode) => {
-                    let reason = silent_reason(
+                    let reason = inferred_reason(
                         &settings,
                         ends,
                         namespace.listening.contains(&local.port()),

@@ -36,7 +36,7 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a number from 0.05 to 86400")
 }
 
-/// The names are those of the JSON output.
+/// One row of the output. The fields have the names of the JSON output.
 #[derive(Debug, Default, Serialize)]
 pub struct Connection {
     pid: u32,
@@ -48,7 +48,7 @@ pub struct Connection {
     device: Option<String>,
     fast_received: u64,
     fast_sent: u64,
-    /// Unknown in another network namespace.
+    /// The TCP counts are unknown for a socket in another network namespace.
     tcp_received: Option<u64>,
     tcp_sent: Option<u64>,
     reason_code: Option<String>,
@@ -60,7 +60,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// On the fast path, and on TCP.
+    /// The bytes moved on the fast path, and those moved on TCP.
     fn totals(&self) -> [u64; 2] {
         [
             self.fast_received.saturating_add(self.fast_sent),
@@ -102,14 +102,15 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let mut last: Option<(Instant, HashMap<u64, [u64; 2]>)> = None;
     loop {
         let (now, mut connections) = (Instant::now(), gather::connections(arguments.pid)?);
-        for (row, (then, totals)) in connections.iter_mut().zip(last.iter().cycle()) {
-            let rate = |way: usize| {
-                Some(
-                    (row.totals()[way].saturating_sub(totals.get(&row.inode)?[way]) as f64
-                        / (now - *then).as_secs_f64()) as u64,
-                )
-            };
-            (row.fast_bytes_per_second, row.tcp_bytes_per_second) = (rate(0), rate(1));
+        if let Some((then, earlier)) = &last {
+            let seconds = (now - *then).as_secs_f64();
+            for row in &mut connections {
+                let Some(before) = earlier.get(&row.inode) else { continue };
+                let [fast, tcp] =
+                    [0, 1].map(|path| row.totals()[path].saturating_sub(before[path]) as f64 / seconds);
+                row.fast_bytes_per_second = Some(fast as u64);
+                row.tcp_bytes_per_second = Some(tcp as u64);
+            }
         }
         let json = || serde_json::json!({"version": 1, "connections": connections});
         let text = match arguments {

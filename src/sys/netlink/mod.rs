@@ -3,6 +3,7 @@
 //! `netlink-packet-core` builds and splits the messages and their attributes. `netlink-packet-route` is not used,
 //! since its decoders for every kind of interface would make the preload much larger.
 
+pub mod ipsec;
 mod message;
 pub mod route;
 mod socket;

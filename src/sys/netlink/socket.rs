@@ -3,7 +3,7 @@
 use std::os::fd::{AsRawFd, RawFd};
 
 use netlink_packet_core::{DefaultNla, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST};
-use rustix::net::netlink::{KOBJECT_UEVENT, SOCK_DIAG, SocketAddrNetlink};
+use rustix::net::netlink::{KOBJECT_UEVENT, SOCK_DIAG, SocketAddrNetlink, XFRM};
 use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::message;
@@ -40,6 +40,11 @@ impl Netlink {
     /// Opens a socket for sock_diag(7).
     pub fn socket_diagnostics() -> Result<Self> {
         Self::open(Some(SOCK_DIAG), 0)
+    }
+
+    /// Opens a socket for the IPsec tables.
+    pub fn xfrm() -> Result<Self> {
+        Self::open(Some(XFRM), 0)
     }
 
     pub fn fd(&self) -> RawFd {

@@ -51,7 +51,7 @@ const THREAD: c_int = CLONE_VM
     | CLONE_PARENT_SETTID
     | CLONE_CHILD_CLEARTID;
 
-/// What writing a line to standard error takes.
+/// The calls that are needed to write a line to standard error.
 pub const LOGGING: &[Call] = &[
     needed!(SYS_getpid),
     needed!(SYS_write, NONE),
@@ -67,7 +67,7 @@ pub const LOGGING: &[Call] = &[
     optional!(SYS_getsockopt, NONE, SOL_SOCKET, SO_DOMAIN),
 ];
 
-/// What lanes, native connections and the status table take besides.
+/// The further calls that lanes, native connections and the status table need.
 pub const LANES: &[Call] = &[
     // Descriptors and files.
     needed!(SYS_read, NONE),
@@ -173,7 +173,7 @@ pub const LANES: &[Call] = &[
     optional!(SYS_clone, THREAD),
 ];
 
-/// What `rsock run` takes to write a key file.
+/// The calls that `rsock run` needs to write a key file.
 pub const MAKING_A_KEY: &[Call] = &[
     optional!(SYS_statx, AT_FDCWD),
     needed!(SYS_getrandom),

@@ -15,13 +15,13 @@ use super::{files, low_fd, process};
 
 /// The groups of system calls that the filter lets through.
 #[derive(Clone, Copy)]
-struct Verdict {
+struct Allowed {
     logging: bool,
     lanes: bool,
 }
 
-/// A forked child inherits the filter, and with this the answer.
-static VERDICT: OnceLock<Verdict> = OnceLock::new();
+/// The result of the trial. A forked child inherits both the filter and this result.
+static ALLOWED: OnceLock<Allowed> = OnceLock::new();
 /// What /proc said when it could last be read. Until then a filter must be assumed.
 static MAY_BE_FILTERED: AtomicBool = AtomicBool::new(true);
 
@@ -29,46 +29,46 @@ static MAY_BE_FILTERED: AtomicBool = AtomicBool::new(true);
 /// /proc is out of reach, as after `chroot`. Asking `prctl` would not do, since the filter may kill for it.
 pub fn may_be_filtered() -> bool {
     let read = || files::number_after(c"/proc/thread-self/status", "Seccomp:", 10);
-    // Shielding the descriptor takes system calls that a filter might not allow.
+    // Protecting the program's low descriptor numbers takes system calls that a filter might not allow.
     if let Ok(mode) = if MAY_BE_FILTERED.load(Relaxed) { read() } else { low_fd::shielded(read) } {
         MAY_BE_FILTERED.store(mode.is_some_and(|mode| mode != 0), Relaxed);
     }
     MAY_BE_FILTERED.load(Relaxed)
 }
 
-fn verdict() -> Verdict {
-    *VERDICT.get_or_init(|| {
+fn allowed() -> Allowed {
+    *ALLOWED.get_or_init(|| {
         // A filter that the program has installed itself is not put to the test: it is likely to forbid `clone`.
         if process::is_confined() {
-            return Verdict { logging: false, lanes: false };
+            return Allowed { logging: false, lanes: false };
         }
         if !may_be_filtered() {
-            return Verdict { logging: true, lanes: true };
+            return Allowed { logging: true, lanes: true };
         }
         let passed = trial::run(&[calls::LOGGING, calls::LANES]);
         if passed < 2 {
             process::confine();
         }
-        Verdict { logging: passed >= 1, lanes: passed == 2 }
+        Allowed { logging: passed >= 1, lanes: passed == 2 }
     })
 }
 
 /// Whether the library may make system calls of its own. If not, the process is confined from then on.
 /// The first call may fork, so it belongs inside the guard, and only where those calls are about to be made.
 pub fn allows_own_calls() -> bool {
-    verdict().lanes && !process::is_confined()
+    allowed().lanes && !process::is_confined()
 }
 
 /// Whether the library may make the calls that writing a line to standard error takes.
 pub fn allows_logging() -> bool {
-    let verdict = verdict();
+    let allowed = allowed();
     // If lanes passed and the process is confined all the same, it has added a filter that was never tried.
-    verdict.logging && !(verdict.lanes && process::is_confined())
+    allowed.logging && !(allowed.lanes && process::is_confined())
 }
 
 /// Whether `rsock run` may write a new key file.
 pub fn allows_making_a_key() -> bool {
-    // A key is of no use without RDMA, and so is not worth the child.
+    // A key is of no use without RDMA, so a host without it skips the trial.
     !may_be_filtered()
         || (files::status(c"/dev/infiniband/rdma_cm").is_ok() && trial::run(&[calls::MAKING_A_KEY]) == 1)
 }

@@ -70,7 +70,7 @@ fn wait_for(child: isize) -> Result<i32, i32> {
     }
 }
 
-/// The child's whole life. It sets `progress` to 1 if the parent may wait, and adds 1 for each group that passes.
+/// Runs in the child. It sets `progress` to 1 if the parent may call `wait4`, and adds 1 for each group that passes.
 fn try_calls(groups: &[&[Call]], progress: &AtomicU64) -> ! {
     let all_signals = u64::MAX;
     let all_signals = (&raw const all_signals).expose_provenance() as isize;
@@ -108,7 +108,8 @@ pub fn run(groups: &[&[Call]]) -> usize {
         ..0 => return 0,
         child => child,
     };
-    // Every way to sleep is a system call that could kill, until the child has shown that `wait4` does not.
+    // The parent spins, because the filter could kill it for any call that sleeps until the child has survived
+    // `wait4`.
     let start = Instant::now();
     while progress.load(SeqCst) == 0 {
         if start.elapsed() > START_LIMIT {
