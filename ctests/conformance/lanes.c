@@ -101,7 +101,7 @@ static void expect_name_held(int fd)
     struct sockaddr_un name;
     char line[300];
     bool is_held = false;
-    meeting_name(fd, &name);
+    rendezvous_name(fd, &name);
     for (double end = now_ms() + 5000; !is_held; sleep_ms(10)) {
         CHECK(now_ms() < end);
         FILE *sockets = fopen("/proc/net/unix", "r");
@@ -199,7 +199,7 @@ static void expect_all(int fd)
     EQUAL(read(fd, &(char){0}, 1), 0);
 }
 
-static void expose_on_cue(int fd)
+static void fall_back_on_cue(int fd)
 {
     hear(fd, "go");
     CHECK(fdopen(fd, "r"));
@@ -210,7 +210,7 @@ CASE(a_socket_stays_writable_while_its_lane_ends, ANCHORED)
 {
     for (int i = 0; i < (on_rdma_lane ? 4 : 100); i++) {
         pid_t child;
-        int fd = pair_with_child(expose_on_cue, &child), set = epoll_create1(0);
+        int fd = pair_with_child(fall_back_on_cue, &child), set = epoll_create1(0);
         struct epoll_event event = {EPOLLOUT, {0}};
         OK(epoll_ctl(set, EPOLL_CTL_ADD, fd, &event));
         say(fd, "go");
@@ -236,7 +236,7 @@ CASE(a_stopped_reader_gets_everything_later, ANCHORED)
     expect_exit(child, 0);
 }
 
-CASE(exposure_needs_no_answer_from_a_stopped_peer, ANCHORED)
+CASE(falling_back_needs_no_answer_from_a_stopped_peer, ANCHORED)
 {
     pid_t child;
     int fd = pair_with_child(echo, &child);
@@ -262,7 +262,7 @@ CASE(unread_bytes_that_a_stopped_peer_cannot_resend_reset, LANE_ONLY)
     CHECK(ferror(stream) && errno == ECONNRESET);
 }
 
-static void *expose(void *fd)
+static void *fall_back(void *fd)
 {
     return fdopen((long)fd, "r");
 }
@@ -274,13 +274,13 @@ CASE(bytes_that_a_stopped_peer_has_yet_to_resend_stay_readable, LANE_ONLY)
     say(fd, "returned");
     await(fd, POLLIN);
     stop(child);
-    pthread_t exposer = spawn(expose, fd);
-    await_asleep(exposer);
+    pthread_t falling_back = spawn(fall_back, fd);
+    await_asleep(falling_back);
     for (int look = 0; look < 20; look++, sleep_ms(1))
         CHECK(events_now(fd) & POLLIN);
     OK(kill(child, SIGCONT));
     hear(fd, "returned");
-    CHECK(join(exposer));
+    CHECK(join(falling_back));
 }
 
 static void die_without_reading(int fd)

@@ -132,7 +132,7 @@ CASE(stdio_gets_a_reset_that_a_short_read_left, ANCHORED)
     CHECK(fgetc(stream) == EOF && ferror(stream) && errno == ECONNRESET);
 }
 
-static void *expose(void *fd)
+static void *fall_back(void *fd)
 {
     return fdopen(FD(fd), "w");
 }
@@ -143,8 +143,8 @@ CASE(bytes_stay_readable_on_their_way_back_to_tcp, ANCHORED)
         pair p = half_read_pair();
         void *stream;
         await(p.server, POLLIN);
-        pthread_t exposer = spawn(expose, round % 2 ? p.client : p.server);
-        while (pthread_tryjoin_np(exposer, &stream)) {
+        pthread_t falling_back = spawn(fall_back, round % 2 ? p.client : p.server);
+        while (pthread_tryjoin_np(falling_back, &stream)) {
             CHECK(events_now(p.server) & POLLIN);
             EQUAL(recv(p.server, &(char){0}, 1, MSG_PEEK | MSG_DONTWAIT), 1);
         }

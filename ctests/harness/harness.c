@@ -280,7 +280,7 @@ void await_asleep(pthread_t thread)
     /* The number of a thread's CPU clock holds its id, which the C library offers in no other way. */
     OK(pthread_getcpuclockid(thread, &clock));
     snprintf(path, sizeof path, "/proc/self/task/%d/stat", ~(clock >> 3));
-    /* It must be seen asleep several times running, since it may also sleep briefly on a lock. */
+    /* The thread must be seen asleep several times in a row, since it may also sleep briefly on a lock. */
     double end = now_ms() + PATIENCE_MS;
     for (int times = 0; times < 5; sleep_ms(10)) {
         char state;
@@ -323,7 +323,7 @@ static long rxe_counter(const char *name)
     return total;
 }
 
-socklen_t meeting_name(int fd, struct sockaddr_un *name)
+socklen_t rendezvous_name(int fd, struct sockaddr_un *name)
 {
     char ends[2][37];
     address both[] = {local_name(fd), peer_name(fd)};
@@ -346,7 +346,7 @@ long number_in(const char *path, const char *format)
     return number;
 }
 
-/* rxe acknowledges each message and each keepalive; set-up packets are sends, which it counts apart. */
+/* Soft-RoCE acknowledges each message and keepalive. Set-up packets are sends, which have a counter of their own. */
 long rdma_messages(void)
 {
     sleep_ms(15); /* the counters are cached for 10 ms */

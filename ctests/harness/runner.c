@@ -1,11 +1,12 @@
 /*
  * Usage: PROGRAM MODE ADDRESS IPV4_ADDRESS [CASE...]
  *
- *   tcp                  proves nothing about the path
- *   late-lane            is "tcp" for the preload with default settings, and adds the cases that prove that lanes come
- *   shm-lane, rdma-lane  the kernel's counters prove that each pair is on a lane before the case begins
- *   rdma, sdp            the device's and the kernel's counters prove that each case used RDMA and no TCP
- *   mixed                is "rdma" for the preload without --strict, and adds the cases that fall back to TCP
+ * The mode says which cases run, and what the runner checks about the path of their bytes:
+ *   tcp                  Nothing is checked.
+ *   late-lane            Like "tcp", for the preload with default settings. Extra cases check that lanes start.
+ *   shm-lane, rdma-lane  The kernel's counters must show that each pair is on a lane before the case uses it.
+ *   rdma, sdp            The device's and the kernel's counters must show that each case used RDMA and no TCP.
+ *   mixed                Like "rdma", for the preload without --strict. Extra cases fall back to TCP.
  *
  * Each case has a process of its own. On loopback the cases run side by side, each in a network namespace of its
  * own, so that no case sees another's ports, names or counters. They run in turn on any other address, over RDMA,

@@ -1,4 +1,4 @@
-/* The harness itself: its checks must fail when they should. */
+/* Tests of the harness itself, which show that its checks fail when they should. */
 #include "harness.h"
 
 enum route { STRAIGHT, CROSSED, REFLECTED, SHIFTED };

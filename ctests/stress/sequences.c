@@ -9,11 +9,11 @@
 #include "kernel_tcp.h"
 
 enum kind { SEND, SEND_PARTS, RECEIVE, PEEK, DISCARD, RECEIVE_PARTS, SHUT_WRITE, CLOSE, ABORT, TAKE_ERROR, PEER_NAME,
-            LEVEL_WAIT, PORTABLE_KINDS, SHUT_READ = PORTABLE_KINDS, SHUT_BOTH, URGENT, TAKE_URGENT, DUPLICATE, EXPOSE,
+            LEVEL_WAIT, PORTABLE_KINDS, SHUT_READ = PORTABLE_KINDS, SHUT_BOTH, URGENT, TAKE_URGENT, DUPLICATE, FALL_BACK,
             FORK, LOW_WATER, KINDS };
 static const char *const names[] = {"send", "send parts", "receive", "peek", "discard", "receive parts", "shut write",
     "close", "abort", "take error", "peer name", "level wait", "shut read", "shut both", "urgent", "take urgent",
-    "duplicate", "expose", "fork", "low water"};
+    "duplicate", "fall back", "fork", "low water"};
 
 typedef struct {
     enum kind kind;
@@ -57,7 +57,7 @@ static long attempt(world *w, step s, const unsigned char *data)
     case URGENT: return send(*fd, data, 1, flags | MSG_OOB);
     case TAKE_URGENT: return recv(*fd, w->got, 1, flags | MSG_OOB);
     case DUPLICATE: return close(dup(*fd));
-    case EXPOSE: return fclose(fdopen(dup(*fd), "r"));
+    case FALL_BACK: return fclose(fdopen(dup(*fd), "r"));
     case LOW_WATER: return set_int(*fd, SOL_SOCKET, SO_RCVLOWAT, 1 + s.size % 4), 0;
     default:
         if (!(child = fork()))

@@ -1,4 +1,4 @@
-/* Strangers and bad peers at the name where the two ends of a connection meet on one host. */
+/* Strangers and bad peers at the name where the two ends of a connection find each other on one host. */
 #include "harness.h"
 #include "kernel_tcp.h"
 
@@ -27,16 +27,16 @@ CASE(a_squatter_gets_no_byte, LANE_ONLY | SHM_AS_ROOT)
     struct sockaddr_un name;
     int ready[2];
     pair p = cold_pair();
-    socklen_t len = meeting_name(p.client, &name);
+    socklen_t len = rendezvous_name(p.client, &name);
     OK(pipe(ready));
     pid_t child = fork();
     if (!child) {
         become_a_stranger(p);
-        int door = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-        OK(bind(door, (void *)&name, len) || listen(door, 8));
+        int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+        OK(bind(listener, (void *)&name, len) || listen(listener, 8));
         say(ready[1], "r");
         for (int end = 0; end < 2; end++)
-            expect_no_byte(accept(door, NULL, NULL));
+            expect_no_byte(accept(listener, NULL, NULL));
         exit(0);
     }
     EQUAL(read(ready[0], &(char){0}, 1), 1);
@@ -49,7 +49,7 @@ CASE(a_stranger_that_dials_gets_no_byte_and_spoils_nothing, LANE_ONLY | SHM_AS_R
 {
     struct sockaddr_un name;
     pair p = cold_pair();
-    socklen_t len = meeting_name(p.client, &name);
+    socklen_t len = rendezvous_name(p.client, &name);
     pid_t child = fork();
     if (!child) {
         become_a_stranger(p);
@@ -82,7 +82,7 @@ CASE(two_users_share_a_lane, LANE_ONLY | SHM_AS_ROOT)
         CHECK(now_ms() < end);
 }
 
-/* The rest play a peer that does hold the other end, has no shim on it, and breaks the rules of the meeting. */
+/* The rest play a peer that does hold the other end, has no shim on it, and breaks the rules of the rendezvous. */
 static pair pair_with_a_bare_client(void)
 {
     int listener = listener_at(host_v4, 1), client = unseen_socket(AF_INET, SOCK_STREAM);
@@ -133,11 +133,11 @@ CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
     for (int i = 0; i < 8; i++) {
         struct sockaddr_un name;
         pair p = pair_with_a_bare_client();
-        int door = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-        socklen_t len = meeting_name(p.client, &name);
-        OK(bind(door, (void *)&name, len) || listen(door, 1));
+        int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+        socklen_t len = rendezvous_name(p.client, &name);
+        OK(bind(listener, (void *)&name, len) || listen(listener, 1));
         events_now(p.server);
-        int port = accept(door, NULL, NULL);
+        int port = accept(listener, NULL, NULL);
         EQUAL(read(port, (char[64]){0}, 64), 40);
         if (replies[i][0])
             send_reply(port, p, replies[i][0], replies[i][1], replies[i][2], replies[i][3]);
@@ -146,7 +146,7 @@ CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
         EQUAL(has_mapped_bad_memory(), i == 7);
         for (int trip = 0; trip < 20; trip++)
             CHECK(!takes_lane(p.client, p.server) && !takes_lane(p.server, p.client));
-        OK(close(p.server) || close(port) || close(door));
+        OK(close(p.server) || close(port) || close(listener));
         EQUAL(read(p.client, &(char){0}, 1), 0);
     }
     new_pair();
