@@ -1,27 +1,32 @@
-//! Which of the processes that hold a socket after a fork may give it a lane.
+//! Decides which of the processes that hold a socket after a fork may give it a lane.
 //!
-//! The first to use it does. A use by any other contests it: the lane, if there is one, is retired, and
-//! the socket stays on TCP. A process that merely holds the socket, or closes it, changes nothing.
+//! The first process to use the socket becomes its owner. A use by any other *contests* it: the lane, if there is one,
+//! falls back, and the socket stays on TCP. A process that merely holds the socket, or closes it, changes nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
+use libc::{POLLIN, pollfd};
+
+use crate::runtime::progress::{self, PollSet};
 use crate::sys::packet::Port;
 use crate::sys::process::PerProcess;
 use crate::sys::shared::Mapping;
-use crate::sys::{self, Errno, Result};
+use crate::sys::{self, Errno, Lock, Result, kernel};
 
-// The rest of the word is the user's token, or 0.
+/// Each socket has two words of shared memory. The first holds the owner's token, or 0, and the flags below. The
+/// second counts changes to the socket's flags and options.
+const RECORD_LEN: usize = 16;
 const LINKED: u64 = 1;
 const CONTESTED: u64 = 2;
 const FLAGS: u64 = LINKED | CONTESTED;
-
-/// A claim has two words. The second counts changes to the socket's flags and options.
-const CLAIM_LEN: usize = 16;
-
-/// The top bit of the second word says that the lane's owner has put the socket's epoll items back in the kernel.
+/// The top bit of the second word says that the owner has put the socket's epoll items back in the kernel.
 const HANDED_BACK: u64 = 1 << 63;
+
+/// A listener that has no descriptor to accept on stays readable. It is then left alone for this long.
+const LISTENER_PAUSE: Duration = Duration::from_millis(10);
 
 /// Names this process. Unlike its id, it holds across PID namespaces and is never reused.
 struct Token(u64);
@@ -38,16 +43,50 @@ fn token() -> u64 {
     TOKEN.get().0
 }
 
-fn bell_name(token: u64) -> String {
+fn listener_name(token: u64) -> String {
     format!("rsock/1/holder/{token:x}")
 }
 
-/// Whoever dials it asks this process to look at its claims.
-pub(super) fn listen() -> Result<Port> {
-    Port::listen(&bell_name(token()))
+/// A process that contests one of our sockets dials this, to have us look at them.
+#[derive(Default)]
+struct Listener {
+    port: Option<Port>,
+    paused_until: Option<Instant>,
 }
 
-/// The claims that are made at one fork.
+static LISTENER: PerProcess<Lock<Listener>> = PerProcess::new();
+
+/// Makes this process reachable by those that share its sockets.
+pub fn listen_for_contests() -> Result<()> {
+    let mut listener = LISTENER.get().lock();
+    if listener.port.is_none() {
+        listener.port = Some(Port::listen(&listener_name(token()))?);
+        progress::kick();
+    }
+    Ok(())
+}
+
+pub(super) fn stop_listening() {
+    LISTENER.get().lock().port = None;
+}
+
+/// The progress thread's turn. Returns whether a process has dialled, and when to come back in any case.
+pub(super) fn poll_contests(polled: &[pollfd], watch: &mut PollSet, now: Instant) -> (bool, Option<Instant>) {
+    let Listener { port: Some(port), paused_until } = &mut *LISTENER.get().lock() else {
+        return (false, None);
+    };
+    let is_dialled = polled.iter().any(|fd| fd.fd == port.fd() && fd.revents != 0);
+    if is_dialled && port.accept().is_err() {
+        *paused_until = Some(now + LISTENER_PAUSE);
+    }
+    paused_until.take_if(|until| *until <= now);
+    if paused_until.is_none() {
+        watch.push(kernel::interest(port.fd(), POLLIN));
+    }
+    (is_dialled, *paused_until)
+}
+
+/// The records that are made at one fork.
 pub struct ForkOwners {
     memory: Arc<Mapping>,
     next: usize,
@@ -55,17 +94,19 @@ pub struct ForkOwners {
 
 impl ForkOwners {
     pub fn new(count: usize) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Mapping::for_children(count * CLAIM_LEN)?), next: 0 })
+        Ok(Self { memory: Arc::new(Mapping::for_children(count * RECORD_LEN)?), next: 0 })
     }
 
+    /// A record that names this process as the owner.
     pub fn next(&mut self, is_linked: bool) -> ForkOwner {
-        let fork_owner = ForkOwner { memory: self.memory.clone(), at: self.next };
-        fork_owner.word().store(token() | if is_linked { LINKED } else { 0 }, SeqCst);
-        self.next += CLAIM_LEN;
-        fork_owner
+        let owner = ForkOwner { memory: self.memory.clone(), at: self.next };
+        owner.word().store(token() | if is_linked { LINKED } else { 0 }, SeqCst);
+        self.next += RECORD_LEN;
+        owner
     }
 }
 
+/// One socket's record, which every process that holds the socket sees.
 pub struct ForkOwner {
     memory: Arc<Mapping>,
     at: usize,
@@ -74,9 +115,9 @@ pub struct ForkOwner {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Use {
     Mine,
-    /// On TCP for good.
+    /// The socket is on TCP for good.
     Shared,
-    /// Another process has still to retire its lane.
+    /// Another process has a lane, which has yet to fall back.
     Wait,
 }
 
@@ -115,10 +156,10 @@ impl ForkOwner {
         }
     }
 
-    /// Asks the process that has the lane to retire it. False if that process has ended without doing so.
+    /// Asks the process that has the lane to fall back. False if that process has ended without doing so.
     pub fn ring(&self) -> bool {
         let word = self.word().load(SeqCst);
-        let is_gone = Port::dial(&bell_name(word & !FLAGS)).err() == Some(Errno::CONNREFUSED);
+        let is_gone = Port::dial(&listener_name(word & !FLAGS)).err() == Some(Errno::CONNREFUSED);
         !is_gone || self.word().load(SeqCst) & LINKED == 0
     }
 

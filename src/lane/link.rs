@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::proto::lane::{Notes, View, WINDOW};
+use crate::proto::lane::{Notes, SendWindow, View, WINDOW};
 use crate::rdma::{Description, Take};
 use crate::status::Reason;
 use crate::sys::Lock;
@@ -45,6 +45,9 @@ pub trait Link: Send {
     fn is_writable(&mut self) -> bool;
     /// The peer's cursor, which moves when it consumes.
     fn acknowledged(&mut self) -> u32;
+    fn send_window(&mut self) -> SendWindow {
+        SendWindow { acknowledged: self.acknowledged(), has_room: self.is_writable() }
+    }
     /// Whether the peer is known to have bytes that it has not consumed. `None` until it has said, which this
     /// call asks it to.
     fn has_unconsumed(&mut self) -> Option<bool>;

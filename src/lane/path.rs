@@ -98,6 +98,11 @@ impl Path {
         Duration::from_millis(if self == Self::Shm { 200 } else { 2000 })
     }
 
+    /// How long the writes of one burst wait for the reader, in all.
+    pub(super) fn burst_wait_limit(self) -> Duration {
+        Duration::from_millis(if self == Self::Shm { 5 } else { 50 })
+    }
+
     /// A lane that stays full for this long gives way to TCP, whose buffers are larger. A program that
     /// counts on those would otherwise hang.
     pub(super) fn stall_limit(self) -> Duration {

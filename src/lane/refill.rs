@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use libc::{SO_ERROR, SO_RCVLOWAT, SOL_SOCKET};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
-use super::Path;
+use super::path::Path;
 use crate::proto::lane::handshake::Ends;
 use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, sockaddr, tcp};

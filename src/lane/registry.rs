@@ -1,118 +1,92 @@
-//! The lanes of this process that are rendezvous or linked, and what they do between the program's calls.
+//! The lanes of this process that are linked or looking for a peer. It has them attended to between the program's
+//! calls: when their timers expire, when their links have news, and when another process contests a socket.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use libc::{POLLIN, pollfd};
+use libc::pollfd;
 
-use super::{Lane, fork_owner};
+use super::fork_owner;
 use crate::runtime::progress::{self, Backend, Place, PollSet};
 use crate::runtime::timers::Timers;
-use crate::sys::packet::Port;
-use crate::sys::process::PerProcess;
-use crate::sys::{Lock, Result, kernel};
+use crate::sys::{Lock, Result};
 
-const BELL_REST: Duration = Duration::from_millis(10);
+pub trait Member: Send + Sync + 'static {
+    /// Does whatever is due. The caller holds no lock.
+    fn attend(&self);
+}
 
-#[derive(Default)]
-struct LaneRegistry {
-    lanes: Lock<BTreeMap<u64, Arc<Lane>>>,
+pub struct LaneRegistry<L> {
+    lanes: Lock<BTreeMap<u64, Arc<L>>>,
     timers: Lock<Timers>,
-    due: Lock<VecDeque<Arc<Lane>>>,
+    due: Lock<VecDeque<Arc<L>>>,
     has_due: AtomicBool,
-    /// Dialled by processes that contest one of our sockets.
-    bell: Lock<Option<Port>>,
-    /// With no descriptor to accept on, the bell goes on ringing. It is then not polled until this time.
-    bell_rests_until: Lock<Option<Instant>>,
 }
 
-static REGISTRY: PerProcess<LaneRegistry> = PerProcess::new();
-
-pub(super) fn add(lane: &Arc<Lane>) -> Result<()> {
-    let registry = REGISTRY.get();
-    registry.lanes.lock().insert(lane.id, lane.clone());
-    progress::start(Place::Lanes, registry)
-}
-
-pub(super) fn remove(id: u64) {
-    REGISTRY.get().lanes.lock().remove(&id);
-}
-
-pub(super) fn set_timer(id: u64, deadline: Option<Instant>) {
-    let mut timers = REGISTRY.get().timers.lock();
-    timers.set(id, deadline);
-    if deadline.is_some() && timers.next() == deadline {
-        progress::kick();
+impl<L> Default for LaneRegistry<L> {
+    fn default() -> Self {
+        Self { lanes: Lock::default(), timers: Lock::default(), due: Lock::default(), has_due: false.into() }
     }
 }
 
-pub(super) fn add_due(lane: Arc<Lane>) {
-    if !lane.is_due.swap(true, SeqCst) {
-        let registry = REGISTRY.get();
-        let mut due = registry.due.lock();
+impl<L: Member> LaneRegistry<L> {
+    pub fn add(&'static self, id: u64, lane: Arc<L>) -> Result<()> {
+        self.lanes.lock().insert(id, lane);
+        progress::start(Place::Lanes, self)
+    }
+
+    pub fn remove(&self, id: u64) {
+        self.lanes.lock().remove(&id);
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<L>> {
+        self.lanes.lock().get(&id).cloned()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lanes.lock().is_empty()
+    }
+
+    /// Calls `visit` with each lane in turn, while no lock is held.
+    pub fn for_each(&self, mut visit: impl FnMut(&Arc<L>)) {
+        let first_from = |id| self.lanes.lock().range(id..).next().map(|(id, lane)| (*id, lane.clone()));
+        let mut next = 0;
+        while let Some((id, lane)) = first_from(next) {
+            visit(&lane);
+            next = id + 1;
+        }
+    }
+
+    pub fn set_timer(&self, id: u64, deadline: Option<Instant>) {
+        let mut timers = self.timers.lock();
+        timers.set(id, deadline);
+        if deadline.is_some() && timers.next() == deadline {
+            progress::kick();
+        }
+    }
+
+    pub fn add_due(&self, lane: Arc<L>) {
+        let mut due = self.due.lock();
         due.push_back(lane);
-        registry.has_due.store(true, SeqCst);
+        self.has_due.store(true, SeqCst);
         drop(due);
         progress::nudge();
     }
-}
 
-/// Makes this process reachable by those that share its sockets.
-pub fn answer_other_owners() -> Result<()> {
-    let mut bell = REGISTRY.get().bell.lock();
-    if bell.is_none() {
-        *bell = Some(fork_owner::listen()?);
-        progress::kick();
-    }
-    Ok(())
-}
-
-/// Whether any lane is rendezvous or linked.
-pub fn any_is_active() -> bool {
-    REGISTRY.existing().is_some_and(|registry| !registry.is_idle())
-}
-
-/// Visits every lane that is rendezvous or linked, those of closed sockets too. No lock is held meanwhile.
-pub fn for_each(mut visit: impl FnMut(&Arc<Lane>)) {
-    let Some(registry) = REGISTRY.existing() else { return };
-    let from = |id| registry.lanes.lock().range(id..).next().map(|(_, lane)| lane.clone());
-    std::iter::successors(from(0), |lane| from(lane.id + 1)).for_each(|lane| visit(&lane));
-}
-
-impl LaneRegistry {
-    /// Looks at every claim if another process has asked for that. Returns when to come back to the bell.
-    fn answer_bell(&self, polled: &[pollfd], watch: &mut PollSet, now: Instant) -> Option<Instant> {
-        let (bell, mut rests_until) = (self.bell.lock(), self.bell_rests_until.lock());
-        let port = bell.as_ref()?;
-        let has_rung = polled.iter().any(|fd| fd.fd == port.fd() && fd.revents != 0);
-        if has_rung && port.accept().is_err() {
-            *rests_until = Some(now + BELL_REST);
-        }
-        rests_until.take_if(|until| *until <= now);
-        if rests_until.is_none() {
-            watch.push(kernel::interest(port.fd(), POLLIN));
-        }
-        drop(bell);
-        if has_rung {
-            for_each(|lane| lane.attend());
-        }
-        *rests_until
-    }
-
-    fn next_due(&self) -> Option<Arc<Lane>> {
+    fn next_due(&self) -> Option<Arc<L>> {
         let mut due = self.due.lock();
         due.pop_front().inspect(|_| self.has_due.store(!due.is_empty(), SeqCst))
     }
 }
 
-impl Backend for LaneRegistry {
+impl<L: Member> Backend for LaneRegistry<L> {
     #[inline]
     fn drive(&self) {
         if self.has_due.load(SeqCst) {
-            // Bounded, since peers may keep adding. Attending to a lane may add it once more.
+            // The work is bounded, since peers may keep adding to it. Attending to a lane may add that lane once more.
             let count = 2 * self.due.lock().len();
             std::iter::from_fn(|| self.next_due()).take(count).for_each(|lane| lane.attend());
         }
@@ -130,27 +104,32 @@ impl Backend for LaneRegistry {
     }
 
     fn is_idle(&self) -> bool {
-        self.lanes.lock().is_empty()
+        self.is_empty()
     }
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         let now = Instant::now();
-        let bell_due = self.answer_bell(polled, watch, now);
-        let due = || self.timers.lock().pop_due(now);
-        while let Some(id) = due() {
-            let lane = self.lanes.lock().get(&id).cloned();
-            lane.into_iter().for_each(|lane| lane.attend());
+        let (is_contested, listener_deadline) = fork_owner::poll_contests(polled, watch, now);
+        if is_contested {
+            self.for_each(|lane| lane.attend());
+        }
+        let next_expired = || self.timers.lock().pop_due(now);
+        while let Some(id) = next_expired() {
+            if let Some(lane) = self.get(id) {
+                lane.attend();
+            }
         }
         self.drive();
         if self.has_due.load(SeqCst) {
-            Some(now)
-        } else {
-            self.timers.lock().next().into_iter().chain(bell_due).min()
+            return Some(now);
         }
+        self.timers.lock().next().into_iter().chain(listener_deadline).min()
     }
 
     fn close_idle_descriptors(&self) {
         let lanes = self.lanes.lock();
-        self.bell.lock().take_if(|_| lanes.is_empty());
+        if lanes.is_empty() {
+            fork_owner::stop_listening();
+        }
     }
 }

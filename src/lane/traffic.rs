@@ -1,10 +1,10 @@
-//! What goes on at a TCP socket that its lane must know of, from before there is one.
+//! The counts of an anchored socket. They start with the connection, since a lane must know what went before it.
 
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use super::ForkOwner;
+use super::fork_owner::ForkOwner;
 use crate::status::board::Card;
 use crate::sys::clock;
 
@@ -14,22 +14,25 @@ pub enum Way {
     Out,
 }
 
+/// Each array is indexed by [`Way`].
 #[derive(Default)]
 pub struct Traffic {
     /// Bytes that hooked calls have moved through the kernel's socket.
     moved: [AtomicU64; 2],
-    /// Threads that are in the kernel for it, where a lane could not wake them.
-    visitors: [AtomicU32; 2],
-    /// No thread can be in the kernel's `epoll_wait` for it.
+    /// Threads that are in a kernel call on the socket, where a lane could not wake them.
+    kernel_calls: [AtomicU32; 2],
+    /// No thread can be in the kernel's `epoll_wait` for the socket.
     pub are_sets_clear: AtomicBool,
-    /// From the first fork on.
+    /// The socket has this from the first fork on.
     pub fork_owner: OnceLock<ForkOwner>,
     pub card: Card,
     /// Bytes that were written to the lane, and then again to TCP.
     pub resent: AtomicU64,
-    /// The bytes that had been received and sent in all, when the kernel's counts last became unreliable: it does not
-    /// count what is resent to a dead peer, and starts again when the socket is reset or refilled.
+    /// The bytes that had been received and sent in all, when the kernel's counts last became unreliable. The kernel
+    /// does not count what is resent to a dead peer, and starts again when the socket is reset or refilled.
     pub least_totals: [AtomicU64; 2],
+    /// Bytes sent that the kernel forgot when the socket was refilled.
+    pub forgotten: AtomicU64,
     /// When bytes last took the lane, by [`clock::coarse_millis`]; or 0.
     last_on_lane: [AtomicU64; 2],
     /// O_NONBLOCK, as the kernel last said.
@@ -48,7 +51,12 @@ impl Traffic {
         self.moved[way as usize].fetch_add(bytes as u64, SeqCst);
     }
 
-    /// The caller holds the lane's lock.
+    /// The bytes that the program has read from the lane, or written to it.
+    pub(super) fn on_lane(&self, way: Way) -> u64 {
+        self.card.fast()[way as usize]
+    }
+
+    /// The caller must be the only thread that is using this direction of the lane.
     #[inline]
     pub(super) fn count_on_lane(&self, way: Way, bytes: usize) {
         if bytes > 0 {
@@ -61,16 +69,43 @@ impl Traffic {
         Some(self.last_on_lane[way as usize].load(Relaxed)).filter(|time| *time > 0)
     }
 
+    /// The stream offset of the next byte that the program writes.
+    pub(super) fn sent(&self) -> u64 {
+        (self.moved(Way::Out) + self.on_lane(Way::Out)).saturating_sub(self.resent.load(Relaxed))
+    }
+
+    /// Records the present totals. `received` leaves out the bytes that the program has read from the lane.
+    pub(super) fn keep_totals(&self, received: u64) {
+        self.least_totals[Way::In as usize].fetch_max(received + self.on_lane(Way::In), Relaxed);
+        self.least_totals[Way::Out as usize].fetch_max(self.sent(), Relaxed);
+    }
+
+    /// The socket has been refilled. If it `can_send`, the kernel counts its writes from 0.
+    pub(super) fn handle_refill(&self, can_send: bool) {
+        self.is_refilled.store(true, Relaxed);
+        if can_send {
+            let on_lane = self.on_lane(Way::Out).saturating_sub(self.resent.load(Relaxed));
+            let total = self.least_totals[Way::Out as usize].load(Relaxed);
+            self.forgotten.store(total.saturating_sub(on_lane), Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_nonblocking(&self) -> bool {
+        self.is_nonblocking.load(Relaxed)
+    }
+
+    /// A thread is about to make a kernel call on the socket.
     pub fn enter(&self, way: Way) {
-        self.visitors[way as usize].fetch_add(1, SeqCst);
+        self.kernel_calls[way as usize].fetch_add(1, SeqCst);
     }
 
     pub fn leave(&self, way: Way) {
-        self.visitors[way as usize].fetch_sub(1, SeqCst);
+        self.kernel_calls[way as usize].fetch_sub(1, SeqCst);
     }
 
     pub fn has_visitors(&self, way: Way) -> bool {
-        self.visitors[way as usize].load(SeqCst) > 0
+        self.kernel_calls[way as usize].load(SeqCst) > 0
     }
 
     /// Whether this direction may switch to the lane now.

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
 use super::lane::ring::{End, HEADER};
 use super::lane::wake_bitmap::{self, WakeBitmap};
-use super::lane::{Action, Life, Report, Shared, Sink};
+use super::lane::{Action, Control, Report, SendWindow, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
 use super::rsocket::{Config, Endian, Hello, Mode, Stream};
@@ -164,8 +164,9 @@ pub fn ring(bytes: &[u8]) {
     let (mut input, memory, marks) =
         (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(wake_bitmap::LEN));
     let is_host = input.below(2) == 0;
-    let (mut end, wake_bitmap, mut life) =
-        (End::new(memory.clone(), is_host, SIZE), WakeBitmap::new(marks.clone(), is_host), Life::default());
+    let (mut end, wake_bitmap) =
+        (End::new(memory.clone(), is_host, SIZE), WakeBitmap::new(marks.clone(), is_host));
+    let (mut control, now) = (Control::new(std::time::Duration::ZERO), Instant::now());
     let mut buffer = [0; 2 * SIZE];
     while !input.0.is_empty() {
         match input.below(8) {
@@ -173,7 +174,7 @@ pub fn ring(bytes: &[u8]) {
                 let word = [0, 8, 16, 128, 256][input.below(5)] + 512 * input.below(2);
                 Shared::write(&memory, word + input.below(4) * 2, &input.take::<2>());
             }
-            3 if life.sink() == Sink::Lane => {
+            3 if control.sender.sink() == Sink::Lane => {
                 assert!(end.write(&buffer[..input.below(2 * SIZE)]) <= SIZE);
                 end.commit();
             }
@@ -182,7 +183,11 @@ pub fn ring(bytes: &[u8]) {
                 end.peek(0, &mut buffer[..unread]);
                 end.consume(input.below(unread + 1));
             }
-            5 => [Life::leave, Life::retire_inbound, Life::retire_outbound][input.below(3)](&mut life),
+            5 => match input.below(3) {
+                0 => control.sender.leave(),
+                1 => control.reader.fall_back(now),
+                _ => control.sender.leave_for_good(),
+            },
             6 => {
                 Shared::write(&marks, input.below(wake_bitmap::LEN - 1), &input.take::<2>());
                 wake_bitmap.mark(input.below(usize::MAX));
@@ -190,20 +195,20 @@ pub fn ring(bytes: &[u8]) {
             }
             _ => {}
         }
-        end.publish(life.notes());
-        let view = end.view();
-        match life.step(&view) {
-            Some(Action::Resend) => {
-                end.recall(&mut buffer[..end.unacknowledged()]);
-                life.handle_resent();
-            }
+        end.publish(control.status());
+        control.wake();
+        control.reader.handle_read();
+        let window = SendWindow { has_room: end.room(SIZE) > 0, acknowledged: end.acknowledged() };
+        match control.poll(&end.view(), window, now) {
+            Some(Action::Recall) => end.recall(&mut buffer[..end.unacknowledged()]),
+            Some(Action::Resend { .. } | Action::CheckKilledPeer) => control.sender.handle_resent(),
             Some(Action::Skip) => end.skip(),
-            Some(Action::Reset | Action::Refill { .. }) => return,
-            None if life.can_grant(&view.peer) => life.grant(),
-            None if life.can_take(&view.peer) => life.take(0),
-            None => {}
+            Some(Action::OfferGrant) => control.reader.grant(),
+            Some(Action::Reset | Action::Refill { .. } | Action::End) => return,
+            None if control.can_take() => control.sender.take(0, usize::MAX, window.acknowledged),
+            _ => {}
         }
-        end.publish(life.notes());
+        end.publish(control.status());
     }
 }
 

@@ -43,7 +43,7 @@ impl Ends {
         both
     }
 
-    /// The abstract Unix name at which the two meet on one host.
+    /// The abstract Unix name at which the two ends find each other on one host.
     pub fn rendezvous_name(&self) -> String {
         let both = self.pair();
         let hex = |bytes: [u8; 18]| bytes.map(|byte| format!("{byte:02x}")).concat();
@@ -51,7 +51,7 @@ impl Ends {
     }
 }
 
-/// The request and the reply on one host. The reply carries the lane's memory, and a new board's.
+/// The request and the reply on one host. The reply carries the lane's memory, and that of a new wake bitmap.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ShmHandshake {
@@ -59,11 +59,11 @@ pub struct ShmHandshake {
     version: u8,
     /// The sender's end of the TCP connection.
     from: [u8; 18],
-    /// Where on the board the sender is to be told of this lane.
+    /// The slot of the wake bitmap in which the sender is to be told of this lane.
     pub slot: U16,
-    /// The host's name for a board that the two share; 0 in a request if there is none, and in a reply for a new one.
+    /// The host's name for a wake bitmap that the two share; 0 in a request if there is none, and in a reply for a new one.
     pub wake_bitmap: U64,
-    /// In a reply, the host's name for the new board. In a request, 1 if the lane may have extensions.
+    /// In a reply, the host's name for the new wake bitmap. In a request, 1 if the lane may have extensions.
     pub new_bitmap: U64,
 }
 

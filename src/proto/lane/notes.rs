@@ -2,6 +2,9 @@
 
 use zerocopy::network_endian::U64;
 
+/// The most that a sender may have on a lane unconsumed. The kernel must be able to take it all at once.
+pub const WINDOW: usize = 256 << 10;
+
 /// How far a sender is in its current round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Stage {

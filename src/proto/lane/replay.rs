@@ -7,7 +7,7 @@
 //! reported consuming it. Each connection starts, both ways, with the cursor of its first byte. The sender then
 //! replays what it has kept, and the reader discards what it has already had.
 
-use super::{Health, NOTES_LEN, Notes, Patience, Report, View, WINDOW};
+use super::{Health, NOTES_LEN, Notes, Report, View, WINDOW};
 
 /// A reader reports its cursor after this many bytes.
 const REPORT_EVERY: u32 = WINDOW as u32 / 4;
@@ -148,7 +148,6 @@ impl ReplayState {
             has_pending: has_unread || past(self.peer.written, self.mine.consumed) > 0,
             has_unread,
             is_immediate: false,
-            patience: Patience::Fresh,
         }
     }
 

@@ -7,7 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::layout::{Area, Layout};
 use super::notes::OPEN;
-use super::{Health, Notes, Patience, Reading, Sending, Shared, Stage, View};
+use super::notes::{Notes, Reading, Sending, Stage};
+use super::shared::Shared;
+use super::view::{Health, View};
 
 // Each side's words. Those that change at different times have cache lines, and their neighbours, apart.
 const SENDING: usize = 0;
@@ -161,8 +163,7 @@ impl<S: Shared> End<S> {
             (false, true) => Health::Deserted,
             (false, false) => Health::Up,
         };
-        let (is_delivered, is_immediate, patience) = (true, true, Patience::Fresh);
-        View { is_delivered, peer, health, has_pending, has_unread: has_pending, is_immediate, patience }
+        View { is_delivered: true, peer, health, has_pending, has_unread: has_pending, is_immediate: true }
     }
 
     pub fn handle_desertion(&mut self) {

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::Shared;
+use super::shared::Shared;
 
 const SUMMARY: usize = 0;
 const ASLEEP: usize = 128;

@@ -35,7 +35,7 @@ impl Anchor {
         let counts = [
             // The side that connected counts its SYN as a byte that was acknowledged.
             (BYTES_ACKED, sent, least_sent + u64::from(self.is_client)),
-            (BYTES_SENT, sent, least_sent),
+            (BYTES_SENT, sent + traffic.forgotten.load(Relaxed), least_sent),
             (BYTES_RECEIVED, received + unread, least_received),
         ];
         for (offset, on_lane, least) in counts {

@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering;
 use zerocopy::IntoBytes;
 
 use super::super::handshake::*;
+use super::super::notes::{Reading, Sending};
 use super::super::ring::{End, HEADER};
 use super::super::*;
+use super::TAKEN;
 use crate::proto::fuzz::Plain;
 
 fn ends(is_client: bool) -> Ends {
@@ -29,7 +31,7 @@ fn a_report_has_these_bytes() {
 }
 
 #[test]
-fn both_ends_know_one_name_and_only_the_peer_is_greeted() {
+fn both_ends_know_one_name_and_only_the_peers_handshake_is_accepted() {
     let name = "rsock/1/00000000000000000000ffffc00002010102/00000000000000000000ffffc00002020050";
     assert_eq!([ends(true).rendezvous_name(), ends(false).rendezvous_name()], [name; 2]);
     let handshake = ShmHandshake::new(&ends(true), 7, 0x0809, 0);
@@ -43,7 +45,7 @@ fn both_ends_know_one_name_and_only_the_peer_is_greeted() {
 }
 
 #[test]
-fn a_proof_holds_for_one_key_role_and_meeting() {
+fn a_proof_holds_for_one_key_role_and_rendezvous() {
     let (a, b) = (Party { nonce: [1; 10], queue_pair: 17 }, Party { nonce: [2; 10], queue_pair: 18 });
     let client = Transcript { ends: ends(true), mine: a, theirs: b };
     let server = Transcript { ends: ends(false), mine: b, theirs: a };
@@ -65,11 +67,9 @@ fn scribbling_never_takes_an_end_outside_its_rings() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let extension = [0, 4 * SIZE][seed as usize % 2];
         let memory = Plain::new(HEADER + 2 * (SIZE + extension));
-        let end = End::new(memory.clone(), rng.bool(), SIZE).with_extensions(HEADER + 2 * SIZE, extension);
-        let (mut end, mut life) = (end, Life::default());
-        life.grant();
-        life.take(0);
-        end.publish(life.notes());
+        let mut end =
+            End::new(memory.clone(), rng.bool(), SIZE).with_extensions(HEADER + 2 * SIZE, extension);
+        end.publish(TAKEN);
         for _ in 0..20 {
             let value = if rng.bool() { rng.u64(..) } else { rng.u64(..100) };
             memory.store(
@@ -97,13 +97,10 @@ fn a_lane_that_grows_and_shrinks_keeps_every_byte() {
     let mut most_unread = 0;
     for seed in 0..300 {
         let (mut rng, memory) = (fastrand::Rng::with_seed(seed), Plain::new(HEADER + 2 * (SIZE + EXTENSION)));
-        let mut life = Life::default();
-        life.grant();
-        life.take(0);
         let [mut sender, mut reader] = [true, false].map(|is_host| {
             let mut end =
                 End::new(memory.clone(), is_host, SIZE).with_extensions(HEADER + 2 * SIZE, EXTENSION);
-            end.publish(life.notes());
+            end.publish(TAKEN);
             end
         });
         let mut unread = std::collections::VecDeque::<u8>::new();

@@ -7,9 +7,11 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
+use super::super::notes::{Reading, Sending};
 use super::super::ring::{End, HEADER};
 use super::super::wake_bitmap::WakeBitmap;
 use super::super::*;
+use super::TAKEN;
 
 const SIZE: usize = 4;
 
@@ -56,11 +58,6 @@ impl Shared for Cells {
         from.iter().zip(at..).for_each(|(byte, at)| self.0[&at].store((*byte).into(), Relaxed))
     }
 }
-
-const TAKEN: Notes = Notes {
-    sending: Sending { round: 1, stage: Stage::Taken, is_retired: false, tcp_start: 0 },
-    reading: Reading { round: 1, is_open: true, is_retired: false },
-};
 
 fn open_lane() -> (End<Cells>, End<Cells>) {
     let words = [0, 8, 16, 128, 256].into_iter().flat_map(|word| [word, word + 512]);

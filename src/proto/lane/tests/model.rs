@@ -1,8 +1,10 @@
-//! Every history of one direction of a lane, on either kind of link.
+//! Every history of one direction of a lane, on either kind of link, with the real [`Control`] at both ends.
 //!
-//! No process is ever made to run, so a stopped peer is among the histories, and so is every timeout.
+//! No process is ever made to run, so a stopped peer is among the histories. The clock stands still, and instead any
+//! timer that is set may expire at any moment.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use stateright::{Checker, Model, Property};
 
@@ -11,6 +13,10 @@ use super::super::*;
 const BYTES: u8 = 2;
 const SENDER: usize = 0;
 const READER: usize = 1;
+/// Places in [`Control::timers`]: those of the direction under test at each end, and the two that time a fallback.
+const SENDER_TIMERS: std::ops::Range<usize> = 0..4;
+const READER_TIMERS: std::ops::Range<usize> = 4..6;
+const FALLBACK_TIMERS: [usize; 2] = [3, 5];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Packet {
@@ -28,11 +34,9 @@ enum Ending {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Process {
-    life: Life,
+    control: Control,
     published: Notes,
-    patience: Patience,
-    is_hurried: bool,
-    /// It has let go of the link. A reader then reads TCP with no shim.
+    /// It has dropped the link. A reader then reads TCP without rsock.
     is_done: bool,
     outgoing: VecDeque<Packet>,
     /// What has been delivered to it.
@@ -65,19 +69,20 @@ struct World {
 enum Event {
     Step(usize),
     Deliver(usize),
-    Tire(usize),
+    /// The side, and the index of its timer.
+    Expire(usize, usize),
     NoticeCut(usize),
     Write,
     Take,
-    Stall,
-    Resend,
-    ExposeSender,
+    FindFull,
+    Leave,
+    SenderFallsBack,
     Close,
     Shut,
     Kill,
     Grant,
     Read,
-    ExposeReader,
+    ReaderFallsBack,
     Cut,
 }
 
@@ -85,6 +90,9 @@ struct Lane {
     is_shared: bool,
     with_faults: bool,
     rounds: u16,
+    /// The sender's timers on its reader's progress are set. All that they can bring about is [`Event::Leave`].
+    watches_progress: bool,
+    now: Instant,
 }
 
 impl Lane {
@@ -98,8 +106,12 @@ impl Lane {
             has_pending: written > world.consumed,
             has_unread: side == READER && world.arrived > world.consumed,
             is_immediate: self.is_shared,
-            patience: end.patience,
         }
+    }
+
+    fn window(&self, world: &World) -> SendWindow {
+        let acknowledged = if self.is_shared { world.consumed } else { world.ends[SENDER].peer_cursor };
+        SendWindow { acknowledged: acknowledged as u32, has_room: acknowledged == world.lane.len() }
     }
 
     fn deliver(&self, world: &mut World, from: usize) -> Option<()> {
@@ -120,8 +132,8 @@ impl Lane {
     }
 
     fn publish(&self, world: &mut World, side: usize) {
-        let notes = world.ends[side].life.notes();
-        if std::mem::replace(&mut world.ends[side].published, notes) != notes {
+        let notes = world.ends[side].control.status();
+        if !world.ends[side].is_done && std::mem::replace(&mut world.ends[side].published, notes) != notes {
             let cursor = if side == SENDER { world.lane.len() } else { world.consumed };
             self.post(world, side, Packet::Notes(notes, cursor));
             if self.is_shared && side == SENDER && notes.sending.stage == Stage::Leaving {
@@ -130,32 +142,57 @@ impl Lane {
         }
     }
 
+    /// Polls until the machines ask for something that has an effect, and carries that out.
     fn step(&self, world: &mut World, side: usize) {
-        let view = self.view(world, side);
+        let (view, window) = (self.view(world, side), self.window(world));
         let end = &mut world.ends[side];
-        if end.life.is_over(&view) {
-            end.is_done = true;
-            return;
-        }
-        match end.life.step(&view) {
-            Some(Action::Resend) => {
-                let from = if self.is_shared { world.consumed } else { end.peer_cursor };
-                world.owed = world.lane[from..].iter().copied().collect();
+        let control = &mut end.control;
+        match control.poll(&view, window, self.now) {
+            None | Some(Action::Publish | Action::WakeWriter) => {}
+            Some(Action::Recall) => {
+                world.owed = world.lane[window.acknowledged as usize..].iter().copied().collect();
+                control.sender.handle_recalled(world.owed.len());
             }
-            Some(Action::Skip) => world.consumed = end.peer_cursor.max(world.arrived),
+            Some(Action::Resend { .. }) => match world.owed.pop_front() {
+                Some(byte) => world.tcp.push(byte),
+                None => control.sender.handle_resent(),
+            },
+            Some(Action::CheckReader) => {
+                let has_unconsumed = world.consumed < world.lane.len();
+                control.sender.handle_unconsumed(Some(has_unconsumed), window.acknowledged, self.now);
+            }
+            Some(Action::SendFin) => {
+                control.sender.handle_fin_sent();
+                if world.ending == Ending::Open {
+                    world.ending = Ending::Fin;
+                }
+            }
+            Some(Action::OfferGrant) => control.reader.grant(),
+            Some(Action::Skip) => {
+                let written = end.peer_cursor.max(world.arrived);
+                control.reader.handle_skipped(written - world.consumed);
+                world.consumed = written;
+            }
+            Some(Action::CheckArrival) => {
+                if control.reader.expected_resend().is_some_and(|(_, end)| world.tcp.len() as u64 >= end) {
+                    control.reader.handle_arrival();
+                }
+            }
+            Some(Action::End) => end.is_done = true,
             Some(Action::Refill { tcp_start }) if self.is_shared && world.ending == Ending::Fin => {
                 let at = tcp_start as usize;
                 world.tcp.splice(at..at, world.lane[world.consumed..].iter().copied());
                 (end.is_done, world.is_refilled) = (true, true);
-                return;
             }
+            // A real reset also discards what the kernel holds, which `read` allows for.
             Some(Action::Reset | Action::Refill { .. }) => {
-                // A real reset also discards what the kernel holds, which `read` allows for.
-                (end.is_done, world.ending) = (true, Ending::Reset);
-                return;
+                (end.is_done, world.ending) = (true, Ending::Reset)
             }
-            None => {}
+            Some(action @ (Action::CheckKilledPeer | Action::GiveUpOnPeer)) => {
+                panic!("{action:?}, though the reader has joined and is never killed")
+            }
         }
+        control.wake();
         self.publish(world, side);
     }
 
@@ -167,11 +204,11 @@ impl Lane {
         }
         // A read follows a step that changed nothing, except on a lane, where it needs none.
         let is_settled = {
-            let (mut life, view) = (world.ends[READER].life, self.view(world, READER));
-            life.step(&view).is_none() && life == world.ends[READER].life
+            let mut control = world.ends[READER].control;
+            control.poll(&self.view(world, READER), SendWindow::default(), self.now).is_none()
         };
         let reader = &mut world.ends[READER];
-        let source = if reader.is_done { Source::Tcp } else { reader.life.source() };
+        let source = if reader.is_done { Source::Tcp } else { reader.control.reader.source() };
         match source {
             Source::Wait => return None,
             Source::Granted if !is_settled => return None,
@@ -199,7 +236,7 @@ impl Lane {
 
     fn apply(&self, world: &mut World, event: Event) -> Option<()> {
         let require = |condition: bool| condition.then_some(());
-        let sender_view = self.view(world, SENDER);
+        let window = self.window(world);
         let is_sending = !world.is_closing && world.ending == Ending::Open;
         let [sender, reader] = &mut world.ends;
         match event {
@@ -211,11 +248,14 @@ impl Lane {
                 require(!world.is_cut && !world.ends[from].is_done)?;
                 self.deliver(world, from)?;
             }
-            Event::Tire(side) => {
+            Event::Expire(side, index) => {
                 let end = &mut world.ends[side];
-                require(self.with_faults && end.is_hurried && !end.is_done)?;
-                end.patience = if end.patience == Patience::Fresh { Patience::Late } else { Patience::Over };
-                world.has_fault = true;
+                // Between healthy processes, a fallback is answered in time.
+                let is_fault = FALLBACK_TIMERS.contains(&index);
+                require(!end.is_done && (self.with_faults || !is_fault))?;
+                end.control.timers().nth(index).filter(|timer| timer.is_set())?.set(self.now);
+                world.has_fault |= is_fault;
+                self.step(world, side);
             }
             Event::NoticeCut(side) => {
                 require(world.is_cut || world.ends[1 - side].is_done)?;
@@ -223,10 +263,13 @@ impl Lane {
             }
             Event::Write => {
                 require(is_sending && world.sent < BYTES)?;
-                match sender.life.sink() {
+                match sender.control.sender.sink() {
                     Sink::Wait => return None,
                     Sink::Tcp => world.tcp.push(world.sent),
                     Sink::Lane => {
+                        if self.watches_progress && sender.control.sender.handle_written(1) {
+                            sender.control.sender.expect_reading(window.acknowledged, self.now);
+                        }
                         world.lane.push(world.sent);
                         self.post(world, SENDER, Packet::Data);
                         // In shared memory the same call sees a freeze.
@@ -238,62 +281,57 @@ impl Lane {
                 world.sent += 1;
             }
             Event::Take => {
-                require(is_sending && !sender.is_done && sender.life.can_take(&sender.peer))?;
-                sender.life.take(world.tcp.len() as u64);
+                require(is_sending && !sender.is_done && sender.control.can_take())?;
+                sender.control.sender.take(world.tcp.len() as u64, usize::MAX, window.acknowledged);
                 self.publish(world, SENDER);
             }
-            Event::Resend => {
-                require(!sender.is_done && sender.life.is_resending())?;
-                match world.owed.pop_front() {
-                    Some(byte) => world.tcp.push(byte),
-                    None => sender.life.handle_resent(),
-                }
+            Event::FindFull => {
+                require(self.watches_progress)?;
+                require(!sender.is_done && sender.control.sender.sink() == Sink::Lane && !window.has_room)?;
+                sender.control.sender.handle_full(window.acknowledged, self.now);
             }
-            Event::Stall => {
+            Event::Leave => {
                 require(!sender.is_done)?;
-                sender.life.leave();
+                sender.control.sender.leave();
                 self.publish(world, SENDER);
             }
-            Event::ExposeSender | Event::Close => {
+            Event::SenderFallsBack | Event::Close => {
                 require(is_sending && (event == Event::Close || !sender.is_done))?;
-                sender.life.retire_outbound();
-                sender.life.abandon_inbound();
-                sender.is_hurried = true;
+                sender.control.fall_back(false, self.now);
                 world.is_closing = event == Event::Close;
-                if !sender.is_done {
-                    self.publish(world, SENDER);
+                if world.is_closing {
+                    sender.control.sender.handle_shutdown();
                 }
+                self.publish(world, SENDER);
             }
             Event::Shut => {
-                require(world.is_closing && world.ending == Ending::Open)?;
-                require(sender.is_done || sender.life.may_end_stream(&sender_view))?;
+                require(world.is_closing && world.ending == Ending::Open && sender.is_done)?;
                 world.ending = Ending::Fin;
             }
             Event::Kill => {
                 require(self.with_faults && !sender.is_done && world.ending == Ending::Open)?;
                 // SO_LINGER is armed while a resend is owed, and over RDMA throughout a round.
-                let is_armed =
-                    sender.life.is_resending() || (!self.is_shared && sender.life.sink() != Sink::Tcp);
+                let machine = sender.control.sender;
+                let is_armed = machine.is_resending() || (!self.is_shared && machine.sink() != Sink::Tcp);
                 world.ending = if is_armed { Ending::Reset } else { Ending::Fin };
                 sender.is_done = true;
                 // In shared memory, a kill at any other moment loses nothing.
                 world.has_fault |= is_armed || !self.is_shared;
             }
             Event::Grant => {
-                require(!reader.is_done && reader.life.can_grant(&reader.peer))?;
-                require(reader.life.notes().reading.round < self.rounds)?;
-                reader.life.grant();
-                self.publish(world, READER);
+                let round = reader.control.reader.status().round;
+                require(!reader.is_done && round < self.rounds)?;
+                reader.control.reader.handle_read();
+                self.step(world, READER);
+                require(world.ends[READER].control.reader.status().round > round)?;
             }
             Event::Read => {
                 require(world.seen == Ending::Open)?;
                 self.read(world)?;
             }
-            Event::ExposeReader => {
-                require(!reader.is_done && !reader.life.notes().sending.is_retired)?;
-                reader.life.retire_outbound();
-                reader.life.retire_inbound();
-                reader.is_hurried = true;
+            Event::ReaderFallsBack => {
+                require(!reader.is_done && !reader.control.sender.status().is_retired)?;
+                reader.control.fall_back(true, self.now);
                 self.publish(world, READER);
             }
             Event::Cut => {
@@ -307,7 +345,7 @@ impl Lane {
     fn is_stuck(&self, world: &World) -> bool {
         use Event::*;
         // Only what the two programs and their threads are sure to do.
-        let events = [Step(0), Step(1), Deliver(0), Deliver(1), NoticeCut(0), NoticeCut(1), Resend, Read];
+        let events = [Step(0), Step(1), Deliver(0), Deliver(1), NoticeCut(0), NoticeCut(1), Read];
         let mut due = events.into_iter().chain([Write, Shut]).chain((world.sent == BYTES).then_some(Close));
         world.seen == Ending::Open && due.all(|event| self.next_state(world, event).is_none())
     }
@@ -318,15 +356,13 @@ impl Model for Lane {
     type Action = Event;
 
     fn init_states(&self) -> Vec<World> {
-        let life = Life::default();
+        let control = Control::new(Duration::from_secs(1));
         let end = Process {
-            life,
-            published: life.notes(),
-            patience: Patience::Fresh,
-            is_hurried: false,
+            control,
+            published: control.status(),
             is_done: false,
             outgoing: VecDeque::new(),
-            peer: life.notes(),
+            peer: control.status(),
             peer_cursor: 0,
             health: Health::Up,
         };
@@ -352,17 +388,22 @@ impl Model for Lane {
     fn actions(&self, world: &World, events: &mut Vec<Event>) {
         use Event::*;
         if world.seen == Ending::Open {
-            events.extend(
-                [0, 1].into_iter().flat_map(|side| [Step(side), Deliver(side), Tire(side), NoticeCut(side)]),
-            );
-            events.extend([Write, Take, Stall, Resend, ExposeSender, Close, Shut, Kill]);
-            events.extend([Grant, Read, ExposeReader, Cut]);
+            events.extend([0, 1].into_iter().flat_map(|side| [Step(side), Deliver(side), NoticeCut(side)]));
+            events.extend(SENDER_TIMERS.map(|index| Expire(SENDER, index)));
+            events.extend(READER_TIMERS.map(|index| Expire(READER, index)));
+            events.extend([Write, Take, FindFull, Leave, SenderFallsBack, Close, Shut, Kill]);
+            events.extend([Grant, Read, ReaderFallsBack, Cut]);
         }
     }
 
     fn next_state(&self, world: &World, event: Event) -> Option<World> {
         let mut next = world.clone();
-        self.apply(&mut next, event).map(|()| next).filter(|next| next != world)
+        self.apply(&mut next, event)?;
+        // What an end knew when it dropped its link no longer matters, and would only multiply the states.
+        for end in next.ends.iter_mut().filter(|end| end.is_done) {
+            end.control = Control::new(Duration::ZERO);
+        }
+        (next != *world).then_some(next)
     }
 
     fn properties(&self) -> Vec<Property<Self>> {
@@ -378,17 +419,17 @@ impl Model for Lane {
             }),
             Property::<Self>::always("nothing hangs", |model, world| !model.is_stuck(world)),
             Property::<Self>::sometimes("the last round carries data", |model, world| {
-                world.ends[SENDER].life.notes().sending.round == model.rounds
+                world.ends[SENDER].control.sender.status().round == model.rounds
                     && world.lane.len() == 2
                     && world.got.len() == 2
             }),
-            Property::<Self>::sometimes("retires cross with bytes unread", |_, world| {
-                world.ends.iter().all(|end| end.is_hurried) && !world.owed.is_empty()
+            Property::<Self>::sometimes("fallbacks cross with bytes unread", |_, world| {
+                world.ends.iter().all(|end| end.control.is_leaving()) && !world.owed.is_empty()
             }),
         ];
         if self.with_faults && self.is_shared {
             properties.push(Property::<Self>::sometimes(
-                "an exposed reader gets a killed sender's bytes",
+                "a reader that falls back gets a killed sender's bytes",
                 |_, world| world.is_refilled && world.seen == Ending::Fin,
             ));
         }
@@ -407,9 +448,13 @@ impl Model for Lane {
 }
 
 fn check(is_shared: bool, with_faults: bool) {
-    // A second round would multiply the largest model's states by twenty.
-    let rounds = if with_faults && !is_shared { 1 } else { 2 };
-    let checker = Lane { is_shared, with_faults, rounds }.checker().spawn_bfs().join();
+    // A second round would multiply the largest model's states by twenty, and the timers on progress by two.
+    let is_largest = with_faults && !is_shared;
+    let (rounds, watches_progress) = (if is_largest { 1 } else { 2 }, !is_largest);
+    let checker = Lane { is_shared, with_faults, rounds, watches_progress, now: Instant::now() }
+        .checker()
+        .spawn_bfs()
+        .join();
     eprintln!("{} states", checker.unique_state_count());
     checker.assert_properties();
 }

@@ -1,10 +1,11 @@
 //! Two ends of an RDMA lane on the simulated fabric, under seeded schedules.
 //!
-//! [`Life`], [`ReplayState`] and the rsocket streams are the real ones. A byte vector stands in for TCP, and [`Side`] calls
+//! [`Control`], [`ReplayState`] and the rsocket streams are the real ones. A byte vector stands in for TCP, and [`Side`] calls
 //! them in the order that the lane's driver and its RDMA link do.
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
@@ -81,11 +82,12 @@ struct Coverage {
 
 /// A program that sends `data` and keeps what it reads, with its end of the lane.
 struct Side {
-    life: Life,
+    control: Control,
     replay: ReplayState,
     connection: Connection,
     published: Notes,
-    patience: Patience,
+    /// This side's virtual clock.
+    now: Instant,
     data: Vec<u8>,
     sent: usize,
     got: Vec<u8>,
@@ -99,11 +101,11 @@ impl Side {
         let mut replay = ReplayState::starting_at(first_cursor);
         replay.begin(&connection).unwrap();
         Self {
-            life: Life::default(),
+            control: Control::new(Duration::from_secs(1)),
             replay,
             connection,
             published: Notes::default(),
-            patience: Patience::Fresh,
+            now: Instant::now(),
             data,
             sent: 0,
             got: Vec::new(),
@@ -117,7 +119,7 @@ impl Side {
     }
 
     fn publish(&mut self) {
-        if std::mem::replace(&mut self.published, self.life.notes()) != self.published {
+        if std::mem::replace(&mut self.published, self.control.status()) != self.published {
             self.replay.publish(&self.connection, self.published);
         }
     }
@@ -131,44 +133,54 @@ impl Side {
         self.replay.take_report(&self.connection).expect("an honest peer was refused");
         self.replay.replay(&self.connection);
         let has_unread = self.unread() > 0;
-        View { patience: self.patience, ..self.replay.view(is_delivered, Health::Up, has_unread) }
+        self.replay.view(is_delivered, Health::Up, has_unread)
     }
 
-    /// Runs the state machine until nothing changes.
+    fn window(&self) -> SendWindow {
+        SendWindow { acknowledged: self.replay.acknowledged(), has_room: self.replay.has_room() }
+    }
+
+    /// Runs the state machines until they are at rest.
     fn step(&mut self, coverage: &mut Coverage) {
+        self.control.wake();
+        self.control.reader.handle_read();
         loop {
             self.publish();
-            let (view, before) = (self.view(), self.life);
-            match self.life.step(&view) {
-                Some(Action::Resend) => {
+            let (view, window) = (self.view(), self.window());
+            let Some(action) = self.control.poll(&view, window, self.now) else { return };
+            let Control { sender, reader, .. } = &mut self.control;
+            match action {
+                Action::Publish | Action::WakeWriter => {}
+                Action::Recall => {
                     let bytes = self.replay.recall(&self.connection);
                     coverage.resends += usize::from(!bytes.is_empty());
+                    sender.handle_recalled(bytes.len());
                     self.tcp_out.extend(bytes);
-                    self.life.handle_resent();
                 }
-                Some(Action::Skip) => self.replay.skip(),
-                Some(action) => panic!("{action:?} between honest ends whose link always comes back"),
-                None => {}
-            }
-            if self.life.can_grant(&view.peer) {
-                self.publish();
-                self.life.grant();
-            }
-            if self.life == before {
-                return;
+                Action::Resend { .. } => sender.handle_resent(),
+                Action::CheckReader => {
+                    let has_unconsumed = self.replay.has_unconsumed(&self.connection);
+                    sender.handle_unconsumed(has_unconsumed, window.acknowledged, self.now);
+                }
+                Action::OfferGrant => reader.grant(),
+                Action::Skip => self.replay.skip(),
+                Action::CheckArrival => reader.handle_arrival(),
+                // The link is kept all the same, since the schedule goes on cutting it.
+                Action::End => return,
+                action => panic!("{action:?} between honest ends whose link always comes back"),
             }
         }
     }
 
     fn write(&mut self, most: usize) {
+        let (acknowledged, before) = (self.replay.acknowledged(), self.sent);
+        if self.control.can_take() {
+            self.control.sender.take(self.tcp_out.len() as u64, usize::MAX, acknowledged);
+            self.publish();
+        }
         let rest = &self.data[self.sent..];
         let part = &rest[..most.min(rest.len())];
-        if self.life.can_take(&self.replay.peer_notes()) {
-            self.life.take(self.tcp_out.len() as u64);
-            self.published = self.life.notes();
-            self.replay.publish(&self.connection, self.published);
-        }
-        self.sent += match self.life.sink() {
+        self.sent += match self.control.sender.sink() {
             Sink::Tcp => {
                 self.tcp_out.extend(part);
                 part.len()
@@ -176,11 +188,15 @@ impl Side {
             Sink::Lane if self.replay.has_room() => self.replay.write(&self.connection, &[part], 0, most),
             Sink::Lane | Sink::Wait => 0,
         };
+        let sender = &mut self.control.sender;
+        if sender.sink() == Sink::Lane && sender.handle_written(self.sent - before) {
+            sender.expect_reading(acknowledged, self.now);
+        }
         assert!(self.replay.unacknowledged() <= WINDOW);
     }
 
     fn read(&mut self, tcp_in: &[u8], most: usize, coverage: &mut Coverage) {
-        let tcp_end = match self.life.source() {
+        let tcp_end = match self.control.reader.source() {
             Source::Wait => return,
             Source::Tcp | Source::Granted => tcp_in.len(),
             Source::Lane { tcp_start } if tcp_start as usize > self.tcp_read => tcp_start as usize,
@@ -299,14 +315,21 @@ fn run_schedule(seed: u64, coverage: &mut Coverage) {
                 2200..2600 => _ = side.connection.borrow_mut().reap(rng.usize(1..20)),
                 2600..3800 => _ = world.deliver(me),
                 3800..3950 => world.recover(me, coverage),
-                3950..3975 => _ = side.replay.has_unconsumed(&side.connection),
-                3975..3990 => side.life.leave(),
+                3950..3975 => {
+                    // Time passes until the next deadline, unless a fallback would then give up and reset.
+                    let is_waiting = side.control.sender.is_awaited() || side.control.reader.is_awaited();
+                    side.now = side
+                        .control
+                        .deadline()
+                        .filter(|_| !is_waiting)
+                        .map_or(side.now, |at| at.max(side.now));
+                }
+                3975..3990 => side.control.sender.leave(),
                 3990..3999 => world.live = connect(world.mode),
                 _ if senders_give_up => {
-                    side.life.retire_outbound();
-                    side.patience = Patience::Late;
+                    side.control.sender.fall_back(side.now - Duration::from_secs(1));
                 }
-                _ => side.life.retire_inbound(),
+                _ => side.control.reader.fall_back(side.now),
             }
         }
     }
@@ -326,8 +349,8 @@ fn run_schedule(seed: u64, coverage: &mut Coverage) {
         let (got, wanted) = (side.got.len(), other.data.len());
         assert!(other.data.starts_with(&side.got), "seed {seed}: wrong bytes");
         assert_eq!(got, wanted, "seed {seed}: the stream is stuck");
-        coverage.later_rounds += usize::from(side.life.notes().sending.round > 1);
-        coverage.unanswered_endings += usize::from(side.life.notes().sending.stage == Stage::Final);
+        coverage.later_rounds += usize::from(side.control.sender.status().round > 1);
+        coverage.unanswered_endings += usize::from(side.control.sender.status().stage == Stage::Final);
     }
 }
 
@@ -388,7 +411,7 @@ fn a_report_with_an_impossible_cursor_is_refused() {
         let mut world = World::with_unread(100);
         let first = world.sides[0].replay.acknowledged();
         let report = Report {
-            notes: world.sides[1].life.notes(),
+            notes: world.sides[1].control.status(),
             written: first.wrapping_add(written as u32),
             consumed: first.wrapping_add_signed(consumed),
             ..Report::default()

@@ -4,16 +4,16 @@ use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use smallvec::SmallVec;
 
-use super::{Traffic, Way};
+use super::traffic::{Traffic, Way};
 use crate::proto::parts::{window, window_mut};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT};
-use crate::sys::own_fd::OwnFd;
-use crate::sys::{Errno, Result, by_number, kernel, process, tcp};
+use crate::sys::own_fd::{self, OwnFd};
+use crate::sys::{Errno, Result, by_number, files, kernel, tcp};
 
 /// From Linux 5.14 on.
 const SO_BUF_LOCK: i32 = 72;
@@ -30,14 +30,37 @@ pub const PROBING: [(i32, i32, i32); 5] = [
 
 /// The largest send buffer that a process without privileges can ask for.
 static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
-    2 * process::read_proc("/proc/sys/net/core/wmem_max").trim().parse().unwrap_or(212_992).min(1 << 29)
+    2 * own_fd::shielded(|| files::number(c"/proc/sys/net/core/wmem_max")).unwrap_or(212_992).min(1 << 29)
+        as usize
 });
+
+/// How long an [`Orphan`] tries, which is as long as the lane of a socket that was closed in sight.
+const ORPHAN_LIMIT: Duration = Duration::from_secs(30);
+
+/// A socket that was closed where no hook saw it, while TCP had yet to take some of its lane's bytes.
+pub struct Orphan {
+    tcp: Tcp,
+    deadline: Instant,
+}
+
+impl Orphan {
+    /// Offers the bytes to TCP. True if the socket may now close, which is a reset unless TCP has taken them all.
+    pub fn finish(&mut self) -> bool {
+        let is_sent = self.tcp.resend(true);
+        if is_sent {
+            self.tcp.forgive();
+        }
+        is_sent || Instant::now() >= self.deadline
+    }
+}
 
 pub struct Tcp {
     fd: RawFd,
     inode: Option<(u64, u64)>,
-    /// Stands for the socket once the program has closed it.
+    /// This descriptor stands for the socket once the program has closed its own.
     kept: Option<OwnFd>,
+    /// This one keeps the socket open while bytes are owed, in case the program closes it unseen.
+    spare: Option<OwnFd>,
     is_client: bool,
     pub traffic: Arc<Traffic>,
     /// Bytes of a lane that the kernel has yet to take.
@@ -48,12 +71,25 @@ pub struct Tcp {
     probing: Option<[i32; 5]>,
     /// An error that the kernel gave us, and the program has not had.
     pub error: Option<Errno>,
+    /// TCP has refused the program's last write.
+    pub has_refused: bool,
 }
 
 impl Tcp {
     pub fn new(fd: RawFd, is_client: bool, traffic: Arc<Traffic>) -> Self {
-        let (inode, (kept, owed, linger, probing, error)) = (kernel::inode(fd).ok(), Default::default());
-        Self { fd, inode, kept, is_client, traffic, owed, linger, probing, error }
+        Self {
+            fd,
+            inode: kernel::inode(fd).ok(),
+            kept: None,
+            spare: None,
+            is_client,
+            traffic,
+            owed: Vec::new(),
+            linger: None,
+            probing: None,
+            error: None,
+            has_refused: false,
+        }
     }
 
     pub fn fd(&self) -> RawFd {
@@ -71,8 +107,8 @@ impl Tcp {
 
     /// Holds the socket open.
     pub fn keep(&mut self) -> Result<()> {
-        let kept = self.kept.insert(OwnFd::duplicate(self.fd)?);
-        self.fd = kept.as_raw_fd();
+        let kept = self.spare.take().map_or_else(|| OwnFd::duplicate(self.fd), Ok)?;
+        self.fd = self.kept.insert(kept).as_raw_fd();
         // The last close would otherwise wait, on the progress thread.
         let lingers = |time: Option<Duration>| time.is_some_and(|time| !time.is_zero());
         match &mut self.linger {
@@ -85,7 +121,19 @@ impl Tcp {
 
     /// Forgets a socket that the program has closed.
     pub fn let_go(&mut self) {
-        (self.fd, self.kept) = (-1, None);
+        self.fd = -1;
+        self.kept = None;
+    }
+
+    /// Hands over the bytes that are owed, if there is a descriptor left by which to send them.
+    pub fn take_orphan(&mut self) -> Option<Orphan> {
+        let spare = self.spare.take()?;
+        let mut tcp = Self::new(spare.as_raw_fd(), self.is_client, self.traffic.clone());
+        tcp.spare = Some(spare);
+        tcp.owed = std::mem::take(&mut self.owed);
+        tcp.linger = self.linger.take();
+        tcp.keep().ok()?;
+        Some(Orphan { tcp, deadline: Instant::now() + ORPHAN_LIMIT })
     }
 
     pub fn events(&self) -> Events {
@@ -111,6 +159,11 @@ impl Tcp {
         tcp::Info::of(self.fd).is_ok_and(|info| info.can_send())
     }
 
+    /// False once the peer's FIN has come.
+    pub fn can_receive(&self) -> bool {
+        tcp::Info::of(self.fd).is_ok_and(|info| info.can_receive())
+    }
+
     /// Whether the kernel's count is ours; `None` if it cannot be had.
     pub fn has_seen_all(&self, way: Way) -> Option<bool> {
         let count =
@@ -127,7 +180,7 @@ impl Tcp {
         tcp::send(self.fd, &parts, flags).inspect(|sent| self.traffic.count(Way::Out, *sent))
     }
 
-    /// Likewise. It gives 0 for whatever ends such a call.
+    /// As for [`Self::send`], a call that has moved bytes leaves an error for the next one. It gets 0 in its place.
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, limit: usize, flags: i32) -> Result<usize> {
         if skip > 0 && self.unread() == 0 {
             let has_ended = self.events() & READABLE != 0 && self.unread() == 0;
@@ -158,7 +211,7 @@ impl Tcp {
     }
 
     /// From now until [`Self::forgive`], the end of this process resets the connection.
-    pub fn arm(&mut self) {
+    pub fn reset_at_death(&mut self) {
         if self.linger.is_none() {
             self.linger = by_number::linger(self.fd).ok();
             let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));
@@ -198,13 +251,14 @@ impl Tcp {
         let Some(linger) = self.linger.take() else { return call() };
         let _ = by_number::set_linger(self.fd, linger);
         let result = call();
-        self.arm();
+        self.reset_at_death();
         result
     }
 
+    /// Takes the bytes that [`Self::resend`] must get the kernel to take.
     pub fn owe(&mut self, bytes: Vec<u8>) {
         if !bytes.is_empty() {
-            self.arm();
+            self.reset_at_death();
         }
         self.traffic.resent.fetch_add(bytes.len() as u64, Relaxed);
         self.owed = bytes;
@@ -222,6 +276,8 @@ impl Tcp {
         }
         if self.owed.is_empty() {
             self.push();
+        } else if self.kept.is_none() && self.spare.is_none() && own_fd::spare() > 0 {
+            self.spare = OwnFd::duplicate(self.fd).ok();
         }
         self.owed.is_empty()
     }
@@ -229,7 +285,8 @@ impl Tcp {
     fn offer_owed(&mut self) {
         // A send would take the error, which a reader that passes no hook must find in the kernel.
         if self.events() & HUNG_UP != 0 {
-            return self.owed = Vec::new();
+            self.owed = Vec::new();
+            return;
         }
         match self.send(&[&self.owed], 0, 0) {
             Ok(sent) => drop(self.owed.drain(..sent)),
@@ -240,8 +297,8 @@ impl Tcp {
                 if self.events() & HUNG_UP == 0 {
                     tcp::abort(self.fd);
                 }
-                (self.owed, self.error) =
-                    (Vec::new(), self.error.or(Some(errno).filter(|errno| *errno != Errno::PIPE)))
+                self.owed = Vec::new();
+                self.error = self.error.or((errno != Errno::PIPE).then_some(errno));
             }
         }
     }
@@ -263,15 +320,16 @@ impl Tcp {
         set(SOL_SOCKET, SO_BUF_LOCK, locks);
     }
 
-    /// Nothing more is owed.
+    /// Drops what is owed, and gives the program its own SO_LINGER back.
     pub fn forgive(&mut self) {
         self.owed = Vec::new();
+        self.spare = None;
         if let Some(linger) = self.linger.take() {
             let _ = by_number::set_linger(self.fd, linger);
         }
     }
 
-    /// As when a socket is closed with bytes unread.
+    /// Makes the last close reset the connection, as it does when bytes are unread.
     pub fn reset_at_close(&mut self) {
         self.linger = self.linger.map(|_| Some(Duration::ZERO));
         let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));

@@ -1,0 +1,121 @@
+//! The program's ways off a lane: `close`, `shutdown`, and waiting for a fallback.
+
+use std::time::Instant;
+
+use super::{Driver, Hold};
+use crate::proto::lane::Source;
+use crate::runtime::notify::ANY;
+use crate::status::Reason;
+use crate::sys::Result;
+
+impl Driver {
+    /// Leaves a fallback to the progress thread. True if there is no need, since the lane is over.
+    pub fn request_fallback(&mut self, reason: Reason) -> bool {
+        let is_idle = !self.is_active() && self.rendezvous.is_none() && self.tcp.error.is_none();
+        if is_idle {
+            self.fall_back(reason);
+        } else {
+            self.requested_fallback = Some(reason);
+        }
+        is_idle
+    }
+
+    pub fn close(&mut self, is_exiting: bool) {
+        // Until the end of this call, the descriptor is open in either case.
+        if self.hold == Hold::Open {
+            self.hold = Hold::Exiting;
+        }
+        if self.is_active() && !self.has_lost_socket() {
+            self.step();
+        }
+        self.notify(0);
+        let is_shared = self.tcp.traffic.fork_owner.get().is_some();
+        if !is_shared {
+            // Nobody is left to be told.
+            self.tcp.error = None;
+        }
+        if self.link.is_some() {
+            if !is_shared && self.unread_on_lane() > 0 {
+                self.tcp.reset_at_close();
+            }
+            self.begin_leaving(Reason::Closed, is_shared);
+            self.step();
+        } else {
+            self.reason.get_or_insert(Reason::PeerHasNoRsock);
+        }
+        if !is_exiting {
+            self.hold = Hold::Closed;
+            if self.is_active() && self.tcp.keep().is_err() {
+                // Another thread has taken the last descriptor since the caller looked. Bytes may now be lost.
+                self.fail();
+            }
+        }
+        if !self.is_active() {
+            self.end();
+        }
+    }
+
+    /// `connect` with AF_UNSPEC is about to reset the connection.
+    pub fn abort(&mut self) {
+        self.refill = None;
+        self.tcp.error = None;
+        self.control.abort();
+        if self.link.is_some() {
+            // The reset goes first, so that the peer does not take the end of the link for the end of the stream.
+            self.tcp.abort();
+        }
+        self.give_up(Reason::Closed);
+    }
+
+    /// Starts bringing unread bytes to TCP. True if there are any.
+    pub fn stop_reading(&mut self) -> bool {
+        self.step();
+        if self.link.is_none() {
+            return false;
+        }
+        let has_unread = self.unread_on_lane() > 0;
+        self.control.reader.fall_back(Instant::now());
+        self.step();
+        has_unread
+    }
+
+    pub fn shutdown(&mut self, read: bool, write: bool) -> Result<()> {
+        // The kernel gives an edge to writers too.
+        self.exhaustion.writes += 1;
+        if read {
+            self.control.reader.handle_shutdown();
+            if self.link.is_some() && !self.control.reader.status().is_retired {
+                self.stop_reading();
+            }
+        }
+        if write && self.link.is_some() {
+            self.control.sender.leave_for_good();
+            self.step();
+        }
+        self.notify(ANY);
+        let sender = &mut self.control.sender;
+        let sends_fin = write && self.link.as_mut().is_none_or(|link| sender.may_send_fin(&link.view()));
+        if write {
+            sender.handle_shutdown();
+        }
+        if self.refill.is_some() {
+            return Ok(());
+        } else if sends_fin {
+            sender.handle_fin_sent();
+        }
+        self.tcp.shutdown(read, sends_fin)
+    }
+
+    /// Whether bytes are on their way back to TCP, and have not arrived.
+    pub fn is_leaving(&mut self) -> bool {
+        self.step();
+        self.refill.is_some() || self.orphan.is_some() || (self.control.is_leaving() && self.link.is_some())
+    }
+
+    /// Whether the kernel has all that [`Self::stop_reading`] asked for, or with `wholly`, all of both directions.
+    pub fn is_settled(&mut self, wholly: bool) -> bool {
+        self.step();
+        let reads_tcp = self.refill.is_none() && self.control.reader.source() == Source::Tcp;
+        !self.is_active() || (!wholly && reads_tcp && self.has_resend_arrived())
+    }
+}
