@@ -280,17 +280,12 @@ impl Findings {
 }
 
 fn quote(word: &str) -> String {
-    let is_plain = word.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    shlex::try_quote(word).unwrap_or_default().into()
 }
 
 fn default_interface() -> String {
-    let routes = fs::read_to_string("/proc/net/route").unwrap_or_default();
-    routes
-        .lines()
-        .find_map(|line| line.split_once("\t00000000\t").filter(|(name, _)| !name.contains('\t')))
-        .map_or("eth0", |(name, _)| name)
-        .into()
+    let mut routes = procfs::net::route().into_iter().flatten();
+    routes.find(|route| route.destination.is_unspecified()).map_or("eth0".into(), |route| route.iface)
 }
 
 fn addresses(device: &Device, port: &Port) -> Vec<IpAddr> {

@@ -25,12 +25,5 @@ pub fn render(rows: &[Vec<String>]) -> String {
 }
 
 pub fn size(bytes: u64) -> String {
-    match (bytes.max(1).ilog2() / 10).min(5) as usize {
-        0 => format!("{bytes} B"),
-        power => format!(
-            "{:.1} {}iB",
-            bytes as f64 / 1024_f64.powi(power as i32),
-            ["K", "M", "G", "T", "P"][power - 1]
-        ),
-    }
+    bytesize::ByteSize(bytes).display().iec().to_string()
 }

@@ -10,20 +10,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::config::settings;
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::guard;
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{Flow, Link, Route};
-use crate::sys::{Result, kernel, sockaddr};
+use crate::sys::{Result, kernel, sockaddr, tcp};
 
 const TCP_AO_ADD_KEY: i32 = 38;
 const TCP_AO_INFO: i32 = 40;
-const SO_MEMINFO: i32 = 55;
-const SK_MEMINFO_OPTMEM: usize = 6;
-const TCPI_OPT_TIMESTAMPS: u8 = 1;
 /// The kernel's `struct tcp_md5sig_key` is at least this large.
 const MD5_KEY_SIZE: u32 = 128;
 /// The kernel caps every IPv4 route's MTU at this, and loopback's is one more.
@@ -34,24 +30,6 @@ static HAS_SET_KEY: AtomicBool = AtomicBool::new(false);
 /// The program has given one of its TCP sockets an IPsec policy. The kernel cannot be asked which connections have
 /// inherited it, so all of this process's connections count as protected.
 static HAS_SET_POLICY: AtomicBool = AtomicBool::new(false);
-
-/// The start of `struct tcp_info`.
-#[derive(FromBytes, IntoBytes)]
-#[repr(C)]
-struct TcpInfo {
-    _state_and_timers: [u8; 5],
-    options: u8,
-    _counters: [u8; 54],
-    path_mtu: u32,
-    _window_and_round_trip: [u32; 5],
-    advertised_mss: u32,
-}
-
-impl TcpInfo {
-    fn has_timestamps(&self) -> bool {
-        self.options & TCPI_OPT_TIMESTAMPS != 0
-    }
-}
 
 /// Whether the connection must stay off RDMA: it is protected, and no rule allows a lane to bypass that.
 ///
@@ -84,8 +62,7 @@ pub fn note_option(fd: RawFd, level: i32, name: i32) -> bool {
 }
 
 fn is_protected(fd: RawFd, ends: &Ends) -> Result<bool> {
-    let mut info = TcpInfo::new_zeroed();
-    kernel::get_option(fd, IPPROTO_TCP, libc::TCP_INFO, info.as_mut_bytes())?;
+    let info = tcp::Info::of(fd)?;
     Ok(HAS_SET_POLICY.load(Relaxed) || is_signed(fd, &info)? || is_encapsulated(fd, ends, &info))
 }
 
@@ -93,10 +70,8 @@ fn is_protected(fd: RawFd, ends: &Ends) -> Result<bool> {
 ///
 /// The kernel charges an MD5 key to the socket's option memory. Filters and BPF storage are charged there too, but
 /// only an MD5 handshake also turns time stamps off (`tcp_syn_options`).
-fn is_signed(fd: RawFd, info: &TcpInfo) -> Result<bool> {
-    let mut memory = [0_u32; SK_MEMINFO_OPTMEM + 1];
-    kernel::get_option(fd, SOL_SOCKET, SO_MEMINFO, memory.as_mut_bytes())?;
-    let may_hold_key = memory[SK_MEMINFO_OPTMEM] >= MD5_KEY_SIZE;
+fn is_signed(fd: RawFd, info: &tcp::Info) -> Result<bool> {
+    let may_hold_key = tcp::option_memory(fd)? >= MD5_KEY_SIZE;
     let has_ao = || kernel::get_int(fd, IPPROTO_TCP, TCP_AO_INFO).is_ok();
     Ok(may_hold_key && (!info.has_timestamps() || HAS_SET_KEY.load(Relaxed) || has_ao()))
 }
@@ -106,7 +81,7 @@ fn is_signed(fd: RawFd, info: &TcpInfo) -> Result<bool> {
 /// Under IPsec the socket's route is an xfrm bundle, whose MTU is lower than the plain route's by the size of the
 /// ESP or AH headers (`xfrm_init_pmtu`). The MSS that the socket advertises still comes from the route beneath the
 /// bundle (`xfrm_default_advmss`), which reveals a tunnel even if the inner route has been given a low MTU.
-fn is_encapsulated(fd: RawFd, ends: &Ends, info: &TcpInfo) -> bool {
+fn is_encapsulated(fd: RawFd, ends: &Ends, info: &tcp::Info) -> bool {
     // Options such as IP_TOS make the socket forget its route until it next sends.
     let socket_mtu = kernel::get_int(fd, IPPROTO_IP, libc::IP_MTU).map_or(info.path_mtu, |mtu| mtu as u32);
     let headers = if ends.peer.is_ipv4() { 40 } else { 60 } + if info.has_timestamps() { 12 } else { 0 };

@@ -1,6 +1,6 @@
 //! libibverbs and librdmacm, loaded on first use so that a host without them can run everything else.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
@@ -145,12 +145,7 @@ impl Library {
 }
 
 fn kernel_version() -> [u32; 2] {
-    // SAFETY: all-zero is a valid `utsname`, in which the kernel writes C strings.
-    let release = unsafe {
-        let mut names: libc::utsname = std::mem::zeroed();
-        libc::uname(&mut names);
-        CStr::from_ptr(names.release.as_ptr()).to_string_lossy().into_owned()
-    };
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers =
         release.split(|letter: char| !letter.is_ascii_digit()).map_while(|number| number.parse().ok());
     [(); 2].map(|()| numbers.next().unwrap_or(0))

@@ -9,6 +9,8 @@ use std::os::fd::RawFd;
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::netlink::Netlink;
+use super::netlink::route::Address;
 use super::own_fd::shielded;
 use super::{Errno, Result};
 
@@ -176,30 +178,12 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
 /// Whether `peer` is in the subnet of this host's address `local`.
 pub fn is_on_link(local: IpAddr, peer: IpAddr) -> bool {
     let bits = |ip: IpAddr| match ip {
-        IpAddr::V4(ip) => ip.to_bits().into(),
+        IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
         IpAddr::V6(ip) => ip.to_bits(),
     };
-    let (mut list, mut is_on_link) = (std::ptr::null_mut(), false);
-    // SAFETY: the list and its addresses, each as long as its family says, are valid until it is freed.
-    unsafe {
-        let read = |address: *mut libc::sockaddr| {
-            let len = match i32::from(address.as_ref()?.sa_family) {
-                libc::AF_INET => V4_LEN,
-                libc::AF_INET6 => V6_SHORT_LEN,
-                _ => return None,
-            };
-            parse(std::slice::from_raw_parts(address.cast(), len)).ok().map(|address| address.ip())
-        };
-        if shielded(|| libc::getifaddrs(&mut list)) != 0 {
-            return false;
-        }
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            is_on_link |= read(entry.ifa_addr) == Some(local)
-                && read(entry.ifa_netmask).is_some_and(|mask| (bits(local) ^ bits(peer)) & bits(mask) == 0);
-        }
-        libc::freeifaddrs(list);
-    }
-    is_on_link
+    let common_prefix = (bits(local) ^ bits(peer)).leading_zeros();
+    let addresses = Netlink::routing(0).and_then(|socket| Address::list(&socket)).unwrap_or_default();
+    addresses.iter().any(|own| own.ip == local && u32::from(own.prefix_len) <= common_prefix)
 }
 
 #[cfg(test)]
@@ -222,6 +206,13 @@ mod tests {
         assert_eq!((Family::of(address), address), (Family::Ib, of_gid(gid, 0x0102, 0x8001)));
         assert_eq!(RawAddress::from(RawAddress::from(address).parse().unwrap()).encode(), bytes);
         assert_eq!(parse(&bytes[..47]), Err(Errno::INVAL));
+    }
+
+    #[test]
+    fn a_peer_is_on_link_within_the_prefix_of_an_own_address() {
+        let on_link = |local: &str, peer: &str| is_on_link(local.parse().unwrap(), peer.parse().unwrap());
+        assert!(on_link("127.0.0.1", "127.255.0.9") && !on_link("127.0.0.1", "126.0.0.1"));
+        assert!(!on_link("127.0.0.2", "127.0.0.3") && !on_link("::1", "::"));
     }
 
     #[test]

@@ -26,7 +26,13 @@ pub struct Info {
     _congestion_and_retransmits: [u8; 2],
     /// Probes that have had no answer.
     pub probes: u8,
-    _unused: [u8; 116],
+    _backoff: u8,
+    options: u8,
+    _counters: [u8; 54],
+    pub path_mtu: u32,
+    _window_and_round_trip: [u32; 5],
+    pub advertised_mss: u32,
+    _more_counters: [u8; 32],
     bytes_acked: u64,
     pub bytes_received: u64,
 }
@@ -41,6 +47,11 @@ impl Info {
     /// The bytes sent and received. The kernel also counts SYN and FIN, so this may be off by one or two.
     pub fn moved(&self) -> u64 {
         (self.bytes_acked + self.bytes_received).saturating_sub(2)
+    }
+
+    pub fn has_timestamps(&self) -> bool {
+        const TCPI_OPT_TIMESTAMPS: u8 = 1;
+        self.options & TCPI_OPT_TIMESTAMPS != 0
     }
 
     pub fn can_send(&self) -> bool {
@@ -92,12 +103,21 @@ pub fn consumed(fd: RawFd) -> Option<u64> {
     consistent_pair(fd, counter, libc::FIONREAD).map(|(received, queued)| received.wrapping_sub(queued))
 }
 
+/// Reads SO_MEMINFO, whose entries are the `SK_MEMINFO_` counters of <linux/sock_diag.h>.
+fn memory_info(fd: RawFd) -> Result<[u32; 7]> {
+    const SO_MEMINFO: i32 = 55;
+    let mut info = [0; 7];
+    kernel::get_option(fd, SOL_SOCKET, SO_MEMINFO, info.as_mut_bytes()).map(|_| info)
+}
+
 /// The send buffer's size, and how much of it is in use.
 pub fn send_buffer(fd: RawFd) -> Result<(usize, usize)> {
-    const SO_MEMINFO: i32 = 55;
-    let mut info = [0_u32; 6];
-    kernel::get_option(fd, SOL_SOCKET, SO_MEMINFO, info.as_mut_bytes())?;
-    Ok((info[3] as usize, info[5] as usize))
+    memory_info(fd).map(|info| (info[3] as usize, info[5] as usize))
+}
+
+/// The bytes that the kernel has allocated for the socket's options, such as signing keys.
+pub fn option_memory(fd: RawFd) -> Result<u32> {
+    memory_info(fd).map(|info| info[6])
 }
 
 pub fn send(fd: RawFd, data: &[std::io::IoSlice<'_>], flags: i32) -> Result<usize> {

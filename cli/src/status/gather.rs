@@ -6,13 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::{self, OpenOptions};
-use std::io::{self, Read};
-use std::net::{IpAddr, SocketAddr};
+use std::io::Read;
+use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use procfs::net::TcpState;
+use procfs::process::{FDInfo, FDTarget};
 use rsock::config::{BadSetting, Settings, Transport};
 use rsock::observed::board::{self, Row};
 use rsock::observed::{FallbackCause, Reason, byte_counts, has_rdma, text_of};
@@ -27,34 +29,16 @@ struct Namespace {
     listening: BTreeSet<u16>,
 }
 
-/// Parses an address of /proc/net/tcp, which is written as 32-bit words in host order and a port, all in hex.
-fn parse_address(text: &str) -> Option<SocketAddr> {
-    let (ip, port) = text.split_once(':')?;
-    let words = (0..ip.len())
-        .step_by(8)
-        .map(|at| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes));
-    let bytes = words.collect::<Option<Vec<_>>>()?.concat();
-    let ip = <[u8; 4]>::try_from(&*bytes)
-        .map(IpAddr::from)
-        .or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from))
-        .ok()?;
-    Some((ip.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
-}
-
 impl Namespace {
-    fn of(process: &Path) -> Self {
-        let (mut all, text) = (
-            Self::default(),
-            ["net/tcp", "net/tcp6"]
-                .map(|name| fs::read_to_string(process.join(name)).unwrap_or_default())
-                .concat(),
-        );
-        for words in text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
-            let [_, local, peer, state, _, _, _, _, _, inode, ..] = words[..] else { continue };
-            match (parse_address(local), parse_address(peer), inode.parse()) {
-                (Some(local), ..) if state == "0A" => _ = all.listening.insert(local.port()),
-                (Some(local), Some(peer), Ok(inode)) => _ = all.ends.insert(inode, [local, peer]),
-                _ => {}
+    fn of(pid: u32) -> Self {
+        let Ok(process) = procfs::process::Process::new(pid as i32) else { return Self::default() };
+        let unmapped = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let mut all = Self::default();
+        for socket in [process.tcp(), process.tcp6()].into_iter().flatten().flatten() {
+            if socket.state == TcpState::Listen {
+                all.listening.insert(socket.local_address.port());
+            } else {
+                all.ends.insert(socket.inode, [socket.local_address, socket.remote_address].map(unmapped));
             }
         }
         all
@@ -83,27 +67,22 @@ struct Process {
 
 impl Process {
     /// Reads a process's sockets and status table. Returns `None` if it does not run under rsock.
-    fn open(pid: u32) -> io::Result<Option<Self>> {
+    fn open(pid: u32) -> Result<Option<Self>> {
         let folder = PathBuf::from(format!("/proc/{pid}"));
         let maps = String::from_utf8_lossy(&fs::read(folder.join("maps"))?).into_owned();
-        let (is_preloaded, name) =
-            (maps.contains("/librsock_preload.so"), format!("/memfd:{}", board::NAME.to_string_lossy()));
-        if !is_preloaded && !maps.contains(&name) && !maps.contains("/librsock.so") {
+        let is_preloaded = maps.contains("/librsock_preload.so");
+        let name = board::NAME.to_string_lossy();
+        if !is_preloaded && !maps.contains(&format!("/memfd:{name}")) && !maps.contains("/librsock.so") {
             return Ok(None);
         }
         let (mut sockets, mut rows) = (BTreeMap::new(), BTreeMap::new());
-        for entry in fs::read_dir(folder.join("fd"))?.flatten() {
-            let (target, fd) = (
-                fs::read_link(entry.path()).unwrap_or_default(),
-                entry.file_name().to_string_lossy().parse().unwrap_or(i32::MAX),
-            );
-            let target = target.to_string_lossy();
-            if let Some(inode) =
-                target.strip_prefix("socket:[").and_then(|rest| rest.trim_end_matches(']').parse().ok())
-            {
-                sockets.entry(inode).or_insert(fd);
-            } else if target.starts_with(&name) {
-                rows.extend(read_table(&entry.path()).unwrap_or_default());
+        for FDInfo { fd, target, .. } in procfs::process::Process::new(pid as i32)?.fd()?.flatten() {
+            match target {
+                FDTarget::Socket(inode) => _ = sockets.entry(inode).or_insert(fd),
+                FDTarget::MemFD(found) if found.starts_with(&*name) => {
+                    rows.extend(read_table(&folder.join(format!("fd/{fd}"))).unwrap_or_default());
+                }
+                _ => {}
             }
         }
         Ok(Some(Self { folder, sockets, rows, is_preloaded }))
@@ -201,7 +180,7 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
     for (pid, process) in processes {
         let namespace = namespaces
             .entry(fs::read_link(process.folder.join("ns/net")).ok())
-            .or_insert_with(|| Namespace::of(&process.folder));
+            .or_insert_with(|| Namespace::of(pid));
         let (program, settings) = (process.program(), std::cell::LazyCell::new(|| process.settings()));
         let is_short = std::cell::LazyCell::new(|| process.is_out_of_descriptors());
         for (&inode, &fd) in &process.sockets {

@@ -39,7 +39,9 @@ struct LinkHeader {
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct AddressHeader {
-    _family_and_scope: [u8; 4],
+    _family: u8,
+    prefix_len: u8,
+    _flags_and_scope: [u8; 2],
     link: u32,
 }
 
@@ -129,14 +131,19 @@ impl Link {
 pub struct Address {
     pub link: u32,
     pub ip: IpAddr,
+    pub prefix_len: u8,
 }
 
 impl Address {
+    pub fn list(socket: &Netlink) -> Result<Vec<Self>> {
+        socket.dump(libc::RTM_GETADDR, AddressHeader::default().as_bytes(), Self::parse)
+    }
+
     fn parse(body: &[u8]) -> Option<Self> {
         let (header, attributes) = AddressHeader::read_from_prefix(body).ok()?;
         // On a point-to-point link, IFA_ADDRESS is the address of the other end.
         let ip = ip(attributes, libc::IFA_LOCAL).or_else(|| ip(attributes, libc::IFA_ADDRESS))?;
-        Some(Self { link: header.link, ip })
+        Some(Self { link: header.link, ip, prefix_len: header.prefix_len })
     }
 }
 
@@ -171,8 +178,7 @@ impl Network {
     pub fn read(with_neighbours: bool) -> Result<Self> {
         let socket = Netlink::routing(0)?;
         let links = socket.dump(libc::RTM_GETLINK, LinkHeader::default().as_bytes(), Link::parse)?;
-        let addresses =
-            socket.dump(libc::RTM_GETADDR, AddressHeader::default().as_bytes(), Address::parse)?;
+        let addresses = Address::list(&socket)?;
         let neighbours = if with_neighbours {
             socket.dump(libc::RTM_GETNEIGH, NeighbourHeader::default().as_bytes(), Neighbour::parse)?
         } else {
