@@ -8,7 +8,7 @@ use crate::sys::rdmacm::{Event, EventKind, Id, Parameters, QpState};
 use crate::sys::verbs::Transition;
 use crate::sys::{Errno, Result, to_errno};
 
-/// Long enough for the kernel's three neighbour probes.
+/// This is long enough for the kernel's three neighbour probes.
 const RESOLVE_TIMEOUT_MS: i32 = 4000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,7 +32,7 @@ pub enum Progress {
 pub struct Connector {
     pub id: Id,
     state: State,
-    /// Used in place of route resolution, unless it is empty.
+    /// This takes the place of route resolution, unless it is empty.
     route: Route,
     asked: Parameters,
 }
@@ -50,7 +50,7 @@ impl Connector {
         Self::start(id, peer, route)
     }
 
-    /// An error is the one that `connect` should give.
+    /// Takes in one of the id's events. An error ends the connect, and is the one that `connect` should give.
     pub fn handle(&mut self, event: Event) -> Result<Progress> {
         match (self.state, event.kind) {
             (State::ResolvingAddress, EventKind::AddressResolved) => {
@@ -86,17 +86,19 @@ impl Connector {
         Ok(self.id.transition(state)?.limited(self.asked.responder_resources, self.asked.initiator_depth))
     }
 
-    /// What takes a new queue pair to the state in which receives can be posted.
+    /// The step that takes a new queue pair to the state in which receives can be posted.
     pub fn first_step(&mut self) -> Result<Transition> {
         self.step(QpState::Init)
     }
 
     pub fn request(&mut self, queue_pair: u32, asked: &Parameters, data: &[u8]) -> Result<()> {
-        (self.state, self.asked) = (State::Requested, *asked);
+        self.state = State::Requested;
+        self.asked = *asked;
         self.id.connect(queue_pair, asked, data)
     }
 
-    /// What activates it after the reply. Only this second INIT grants the peer any access. iWARP needs none.
+    /// The steps that activate the queue pair after the reply. They begin with a second INIT, since only that grants the
+    /// peer any access. iWARP needs no steps.
     pub fn last_steps(&mut self) -> Result<Vec<Transition>> {
         let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
         states[..if self.id.is_iwarp() { 0 } else { 3 }].iter().map(|state| self.step(*state)).collect()

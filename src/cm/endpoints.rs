@@ -10,7 +10,7 @@ use crate::sys::rdmacm::{self, Id, PathRecord};
 use crate::sys::sockaddr::{self, RawAddress};
 use crate::sys::verbs::DeviceName;
 
-/// Plain bytes, so that it can be passed to a worker process.
+/// It consists of plain bytes, so that it can be passed to a worker process.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Endpoints {
@@ -46,7 +46,8 @@ impl Endpoints {
     }
 
     /// Whether a listener at this address may take the request. The kernel treats a loopback address like a
-    /// wildcard, and would let the whole fabric in. Unlike its address, the peer cannot simply claim its GID.
+    /// wildcard, and would let the whole fabric in. So such a listener takes only requests whose source GID is
+    /// their destination's. A peer can claim any address, but not any GID.
     pub fn may_reach(&self, listener: SocketAddr) -> bool {
         !listener.ip().is_loopback() || (self.path_count > 0 && self.paths[0].dgid == self.paths[0].sgid)
     }

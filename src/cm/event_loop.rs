@@ -1,290 +1,285 @@
-//! The ids of a program's own listeners and connections, and the thread that hears their events.
+//! The process's one event loop for the RDMA connection manager (CM). It runs on the progress thread.
+//!
+//! Every CM id is on one event channel and carries a [`Key`], which says which [`Owner`] made it. The loop reads the
+//! channel, keeps the timers, and passes each event and time-out to the owner's [`Handler`].
+//!
+//! Each handler has a lock of its own, which the loop holds while it calls the handler. A program's thread holds the
+//! same lock from making an id until it has stored it, so no event arrives before its id is known. An event or a
+//! time-out can still arrive after its key has been forgotten, and a handler ignores that.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, MutexGuard, OnceLock};
+use std::time::Instant;
 
-use super::connection::Event;
-use super::connector::Connector;
-use super::incoming::Options;
-use super::request::Request;
-use crate::runtime::callback::{self, Callback};
-use crate::runtime::guard;
-use crate::runtime::notify::{ANY, Source};
+use libc::{POLLIN, pollfd};
+
+use super::deferred;
+use crate::runtime::progress::{self, Backend, Place, PollSet};
 use crate::runtime::timers::Timers;
-use crate::runtime::wait;
-use crate::sys::kernel::{self, Bell};
-use crate::sys::process::{self, Birth, PerProcess};
-use crate::sys::rdmacm::{self, Channel, EventKind, Id, PortSpace};
-use crate::sys::{Errno, Lock, Result, real};
+use crate::status;
+use crate::sys::process::PerProcess;
+use crate::sys::rdmacm::{Channel, Event, Id, PortSpace};
+use crate::sys::{Errno, Lock, Result, kernel};
 
-/// Events that nobody has asked for. A connection has only a few in its life.
-const MAX_EVENTS: usize = 16;
+/// The most events that one pass reads, so that a flood of requests cannot starve the thread's other work.
+const EVENTS_PER_PASS: usize = 32;
 
-pub enum Stage {
-    Listening {
-        id: Id,
-        options: Options,
-        waiting: VecDeque<u64>,
-        unanswered: usize,
-        bell: Arc<Bell>,
-    },
-    Requested {
-        request: Box<Request>,
-        listener: u64,
-    },
-    Dialling(Connector),
-    Open(Id),
-    /// It has been answered, has timed out, or has lost its device.
-    Over(Errno),
+/// Names a listener, a connection or anything else that has events or a timer. A key is never reused, not even in a
+/// forked child.
+pub type Key = u64;
+
+/// The users of the loop. A listener's key outlives `fork`, so the numbers are fixed.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    /// The public API, for programs with their own queue pairs.
+    Api,
+    Native,
+    Datagram,
+    Lane,
 }
 
-pub struct Slot {
-    pub stage: Stage,
-    pub events: VecDeque<rdmacm::Event>,
-    pub callback: Option<Arc<Callback<Event>>>,
-    source: Arc<Source>,
+const OWNERS: usize = 4;
+
+impl Owner {
+    /// Makes a key whose events go to this owner's handler.
+    pub fn new_key(self) -> Key {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        NEXT.fetch_add(1, Relaxed) * OWNERS as u64 + self as u64
+    }
+}
+
+/// Work that must run after the handler's lock has been released.
+pub type Unlocked = Box<dyn FnOnce() + Send>;
+
+/// One owner's ids, and what it does when something happens to them.
+pub trait Handler: Send {
+    fn handle_event(&mut self, event: Event);
+    /// The deadline from [`set_timer`] has passed.
+    fn handle_timeout(&mut self, _key: Key, _now: Instant) {}
+    /// [`notify`] was called for this key.
+    fn handle_notification(&mut self, _key: Key, _now: Instant) {}
+    /// Ends each pass of the loop. The handler serves its own descriptors that are ready in `polled`, and adds those
+    /// to sleep on to `watch`.
+    fn finish_pass(&mut self, _polled: &[pollfd], _watch: &mut PollSet) -> Vec<Unlocked> {
+        Vec::new()
+    }
+    /// Calls `migrate` on each id, to move it to a new channel.
+    fn migrate_ids(&mut self, migrate: &mut dyn FnMut(&mut Id) -> Result<()>) -> Result<()>;
+    /// Whether the handler can do without the progress thread until it next calls [`wake`].
+    fn is_idle(&self) -> bool;
+}
+
+/// A handler of any type, with its lock.
+trait LockedHandler: Sync {
+    fn with(&self, work: &mut dyn FnMut(&mut dyn Handler));
+}
+
+impl<H: Handler> LockedHandler for Lock<H> {
+    fn with(&self, work: &mut dyn FnMut(&mut dyn Handler)) {
+        work(&mut *self.lock());
+    }
+}
+
+/// The place for an owner's handler. Each process makes its own on first use.
+pub struct HandlerCell<H>(Owner, PerProcess<Lock<H>>);
+
+impl<H: Handler + Default + 'static> HandlerCell<H> {
+    pub const fn new(owner: Owner) -> Self {
+        Self(owner, PerProcess::new())
+    }
+
+    /// Locks the handler, and makes sure that the loop knows it.
+    pub fn lock(&self) -> MutexGuard<'static, H> {
+        let handler = self.1.get();
+        EVENT_LOOP.get().handlers[self.0 as usize].get_or_init(|| handler);
+        handler.lock()
+    }
 }
 
 #[derive(Default)]
-pub struct CmEventLoop {
-    /// They last as long as the thread, which ends with the last slot.
-    running: Option<(Arc<Channel>, Bell)>,
-    slots: BTreeMap<u64, Slot>,
-    /// Slots that may have an event for their callback.
-    due: Vec<u64>,
-    timers: Timers,
-    last_key: u64,
+struct CmEventLoop {
+    handlers: [OnceLock<&'static dyn LockedHandler>; OWNERS],
+    devices: OnceLock<&'static dyn Backend>,
+    /// Held while events are read and handled, and while the channel is replaced. It comes before a handler's lock,
+    /// and the three locks below come after.
+    dispatching: Lock<()>,
+    channel: Lock<Option<Arc<Channel>>>,
+    timers: Lock<Timers>,
+    notified: Lock<Vec<Key>>,
 }
 
-static EVENT_LOOP: PerProcess<Lock<CmEventLoop>> = PerProcess::new();
+static EVENT_LOOP: PerProcess<CmEventLoop> = PerProcess::new();
+
+/// Makes an id whose events carry `key`. The caller must hold the lock of that key's handler, and call [`wake`] before
+/// it expects an event.
+pub fn new_id(key: Key, space: PortSpace) -> Result<Id> {
+    Id::new(&EVENT_LOOP.get().open_channel()?, key, space)
+}
+
+/// Makes sure that the progress thread runs, and that it sees what has just changed.
+pub fn wake() -> Result<()> {
+    progress::start(Place::Rdma, EVENT_LOOP.get())?;
+    progress::kick();
+    Ok(())
+}
+
+/// Sets or clears a key's one deadline. A caller that is not on the progress thread must also wake that thread.
+pub fn set_timer(key: Key, deadline: Option<Instant>) {
+    EVENT_LOOP.get().timers.lock().set(key, deadline);
+}
+
+/// Has the loop call [`Handler::handle_notification`] soon. The caller may hold any lock.
+pub fn notify(key: Key) {
+    let mut notified = EVENT_LOOP.get().notified.lock();
+    notified.push(key);
+    if notified.len() == 1 {
+        progress::kick();
+    }
+}
+
+/// Sets memory aside so that this many calls of [`notify`] need none.
+pub fn reserve_notifications(count: usize) {
+    EVENT_LOOP.get().notified.lock().reserve(count);
+}
+
+/// Registers whatever reaps the completions of RDMA devices. The loop is the progress thread's one back end for RDMA,
+/// and passes on the calls that concern completions.
+pub fn attach_devices(devices: &'static dyn Backend) {
+    EVENT_LOOP.get().devices.get_or_init(|| devices);
+}
 
 impl CmEventLoop {
-    fn insert(&mut self, key: u64, stage: Stage) {
-        self.slots
-            .insert(key, Slot { stage, events: VecDeque::new(), callback: None, source: Arc::default() });
+    fn open_channel(&self) -> Result<Arc<Channel>> {
+        let mut channel = self.channel.lock();
+        let open = channel.take().map_or_else(Channel::new, Ok)?;
+        Ok(channel.insert(open).clone())
     }
 
-    pub fn slot(&mut self, key: u64) -> Result<&mut Slot> {
-        self.slots.get_mut(&key).ok_or(Errno::INVAL)
-    }
-
-    /// Leaves the slot over, for this reason.
-    pub fn take_stage(&mut self, key: u64, reason: Errno) -> Result<Stage> {
-        let stage = std::mem::replace(&mut self.slot(key)?.stage, Stage::Over(reason));
-        self.timers.set(key, None);
-        match &stage {
-            Stage::Over(errno) => {
-                return Err(*errno)
-                    .inspect_err(|_| _ = self.slot(key).map(|slot| slot.stage = Stage::Over(*errno)));
-            }
-            Stage::Requested { listener, .. } => {
-                if let Ok(Slot { stage: Stage::Listening { unanswered, .. }, .. }) = self.slot(*listener) {
-                    *unanswered -= 1;
-                }
-            }
-            Stage::Listening { waiting, bell, .. } => {
-                waiting.iter().for_each(|key| self.remove(*key));
-                bell.ring();
-            }
-            Stage::Dialling(_) | Stage::Open(_) => {}
+    fn with_owner_of(&self, key: Key, mut work: impl FnMut(&mut dyn Handler)) {
+        if let Some(handler) = self.handlers[key as usize % OWNERS].get() {
+            handler.with(&mut work);
         }
-        Ok(stage)
     }
 
-    pub fn remove(&mut self, key: u64) {
-        let _ = self.take_stage(key, Errno::INVAL);
-        self.slots.remove(&key);
-        self.slots.is_empty().then(|| self.wake());
+    fn with_each_handler(&self, mut work: impl FnMut(&mut dyn Handler)) {
+        for handler in self.handlers.iter().filter_map(OnceLock::get) {
+            handler.with(&mut work);
+        }
     }
 
-    fn wake(&self) {
-        self.running.iter().for_each(|(_, bell)| bell.ring());
-    }
-
-    /// Gives a slot an event that the kernel does not send.
-    pub fn tell(&mut self, key: u64, kind: EventKind, status: i32) {
-        let parameters = rdmacm::Parameters::NO_READS;
-        self.deliver(rdmacm::Event { key, kind, status, data: Vec::new(), queue_pair: 0, parameters });
-        self.wake();
-    }
-
-    fn deliver(&mut self, event: rdmacm::Event) {
-        let Some(slot) = self.slots.get_mut(&event.key).filter(|slot| slot.events.len() < MAX_EVENTS) else {
+    fn read_events(&self, polled: &[pollfd]) {
+        let dispatching = self.dispatching.lock();
+        let Some(channel) = self.channel.lock().clone() else { return };
+        if !polled.iter().any(|fd| fd.fd == channel.fd() && fd.revents != 0) {
             return;
-        };
-        if let (Stage::Open(id), EventKind::Disconnected) = (&mut slot.stage, &event.kind) {
-            let _ = id.disconnect();
         }
-        self.due.push(event.key);
-        slot.events.push_back(event);
-        slot.source.notify(ANY);
-    }
-
-    fn take_request(&mut self, event: rdmacm::Event) {
-        let (listener, key) = (event.key, self.last_key + 1);
-        let (Ok(request), Ok(slot)) = (Request::new(event, key), self.slot(listener)) else { return };
-        let Stage::Listening { id, options, waiting, unanswered, bell } = &mut slot.stage else { return };
-        if *unanswered < options.max_unanswered
-            && id.local_address().is_ok_and(|local| request.offer.endpoints.may_reach(local))
-        {
-            *unanswered += 1;
-            waiting.push_back(key);
-            bell.ring();
-            let deadline = Instant::now().checked_add(options.timeout);
-            slot.source.notify(ANY);
-            self.last_key = key;
-            self.timers.set(key, deadline);
-            self.insert(key, Stage::Requested { request: request.into(), listener });
-        }
-    }
-
-    fn expire(&mut self, key: u64) {
-        let Ok(Stage::Requested { listener, .. }) = self.take_stage(key, Errno::TIMEDOUT) else { return };
-        if let Ok(Slot { stage: Stage::Listening { waiting, bell, .. }, .. }) = self.slot(listener)
-            && waiting.pop_front_if(|first| *first == key).is_some()
-        {
-            waiting.is_empty().then(|| bell.silence());
-            self.slots.remove(&key);
-        }
-        self.tell(key, EventKind::Failed, -libc::ETIMEDOUT);
-    }
-
-    /// Gives the calls to make and what to sleep on; `None` when the thread is to end.
-    fn turn(&mut self) -> Option<Turn> {
-        self.running.take_if(|_| self.slots.is_empty());
-        let (channel, bell) = self.running.as_ref()?;
-        let (channel, fds) = (
-            channel.clone(),
-            [channel.fd(), bell.0.as_raw_fd()].map(|fd| kernel::interest(fd, libc::POLLIN)),
-        );
-        bell.silence();
-        for _ in 0..MAX_EVENTS {
-            match channel.next_event() {
-                Ok(event) if matches!(event.kind, EventKind::Request(_)) => self.take_request(event),
-                Ok(event) if matches!(event.kind, EventKind::DeviceRemoved) => {
-                    let _ = self.take_stage(event.key, Errno::NODEV);
-                    self.deliver(event);
+        for _ in 0..EVENTS_PER_PASS {
+            let event = match channel.next_event() {
+                Ok(event) => event,
+                // The credentials have changed in a way that no hook saw.
+                Err(Errno::ACCESS) => return self.replace_channel(dispatching),
+                Err(_) => return,
+            };
+            let key = event.key;
+            let mut event = Some(event);
+            self.with_owner_of(key, |handler| {
+                if let Some(event) = event.take() {
+                    handler.handle_event(event);
                 }
-                Ok(event) => self.deliver(event),
-                Err(Errno::AGAIN) => break,
-                // As after a change of credentials.
-                Err(errno) => {
-                    for key in self.slots.keys().copied().collect::<Vec<_>>() {
-                        self.take_stage(key, errno)
-                            .into_iter()
-                            .for_each(|_| self.tell(key, EventKind::Failed, -errno.raw_os_error()));
-                    }
-                    self.running = None;
-                    return Some(Turn { calls: self.calls(), sleep: None });
-                }
-            }
+            });
         }
-        let now = Instant::now();
-        while let Some(key) = self.timers.pop_due(now) {
-            self.expire(key);
-        }
-        Some(Turn {
-            calls: self.calls(),
-            sleep: Some((fds, self.timers.next().map(|next| next.saturating_duration_since(now)))),
-        })
     }
 
-    fn calls(&mut self) -> Vec<(Arc<Callback<Event>>, Event)> {
-        let mut calls = Vec::new();
-        for key in self.due.drain(..) {
-            if let Some(Slot { callback: Some(callback), events, .. }) = self.slots.get_mut(&key) {
-                calls.extend(events.drain(..).filter_map(Event::of).map(|event| (callback.clone(), event)));
-            }
-        }
-        calls
-    }
-}
-
-struct Turn {
-    calls: Vec<(Arc<Callback<Event>>, Event)>,
-    sleep: Option<([libc::pollfd; 2], Option<Duration>)>,
-}
-
-fn run() {
-    while let Ok(Some(Turn { calls, sleep })) = with(|event_loop| Ok(event_loop.turn())) {
-        calls.into_iter().for_each(|(callback, event)| callback.call(event));
-        let Some((mut fds, timeout)) = sleep else { return };
-        let _ = real::ppoll(&mut fds, timeout, None);
-    }
-}
-
-fn with<T>(work: impl FnOnce(&mut CmEventLoop) -> Result<T>) -> Result<T> {
-    guard::within(|| work(&mut EVENT_LOOP.get().lock()))
-}
-
-/// Owns a slot. It is of use only in the process that made it.
-pub struct Ticket {
-    pub key: u64,
-    birth: Birth,
-    callback: OnceLock<Arc<Callback<Event>>>,
-}
-
-impl Ticket {
-    pub fn of(key: u64) -> Self {
-        Self { key, birth: Birth::now(), callback: OnceLock::new() }
-    }
-
-    /// A slot with a new id, which `start` sets going.
-    pub fn new(space: PortSpace, start: impl FnOnce(Id) -> Result<Stage>) -> Result<Self> {
-        process::follow_forks();
-        super::loading::load();
-        with(|event_loop| {
-            if event_loop.running.is_none() {
-                let running = (Channel::new()?, Bell::new()?);
-                callback::spawn(std::thread::Builder::new().name("rsock-cm".into()), run)?;
-                event_loop.running = Some(running);
-            }
-            event_loop.last_key += 1;
-            let id = Id::new(&event_loop.running.as_ref().ok_or(Errno::IO)?.0, event_loop.last_key, space);
-            let stage = id.and_then(start).inspect_err(|_| event_loop.wake())?;
-            event_loop.insert(event_loop.last_key, stage);
-            Ok(Self::of(event_loop.last_key))
-        })
-    }
-
-    pub fn with<T>(&self, work: impl FnOnce(&mut CmEventLoop) -> Result<T>) -> Result<T> {
-        if self.birth.is_here() { with(work) } else { Err(Errno::NOTCONN) }
-    }
-
-    /// Waits until `attempt` has something. ETIMEDOUT if its time runs out.
-    pub fn wait<T>(
-        &self,
-        timeout: Option<Duration>,
-        mut attempt: impl FnMut(&mut CmEventLoop) -> Result<Option<T>>,
-    ) -> Result<T> {
-        wait::until(timeout, |turn| {
-            self.with(|event_loop| {
-                turn.watch(&event_loop.slot(self.key)?.source);
-                attempt(event_loop)
-            })
-        })
-    }
-
-    /// EINVAL if it has one already.
-    pub fn set_callback(&self, function: impl FnMut(Event) + Send + 'static) -> Result<()> {
-        self.callback.set(Arc::new(Callback::new(function))).map_err(|_| Errno::INVAL)?;
-        self.with(|event_loop| {
-            event_loop.slot(self.key)?.callback = self.callback.get().cloned();
-            event_loop.due.push(self.key);
-            event_loop.wake();
-            Ok(())
-        })
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        let _ = self.with(|event_loop| {
-            event_loop.remove(self.key);
-            Ok(())
+    /// Moves every id to a new channel, since the kernel refuses the old one to a process with new credentials.
+    fn replace_channel(&self, _dispatching: MutexGuard<'_, ()>) {
+        let Some(_old) = self.channel.lock().take() else { return };
+        let new = self.open_channel();
+        let mut error = new.as_ref().err().copied();
+        self.with_each_handler(|handler| {
+            let migrated = handler.migrate_ids(&mut |id| id.migrate(new.as_ref().map_err(|errno| *errno)?));
+            error = error.or(migrated.err());
         });
-        self.callback.get().filter(|_| self.birth.is_here()).map(|callback| callback.cancel());
+        if let Some(errno) = error {
+            status::warn(format_args!("lost RDMA in a change of credentials: {errno}"));
+        }
+    }
+
+    /// Closes the channel once it has no ids, in a process that uses only the public API. No hook would tell us if
+    /// such a process changed its credentials, and an old channel would then refuse every new id.
+    fn close_unused_channel(&self) {
+        let mut channel = self.channel.lock();
+        if self.handlers[Owner::Api as usize + 1..].iter().all(|handler| handler.get().is_none()) {
+            channel.take_if(|channel| Arc::strong_count(channel) == 1);
+        }
+    }
+
+    fn next_due(&self, now: Instant) -> Option<Key> {
+        self.timers.lock().pop_due(now)
+    }
+}
+
+impl Backend for CmEventLoop {
+    fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
+        deferred::catch_up();
+        self.read_events(polled);
+        let now = Instant::now();
+        // The list keeps its capacity, which `reserve_notifications` counts on.
+        let notified: Vec<Key> = self.notified.lock().drain(..).collect();
+        for key in notified {
+            self.with_owner_of(key, |handler| handler.handle_notification(key, now));
+        }
+        while let Some(key) = self.next_due(now) {
+            self.with_owner_of(key, |handler| handler.handle_timeout(key, now));
+        }
+        let mut unlocked = Vec::new();
+        self.with_each_handler(|handler| unlocked.extend(handler.finish_pass(polled, watch)));
+        for work in unlocked {
+            work();
+        }
+        self.close_unused_channel();
+        watch.extend(self.channel.lock().as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));
+        self.timers.lock().next()
+    }
+
+    fn is_idle(&self) -> bool {
+        let mut is_idle = !self.has_connections();
+        self.with_each_handler(|handler| is_idle &= handler.is_idle());
+        is_idle
+    }
+
+    fn credentials_changed(&self) {
+        if let Some(devices) = self.devices.get() {
+            devices.credentials_changed();
+        }
+        self.replace_channel(self.dispatching.lock());
+    }
+
+    fn drive(&self) {
+        if let Some(devices) = self.devices.get() {
+            devices.drive();
+        }
+    }
+
+    fn flush(&self) {
+        if let Some(devices) = self.devices.get() {
+            devices.flush();
+        }
+    }
+
+    fn arm(&self, wake_fds: &mut PollSet) {
+        if let Some(devices) = self.devices.get() {
+            devices.arm(wake_fds);
+        }
+    }
+
+    fn acknowledge(&self, polled: &[pollfd]) {
+        if let Some(devices) = self.devices.get() {
+            devices.acknowledge(polled);
+        }
+    }
+
+    fn has_connections(&self) -> bool {
+        self.devices.get().is_some_and(|devices| devices.has_connections())
     }
 }

@@ -17,12 +17,13 @@ use crate::sys::{self, process, rdmacm, signal};
 const FORK_WAIT: Duration = Duration::from_secs(5);
 const NAP: Duration = Duration::from_micros(200);
 
-/// Threads that are loading, and threads that are forking.
+/// How many threads are loading, and how many are forking.
 static LOADS: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// A background thread has been started to do the loading.
 static HAS_THREAD: AtomicBool = AtomicBool::new(false);
 
-/// Comes before `fork` closes the guard. No load begins until [`after_fork`].
+/// Waits for loads in progress, before `fork` closes the guard. No load begins until [`after_fork`].
 pub fn before_fork() {
     FORKS.fetch_add(1, SeqCst);
     let start = Instant::now();

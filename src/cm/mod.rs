@@ -25,30 +25,23 @@
 //! ```
 
 // librdmacm is told only a queue pair's number. The queue pair can then live in a verbs context of our own, or even
-// in another process, which is what lets a forked worker accept. rsock's sockets take `connector` and `request`
-// from step to step on the progress thread; `incoming` and `outgoing` do the same for a program.
-mod connection;
-mod connector;
-mod endpoints;
-mod event_loop;
-mod incoming;
+// in another process, which is what lets a forked worker accept.
+//
+// `connector` is the one connect and `request` the one accept. `event_loop` brings them their events, for the public API
+// in `api` as for native sockets and lanes.
+mod api;
+pub(crate) mod connector;
+pub(crate) mod deferred;
+pub(crate) mod endpoints;
+pub(crate) mod event_loop;
 pub(crate) mod loading;
-mod messages;
-mod outgoing;
-mod request;
+pub(crate) mod request;
 
-pub use connection::{Connection, Event, Info, QueuePair};
-pub use incoming::{Listener, Options, Refused, Reply, Request};
-pub use messages::Messages;
-pub use outgoing::{Dialer, Rejection, Response};
+pub use api::connection::Connection;
+pub use api::incoming::{Listener, Options, Reply, Request};
+pub use api::messages::Messages;
+pub use api::outgoing::{Dialer, Rejection, Response};
+pub use api::types::{Event, Info, QueuePair, Refused};
 
 pub use crate::sys::rdmacm::{Parameters, PortSpace};
 pub use crate::sys::verbs::Transition;
-
-/// The steps themselves.
-pub(crate) mod steps {
-    pub use super::connector::{Connector, Progress};
-    pub use super::endpoints::Endpoints;
-    pub use super::request::{Offer, Request};
-    pub use crate::sys::rdmacm::{Channel, Event, EventKind, Id, Parameters, PortSpace, QpState, is_present};
-}

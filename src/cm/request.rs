@@ -1,4 +1,4 @@
-//! The accepting side.
+//! The accepting side of a connection: a request, until it is accepted or rejected.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -13,19 +13,19 @@ const REQUEST_DATA: usize = 256;
 /// All that it takes to prepare an answer, in plain bytes that can be passed to a worker process.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Offer {
+pub struct RequestInfo {
     pub endpoints: Endpoints,
     steps: [Transition; 3],
     data: [u8; REQUEST_DATA],
     data_len: u64,
 }
 
-impl Offer {
-    pub fn data(&self) -> &[u8] {
+impl RequestInfo {
+    pub fn private_data(&self) -> &[u8] {
         &self.data[..REQUEST_DATA.min(self.data_len as usize)]
     }
 
-    /// What takes a new queue pair to INIT, where receives are posted, and on to RTR and RTS.
+    /// The steps that take a new queue pair to INIT, where receives are posted, and on to RTR and RTS.
     pub fn steps(&self, granted: &Parameters) -> [Transition; 3] {
         self.steps.map(|step| step.limited(granted.responder_resources, granted.initiator_depth))
     }
@@ -34,14 +34,15 @@ impl Offer {
 /// An unanswered request. Dropping it rejects it.
 pub struct Request {
     id: Option<Id>,
-    pub offer: Offer,
+    pub info: RequestInfo,
+    /// What the peer has asked for.
     pub asked: Parameters,
     /// The number of the peer's queue pair.
     pub queue_pair: u32,
 }
 
 impl Request {
-    /// `key` is what the connection's events will carry.
+    /// Takes the id out of a request event. `key` is what the connection's events will carry.
     pub fn new(event: Event, key: u64) -> Result<Self> {
         let Event { kind: EventKind::Request(mut id), data, parameters: asked, queue_pair, .. } = event
         else {
@@ -51,21 +52,22 @@ impl Request {
         let steps =
             [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend].map(|state| id.transition(state));
         let len = data.len().min(REQUEST_DATA);
-        let mut offer = Offer {
+        let mut info = RequestInfo {
             endpoints: Endpoints::of(&id)?,
             steps: [steps[0]?, steps[1]?, steps[2]?],
             data: [0; REQUEST_DATA],
             data_len: len as u64,
         };
-        offer.data[..len].copy_from_slice(&data[..len]);
-        Ok(Self { id: Some(id), offer, asked, queue_pair })
+        info.data[..len].copy_from_slice(&data[..len]);
+        Ok(Self { id: Some(id), info, asked, queue_pair })
     }
 
     pub fn id_mut(&mut self) -> Option<&mut Id> {
         self.id.as_mut()
     }
 
-    /// Sends the reply for an activated queue pair. It fails if the peer has given up meanwhile.
+    /// Sends the reply for a queue pair that has been through its steps. It grants no more reads than the peer asked
+    /// for, and fails if the peer has given up meanwhile.
     pub fn accept(mut self, queue_pair: u32, granted: &Parameters, data: &[u8]) -> Result<Id> {
         let mut id = self.id.take().ok_or(Errno::INVAL)?;
         let responder_resources = granted.responder_resources.min(self.asked.responder_resources);

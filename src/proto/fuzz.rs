@@ -253,7 +253,7 @@ pub fn stream(bytes: &[u8]) {
                 let got = stream.peek(0, &mut buffer[..input.below(LIMIT)]);
                 assert_eq!(stream.consume(got), got);
             }
-            6 => stream.set_note(input.take()),
+            6 => stream.send_to_mailbox(input.take()),
             8 => {
                 _ = stream
                     .find_window(input.below(300) as u64)
@@ -331,7 +331,7 @@ pub fn sdp(bytes: &[u8]) {
                 let got = stream.peek(0, &mut buffer[..input.below(19_000)]);
                 assert_eq!(stream.consume(got), got);
             }
-            6 if stream.lend(&buffer) > 0 => assert_eq!(stream.commit_loan(), buffer.len()),
+            6 if stream.advertise(&buffer) > 0 => assert_eq!(stream.commit_advert(), buffer.len()),
             7 => _ = stream.write_urgent(0),
             8 if input.below(8) == 0 => stream.close(Instant::now(), false),
             _ => stream.handle_sent(),

@@ -1,4 +1,4 @@
-//! Decides when a small write should wait for company.
+//! Decides when a small write should be held back, so that later ones can join it.
 //!
 //! A program that writes faster than the device can be told about it spends its time ringing the
 //! doorbell. The pacer compares the two: while the gaps between writes are shorter than one post
@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Writes in a row that are always sent at once, so that a header and a body cost no clock reading.
+/// So many writes in a row are always sent at once, so that a header and a body cost no clock reading.
 const FREE_WRITES: u32 = 3;
 /// A burst is held for this many times the cost of a post, which bounds posting's share of the time.
 const HOLD_FACTOR: u32 = 16;
@@ -17,27 +17,39 @@ const MAX_HOLD: Duration = Duration::from_millis(1);
 
 #[derive(Debug, Default)]
 pub struct Pacer {
-    /// Writes since the program last read from this connection or waited.
+    /// The writes since the program last read from this connection, up to [`FREE_WRITES`].
     streak: u32,
-    /// Writes that may still join the burst untimed.
+    /// How many more writes may join the burst before the clock is read again.
     untimed: u32,
-    /// Writes between two readings of the clock.
+    /// The writes between two readings of the clock.
     span: u32,
+    /// An estimate of how long one post takes.
     post_cost: Duration,
     /// When the last timed post ended, and when the program was last handed back control.
     times: Option<(Instant, Instant)>,
 }
 
 impl Pacer {
-    /// Counts a write. False means "post it now", with no need to read the clock.
-    pub fn count_write(&mut self) -> bool {
-        self.streak = self.streak.saturating_add(1);
-        self.streak > FREE_WRITES
+    /// Whether the next write is to be posted at once, with no need to read the clock.
+    #[inline]
+    pub fn must_post(&self) -> bool {
+        self.streak < FREE_WRITES
+    }
+
+    #[inline]
+    pub fn count_write(&mut self) {
+        if self.must_post() {
+            self.streak += 1;
+        }
     }
 
     /// Whether this write joins a burst with no look at the clock.
     pub fn joins_burst(&mut self) -> bool {
-        self.untimed.checked_sub(1).map(|left| self.untimed = left).is_some()
+        let joins = self.untimed > 0;
+        if joins {
+            self.untimed -= 1;
+        }
+        joins
     }
 
     /// Whether the write made at `now` belongs to a burst that is still being collected.
@@ -53,16 +65,21 @@ impl Pacer {
         holds
     }
 
+    /// A post has taken from `start` until `end`.
     pub fn handle_post(&mut self, start: Instant, end: Instant) {
         // A post that was preempted says little about the next, so the estimate at most doubles.
         let sample = end.saturating_duration_since(start);
         self.post_cost = if self.post_cost.is_zero() { sample } else { sample.min(self.post_cost * 2) };
-        (self.times, self.untimed, self.span) = (Some((end, end)), 0, 1);
+        self.times = Some((end, end));
+        self.untimed = 0;
+        self.span = 1;
     }
 
     /// The program has turned to something else; its next write starts afresh.
     pub fn handle_pause(&mut self) {
-        (self.streak, self.untimed, self.times) = (0, 0, None);
+        self.streak = 0;
+        self.untimed = 0;
+        self.times = None;
     }
 
     /// How long a burst is collected.
@@ -80,7 +97,8 @@ mod tests {
         let (mut pacer, mut now, mut posts) = (Pacer::default(), Instant::now(), 0);
         for write in 1..=1000 {
             now += gap;
-            let timed = pacer.count_write();
+            let timed = !pacer.must_post();
+            pacer.count_write();
             if !(timed && (pacer.joins_burst() || pacer.should_hold(now))) {
                 posts += 1;
                 if timed {

@@ -1,7 +1,7 @@
-//! Datagram rsockets. Each goes by UDP, with a header that names our UD queue pair, until the destination has
-//! named its own; and then by UD.
+//! Datagram rsockets. A datagram goes by UDP, with a header that names our unreliable datagram (UD) queue pair, until
+//! the destination has named its own. From then on it goes by UD.
 //!
-//! The UDP side moves only in the program's calls. Until it does, a peer simply goes on with UDP.
+//! The UDP socket is read and answered only during the program's calls. Until then, a peer simply goes on with UDP.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::IoSlice;
@@ -12,28 +12,30 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::datagram::{Recipient, UdPort, UdTarget};
+use super::route::RouteQuery;
 use crate::config::Sizes;
 use crate::proto::datagram::{self, BUFFER, UdpHeader};
-use crate::rdma::{self, Recipient, RouteQuery, UdPort, UdTarget};
 use crate::runtime::notify::{READABLE, Source};
-use crate::sys::{Errno, Lock, Result, by_number, sockaddr};
+use crate::sys::{Errno, Lock, Result, by_number, rdmacm, sockaddr};
 
 /// Beyond this, the destination that has been silent for longest is forgotten, and starts again on UDP.
 pub const MAX_DESTINATIONS: usize = 1024;
-/// Local addresses with a queue pair, and paths being resolved at once.
+/// The most local addresses that get a queue pair.
 const MAX_PORTS: usize = 16;
+/// The most paths that are resolved at once.
 const MAX_QUERIES: usize = 4;
-/// Datagrams that the program has not read. Later ones are dropped, as UDP's would be.
+/// The most datagrams that wait for the program. Later ones are dropped, as UDP's would be.
 const MAX_QUEUED: usize = 1024;
-/// A destination's queue pair is believed for this long. It may have restarted, and UD would never tell.
-const BELIEF: Duration = Duration::from_secs(5);
+/// A destination must name its queue pair again after this long. It may have restarted, and UD reports no errors.
+const QUEUE_PAIR_VALID_FOR: Duration = Duration::from_secs(5);
 const UDP_BATCH: usize = 64;
 
 /// What has arrived, by either path.
 pub struct Inbox {
     source: Arc<Source>,
     pub queue: Lock<VecDeque<(SocketAddr, Vec<u8>)>>,
-    /// A connected socket hears nobody else.
+    /// A connected socket's peer. Datagrams from others are dropped.
     pub peer: Lock<Option<SocketAddr>>,
 }
 
@@ -58,13 +60,14 @@ impl Inbox {
 
 impl Recipient for Inbox {
     fn deliver(&self, message: &[u8]) {
-        datagram::parse_ud(message)
-            .into_iter()
-            .for_each(|(from, payload)| self.push(sockaddr::unmapped(from), payload));
+        if let Some((from, payload)) = datagram::parse_ud(message) {
+            self.push(sockaddr::unmapped(from), payload);
+        }
     }
 }
 
-enum Way {
+/// How datagrams reach a destination that has named a queue pair.
+enum Path {
     Unknown,
     Resolving(Box<RouteQuery>),
     Ud(UdTarget),
@@ -72,12 +75,13 @@ enum Way {
 }
 
 struct Destination {
-    /// Our address, as it sees it.
+    /// Our address, as the destination sees it.
     local: SocketAddr,
-    /// Its queue pair, or 0; and when it last said so, or was first written to.
+    /// The number of its queue pair, or 0 if it has named none.
     queue_pair: u32,
-    heard: Instant,
-    way: Way,
+    /// When it last sent us a UDP datagram, or else when we first wrote to it.
+    last_heard: Instant,
+    path: Path,
 }
 
 /// One process's side of a socket.
@@ -87,7 +91,7 @@ pub struct Exchange {
     pub sizes: Sizes,
     ports: BTreeMap<IpAddr, Option<Arc<UdPort>>>,
     destinations: BTreeMap<SocketAddr, Destination>,
-    /// What the kernel has reported, and the program has not had.
+    /// An error that the kernel has reported, and that the program has not been given yet.
     pub error: Option<Errno>,
 }
 
@@ -110,19 +114,23 @@ impl Exchange {
                 let oldest = self
                     .destinations
                     .iter()
-                    .min_by_key(|(_, known)| known.heard)
+                    .min_by_key(|(_, known)| known.last_heard)
                     .map(|(address, _)| *address);
-                oldest.and_then(|oldest| self.destinations.remove(&oldest));
+                if let Some(oldest) = oldest {
+                    self.destinations.remove(&oldest);
+                }
             }
             if !self.ports.contains_key(&local.ip()) && self.ports.len() < MAX_PORTS {
                 let open = || UdPort::open(local, &self.sizes, Arc::downgrade(&self.inbox) as _).ok();
                 self.ports.insert(
                     local.ip(),
-                    (!local.ip().is_loopback() && rdma::is_available()).then(open).flatten(),
+                    (!local.ip().is_loopback() && rdmacm::is_present()).then(open).flatten(),
                 );
             }
-            self.destinations
-                .insert(peer, Destination { local, queue_pair: 0, heard: Instant::now(), way: Way::Unknown });
+            self.destinations.insert(
+                peer,
+                Destination { local, queue_pair: 0, last_heard: Instant::now(), path: Path::Unknown },
+            );
         }
         let destination = self.destinations.get_mut(&peer).ok_or(Errno::IO)?;
         let port = self.ports.get(&destination.local.ip()).and_then(Option::as_deref);
@@ -143,8 +151,8 @@ impl Exchange {
     fn resolve(&mut self, peer: SocketAddr) {
         let mut queries = 0;
         for destination in self.destinations.values_mut() {
-            let (Way::Resolving(query), Some(Some(port))) =
-                (&mut destination.way, self.ports.get(&destination.local.ip()))
+            let (Path::Resolving(query), Some(Some(port))) =
+                (&mut destination.path, self.ports.get(&destination.local.ip()))
             else {
                 continue;
             };
@@ -153,42 +161,46 @@ impl Exchange {
                 Some(route) => {
                     let target =
                         route.and_then(|route| port.target(route.0.first().ok_or(Errno::HOSTUNREACH)?));
-                    destination.way = target.map_or(Way::UdpOnly, Way::Ud);
+                    destination.path = target.map_or(Path::UdpOnly, Path::Ud);
                 }
             }
         }
-        let is_due =
-            |destination: &&mut Destination| matches!(destination.way, Way::Unknown) && queries < MAX_QUERIES;
+        let is_due = |destination: &&mut Destination| {
+            matches!(destination.path, Path::Unknown) && queries < MAX_QUERIES
+        };
         if let Some(destination) = self.destinations.get_mut(&peer).filter(is_due) {
-            destination.way = RouteQuery::start(destination.local, peer)
-                .map_or(Way::UdpOnly, |query| Way::Resolving(query.into()));
+            destination.path = RouteQuery::start(destination.local, peer)
+                .map_or(Path::UdpOnly, |query| Path::Resolving(query.into()));
         }
     }
 
-    /// True if it went by UD. It gives EAGAIN while the kernel has no room.
+    /// Sends a datagram, and returns true if it went by UD. It gives EAGAIN while the kernel has no room.
     pub fn send(&mut self, fd: RawFd, peer: SocketAddr, payload: &[&[u8]]) -> Result<bool> {
         let len: usize = payload.iter().map(|part| part.len()).sum();
         if len > datagram::max_payload(peer.is_ipv6()) {
             return Err(Errno::MSGSIZE);
         }
-        let is_known =
-            |destination: &Destination| destination.queue_pair != 0 && destination.heard.elapsed() < BELIEF;
+        let is_known = |destination: &Destination| {
+            destination.queue_pair != 0 && destination.last_heard.elapsed() < QUEUE_PAIR_VALID_FOR
+        };
         if !is_known(self.destination(fd, peer)?.0) {
             self.pump(fd);
         }
-        self.error.take().map_or(Ok(()), Err)?;
+        if let Some(errno) = self.error.take() {
+            return Err(errno);
+        }
         if let (destination, Some(port)) = self.destination(fd, peer)?
             && is_known(destination)
         {
             let header = datagram::ud_header(destination.local);
-            match &destination.way {
-                Way::Ud(target)
+            match &destination.path {
+                Path::Ud(target)
                     if header.len() + len <= target.mtu
                         && port.send(target, destination.queue_pair, &header, payload) =>
                 {
                     return Ok(true);
                 }
-                Way::Unknown | Way::Resolving(_) => self.resolve(peer),
+                Path::Unknown | Path::Resolving(_) => self.resolve(peer),
                 _ => {}
             }
         }
@@ -202,7 +214,10 @@ impl Exchange {
             let (len, from) = match by_number::receive_from(fd, &mut bytes) {
                 Ok((len, from)) => (len, from.and_then(|from| SocketAddr::try_from(from).ok())),
                 Err(Errno::AGAIN) => return,
-                Err(errno) => return self.error = Some(errno),
+                Err(errno) => {
+                    self.error = Some(errno);
+                    return;
+                }
             };
             let (Some(bytes), Some(seen)) = (bytes.get(..len), from) else { continue };
             let from = sockaddr::unmapped(seen);
@@ -214,11 +229,13 @@ impl Exchange {
             if let Ok((destination, _)) = self.destination(fd, from) {
                 // A path that failed is worth another try only for a new peer, or after a while.
                 if destination.queue_pair != header.queue_pair
-                    || (destination.heard.elapsed() >= BELIEF && matches!(destination.way, Way::UdpOnly))
+                    || (destination.last_heard.elapsed() >= QUEUE_PAIR_VALID_FOR
+                        && matches!(destination.path, Path::UdpOnly))
                 {
-                    destination.way = Way::Unknown;
+                    destination.path = Path::Unknown;
                 }
-                (destination.queue_pair, destination.heard) = (header.queue_pair, Instant::now());
+                destination.queue_pair = header.queue_pair;
+                destination.last_heard = Instant::now();
             }
             if !header.is_reply {
                 self.inbox.push(from, payload);

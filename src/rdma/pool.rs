@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::deferred::Deferred;
+use crate::cm::deferred::Deferred;
 use crate::proto::queue::{Access, Block, Memory, Region};
 use crate::runtime::signals;
 use crate::sys::verbs::{Context, Domain, PeerAccess, Registered, Span};
@@ -31,6 +31,7 @@ impl Drop for Pinned {
 pub struct Pool {
     context: Arc<Context>,
     idle: Lock<Vec<(Arc<Domain>, Vec<Pinned>)>>,
+    /// The bytes in all of the pool's blocks, idle or in use.
     pinned: Arc<AtomicUsize>,
     /// Buffers grow only within half of the locked-memory limit. The rest is for new connections.
     growth_limit: usize,
@@ -47,29 +48,36 @@ impl Pool {
         })
     }
 
-    pub fn lease(self: &Arc<Self>) -> Result<Arc<Lease>> {
+    /// Returns an idle domain, or else a new one.
+    pub fn take_domain(self: &Arc<Self>) -> Result<Arc<PooledDomain>> {
         let idle = self.idle.lock().pop();
         let (domain, free) =
             idle.map_or_else(|| Domain::new(&self.context).map(|new| (new, Vec::new())), Ok)?;
-        Ok(Arc::new(Lease { domain, free: Lock::new(free), pool: self.clone() }))
+        Ok(Arc::new(PooledDomain { domain, free: Lock::new(free), pool: self.clone() }))
     }
 }
 
-/// One connection's domain. The connection must destroy its queue pair before it lets go.
-pub struct Lease {
+/// One connection's protection domain, with the blocks that it is not using now. Dropping it returns it to the pool, so
+/// the connection must destroy its queue pair first.
+pub struct PooledDomain {
     pub domain: Arc<Domain>,
     free: Lock<Vec<Pinned>>,
     pool: Arc<Pool>,
 }
 
-impl Lease {
-    /// A pooled block, or a new one if the pool then has no more than `limit` bytes pinned.
-    fn block(self: &Arc<Self>, size: usize, access: Access, limit: impl Fn() -> usize) -> Option<Pooled> {
+impl PooledDomain {
+    /// Returns a pooled block. Failing that it registers a new one, if the pool then has no more than `limit` bytes pinned.
+    fn block(
+        self: &Arc<Self>,
+        size: usize,
+        access: Access,
+        limit: impl Fn() -> usize,
+    ) -> Option<PooledBlock> {
         let len = size.next_multiple_of(PAGE);
         let access = match access {
             Access::Local => PeerAccess::None,
-            Access::Remote => PeerAccess::Write,
-            Access::Lent => PeerAccess::Read,
+            Access::RemoteWrite => PeerAccess::Write,
+            Access::RemoteRead => PeerAccess::Read,
         };
         let mut free = self.free.lock();
         let pinned = match free.iter().position(|block| block.0.size() == len && block.0.access() == access) {
@@ -92,11 +100,16 @@ impl Lease {
         };
         let Span { addr, key, len } = pinned.0.span(0, size);
         let region = Region { addr, key, len };
-        Some(Pooled { region, remote_key: pinned.0.remote_key(), memory: Some(pinned), lease: self.clone() })
+        Some(PooledBlock {
+            region,
+            remote_key: pinned.0.remote_key(),
+            memory: Some(pinned),
+            domain: self.clone(),
+        })
     }
 }
 
-impl Drop for Lease {
+impl Drop for PooledDomain {
     fn drop(&mut self) {
         let mut idle = self.pool.idle.lock();
         if idle.len() < MAX_IDLE_DOMAINS {
@@ -105,14 +118,14 @@ impl Drop for Lease {
     }
 }
 
-impl Memory for Arc<Lease> {
-    type Block = Pooled;
+impl Memory for Arc<PooledDomain> {
+    type Block = PooledBlock;
 
-    fn allocate(&mut self, size: usize, access: Access) -> Option<Pooled> {
+    fn allocate(&mut self, size: usize, access: Access) -> Option<PooledBlock> {
         self.block(size, access, || usize::MAX)
     }
 
-    fn allocate_extra(&mut self, size: usize, access: Access) -> Option<Pooled> {
+    fn allocate_extra(&mut self, size: usize, access: Access) -> Option<PooledBlock> {
         // Registering memory calls the program's `malloc`, which a signal handler may have interrupted.
         self.block(size, access, || if signals::may_be_in_handler() { 0 } else { self.pool.growth_limit })
     }
@@ -124,15 +137,16 @@ impl From<Region> for Span {
     }
 }
 
-pub struct Pooled {
+/// A block in use. Dropping it returns it to its domain, unless it is large.
+pub struct PooledBlock {
     region: Region,
     remote_key: u32,
     /// `None` only during the drop.
     memory: Option<Pinned>,
-    lease: Arc<Lease>,
+    domain: Arc<PooledDomain>,
 }
 
-impl Block for Pooled {
+impl Block for PooledBlock {
     fn local(&self) -> Region {
         self.region
     }
@@ -156,9 +170,9 @@ impl Block for Pooled {
     }
 }
 
-impl Drop for Pooled {
+impl Drop for PooledBlock {
     fn drop(&mut self) {
         let memory = self.memory.take().filter(|memory| memory.0.size() <= LARGEST_KEPT);
-        self.lease.free.lock().extend(memory);
+        self.domain.free.lock().extend(memory);
     }
 }

@@ -4,12 +4,14 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use crate::cm::steps::{Channel, Connector, Id, PortSpace, Progress};
+use crate::cm::connector::{Connector, Progress};
 use crate::proto::route::Route;
 use crate::resolve;
+use crate::sys::rdmacm::{Channel, Id, PortSpace};
 use crate::sys::{Errno, Result};
 
-/// It sends nothing to the peer but neighbour probes, and needs no thread.
+/// Resolves an address and a route, and sends the peer nothing but neighbour probes. It has a channel of its own, so
+/// that a process can ask for a route without starting the progress thread.
 pub struct RouteQuery {
     connector: Connector,
     channel: Arc<Channel>,
@@ -27,7 +29,7 @@ impl RouteQuery {
         Ok(Self { connector, channel })
     }
 
-    /// Readable when it is time to poll again.
+    /// A descriptor that is readable when it is time to poll again.
     pub fn fd(&self) -> RawFd {
         self.channel.fd()
     }

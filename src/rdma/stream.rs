@@ -11,6 +11,7 @@ pub use crate::proto::sdp::Mark;
 use crate::runtime::notify::Source;
 use crate::status::board::Card;
 use crate::sys::Result;
+use crate::sys::rdmacm::{Parameters, PortSpace};
 use crate::sys::verbs::{DeviceName, UserMemory};
 
 /// A stream's state at one moment. The socket layer turns it into readiness and error numbers.
@@ -23,7 +24,7 @@ pub struct Status {
     pub room: usize,
     pub is_writable: bool,
     pub peer: Peer,
-    /// Where the urgent byte is. Once it is next and not inline, `unread` leaves it out.
+    /// Where the urgent byte is. If it is the next byte, and SO_OOBINLINE is off, `unread` leaves it out.
     pub mark: Option<Mark>,
 }
 
@@ -56,6 +57,24 @@ impl Protocol {
     pub fn transport(self) -> config::Transport {
         if self == Self::Sdp { config::Transport::Sdp } else { config::Transport::Rsocket }
     }
+
+    /// Mainline Linux refuses SDP's own port space, so SDP uses InfiniBand's.
+    pub(super) fn port_space(self) -> PortSpace {
+        if self == Self::Sdp { PortSpace::Ib } else { PortSpace::Tcp }
+    }
+
+    /// SDP uses RDMA reads. Its credits are exact, so a missing receive is an error there, and is not retried.
+    pub(super) fn parameters(self) -> Parameters {
+        match self {
+            Self::Rsocket => Parameters::NO_READS,
+            Self::Sdp => Parameters {
+                responder_resources: 4,
+                initiator_depth: 4,
+                rnr_retry_count: 0,
+                ..Parameters::NO_READS
+            },
+        }
+    }
 }
 
 /// What a program can choose before it connects or listens.
@@ -66,11 +85,10 @@ pub struct Tuning {
 }
 
 impl Tuning {
-    /// A lane's window counts on these.
-    pub const FOR_LANES: Self = Self { protocol: Protocol::Rsocket, sizes: Sizes::DEFAULT };
+    pub const DEFAULT: Self = Self { protocol: Protocol::Rsocket, sizes: Sizes::DEFAULT };
 
     pub fn from_settings() -> Self {
-        Self { sizes: config::settings().sizes, ..Self::FOR_LANES }
+        Self { sizes: config::settings().sizes, ..Self::DEFAULT }
     }
 }
 
@@ -78,20 +96,24 @@ impl Tuning {
 #[derive(Clone, Copy, Debug)]
 pub struct Placed {
     pub len: usize,
-    /// It leaves from the program's memory, which must not change until this is back.
+    /// Set if the device reads the bytes straight from the program's memory. They must then stay unchanged until
+    /// [`Placement::is_back`] says that the write of this number is complete.
     pub loan: Option<u64>,
 }
 
-/// Direct data placement. What is not over yet is announced on the transport's source.
+/// Direct data placement, as in `riomap` and `riowrite`. No call waits. When one has to be tried again, the transport's
+/// source announces the moment.
 pub trait Placement {
     /// Registers memory, and publishes it under `offset` if the peer may write it.
     fn map(&self, memory: UserMemory, offset: u64) -> Result<()>;
     /// Takes a region back. Returns the fence that [`Self::release`] needs.
     fn unmap(&self, address: usize, len: usize) -> Result<u64>;
-    /// Ends the registration if no write can be on its way, or if it `is_late`.
+    /// Ends the registration, and returns true, once none of the peer's writes to it can be on its way. With `is_late` it
+    /// does so regardless.
     fn release(&self, fence: u64, is_late: bool) -> bool;
-    /// EINVAL if the peer has no region at `offset`.
+    /// Writes what it can of `data` to the peer's region at `offset`. EINVAL if there is none.
     fn place(&self, data: &[u8], offset: u64) -> Result<Placed>;
+    /// Whether the device has finished reading a write from the program's memory.
     fn is_back(&self, loan: u64) -> Result<bool>;
 }
 
@@ -102,13 +124,14 @@ pub trait Transport: Send + Sync {
     /// Fills what it can of `into` after its first `skip` bytes.
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status);
     fn status(&self) -> Status;
-    /// Offers the peer a copy of the start of a large buffer to read. False if the protocol cannot, or not now.
+    /// Advertises a copy of the start of a large buffer, for an SDP peer to fetch by RDMA read. Returns false if the
+    /// data must be sent in the ordinary way.
     fn lend(&self, data: &[u8]) -> bool;
-    /// How much of that offer counts as sent, once the peer has answered. If the answer `is_late`, all of it does.
+    /// How much of that advert counts as sent, once the peer has answered. If the answer `is_late`, all of it does.
     fn poll_loan(&self, is_late: bool) -> Option<usize>;
-    /// False if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
+    /// Sends one urgent byte, or returns false if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
     fn send_urgent(&self, byte: u8) -> Result<bool>;
-    /// The urgent byte, unless it has been taken or is inline.
+    /// Returns the urgent byte, unless it has been taken or is inline.
     fn receive_urgent(&self, consume: bool) -> Option<u8>;
     fn set_urgent_inline(&self, is_inline: bool);
     fn placement(&self) -> &dyn Placement;
@@ -118,6 +141,7 @@ pub trait Transport: Send + Sync {
     fn close(&self, abort: bool);
     fn set_keepalive(&self, interval: Option<Duration>);
     fn description(&self) -> &Description;
+    /// The connection's byte counts, and its row for `rsock status`.
     fn card(&self) -> &Card;
     fn source(&self) -> &Arc<Source>;
     /// False in a forked child that cannot use the stream. Only the three calls above may then be made.

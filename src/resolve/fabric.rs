@@ -76,7 +76,7 @@ impl Watch {
 
     pub fn fds(&self) -> impl Iterator<Item = RawFd> {
         let sockets = [&self.network].into_iter().chain(&self.hot_plug).map(Netlink::fd);
-        sockets.chain(self.contexts.values().map(|context| context.news_fd()))
+        sockets.chain(self.contexts.values().map(|context| context.async_event_fd()))
     }
 
     pub fn reopen(&mut self) {
@@ -90,7 +90,7 @@ impl Watch {
             | self.hot_plug.as_ref().is_some_and(|socket| drain(socket, is_rdma));
         let mut changes = Changes::default();
         self.contexts.retain(|name, context| {
-            for event in std::iter::repeat_with(|| context.take_news())
+            for event in std::iter::repeat_with(|| context.take_async_event())
                 .take_while(|event| *event != Err(Errno::AGAIN))
                 .take(BATCH)
             {

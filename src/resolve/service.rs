@@ -16,7 +16,7 @@ use super::files::{ADDRESS_FILE, HOSTS_FILE, LocalName, parse_address_file};
 use super::provider::{Endpoint, Found, Lookup, Provider};
 use super::providers::{Hosts, Infiniband, Roce};
 use super::{Address, Answer, Effort, Failure, Port, Query};
-use crate::cm::steps::Endpoints;
+use crate::cm::endpoints::Endpoints;
 use crate::config::{PathPolicy, read_text, settings};
 use crate::proto::route::{Path, Route, USABLE};
 use crate::runtime::guard::{self, Guarded};

@@ -283,7 +283,7 @@ pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> 
     guard::run(|| match table::socket(fd) {
         Ok(socket) => socket.get_option(fd, level, name, into),
         Err(_) if is_preloaded && kernel::get_int(fd, SOL_SOCKET, libc::SO_PROTOCOL) == Ok(IPPROTO_TCP) => {
-            Ok(get_rdma(name, &Tuning::FOR_LANES, &route, into)?)
+            Ok(get_rdma(name, &Tuning::DEFAULT, &route, into)?)
         }
         Err(stop) => Err(stop),
     })

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use crate::lane::link::{Link, Observer, Rendezvous, RendezvousResult, tell_change};
+use super::rendezvous::Search;
+use crate::lane::link::{Link, Observer, Rendezvous, tell_change};
 use crate::proto::lane::handshake::Ends;
 use crate::proto::lane::{Health, NOTES_LEN, Notes, ReliableStream, ReplayState, Stage, View};
-use crate::rdma::{Connection, Description, Handle, Peer, Take, Transport};
+use crate::rdma::{Connection, Description, Peer, Take, Transport};
 use crate::runtime::notify::{Events, READABLE, Watcher};
 use crate::status::{self, Reason};
 
@@ -27,7 +28,7 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
 const CONSUME: Take = Take { copy: true, consume: true };
 
 /// The search for a lane's first connection.
-struct FirstRendezvous(Handle, Ends);
+struct FirstRendezvous(Search, Ends);
 
 /// Starts the search for the other end of the TCP connection `ends`.
 pub fn find_peer(
@@ -35,16 +36,18 @@ pub fn find_peer(
     deadline: Instant,
     observer: Weak<dyn Observer>,
 ) -> Result<Box<dyn Rendezvous>, Reason> {
-    Ok(Box::new(FirstRendezvous(
-        Handle::start(ends, deadline, false, RendezvousResult::new(observer))?,
-        ends,
-    )))
+    Ok(Box::new(FirstRendezvous(Search::start(ends, deadline, false, observer)?, ends)))
 }
 
 impl Rendezvous for FirstRendezvous {
     fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
-        let observer = self.0.slot.observer.clone();
-        Some(self.0.slot.take()?.map(|connection| Box::new(RdmaLink::new(connection, self.1, observer)) as _))
+        let observer = self.0.result.observer.clone();
+        Some(
+            self.0
+                .result
+                .take()?
+                .map(|connection| Box::new(RdmaLink::new(connection, self.1, observer)) as _),
+        )
     }
 }
 
@@ -82,7 +85,7 @@ struct RdmaLink {
     forwarder: Arc<EventForwarder>,
     connection: Arc<Connection>,
     /// While the connection is down, this holds the search for a new one and that search's deadline.
-    redial: Option<(Handle, Instant)>,
+    redial: Option<(Search, Instant)>,
     is_broken: bool,
     connected_at: Instant,
     recent_failures: u32,
@@ -108,19 +111,19 @@ impl ReliableStream for Connection {
     }
 
     fn take(&self, into: &mut [u8]) {
-        self.receive(&mut [into], 0, CONSUME);
+        self.read(&mut [into], 0, CONSUME);
     }
 
     fn discard(&self, len: usize) -> usize {
         Connection::discard(self, len)
     }
 
-    fn send_report(&self, note: [u8; NOTES_LEN]) {
-        self.set_note(note);
+    fn send_report(&self, report: [u8; NOTES_LEN]) {
+        self.send_to_mailbox(report);
     }
 
     fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
-        Connection::notes(self)
+        self.mailbox()
     }
 }
 
@@ -182,17 +185,16 @@ impl RdmaLink {
             status::log(format_args!("lost the RDMA link to {}; dialling again", self.ends.peer));
             self.recent_failures =
                 if now - self.connected_at < STABLE_AFTER { self.recent_failures + 1 } else { 1 };
-            let (deadline, slot) =
-                (now + REDIAL_LIMIT, RendezvousResult::new(self.forwarder.observer.clone()));
+            let (deadline, observer) = (now + REDIAL_LIMIT, self.forwarder.observer.clone());
             self.redial =
-                Handle::start(self.ends, deadline, true, slot).ok().map(|handle| (handle, deadline));
+                Search::start(self.ends, deadline, true, observer).ok().map(|search| (search, deadline));
         }
-        let Some((handle, deadline)) = &mut self.redial else { return self.lose() };
+        let Some((search, deadline)) = &mut self.redial else { return self.lose() };
         // TCP tells of a peer's death, unless the peer has sent its FIN already.
-        if self.connection.is_peer_in_reach() && self.replay.peer_notes().sending.is_retired {
+        if self.connection.is_peer_reachable() && self.replay.peer_notes().sending.is_retired {
             *deadline = (now + REDIAL_LIMIT_IF_REACHABLE).min(*deadline);
         }
-        match handle.slot.take() {
+        match search.result.take() {
             Some(Ok(connection)) => {
                 self.connection.source().clear();
                 let failed = std::mem::replace(&mut self.connection, connection);
@@ -284,7 +286,7 @@ impl Link for RdmaLink {
     }
 
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
-        let got = if self.align() { self.connection.receive(into, skip, take).0 } else { 0 };
+        let got = if self.align() { self.connection.read(into, skip, take) } else { 0 };
         if take.consume && got > 0 {
             self.replay.handle_consumed(&*self.connection, got);
         }

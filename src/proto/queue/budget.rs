@@ -1,4 +1,6 @@
-//! The send queue's places, and which requests ask for a completion.
+//! Counts the work requests in a send queue, and chooses which of them are signalled, that is, ask for a completion.
+//!
+//! A request leaves the queue only when it, or a later one, has completed.
 
 use std::collections::VecDeque;
 
@@ -10,23 +12,30 @@ const SIGNAL_EVERY: u16 = 16;
 const CONGESTED: u16 = 3 * SIGNAL_EVERY;
 
 /// What the completion of a signalled request frees, and what its owner is waiting for.
-struct Mark<T> {
+struct Signalled<T> {
     requests: u16,
     offset: u64,
     tag: Option<T>,
 }
 
+/// `T` is a tag by which the owner recognises the completion of a request that it is waiting for.
 pub struct Budget<T> {
     depth: u16,
     in_flight: u16,
     unsignalled: u16,
     signalled_offset: u64,
-    marks: VecDeque<Mark<T>>,
+    signalled_requests: VecDeque<Signalled<T>>,
 }
 
 impl<T> Budget<T> {
     pub fn new(depth: u16) -> Self {
-        Self { depth, in_flight: 0, unsignalled: 0, signalled_offset: 0, marks: VecDeque::with_capacity(8) }
+        Self {
+            depth,
+            in_flight: 0,
+            unsignalled: 0,
+            signalled_offset: 0,
+            signalled_requests: VecDeque::with_capacity(8),
+        }
     }
 
     pub fn has_room(&self, requests: u16) -> bool {
@@ -39,11 +48,11 @@ impl<T> Budget<T> {
 
     /// Whether every request that asked for a completion has had it.
     pub fn is_done(&self) -> bool {
-        self.marks.is_empty()
+        self.signalled_requests.is_empty()
     }
 
-    /// Counts a request, after which the ring of this size has been posted up to `offset`. It signals one with a
-    /// tag, and enough others that a full send queue or a full ring always has a completion coming.
+    /// Counts a request. With it, the send ring, whose size is `ring`, has been posted up to `offset`. A request with a
+    /// tag is signalled, and so are enough others that a full send queue or a full ring always has a completion coming.
     #[inline]
     pub fn post(
         &mut self,
@@ -58,16 +67,20 @@ impl<T> Budget<T> {
             || self.unsignalled >= SIGNAL_EVERY.min(self.depth / 2)
             || offset - self.signalled_offset >= ring as u64 / 4;
         if signalled {
-            self.marks.push_back(Mark { requests: std::mem::take(&mut self.unsignalled), offset, tag });
+            self.signalled_requests.push_back(Signalled {
+                requests: std::mem::take(&mut self.unsignalled),
+                offset,
+                tag,
+            });
             self.signalled_offset = offset;
         }
         Post { operation, source, target, signalled }
     }
 
-    /// The ring's offset and the tag of the request that has completed.
+    /// The oldest signalled request has completed. Returns its offset in the ring, and its tag.
     pub fn handle_sent(&mut self) -> Option<(u64, Option<T>)> {
-        let mark = self.marks.pop_front()?;
-        self.in_flight -= mark.requests;
-        Some((mark.offset, mark.tag))
+        let done = self.signalled_requests.pop_front()?;
+        self.in_flight -= done.requests;
+        Some((done.offset, done.tag))
     }
 }

@@ -125,12 +125,31 @@ impl<S: Machine> End<S> {
     pub fn transmit(&mut self, with_data: bool) -> bool {
         let posts: Vec<Post> = std::iter::from_fn(|| self.stream.poll_post(with_data)).collect();
         self.receives.extend(std::iter::from_fn(|| self.stream.poll_receive()));
-        self.occupied += posts.len();
-        assert!(self.occupied <= self.depths[0], "send queue overflow");
         assert!(self.receives.len() <= self.depths[1]);
-        self.wire.extend(&posts);
-        self.log.extend(&posts);
+        for post in &posts {
+            self.post(*post);
+        }
         !posts.is_empty()
+    }
+
+    pub fn post(&mut self, post: Post) {
+        self.occupied += 1;
+        assert!(self.occupied <= self.depths[0], "send queue overflow");
+        self.wire.push_back(post);
+        self.log.push(post);
+    }
+
+    pub fn posted_receives(&self) -> usize {
+        self.receives.len()
+    }
+
+    /// Offers the next completion to `take` if it is an arrival with immediate data, and removes it if that agrees.
+    pub fn reap_immediate(&mut self, take: impl FnOnce(&mut S, u32) -> bool) -> bool {
+        let is_taken = |next: &mut Completion| match *next {
+            Completion::Arrived(Arrival::Immediate { word, .. }) => take(&mut self.stream, word),
+            _ => false,
+        };
+        self.completions.pop_front_if(is_taken).is_some()
     }
 
     pub fn reap(&mut self, most: usize) -> bool {

@@ -27,10 +27,10 @@ impl Region {
 pub enum Access {
     /// Only this process and its device.
     Local,
-    /// The peer too, at any time. Whatever is read from it is copied out once and then checked.
-    Remote,
+    /// The peer can write it, at any time. Whatever we read from it is copied out once and then checked.
+    RemoteWrite,
     /// The peer can read it, at any time.
-    Lent,
+    RemoteRead,
 }
 
 /// A buffer that the device can reach.

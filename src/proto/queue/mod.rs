@@ -24,12 +24,12 @@ pub enum Operation {
     /// An inline send of these bytes. The regions are unused.
     SendWord([u8; 4]),
     Send,
-    /// From the target into the source.
+    /// An RDMA read, from the target into the source.
     Read,
 }
 
 /// A work request for the send queue.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Post {
     pub operation: Operation,
     pub source: Region,
@@ -64,12 +64,12 @@ impl Peer {
         matches!(self, Self::Open | Self::Shut)
     }
 
-    /// What it is once it has thrown data away.
+    /// The peer's state once it has thrown data away.
     pub fn reset(self) -> Self {
         Self::Reset { complete: self != Self::Open }
     }
 
-    /// What it is once the queue pair has failed or been disconnected.
+    /// The peer's state once the queue pair has failed or been disconnected.
     pub fn lost(self) -> Self {
         if self == Self::Open { self.reset() } else { Self::Closed }
     }
@@ -94,7 +94,8 @@ pub enum Violation {
 #[derive(Default)]
 pub struct Timers {
     keepalive: Option<(Duration, Instant)>,
-    /// The peer's program never sees a plain write of nothing, but its device must acknowledge it.
+    /// A keep-alive probe should be sent. That is an RDMA write of no bytes, which the peer's program never sees, but its
+    /// device must acknowledge.
     pub is_probe_due: bool,
     /// Set by `close`: when to give up on the last messages.
     pub linger: Option<Instant>,
@@ -105,12 +106,13 @@ impl Timers {
         self.keepalive = interval.map(|interval| (interval, now + interval));
     }
 
-    /// True once a closed stream has lingered long enough.
+    /// Runs the timers that are due. Returns true once a closed stream has lingered long enough.
     pub fn handle_timeout(&mut self, now: Instant) -> bool {
         if let Some((interval, next)) = &mut self.keepalive
             && *next <= now
         {
-            (*next, self.is_probe_due) = (now + *interval, true);
+            *next = now + *interval;
+            self.is_probe_due = true;
         }
         self.linger.is_some_and(|end| end <= now)
     }
@@ -151,11 +153,13 @@ pub trait Machine {
     fn violation(&self) -> Option<Violation>;
     fn is_established(&self) -> bool;
     fn is_writable(&self) -> bool;
+    /// Whether so many requests are in flight that small writes may as well be merged.
     fn is_congested(&self) -> bool;
     /// Whether the program has closed the stream.
     fn is_closed(&self) -> bool;
     /// Whether the queue pair is of no more use. Unread data stays readable without it.
     fn is_finished(&self) -> bool;
+    /// The bytes that have been written, and not yet given out as work requests.
     fn unposted(&self) -> usize;
     fn unread(&self) -> usize;
     /// Bytes for which the peer has room.

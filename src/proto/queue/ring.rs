@@ -6,18 +6,20 @@ const FIRST_SIZE: usize = 8 << 10;
 
 pub struct Ring<B> {
     block: B,
-    /// The block's, a power of two.
+    /// The block's size, which is a power of two.
     size: usize,
     /// The offset of the first byte that went into `block`. Offsets count every byte ever put in.
     start: u64,
     /// Outgrown blocks, each with the offset at which the device is done with it.
     outgrown: Vec<(u64, B)>,
     max_size: usize,
+    /// The offset after the last byte put in.
     pub written: u64,
+    /// The offset up to which the device has finished reading.
     completed: u64,
     /// The offset from which `block` holds bytes that may be recalled, once [`Self::keep`] has been called.
     kept_from: Option<u64>,
-    /// It ends with those that come before. They move here only when their place is needed.
+    /// This ends with the kept bytes that come before `kept_from`. They are copied here only when their place is needed.
     spilled: Vec<u8>,
 }
 
@@ -36,9 +38,15 @@ impl<B: Block> Ring<B> {
         self.size - self.written.saturating_sub(self.completed.max(self.start)) as usize
     }
 
-    /// Where the next byte goes. At 0, it does not follow the one before.
+    /// Where in the block the next byte goes. At 0, it is not adjacent to the byte before.
     pub fn position(&self) -> usize {
         (self.written - self.start) as usize & (self.size - 1)
+    }
+
+    /// Whether `len` bytes fit in one piece now.
+    #[inline]
+    pub fn fits(&self, len: usize) -> bool {
+        len <= self.free() && self.position() + len <= self.size
     }
 
     /// How many of `wanted` bytes fit in one piece, once the ring has grown if it must.
@@ -60,11 +68,12 @@ impl<B: Block> Ring<B> {
             if self.completed < self.written {
                 self.outgrown.push((self.written, old));
             }
-            (self.size, self.start) = (self.block.size(), self.written);
+            self.size = self.block.size();
+            self.start = self.written;
         }
     }
 
-    /// `data` must be within [`Self::make_room`].
+    /// Copies `data` in, and returns where it is. It must be no longer than [`Self::make_room`] allowed.
     #[inline]
     pub fn put(&mut self, data: &[u8]) -> Region {
         if self.kept_from.is_some_and(|from| (self.written - from) as usize + data.len() > self.size) {

@@ -5,19 +5,23 @@ use std::collections::VecDeque;
 use super::wire::{Endian, IOMAP_ENTRY_LEN, Message, Window};
 use crate::proto::queue::{Access, Block, Memory, Region};
 
-/// More than the send queue holds, so that no entry is overwritten while the device may read it.
+/// How many entries the staging block has. That is more than the send queue holds, so that no entry is overwritten while the device may read it.
 const STAGED: usize = 170;
 
 pub struct Iomap<B> {
-    /// Where our table lies in the control block, and its entries.
+    /// Where our table lies in the control block, and how many entries it has.
     start: usize,
     size: usize,
     staging: Option<B>,
     staged: usize,
     /// Entries to write to the peer's table, by slot.
     waiting: VecDeque<(usize, Window)>,
-    /// Fences that we have asked for, sent, and had answered. One at a time is on its way.
-    fences: [u64; 3],
+    /// The numbers of the latest fence that is wanted, has been sent, and has been answered. Only one at a time is on
+    /// its way.
+    fence_wanted: u64,
+    fence_sent: u64,
+    fence_answered: u64,
+    /// The peer has sent a fence.
     owes_answer: bool,
 }
 
@@ -29,7 +33,9 @@ impl<B: Block> Iomap<B> {
             staging: None,
             staged: 0,
             waiting: VecDeque::new(),
-            fences: [0; 3],
+            fence_wanted: 0,
+            fence_sent: 0,
+            fence_answered: 0,
             owes_answer: false,
         }
     }
@@ -47,13 +53,17 @@ impl<B: Block> Iomap<B> {
         })
     }
 
-    /// False without memory to send it from.
+    /// Queues an entry for the peer's table. Returns false if there is no memory to send it from.
     pub fn publish(&mut self, memory: &mut impl Memory<Block = B>, slot: usize, window: Window) -> bool {
         self.staging =
             self.staging.take().or_else(|| memory.allocate(STAGED * IOMAP_ENTRY_LEN, Access::Local));
         self.waiting.retain(|(other, _)| *other != slot);
         self.waiting.extend(self.staging.is_some().then_some((slot, window)));
         self.staging.is_some()
+    }
+
+    pub fn has_waiting_entries(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     /// The source and target of the next entry. A plain write costs no credit, which stock would never return.
@@ -67,28 +77,35 @@ impl<B: Block> Iomap<B> {
         Some([staging.local().slice(self.staged * IOMAP_ENTRY_LEN, IOMAP_ENTRY_LEN), target])
     }
 
-    /// Asks the peer to say when no write is left that it made before it saw our entries so far.
+    /// Asks the peer to answer once all the writes have arrived that it made before it saw our entries so far. Returns
+    /// the fence's number.
     pub fn fence(&mut self) -> u64 {
-        self.fences[0] = self.fences[1] + 1;
-        self.fences[0]
+        self.fence_wanted = self.fence_sent + 1;
+        self.fence_wanted
     }
 
     pub fn has_passed(&self, fence: u64) -> bool {
-        self.fences[2] >= fence
+        self.fence_answered >= fence
     }
 
     pub fn handle(&mut self, message: Message) {
-        if message == Message::Fence { self.owes_answer = true } else { self.fences[2] = self.fences[1] }
+        if message == Message::Fence {
+            self.owes_answer = true
+        } else {
+            self.fence_answered = self.fence_sent
+        }
     }
 
-    /// Call it once every earlier write has been posted.
+    /// The next fence or answer to send. Call it only once every earlier write has been posted.
     #[inline]
     pub fn poll_message(&mut self) -> Option<Message> {
-        let [wanted, sent, answered] = &mut self.fences;
         if std::mem::take(&mut self.owes_answer) {
             Some(Message::Fenced)
+        } else if self.fence_wanted > self.fence_sent && self.fence_sent == self.fence_answered {
+            self.fence_sent += 1;
+            Some(Message::Fence)
         } else {
-            (*wanted > *sent && *sent == *answered).then(|| *sent += 1).map(|()| Message::Fence)
+            None
         }
     }
 }

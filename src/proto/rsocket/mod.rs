@@ -12,6 +12,6 @@ mod stream;
 mod tests;
 mod wire;
 
-pub use mailbox::Note;
+pub use mailbox::MailboxMessage;
 pub use stream::{Config, Mode, SPARE_RECEIVES, Stream};
 pub use wire::{Endian, HELLO_LEN, Hello, Window, round_iomap_size};

@@ -6,7 +6,7 @@ use crate::proto::queue::{Access, Block, Memory, Region, Violation};
 
 const FIRST_BUFFER: usize = 8 << 10;
 const MAX_BUFFER: usize = 256 << 10;
-/// Buffers that the peer holds at once. Stock's table has room for no more.
+/// The most buffers that the peer holds at once. Stock's table has room for no more.
 const MAX_OPEN: usize = 2;
 /// A buffer filled by this few messages was too small; by more than `MANY_MESSAGES`, too large.
 const FEW_MESSAGES: u32 = 16;
@@ -24,16 +24,19 @@ pub struct Receiver<B> {
     open: usize,
     /// Bytes already read from the front buffer.
     cursor: usize,
-    /// Together with `buffers`, always at least two blocks: progress never depends on an allocation.
+    /// With `buffers` this always holds at least two blocks, so progress never depends on an allocation.
     spare: Vec<B>,
     next_size: usize,
     /// Most bytes that are unread or promised to the peer, beyond the first two buffers.
     capacity: usize,
     unread: usize,
+    /// The bytes that the peer may still write to the open buffers.
     window: usize,
     /// Credits in a full grant, and how many of them the peer has used since.
     credits: u16,
     used: u16,
+    /// Credits are returned once so many are used: in a message of their own, and beside data.
+    grant_after: [u16; 2],
     /// Data messages received. It wraps.
     count: u16,
 }
@@ -41,18 +44,19 @@ pub struct Receiver<B> {
 impl<B: Block> Receiver<B> {
     /// Also returns the first buffer, which travels in the hello.
     pub fn new(memory: &mut impl Memory<Block = B>, credits: u16, capacity: usize) -> Option<(Self, Region)> {
-        let first = memory.allocate(FIRST_BUFFER, Access::Remote)?;
+        let first = memory.allocate(FIRST_BUFFER, Access::RemoteWrite)?;
         let mut receiver = Self {
             buffers: VecDeque::with_capacity(4),
             open: 0,
             cursor: 0,
-            spare: vec![memory.allocate(FIRST_BUFFER, Access::Remote)?],
+            spare: vec![memory.allocate(FIRST_BUFFER, Access::RemoteWrite)?],
             next_size: FIRST_BUFFER,
             capacity,
             unread: 0,
             window: 0,
             credits,
             used: 0,
+            grant_after: [(credits / 2).max(1), (credits / 3).max(1)],
             count: 0,
         };
         let region = receiver.open_buffer(first);
@@ -87,6 +91,24 @@ impl<B: Block> Receiver<B> {
         Ok(())
     }
 
+    /// As [`Self::handle_data`], but only for a valid message that leaves room in its buffer. Otherwise it changes
+    /// nothing, and returns false.
+    #[inline]
+    pub fn try_handle_data(&mut self, len: usize) -> bool {
+        let current = self.buffers.len() - self.open;
+        let Some(buffer) = self.buffers.get_mut(current) else { return false };
+        if self.used == self.credits || len == 0 || buffer.filled + len >= buffer.block.size() {
+            return false;
+        }
+        buffer.filled += len;
+        buffer.messages += 1;
+        self.used += 1;
+        self.count = self.count.wrapping_add(1);
+        self.unread += len;
+        self.window -= len;
+        true
+    }
+
     /// Chooses the size of later buffers from how one of `size` bytes was filled.
     fn resize(&mut self, size: usize, messages: u32) {
         let largest = 1 << (self.capacity / MAX_OPEN).clamp(FIRST_BUFFER, MAX_BUFFER).ilog2();
@@ -115,6 +137,17 @@ impl<B: Block> Receiver<B> {
         wanted - into.len()
     }
 
+    /// Copies and consumes as much as `into` takes, but only if that stops short of the end of the oldest buffer.
+    #[inline]
+    pub fn try_read(&mut self, into: &mut [u8]) -> Option<usize> {
+        let (at, len) = (self.cursor, into.len().min(self.unread));
+        let front = self.buffers.front().filter(|front| len > 0 && at + len < front.block.size())?;
+        front.block.read(at, &mut into[..len]);
+        self.cursor += len;
+        self.unread -= len;
+        Some(len)
+    }
+
     pub fn consume(&mut self, len: usize) -> usize {
         let len = len.min(self.unread);
         self.unread -= len;
@@ -128,17 +161,26 @@ impl<B: Block> Receiver<B> {
         len
     }
 
-    /// The next buffer to advertise, if the peer needs one and we can afford it.
-    pub fn poll_buffer(&mut self, memory: &mut impl Memory<Block = B>) -> Option<Region> {
+    /// Whether the peer needs another buffer, and the bound on unread bytes allows one.
+    #[inline]
+    pub fn owes_buffer(&self) -> bool {
         // A quiet connection gets its second buffer late, so a short one never needs the message.
-        let is_quiet = self.next_size == FIRST_BUFFER && self.window > FIRST_BUFFER / 2;
-        let is_full = self.unread + self.window + self.next_size > self.capacity;
-        if self.open == MAX_OPEN || is_quiet || (is_full && self.buffers.len() >= MAX_OPEN) {
+        let is_quiet = || self.next_size == FIRST_BUFFER && self.window > FIRST_BUFFER / 2;
+        let is_full =
+            || self.unread + self.window + self.next_size > self.capacity && self.buffers.len() >= MAX_OPEN;
+        self.open < MAX_OPEN && !is_quiet() && !is_full()
+    }
+
+    /// The next buffer to advertise, if one is owed and there is memory for it.
+    pub fn poll_buffer(&mut self, memory: &mut impl Memory<Block = B>) -> Option<Region> {
+        if !self.owes_buffer() {
             return None;
         }
         let block = match self.spare.iter().position(|block| block.size() == self.next_size) {
             Some(index) => self.spare.swap_remove(index),
-            None => memory.allocate_extra(self.next_size, Access::Remote).or_else(|| self.spare.pop())?,
+            None => {
+                memory.allocate_extra(self.next_size, Access::RemoteWrite).or_else(|| self.spare.pop())?
+            }
         };
         let (size, region) = (block.size(), self.open_buffer(block));
         while self.buffers.len() + self.spare.len() > MAX_OPEN
@@ -158,8 +200,9 @@ impl<B: Block> Receiver<B> {
     }
 
     /// Whether credits are worth a message. The bar is lower when it can share a doorbell with data.
+    #[inline]
     pub fn owes_credit(&self, with_data: bool) -> bool {
-        self.used > 0 && self.used >= self.credits / if with_data { 3 } else { 2 }
+        self.used >= self.grant_after[usize::from(with_data)]
     }
 
     /// Renews the full grant, and returns the limit that says so.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::Hello;
+use super::wire::Hello;
 use crate::proto::queue::{Block, Memory, Region, Ring, Violation};
 
 /// Entries in the table where the peer advertises its buffers.
@@ -29,20 +29,24 @@ pub struct Segment {
 pub enum Kind {
     /// Bytes of the stream.
     Data,
-    /// A write to one of the peer's iomap regions: from the ring, or from the program's own memory.
+    /// A write to one of the peer's iomap regions, from the ring.
     Copied,
-    Lent,
+    /// The same, from the program's own registered memory.
+    ZeroCopy,
 }
 
 pub struct Sender<B> {
     pub ring: Ring<B>,
+    /// The offset in the ring up to which segments have been given out for posting.
     posted: u64,
     queue: VecDeque<Segment>,
     /// The peer's buffers. The front one shrinks as it is used.
     targets: VecDeque<Region>,
     /// Whether the last queued segment ends where the front target now starts.
     tail_is_open: bool,
+    /// The bytes left in all of the targets.
     window: u64,
+    /// The stream counts as writable only while the window has this much.
     writable_room: u64,
     /// Data messages queued so far, and the peer's limit on that count. Both wrap.
     count: u16,
@@ -124,9 +128,30 @@ impl<B: Block> Sender<B> {
         len
     }
 
+    /// Copies all of `data` to the ring as one segment, which counts as posted. It does so only if nothing is queued,
+    /// and neither the ring nor the peer's buffer ends within it.
+    #[inline]
+    pub fn try_write_segment(&mut self, data: &[u8]) -> Option<[Region; 2]> {
+        let len = data.len();
+        if !(self.queue.is_empty()
+            && self.has_credit()
+            && (1..=MAX_SEGMENT).contains(&len)
+            && self.ring.fits(len))
+        {
+            return None;
+        }
+        let front = self.targets.front_mut().filter(|front| len < front.len as usize)?;
+        let target = front.slice(0, len);
+        *front = front.slice(len, front.len as usize - len);
+        self.count = self.count.wrapping_add(1);
+        self.window -= len as u64;
+        self.posted += len as u64;
+        Some([self.ring.put(data), target])
+    }
+
     /// Adds all of `data` to the last segment, if that leaves less than `limit` unposted and room to be writable.
     #[inline(always)]
-    pub fn append(&mut self, data: &[u8], limit: usize) -> bool {
+    pub fn try_append(&mut self, data: &[u8], limit: usize) -> bool {
         let (len, size) = (data.len(), self.ring.size());
         let fits = self.tail_is_open
             && self.unposted() + len < limit.min(MAX_SEGMENT)
@@ -162,7 +187,7 @@ impl<B: Block> Sender<B> {
 
     pub fn poll_segment(&mut self) -> Option<Segment> {
         let segment = self.queue.pop_front()?;
-        self.posted += if segment.kind == Kind::Lent { 0 } else { segment.source.len.into() };
+        self.posted += if segment.kind == Kind::ZeroCopy { 0 } else { segment.source.len.into() };
         Some(segment)
     }
 

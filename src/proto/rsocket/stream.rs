@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::iomap::Iomap;
-use super::mailbox::{self, Mailbox, Note};
+use super::mailbox::{self, Mailbox, MailboxMessage};
 use super::receiver::Receiver;
 use super::sender::{Kind, Sender, TABLE_ENTRIES};
-use super::wire::{ENTRY_LEN, EXTENSION, IOMAP_ENTRY_LEN, Message};
-use super::{Endian, Hello, Window};
+use super::wire::{ENTRY_LEN, EXTENSION, Endian, Hello, IOMAP_ENTRY_LEN, Message, Window};
 use crate::proto::queue::{
     Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers,
     Violation,
@@ -54,8 +53,8 @@ pub struct Config {
 /// Why a request's completion matters.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Awaited {
-    Note,
-    Loan,
+    Mailbox,
+    ZeroCopy,
     Ending,
 }
 
@@ -82,13 +81,14 @@ pub struct Stream<M: Memory> {
     table_slot: usize,
     /// Buffers advertised so far, the one in the hello included.
     advertised: u64,
+    /// The receives that the peer has used, and that have not been replaced.
     receives_owed: u16,
-    /// Credits count on the receives that are owed, or there is a batch of them.
+    /// The receives that are owed must be posted now, because credits count on them or there is a batch of them.
     are_receives_due: bool,
     receives_posted: u64,
     receives_done: u64,
 
-    /// Messages that go out once all data has.
+    /// The messages that end the stream. They go out once all data has.
     trailers: VecDeque<Message>,
     /// The last trailer queued so far.
     ending: Option<Message>,
@@ -96,7 +96,8 @@ pub struct Stream<M: Memory> {
     second_half: Option<Message>,
     budget: Budget<Awaited>,
     /// Writes from the program's own memory that have been queued, and that have completed.
-    loans: [u64; 2],
+    zero_copies_queued: u64,
+    zero_copies_completed: u64,
     timers: Timers,
 }
 
@@ -107,7 +108,7 @@ impl<M: Memory> Stream<M> {
         let (receives, staging) =
             (credits + SPARE_RECEIVES, IOMAP + usize::from(iomap_size) * IOMAP_ENTRY_LEN);
         let words = if config.mode == Mode::Message { usize::from(receives) * 4 } else { 0 };
-        let control = memory.allocate(staging + RECEIVE_WORDS + words, Access::Remote)?;
+        let control = memory.allocate(staging + RECEIVE_WORDS + words, Access::RemoteWrite)?;
         let sender = Sender::new(&mut memory, config.send_buffer)?;
         let (receiver, first) = Receiver::new(&mut memory, credits, config.receive_buffer)?;
         let table = Region { len: TABLE_ENTRIES as u32, ..control.remote() };
@@ -137,7 +138,8 @@ impl<M: Memory> Stream<M> {
             ending: None,
             second_half: None,
             budget: Budget::new(config.send_depth),
-            loans: [0; 2],
+            zero_copies_queued: 0,
+            zero_copies_completed: 0,
             timers: Timers::default(),
         })
     }
@@ -184,11 +186,18 @@ impl<M: Memory> Stream<M> {
             Message::Shutdown if self.peer == Peer::Open => self.peer = Peer::Shut,
             Message::Disconnect => self.handle_peer_gone(Peer::Closed),
             Message::Reset => self.handle_peer_gone(self.peer.reset()),
-            Message::Note => self.mailbox.handle_arrival(&self.control),
+            Message::Mailbox => self.mailbox.handle_arrival(&self.control),
             message @ (Message::Fence | Message::Fenced) => self.iomap.handle(message),
             Message::Shutdown | Message::Ignored => {}
         }
         Ok(())
+    }
+
+    #[inline]
+    fn count_used_receive(&mut self) {
+        self.receives_done += 1;
+        self.receives_owed += 1;
+        self.are_receives_due |= self.receives_owed >= REPOST_BATCH;
     }
 
     fn take_advertisement(&mut self) -> Result<(), Violation> {
@@ -251,7 +260,7 @@ impl<M: Memory> Stream<M> {
             }
         };
         let awaited = match message {
-            Message::Note if operation != Operation::Write => Some(Awaited::Note),
+            Message::Mailbox if operation != Operation::Write => Some(Awaited::Mailbox),
             Message::Disconnect => Some(Awaited::Ending),
             _ => None,
         };
@@ -273,25 +282,80 @@ impl<M: Memory> Stream<M> {
         self.ending.is_none() && self.peer.reads()
     }
 
-    /// Takes all of `data` or none, and only if it merely joins what is queued, keeping that under `limit`.
-    #[inline]
-    pub fn append(&mut self, data: &[u8], limit: usize) -> bool {
-        self.may_write() && self.sender.append(data, limit)
-    }
-
-    /// It has what was written, even once the stream is lost.
+    /// The send ring. It keeps what was written even once the stream is lost.
     pub fn ring(&mut self) -> &mut Ring<M::Block> {
         &mut self.sender.ring
     }
 
-    /// Sends a note after the data already written, in place of any that has not left yet.
-    pub fn set_note(&mut self, note: Note) {
-        self.mailbox.set(note);
+    /// Writes to the peer's mailbox after the data already written, in place of any message that has not left yet.
+    pub fn send_to_mailbox(&mut self, message: MailboxMessage) {
+        self.mailbox.set(message);
     }
 
-    /// Whether our last note has reached the peer's device, and the peer's latest note.
-    pub fn notes(&self) -> (bool, Option<Note>) {
-        self.mailbox.state()
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.mailbox
+    }
+}
+
+/// A data message for the caller to post at once, as a write with immediate data.
+pub struct DataPost {
+    pub source: Region,
+    pub target: Region,
+    pub word: u32,
+    pub signalled: bool,
+}
+
+// The short paths for plain data. Each does just what the calls of `Machine` would, or else changes nothing.
+impl<M: Memory> Stream<M> {
+    /// Takes all of `data` as one message, if that can be posted now and nothing has to go before it.
+    #[inline]
+    pub fn try_write_message(&mut self, data: &[u8]) -> Option<DataPost> {
+        let may_post = self.config.mode == Mode::Immediate && self.may_send && self.budget.has_room(2);
+        if !(may_post && self.may_write())
+            || self.receiver.owes_credit(true)
+            || self.iomap.has_waiting_entries()
+        {
+            return None;
+        }
+        let regions @ [source, target] = self.sender.try_write_segment(data)?;
+        let word = Message::Data(source.len).to_word();
+        let post =
+            self.budget.post(Operation::WriteWithImmediate(word), regions, self.sender.progress(), None);
+        Some(DataPost { source, target, word, signalled: post.signalled })
+    }
+
+    /// Takes all of `data`, if it merely joins the message that is queued and keeps that under `limit`.
+    #[inline]
+    pub fn try_append(&mut self, data: &[u8], limit: usize) -> bool {
+        self.may_write() && self.sender.try_append(data, limit)
+    }
+
+    /// Takes in the immediate value of an arrival, if it is that of a data message on an established stream.
+    #[inline]
+    pub fn try_handle_data(&mut self, word: u32) -> bool {
+        let is_ready =
+            self.config.mode == Mode::Immediate && self.may_send && self.peer_hello.is_some() && !self.lost;
+        let is_taken = is_ready
+            && Message::data_len(word).is_some_and(|len| self.receiver.try_handle_data(len as usize));
+        if is_taken {
+            self.count_used_receive();
+        }
+        is_taken
+    }
+
+    /// Copies and consumes unread bytes, if there are some and all that `into` takes lies inside one buffer.
+    #[inline]
+    pub fn try_read(&mut self, into: &mut [u8]) -> Option<usize> {
+        self.receiver.try_read(into)
+    }
+
+    /// Whether there may be something to post, given that all was posted before data arrived or was read.
+    #[inline]
+    pub fn has_posts_after_receiving(&self) -> bool {
+        self.are_receives_due
+            || self.receiver.owes_credit(false)
+            || self.receiver.owes_buffer()
+            || !self.sender.is_drained()
     }
 }
 
@@ -302,7 +366,7 @@ impl<M: Memory> Stream<M> {
         self.peer_hello.map_or(0, |hello| hello.iomap_size.into())
     }
 
-    /// The peer has the entry before any data that is written later. False without memory.
+    /// Writes an entry to the peer's iomap table, ahead of any data that is written later. Returns false without memory.
     pub fn publish(&mut self, slot: usize, window: Window) -> bool {
         slot < self.iomap_slots() && self.iomap.publish(&mut self.memory, slot, window)
     }
@@ -327,17 +391,19 @@ impl<M: Memory> Stream<M> {
         if self.may_write() { self.sender.place(&mut self.memory, data, target) } else { 0 }
     }
 
-    /// Queues a write from the program's registered memory, which must not change until the loan [`Self::is_back`].
-    pub fn lend(&mut self, source: Region, target: Region) -> Option<u64> {
-        self.may_write().then(|| {
-            self.sender.queue_placement(source, target, Kind::Lent);
-            self.loans[0] += 1;
-            self.loans[0]
-        })
+    /// Queues a write from the program's registered memory, which must not change until the write is complete.
+    /// Returns its number for [`Self::is_zero_copy_complete`].
+    pub fn place_zero_copy(&mut self, source: Region, target: Region) -> Option<u64> {
+        if !self.may_write() {
+            return None;
+        }
+        self.sender.queue_placement(source, target, Kind::ZeroCopy);
+        self.zero_copies_queued += 1;
+        Some(self.zero_copies_queued)
     }
 
-    pub fn is_back(&self, loan: u64) -> bool {
-        self.loans[1] >= loan
+    pub fn is_zero_copy_complete(&self, number: u64) -> bool {
+        self.zero_copies_completed >= number
     }
 }
 
@@ -351,22 +417,20 @@ impl<M: Memory> Machine for Stream<M> {
             return self.early.push(arrival);
         }
         self.may_send = true;
-        self.receives_owed += 1;
-        self.are_receives_due |= self.receives_owed >= REPOST_BATCH;
         if self.violation.is_none()
             && let Err(violation) = self.receive(arrival)
         {
             self.fail(violation);
         }
-        self.receives_done += 1;
+        self.count_used_receive();
     }
 
     fn handle_sent(&mut self) {
         let Some((offset, awaited)) = self.budget.handle_sent() else { return };
         self.sender.handle_completed(offset);
         match awaited {
-            Some(Awaited::Note) => self.mailbox.handle_delivered(),
-            Some(Awaited::Loan) => self.loans[1] += 1,
+            Some(Awaited::Mailbox) => self.mailbox.handle_delivered(),
+            Some(Awaited::ZeroCopy) => self.zero_copies_completed += 1,
             Some(Awaited::Ending) | None => {}
         }
     }
@@ -379,13 +443,14 @@ impl<M: Memory> Machine for Stream<M> {
     #[inline]
     fn poll_receive(&mut self) -> Option<Region> {
         self.are_receives_due &= self.receives_owed > 0 && !self.lost;
-        self.are_receives_due.then(|| {
-            self.receives_owed -= 1;
-            self.receives_posted += 1;
-            match self.config.mode {
-                Mode::Immediate => Region::default(),
-                Mode::Message => self.control.local().slice(self.receive_word(self.receives_posted - 1), 4),
-            }
+        if !self.are_receives_due {
+            return None;
+        }
+        self.receives_owed -= 1;
+        self.receives_posted += 1;
+        Some(match self.config.mode {
+            Mode::Immediate => Region::default(),
+            Mode::Message => self.control.local().slice(self.receive_word(self.receives_posted - 1), 4),
         })
     }
 
@@ -413,12 +478,12 @@ impl<M: Memory> Machine for Stream<M> {
             return Some(match segment.kind {
                 Kind::Data => self.message(Message::Data(segment.source.len), regions),
                 Kind::Copied => self.plain_write(regions, None),
-                Kind::Lent => self.plain_write(regions, Some(Awaited::Loan)),
+                Kind::ZeroCopy => self.plain_write(regions, Some(Awaited::ZeroCopy)),
             });
         }
         if self.sender.is_drained() {
             if let Some((source, target)) = self.mailbox.poll_post(&mut self.control, peer.table) {
-                return Some(self.message(Message::Note, [source, target]));
+                return Some(self.message(Message::Mailbox, [source, target]));
             }
             if let Some(message) =
                 self.iomap.poll_message().filter(|_| is_open).or_else(|| self.trailers.pop_front())
@@ -450,7 +515,7 @@ impl<M: Memory> Machine for Stream<M> {
         }
     }
 
-    /// Stock has no reset.
+    /// A stock peer knows no reset, and sees an ordinary close.
     fn close(&mut self, now: Instant, abort: bool) {
         if (abort || self.unread() > 0) && self.is_peer_extended() && self.ending != Some(Message::Disconnect)
         {

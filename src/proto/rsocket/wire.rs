@@ -215,8 +215,8 @@ pub enum Message {
     Shutdown,
     /// The sender has thrown data away. Only rsock sends it, just before `Disconnect`.
     Reset,
-    /// A note has been written to the next slot. Only lanes send it.
-    Note,
+    /// The mailbox's next slot has been written. Only lanes send it.
+    Mailbox,
     /// The sender has withdrawn an iomap entry. The answer follows every write made before. Only rsock sends them.
     Fence,
     Fenced,
@@ -236,12 +236,18 @@ impl Message {
             (7, 0) => Self::Disconnect,
             (7, 2) => Self::Shutdown,
             (7, 3) => Self::Reset,
-            (7, 4) => Self::Note,
+            (7, 4) => Self::Mailbox,
             (7, 5) => Self::Fence,
             (7, 6) => Self::Fenced,
             (2 | 7, _) => Self::Ignored,
             _ => return None,
         })
+    }
+
+    /// The length in a data message's word, or `None` for any other word.
+    #[inline]
+    pub fn data_len(word: u32) -> Option<u32> {
+        (word >> PAYLOAD_BITS == 0).then_some(word)
     }
 
     pub fn to_word(self) -> u32 {
@@ -253,7 +259,7 @@ impl Message {
             Self::Disconnect => (7, 0),
             Self::Shutdown => (7, 2),
             Self::Reset => (7, 3),
-            Self::Note => (7, 4),
+            Self::Mailbox => (7, 4),
             Self::Fence => (7, 5),
             Self::Fenced => (7, 6),
         };

@@ -18,9 +18,9 @@ pub struct Credits {
     received: u32,
     pub acknowledged: u32,
     /// Something other than an update has come since our last message.
-    pub has_heard_news: bool,
+    pub owes_ack: bool,
     /// We have spent our last credit to ask for more, and have had no answer.
-    has_begged: bool,
+    has_asked_for_credit: bool,
 }
 
 /// Whether a sequence number comes after another.
@@ -48,15 +48,15 @@ impl Credits {
             .saturating_sub(self.sent.wrapping_sub(acknowledged))
             .max(self.ours);
         self.theirs -= 1;
-        self.has_heard_news |= !is_update;
-        self.has_begged = false;
+        self.owes_ack |= !is_update;
+        self.has_asked_for_credit = false;
         Ok(())
     }
 
     /// Spends a credit on a message, with this many receives posted.
     pub fn stamp(&mut self, id: u8, flags: u8, len: u32, posted: u32) -> Header {
         (self.ours, self.sent) = (self.ours - 1, self.sent.wrapping_add(1));
-        (self.theirs, self.given, self.has_heard_news) = (posted, posted, false);
+        (self.theirs, self.given, self.owes_ack) = (posted, posted, false);
         let (buffers, sequence, acknowledged) =
             ((posted as u16).into(), self.sent.into(), self.received.into());
         Header { id, flags, buffers, len: len.into(), sequence, acknowledged }
@@ -69,8 +69,9 @@ impl Credits {
     pub fn poll_update(&mut self, posted: u32, is_stuck: bool) -> bool {
         let theirs = self.theirs;
         let is_short = theirs < posted && (theirs + theirs / 2 < posted || theirs <= 2);
-        let is_no_echo = self.has_heard_news || posted > self.given || theirs == 0 || self.ours > FOR_DATA;
-        let begs = is_stuck && self.ours == 1 && !std::mem::replace(&mut self.has_begged, true);
-        self.ours > 0 && ((is_short && is_no_echo) || begs)
+        let is_no_echo = self.owes_ack || posted > self.given || theirs == 0 || self.ours > FOR_DATA;
+        let asks_for_credit =
+            is_stuck && self.ours == 1 && !std::mem::replace(&mut self.has_asked_for_credit, true);
+        self.ours > 0 && ((is_short && is_no_echo) || asks_for_credit)
     }
 }

@@ -1,7 +1,7 @@
 //! One end of an SDP connection.
 //!
 //! As in rsocket's protocol, a write is accepted only when there is a credit for it, so what is queued waits for
-//! the local device alone. The one exception is a loan that the peer is slow to answer; see [`Stream::commit_loan`].
+//! the local device alone. The one exception is a loan that the peer is slow to answer; see [`Stream::commit_advert`].
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::credits::{self, Credits, FOR_CONTROL, FOR_DATA};
 use super::receives::{GROWN_PAYLOAD, Receives};
-use super::transfer::{Fetch, Loan, MAX_LOAN};
+use super::transfer::{Fetch, MAX_ADVERT, SourceAdvert};
 use super::unread::{Mark, Unread};
 use super::wire::{Advert, Caller, HEADER_LEN, Header, Hello, OOB_PENDING, OOB_PRESENT, id};
 use crate::proto::queue::{
@@ -85,11 +85,11 @@ pub struct Stream<M: Memory> {
     overflow: usize,
     resize_request: Sent,
     owes_resize_answer: bool,
-    loan: Option<Loan>,
+    advert: Option<SourceAdvert>,
     /// The copy that loans advertise. Its key stays valid as long as the stream, however late the peer reads.
-    lent: Option<M::Block>,
+    advert_copy: Option<M::Block>,
     /// How much the peer took of the last loan, until the writer has been told.
-    loan_result: Option<usize>,
+    advert_result: Option<usize>,
 
     /// Arrivals that overtook the peer's hello. No receive is reposted meanwhile, which bounds them.
     early: Vec<Arrival>,
@@ -134,9 +134,9 @@ impl<M: Memory> Stream<M> {
             overflow: 0,
             resize_request: Sent::No,
             owes_resize_answer: false,
-            loan: None,
-            lent: None,
-            loan_result: None,
+            advert: None,
+            advert_copy: None,
+            advert_result: None,
             early: Vec::new(),
             may_send: false,
             peer: Peer::Open,
@@ -183,11 +183,11 @@ impl<M: Memory> Stream<M> {
         let number = || {
             body.first_chunk().map(|bytes| u32::from_be_bytes(*bytes) as usize).ok_or(Violation::BadMessage)
         };
-        match (header.id, &mut self.loan) {
+        match (header.id, &mut self.advert) {
             (id::DISCONN, _) => self.peer = Peer::Shut,
             (id::ABORT_CONN, _) => self.handle_peer_gone(self.peer.reset()),
-            (id::SEND_SM, Some(loan)) => loan.handle_reply(&header, None)?,
-            (id::RDMA_RD_COMPL, Some(loan)) => loan.handle_reply(&header, Some(number()?))?,
+            (id::SEND_SM, Some(advert)) => advert.handle_reply(&header, None)?,
+            (id::RDMA_RD_COMPL, Some(advert)) => advert.handle_reply(&header, Some(number()?))?,
             (id::SRC_AVAIL_CANCEL, _) => self.fetch.is_declined = true,
             (id::CH_RCV_BUF, _) => {
                 self.receives.grow(&mut self.memory, number()?);
@@ -196,7 +196,7 @@ impl<M: Memory> Stream<M> {
             (id::CH_RCV_BUF_ACK, _) => self.payload = number()?.clamp(self.payload, MAX_PAYLOAD),
             _ => {}
         }
-        self.end_answered_loan();
+        self.end_answered_advert();
         self.unread.scratch = message;
         Ok(())
     }
@@ -236,8 +236,8 @@ impl<M: Memory> Stream<M> {
         }
         (self.unposted, self.disconnect, self.abort) = (0, Sent::Yes, Sent::Yes);
         self.queue.clear();
-        if let Some(loan) = self.loan.take().filter(|loan| !loan.is_committed) {
-            self.loan_result = Some(loan.taken);
+        if let Some(advert) = self.advert.take().filter(|advert| !advert.is_committed) {
+            self.advert_result = Some(advert.taken);
         }
     }
 
@@ -246,7 +246,7 @@ impl<M: Memory> Stream<M> {
     }
 
     fn may_write(&self) -> bool {
-        self.disconnect == Sent::No && self.abort == Sent::No && self.loan.is_none()
+        self.disconnect == Sent::No && self.abort == Sent::No && self.advert.is_none()
     }
 
     /// Starts a message with as much of `body` as fits, if that is `least` or more. Returns how much.
@@ -285,26 +285,26 @@ impl<M: Memory> Stream<M> {
     }
 
     /// The stream takes writes again as soon as the peer has answered, even if the writer never asks for the result.
-    fn end_answered_loan(&mut self) {
-        if let Some(loan) = self.loan.take_if(|loan| loan.is_over && !loan.is_committed) {
-            self.loan_result = Some(loan.taken);
+    fn end_answered_advert(&mut self) {
+        if let Some(advert) = self.advert.take_if(|advert| advert.is_over && !advert.is_committed) {
+            self.advert_result = Some(advert.taken);
         }
-        self.loan.take_if(|loan| loan.is_over && loan.left == 0);
+        self.advert.take_if(|advert| advert.is_over && advert.left == 0);
     }
 
     /// Sends what the peer has declined of a committed loan, as far as the credits allow.
     fn send_declined(&mut self) {
-        let Some(mut loan) = self.loan.take_if(|loan| loan.is_over) else { return };
+        let Some(mut advert) = self.advert.take_if(|advert| advert.is_over) else { return };
         let mut chunk = vec![0; 4096];
-        while let Some(block) = self.lent.as_ref().filter(|_| loan.left > 0) {
-            chunk.truncate(loan.left);
-            block.read(loan.taken, &mut chunk);
+        while let Some(block) = self.advert_copy.as_ref().filter(|_| advert.left > 0) {
+            chunk.truncate(advert.left);
+            block.read(advert.taken, &mut chunk);
             match self.queue_data(&chunk) {
                 0 => break,
-                len => (loan.taken, loan.left) = (loan.taken + len, loan.left - len),
+                len => (advert.taken, advert.left) = (advert.taken + len, advert.left - len),
             }
         }
-        self.loan = Some(loan).filter(|loan| loan.left > 0);
+        self.advert = Some(advert).filter(|advert| advert.left > 0);
     }
 
     fn post(&mut self, operation: Operation, regions: [Region; 2], awaited: Option<Awaited>) -> Post {
@@ -316,8 +316,8 @@ impl<M: Memory> Stream<M> {
         self.ring.amend(region, header.as_bytes());
         (self.ring_posted, self.last_data) = (ring_end, self.credits.sent);
         self.unposted -= region.len as usize - HEADER_LEN;
-        if let (Some(loan), id::SRC_AVAIL) = (&mut self.loan, id) {
-            loan.sequence = Some(self.credits.sent);
+        if let (Some(advert), id::SRC_AVAIL) = (&mut self.advert, id) {
+            advert.sequence = Some(self.credits.sent);
         }
         self.post(Operation::Send, [region, Region::default()], None)
     }
@@ -334,7 +334,7 @@ impl<M: Memory> Stream<M> {
     }
 
     fn may_disconnect(&self) -> bool {
-        self.disconnect == Sent::Due && self.loan.is_none()
+        self.disconnect == Sent::Due && self.advert.is_none()
     }
 
     fn next_control(&mut self) -> Option<(u8, Option<u32>)> {
@@ -355,8 +355,8 @@ impl<M: Memory> Stream<M> {
     }
 
     /// Without it the peer could not tell, at our disconnect, that all its data was read.
-    fn owes_last_word(&self) -> bool {
-        self.is_closed() && self.disconnect == Sent::Yes && self.credits.has_heard_news
+    fn owes_final_ack(&self) -> bool {
+        self.is_closed() && self.disconnect == Sent::Yes && self.credits.owes_ack
     }
 
     /// Sends one byte as urgent data. False if there is no room now.
@@ -382,15 +382,15 @@ impl<M: Memory> Stream<M> {
     ///
     /// The program's own buffer cannot be lent. An advert's key must work until the peer has answered, which a stopped
     /// peer or a lossy path can delay without limit, and the send must be able to return before then.
-    pub fn lend(&mut self, data: &[u8]) -> usize {
-        if data.is_empty() || !self.may_write() || !self.is_writable() || self.loan_result.is_some() {
+    pub fn advertise(&mut self, data: &[u8]) -> usize {
+        if data.is_empty() || !self.may_write() || !self.is_writable() || self.advert_result.is_some() {
             return 0;
         }
-        if self.lent.is_none() {
-            self.lent = self.memory.allocate_extra(MAX_LOAN, Access::Lent);
+        if self.advert_copy.is_none() {
+            self.advert_copy = self.memory.allocate_extra(MAX_ADVERT, Access::RemoteRead);
         }
-        let Some(block) = &mut self.lent else { return 0 };
-        let (len, Region { addr, key, .. }) = (data.len().min(MAX_LOAN), block.remote());
+        let Some(block) = &mut self.advert_copy else { return 0 };
+        let (len, Region { addr, key, .. }) = (data.len().min(MAX_ADVERT), block.remote());
         block.write(0, &data[..len]);
         let advert = Advert { len: (len as u32).into(), key: key.into(), addr: addr.into() };
         let mut body = [data[0]; size_of::<Advert>() + 1];
@@ -398,22 +398,22 @@ impl<M: Memory> Stream<M> {
         if self.enqueue(id::SRC_AVAIL, 0, &body, body.len()) == 0 {
             return 0;
         }
-        self.loan = Some(Loan::new(len));
+        self.advert = Some(SourceAdvert::new(len));
         len
     }
 
     /// Once the peer has answered the loan: how much of it is in the stream.
-    pub fn poll_loan(&mut self) -> Option<usize> {
-        self.loan_result.take()
+    pub fn poll_advert(&mut self) -> Option<usize> {
+        self.advert_result.take()
     }
 
     /// Stops waiting for the peer's answer, and returns how much of the loan counts as written. Without an answer that
     /// is all of it: the peer reads it later, or declines it and is sent it as data.
-    pub fn commit_loan(&mut self) -> usize {
-        self.poll_loan().unwrap_or_else(|| {
-            let Some(loan) = self.loan.as_mut().filter(|loan| !loan.is_committed) else { return 0 };
-            loan.is_committed = true;
-            loan.taken + loan.left
+    pub fn commit_advert(&mut self) -> usize {
+        self.poll_advert().unwrap_or_else(|| {
+            let Some(advert) = self.advert.as_mut().filter(|advert| !advert.is_committed) else { return 0 };
+            advert.is_committed = true;
+            advert.taken + advert.left
         })
     }
 }
@@ -447,7 +447,7 @@ impl<M: Memory> Machine for Stream<M> {
     /// Data that a closing peer never acknowledged has met a closed socket.
     fn handle_loss(&mut self) {
         let has_bounced = self.unposted > 0
-            || self.loan.is_some()
+            || self.advert.is_some()
             || credits::is_after(self.last_data, self.credits.acknowledged);
         self.lost = true;
         self.handle_peer_gone(if has_bounced { self.peer.reset() } else { self.peer.lost() });
@@ -476,7 +476,7 @@ impl<M: Memory> Machine for Stream<M> {
         }
         let is_stuck = self.may_disconnect() || self.fetch.owes_reply();
         if self.credits.poll_update(self.receives.posted(), is_stuck)
-            || (self.owes_last_word() && self.credits.ours > 0)
+            || (self.owes_final_ack() && self.credits.ours > 0)
         {
             return Some(self.post_control((id::DATA, None)));
         }
@@ -530,7 +530,7 @@ impl<M: Memory> Machine for Stream<M> {
     }
 
     fn is_writable(&self) -> bool {
-        self.loan.is_none() && self.spare_credits() >= FOR_DATA && self.ring.free() >= self.ring.size() / 4
+        self.advert.is_none() && self.spare_credits() >= FOR_DATA && self.ring.free() >= self.ring.size() / 4
     }
 
     fn is_congested(&self) -> bool {
@@ -543,7 +543,7 @@ impl<M: Memory> Machine for Stream<M> {
 
     fn is_finished(&self) -> bool {
         let has_said_all = self.abort == Sent::Yes
-            || (self.abort == Sent::No && self.disconnect == Sent::Yes && !self.owes_last_word());
+            || (self.abort == Sent::No && self.disconnect == Sent::Yes && !self.owes_final_ack());
         self.lost || (self.is_closed() && (!self.peer.reads() || (has_said_all && self.budget.is_done())))
     }
 

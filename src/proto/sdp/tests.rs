@@ -5,7 +5,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use zerocopy::IntoBytes;
 
-use super::transfer::MAX_LOAN;
+use super::transfer::MAX_ADVERT;
 use super::wire::{Caller, Header, HelloError, id};
 use super::*;
 use crate::proto::queue::fabric::{self, SharedHost};
@@ -138,23 +138,23 @@ fn a_close_resets_only_a_peer_whose_data_went_unread() {
     }
 }
 
-fn lend(pair: &mut Pair, len: usize) -> Vec<u8> {
+fn advertise(pair: &mut Pair, len: usize) -> Vec<u8> {
     let data: Vec<u8> = (0..len).map(|at| (at % 251) as u8 + 1).collect();
-    assert_eq!((pair.a.stream.lend(&data), pair.a.stream.write(b"x")), (len.min(MAX_LOAN), 0));
+    assert_eq!((pair.a.stream.advertise(&data), pair.a.stream.write(b"x")), (len.min(MAX_ADVERT), 0));
     data
 }
 
 #[test]
 fn an_advert_is_read_if_there_is_room_and_otherwise_declined() {
     for (may_read, len, taken) in
-        [(true, 300_000, 300_000), (true, 1, 1), (true, 2 << 20, MAX_LOAN), (false, 300_000, 1)]
+        [(true, 300_000, 300_000), (true, 1, 1), (true, 2 << 20, MAX_ADVERT), (false, 300_000, 1)]
     {
         let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
-        let data = lend(&mut pair, len);
+        let data = advertise(&mut pair, len);
         pair.settle();
         // A writer that a signal handler has jumped out of never asks for the result, and must not block the others.
         assert_eq!(pair.a.stream.write(b"next"), 4);
-        assert_eq!(pair.a.stream.poll_loan(), Some(taken));
+        assert_eq!(pair.a.stream.poll_advert(), Some(taken));
         pair.settle();
         assert!(pair.b.read(usize::MAX) == [&data[..taken], b"next"].concat());
     }
@@ -165,10 +165,10 @@ fn an_advert_is_read_if_there_is_room_and_otherwise_declined() {
 fn a_committed_advert_arrives_whole_however_late_the_peer_reads_or_declines() {
     for may_read in [false, true] {
         let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
-        let data = lend(&mut pair, 300_000);
+        let data = advertise(&mut pair, 300_000);
         let Pair { a, b, .. } = &mut pair;
         assert!(a.transmit(true) && a.deliver(b) && b.reap(1) && b.transmit(true));
-        assert_eq!((a.stream.poll_loan(), a.stream.commit_loan()), (None, data.len()));
+        assert_eq!((a.stream.poll_advert(), a.stream.commit_advert()), (None, data.len()));
         a.stream.shutdown(false);
         pair.settle();
         assert!(pair.b.read(usize::MAX) == data && pair.b.stream.peer() == Peer::Shut);

@@ -6,11 +6,11 @@ use super::wire::{Header, id};
 use crate::proto::queue::{Access, Block, Memory, Region, Violation};
 
 /// The most that one advert of ours holds, and that one read fetches.
-pub const MAX_LOAN: usize = 512 << 10;
+pub const MAX_ADVERT: usize = 512 << 10;
 const MAX_BLOCKS: usize = 2;
 
 /// Our advert.
-pub struct Loan {
+pub struct SourceAdvert {
     /// How many of its bytes are in the stream, and how many are not.
     pub taken: usize,
     pub left: usize,
@@ -22,7 +22,7 @@ pub struct Loan {
     pub is_committed: bool,
 }
 
-impl Loan {
+impl SourceAdvert {
     /// The first byte travels in the advert.
     pub fn new(len: usize) -> Self {
         Self { taken: 1, left: len - 1, sequence: None, is_over: false, is_committed: false }
@@ -75,10 +75,10 @@ impl<B: Block> Fetch<B> {
         has_room: impl Fn(usize) -> bool,
     ) -> Option<[Region; 2]> {
         let rest = self.rest.filter(|rest| rest.len > 0 && self.reading.is_none() && !self.is_declined)?;
-        let len = MAX_LOAN.min(rest.len as usize);
+        let len = MAX_ADVERT.min(rest.len as usize);
         let allocate = || {
             (self.blocks < MAX_BLOCKS)
-                .then(|| memory.allocate_extra(MAX_LOAN, Access::Local))?
+                .then(|| memory.allocate_extra(MAX_ADVERT, Access::Local))?
                 .inspect(|_| self.blocks += 1)
         };
         let block = has_room(unread.len + len).then(|| unread.spare.pop().or_else(allocate)).flatten();

@@ -1,77 +1,58 @@
-//! A stream on a real queue pair: it carries out what the state machine asks, and tells the watchers.
+//! A byte stream on a real queue pair. It carries out what the protocol's state machine asks, and tells the watchers.
+//!
+//! This file has a connection's life, and what it does with completions. `sending` and `receiving` have the program's
+//! data calls. Each of the three begins with a short path for a plain data message on a healthy rsocket stream, and
+//! leaves every other case to the general code.
 
-mod loan;
 mod placement;
+mod receiving;
 mod sending;
+mod state;
+mod transport;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, MutexGuard, Weak};
+use std::time::Instant;
 
-use smallvec::SmallVec;
-
-use super::deferred::Deferred;
-use super::device::{Device, Member, Seat};
-use super::wire::{Hello, Wire};
-use super::{ENGINE, Engine, Key};
-use crate::cm::steps::Endpoints;
-use crate::proto::pacer::Pacer;
-use crate::proto::parts::window_mut;
-use crate::proto::queue::{Arrival, Machine, Operation, Post};
-use crate::proto::rsocket::Note;
-use crate::rdma::{Description, Peer, Placement, Status, Take, Transport, Tuning};
-use crate::runtime::notify::{ANY, NOTED, READABLE, Source, URGENT, WRITABLE};
+use super::device::{CompletionHandler, CqReservation, Device};
+use super::engine::{ENGINE, Engine};
+use super::protocol::{AnyStream, Hello};
+use super::stream::{Description, Peer, Protocol, Tuning};
+use crate::cm::deferred::Deferred;
+use crate::cm::endpoints::Endpoints;
+use crate::cm::event_loop::{self, Key};
+use crate::proto::queue::Machine;
+use crate::runtime::notify::{Events, NOTED, READABLE, Source};
 use crate::status::{self, board::Card};
 use crate::sys::process::Birth;
-use crate::sys::verbs::{Capacity, Completion, Domain, Opcode, Outcome, QueuePair, SendRequest, Transition};
+use crate::sys::verbs::{Capacity, Completion, Domain, Outcome, QueuePair, Transition};
 use crate::sys::{Errno, Lock, Result};
+use state::State;
 
+/// The connection's *owner* is the handler of the CM event loop that has its key. The connection notifies that key when
+/// it becomes established, when its timers change, and when it is finished. The owner then calls [`Self::run_timers`].
 pub struct Connection {
-    pub key: Key,
+    key: Key,
     pub device: Deferred<Arc<Device>>,
+    pub queue_pair_number: u32,
+    /// The stream's hello, for our private data.
+    pub hello: Vec<u8>,
     me: Weak<Self>,
     engine: &'static Engine,
     birth: Birth,
     source: Arc<Source>,
     description: Description,
-    /// The queue pair's number and our private data.
-    pub handshake: (u32, Vec<u8>),
     card: Card,
     domain: Deferred<Arc<Domain>>,
-    seat: Seat,
-    is_peer_in_reach: AtomicBool,
-    inner: Deferred<Lock<Inner>>,
-}
-
-struct Inner {
-    /// Declared first, so that it is destroyed before the memory that the peer writes through it.
-    queue_pair: Option<QueuePair>,
-    /// Before the stream, whose domain goes to another connection next.
-    mappings: Vec<placement::Mapping>,
-    stream: Wire,
-    /// A call is waiting for some completion or other.
-    is_awaited: bool,
-    /// How much must have been sent before the next loan.
-    next_loan: u64,
-    /// The length of the latest loan.
-    loan_len: usize,
-    pacer: Pacer,
-    /// It is on the engine's list of connections to flush.
-    is_held: bool,
-    /// Watchers last saw it unwritable, and are owed word when that changes.
-    is_blocked: bool,
-    /// A signalled request has been posted since the writer last reaped completions.
-    should_reap: bool,
-    /// The queue pair is in its error state. The manager ends the stream after the last arrivals.
-    has_failed: bool,
-    /// It counts towards the engine's `closing`.
-    is_closing: bool,
+    reservation: CqReservation,
+    is_peer_reachable: AtomicBool,
+    state: Deferred<Lock<State>>,
 }
 
 impl Connection {
     /// Makes the queue pair, takes it through its first step, and posts the receives.
-    pub fn new(
+    pub(super) fn new(
         key: Key,
         endpoints: &Endpoints,
         is_client: bool,
@@ -80,377 +61,211 @@ impl Connection {
         first_step: Transition,
     ) -> Result<Arc<Self>> {
         let engine = ENGINE.get();
-        let device = engine.device(&endpoints.device)?;
-        let lease = device.pool.lease()?;
-        let (stream, capacity, handshake) =
-            Wire::new(lease.clone(), &device, &mut tuning, endpoints, is_client)?;
-        let (seat, completions) = device.reserve(capacity.sends + capacity.receives)?;
-        let create = |capacity| QueuePair::new(&lease.domain, &completions, key, capacity);
-        // No query tells how much a device can inline.
-        let queue_pair = create(capacity).or_else(|_| create(Capacity { inline: 4, ..capacity }));
-        let queue_pair = queue_pair.and_then(|queue_pair| queue_pair.modify(first_step).map(|()| queue_pair));
-        let queue_pair = queue_pair.inspect_err(|_| device.leave(key, seat))?;
-        let handshake = (queue_pair.number(), handshake);
-        tuning.sizes.inline = queue_pair.inline_size().try_into().unwrap_or(u16::MAX);
-        let inner = Inner {
-            queue_pair: Some(queue_pair),
-            mappings: Vec::new(),
-            stream,
-            is_awaited: false,
-            next_loan: 0,
-            loan_len: 0,
-            pacer: Pacer::default(),
-            is_held: false,
-            is_blocked: true,
-            should_reap: false,
-            has_failed: false,
-            is_closing: false,
-        };
-        let connection = Arc::new_cyclic(|me| Self {
-            key,
-            device: Deferred::new(device),
-            me: me.clone(),
-            engine,
-            birth: Birth::now(),
-            source,
-            description: Description {
-                local: endpoints.local(),
-                peer: endpoints.peer(),
-                device: endpoints.device,
-                route: endpoints.route(),
-                tuning,
-            },
-            handshake,
-            card: Card::default(),
-            domain: Deferred::new(lease.domain.clone()),
-            seat,
-            is_peer_in_reach: AtomicBool::new(false),
-            inner: Deferred::new(Lock::new(inner)),
-        });
-        connection.device.join(key, connection.clone());
-        // Closing must work even when no memory is left.
-        engine.flagged.lock().reserve(2 * (engine.connections.fetch_add(1, SeqCst) + 1));
+        let connection = engine.with_device(&endpoints.device, |device| {
+            let memory = device.pool.take_domain()?;
+            let (stream, capacity, hello) =
+                AnyStream::new(memory.clone(), &device.context, &mut tuning, endpoints, is_client)?;
+            let (reservation, completions) = device.reserve(capacity.sends + capacity.receives)?;
+            let create =
+                |capacity| QueuePair::new(&memory.domain, &completions, reservation.work_id, capacity);
+            // No query tells how much a device can send inline, so a refusal is followed by a try with the least.
+            let queue_pair = create(capacity)
+                .or_else(|_| create(Capacity { inline: 4, ..capacity }))
+                .and_then(|queue_pair| queue_pair.modify(first_step).map(|()| queue_pair))
+                .inspect_err(|_| device.release(reservation))?;
+            tuning.sizes.inline = queue_pair.inline_size().try_into().unwrap_or(u16::MAX);
+            Ok(Arc::new_cyclic(|me| Self {
+                key,
+                device: Deferred::new(device),
+                queue_pair_number: queue_pair.number(),
+                hello,
+                me: me.clone(),
+                engine,
+                birth: Birth::now(),
+                source,
+                description: Description {
+                    local: endpoints.local(),
+                    peer: endpoints.peer(),
+                    device: endpoints.device,
+                    route: endpoints.route(),
+                    tuning,
+                },
+                card: Card::default(),
+                domain: Deferred::new(memory.domain.clone()),
+                reservation,
+                is_peer_reachable: AtomicBool::new(false),
+                state: Deferred::new(Lock::new(State::new(queue_pair, stream))),
+            }))
+        })?;
+        connection.device.set_handler(connection.reservation, connection.clone());
+        // Closing notifies the owner, and must work even when no memory is left.
+        event_loop::reserve_notifications(2 * (engine.queue_pairs.fetch_add(1, SeqCst) + 1));
         connection.update(|_| {});
         Ok(connection)
     }
 
-    /// Takes in the peer's private data, and makes the queue pair ready to send.
-    pub fn meet(&self, hello: Hello, steps: &[Transition]) -> Result<()> {
-        self.update(|inner| {
-            inner.stream.handle_hello(hello);
-            let queue_pair = inner.queue_pair.as_ref().ok_or(Errno::CONNRESET)?;
+    pub(super) fn protocol(&self) -> Protocol {
+        self.description.tuning.protocol
+    }
+
+    /// Takes in the peer's hello, and takes the queue pair through the steps that make it ready to send.
+    pub(super) fn activate(&self, hello: Hello, steps: &[Transition]) -> Result<()> {
+        self.update(|state| {
+            state.stream.handle_hello(hello);
+            let queue_pair = state.queue_pair.as_ref().ok_or(Errno::CONNRESET)?;
             steps.iter().try_for_each(|step| queue_pair.modify(*step))
         })
     }
 
-    pub fn establish(&self) {
-        self.update(|inner| inner.stream.handle_established());
+    /// The peer's queue pair is ready too, so the stream may send.
+    pub fn handle_established(&self) {
+        self.update(|state| state.stream.handle_established());
     }
 
     pub fn is_established(&self) -> bool {
-        self.inner.lock().stream.is_established()
+        self.state.lock().stream.is_established()
     }
 
-    /// Runs the timers that are due. Returns the next deadline, or `Err` if it is time to `retire`.
-    pub fn review(&self, now: Instant) -> std::result::Result<Option<Instant>, ()> {
-        self.update(|inner| inner.stream.handle_timeout(now));
-        let mut inner = self.inner.lock();
-        if inner.is_spent() { Err(()) } else { Ok(inner.stream.poll_timeout()) }
+    /// Runs the timers that are due, and sets the event loop's timer for the next. Returns false if the connection is
+    /// finished, and its owner should call [`Self::destroy_queue_pair`].
+    pub fn run_timers(&self, now: Instant) -> bool {
+        self.update(|state| state.stream.handle_timeout(now));
+        let mut state = self.state.lock();
+        if state.is_finished() {
+            return false;
+        }
+        event_loop::set_timer(self.key, state.stream.poll_timeout());
+        true
     }
 
-    /// Destroys the queue pair. Data that has arrived stays readable.
-    pub fn retire(&self) {
-        // The connection manager's news can overtake the last completions.
+    /// Ends the connection on the wire. Data that has arrived stays readable.
+    pub fn destroy_queue_pair(&self) {
+        // A CM event can overtake the last completions.
         self.device.drain();
-        let queue_pair = self.update(|inner| {
-            inner.stream.handle_loss();
-            if let Some(violation) = inner.stream.violation() {
+        let queue_pair = self.update(|state| {
+            state.stream.handle_loss();
+            if let Some(violation) = state.stream.violation() {
                 status::log(format_args!("{} broke the protocol: {violation:?}", self.description.peer));
             }
-            inner.queue_pair.take()
+            state.queue_pair.take()
         });
         if let Some(queue_pair) = queue_pair {
             drop(queue_pair);
-            self.device.leave(self.key, self.seat);
-            self.engine.connections.fetch_sub(1, SeqCst);
+            self.device.release(self.reservation);
+            self.engine.queue_pairs.fetch_sub(1, SeqCst);
         }
     }
 
-    /// The peer's kernel has said, or confirmed, that the connection is over.
-    pub fn handle_disconnect(&self) {
-        self.is_peer_in_reach.store(true, SeqCst);
+    /// The peer's kernel has confirmed our disconnect, which shows that its host can be reached.
+    pub fn handle_disconnect_confirmed(&self) {
+        self.is_peer_reachable.store(true, SeqCst);
         self.source.notify(NOTED);
     }
 
-    pub fn is_peer_in_reach(&self) -> bool {
-        self.is_peer_in_reach.load(SeqCst)
+    pub fn is_peer_reachable(&self) -> bool {
+        self.is_peer_reachable.load(SeqCst)
     }
 
-    /// Whether it ended with neither side closing it.
+    /// Whether the connection ended although neither side closed it.
     pub fn was_cut(&self) -> bool {
-        let inner = self.inner.lock();
-        !inner.stream.is_closed() && inner.stream.peer() == Peer::Reset { complete: false }
+        let state = self.state.lock();
+        !state.stream.is_closed() && state.stream.peer() == Peer::Reset { complete: false }
     }
 
-    pub fn set_note(&self, note: Note) {
-        self.update(|inner| inner.stream.rsocket().map(|stream| stream.set_note(note)));
-    }
-
-    /// Whether our last note has been delivered, and the peer's latest.
-    pub fn notes(&self) -> (bool, Option<Note>) {
-        self.inner.lock().notes()
-    }
-
-    /// Consumes up to `len` bytes unread.
-    pub fn discard(&self, len: usize) -> usize {
-        self.update(|inner| inner.stream.consume(len))
-    }
-
-    /// If not, watchers are told when it is.
-    pub fn is_writable(&self) -> bool {
-        let mut inner = self.inner.lock();
-        inner.is_blocked |= !inner.stream.is_writable();
-        inner.stream.is_writable()
-    }
-
-    /// Makes a change, posts all that can be posted, and tells whoever should know.
+    /// Makes any change to the state, posts all that can be posted, and tells whoever should know.
     #[inline]
-    fn update<T>(&self, change: impl FnOnce(&mut Inner) -> T) -> T {
-        let mut inner = self.inner.lock();
-        let before = (
-            inner.stream.unread(),
-            inner.stream.peer(),
-            inner.is_spent(),
-            inner.notes(),
-            inner.urgent_count(),
-        );
-        let result = change(&mut inner);
-        inner.transmit(true);
-        let mut events = if inner.stream.peer() == before.1 { 0 } else { ANY };
-        if inner.stream.unread() > before.0 {
-            events |= READABLE;
-        }
-        if inner.urgent_count() != before.4 {
-            events |= URGENT | READABLE;
-        }
-        let notes = inner.notes();
-        if (notes.0 && !before.3.0) || notes.1 != before.3.1 {
-            events |= NOTED;
-        }
-        if inner.is_blocked && inner.stream.is_writable() {
-            inner.is_blocked = false;
-            events |= WRITABLE;
-        }
-        self.account(&mut inner, before.2);
-        drop(inner);
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        self.update_locked(self.state.lock(), 0, change)
+    }
+
+    /// As [`Self::update`]. The watchers are also told of `events`.
+    #[inline]
+    fn update_locked<T>(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        mut events: Events,
+        change: impl FnOnce(&mut State) -> T,
+    ) -> T {
+        let (before, was_finished) = (state.snapshot(), state.is_finished());
+        let result = change(&mut state);
+        self.post_pending(&mut state, was_finished);
+        events |= state.take_events(&before);
+        drop(state);
         if events != 0 {
             self.source.notify(events);
         }
         result
     }
 
-    #[inline]
-    fn account(&self, inner: &mut Inner, was_spent: bool) {
-        let is_spent = inner.is_spent();
-        if is_spent && !was_spent {
-            self.engine.flag(self.key);
-        }
-        match (
-            std::mem::replace(&mut inner.is_closing, inner.stream.is_closed() && !is_spent),
-            inner.is_closing,
-        ) {
-            (false, true) => _ = self.engine.closing.fetch_add(1, SeqCst),
-            (true, false) => _ = self.engine.closing.fetch_sub(1, SeqCst),
-            _ => {}
-        }
+    /// Posts all that can be posted, and keeps the owner and the engine up to date with the connection's end.
+    #[inline(never)]
+    fn post_pending(&self, state: &mut State, was_finished: bool) {
+        state.transmit();
+        self.track_ending(state, was_finished);
     }
-}
 
-impl Member for Connection {
-    fn complete(&self, completions: &[Completion]) {
-        let is_awaited = self.update(|inner| {
-            let was_established = inner.stream.is_established();
+    fn track_ending(&self, state: &mut State, was_finished: bool) {
+        let is_finished = state.is_finished();
+        if is_finished && !was_finished {
+            event_loop::notify(self.key);
+        }
+        let is_closing = state.stream.is_closed() && !is_finished;
+        if is_closing && !state.is_closing {
+            self.engine.closing.fetch_add(1, SeqCst);
+        } else if state.is_closing && !is_closing {
+            self.engine.closing.fetch_sub(1, SeqCst);
+        }
+        state.is_closing = is_closing;
+    }
+
+    /// The general case of [`CompletionHandler::handle_completions`].
+    #[inline(never)]
+    fn handle_any_completions(
+        &self,
+        state: MutexGuard<'_, State>,
+        events: Events,
+        completions: &[Completion],
+    ) {
+        let must_wake = self.update_locked(state, events, |state| {
+            let was_established = state.stream.is_established();
             for completion in completions {
-                match completion.outcome {
-                    Outcome::Sent => inner.stream.handle_sent(),
-                    Outcome::Received { immediate: Some(word), len } => {
-                        inner.stream.handle_arrival(Arrival::Immediate { word, len });
-                    }
-                    Outcome::Received { immediate: None, len } => {
-                        inner.stream.handle_arrival(Arrival::Send { len })
-                    }
-                    Outcome::Failed(code) if !std::mem::replace(&mut inner.has_failed, true) => {
-                        status::log(format_args!(
-                            "{}: work request failed with status {code}",
-                            self.description.peer
-                        ));
-                    }
-                    Outcome::Failed(_) => {}
+                if let Some(code) = state.handle_completion(completion.outcome()) {
+                    let peer = self.description.peer;
+                    status::log(format_args!("{peer}: work request failed with status {code}"));
                 }
             }
-            if inner.stream.is_established() != was_established {
-                self.engine.flag(self.key);
+            if state.stream.is_established() != was_established {
+                event_loop::notify(self.key);
             }
-            std::mem::take(&mut inner.is_awaited)
+            std::mem::take(&mut state.wakes_on_completion)
         });
-        if is_awaited {
+        if must_wake {
             self.source.notify(NOTED);
         }
     }
-
-    fn fail(&self) {
-        self.update(|inner| inner.has_failed = true);
-    }
 }
 
-impl Inner {
-    fn is_spent(&self) -> bool {
-        self.has_failed || self.stream.is_finished()
-    }
-
-    fn notes(&mut self) -> (bool, Option<Note>) {
-        self.stream.rsocket().map_or((true, None), |stream| stream.notes())
-    }
-
-    fn urgent_count(&mut self) -> u32 {
-        self.stream.sdp().map_or(0, |stream| stream.urgent_count)
-    }
-
-    fn transmit(&mut self, with_data: bool) {
-        let Some(queue_pair) = self.queue_pair.as_ref().filter(|_| !self.has_failed) else { return };
-        let mut requests: SmallVec<[SendRequest; 8]> = SmallVec::new();
-        loop {
-            requests.extend(std::iter::from_fn(|| self.stream.poll_post(with_data)).take(8).map(to_request));
-            self.should_reap |= requests.iter().any(|request| request.signalled);
-            let mut receives = std::iter::from_fn(|| self.stream.poll_receive()).map(Into::into).peekable();
-            self.has_failed = (receives.peek().is_some() && queue_pair.post_receives(receives).is_err())
-                || (!requests.is_empty() && queue_pair.post_sends(&requests).is_err());
-            if self.has_failed || requests.len() < 8 {
-                return;
+impl CompletionHandler for Connection {
+    fn handle_completions(&self, mut completions: &[Completion]) {
+        let mut state = self.state.lock();
+        let mut events = 0;
+        if let State { stream: AnyStream::Rsocket(stream), wakes_on_completion: false, .. } = &mut *state {
+            while let [first, rest @ ..] = completions
+                && let Outcome::Received { immediate: Some(word), .. } = first.outcome()
+                && stream.try_handle_data(word)
+            {
+                events = READABLE;
+                completions = rest;
             }
-            requests.clear();
-        }
-    }
-
-    #[inline]
-    fn status(&mut self) -> Status {
-        let (mark, hidden) = self.stream.sdp().map_or((None, 0), |stream| (stream.mark(), stream.hidden()));
-        Status {
-            mark,
-            unread: self.stream.unread() - hidden,
-            unsent: self.stream.unposted(),
-            room: self.stream.window() as usize,
-            is_writable: self.stream.is_writable(),
-            peer: self.stream.peer(),
-        }
-    }
-}
-
-fn to_request(post: Post) -> SendRequest {
-    let opcode = match post.operation {
-        Operation::Write => Opcode::Write,
-        Operation::WriteWithImmediate(word) => Opcode::WriteWithImmediate(word),
-        Operation::SendWord(bytes) => Opcode::SendInline(bytes),
-        Operation::Send => Opcode::Send,
-        Operation::Read => Opcode::Read,
-    };
-    SendRequest { opcode, source: post.source.into(), target: post.target.into(), signalled: post.signalled }
-}
-
-impl Transport for Connection {
-    fn send(&self, data: &[&[u8]], skip: usize) -> usize {
-        self.send_up_to(data, skip, usize::MAX)
-    }
-
-    fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status) {
-        let mut inner = self.inner.lock();
-        let (Status { unread, mark, .. }, mut got) = (inner.status(), 0);
-        let hidden = inner.stream.unread() - unread;
-        // A read stops at the urgent mark.
-        let limit = mark.map(|mark| mark.ahead).filter(|ahead| *ahead > 0 || skip > 0).unwrap_or(unread);
-        for part in window_mut(into, skip, limit) {
-            if take.copy {
-                inner.stream.peek(hidden + got, part);
+            if completions.is_empty() && !stream.has_posts_after_receiving() {
+                drop(state);
+                return self.source.notify(READABLE);
             }
-            got += part.len();
         }
-        if take.consume && got > 0 {
-            let was_spent = inner.is_spent();
-            inner.stream.consume(hidden + got);
-            self.card.count(false, got);
-            inner.pacer.handle_pause();
-            inner.transmit(true);
-            self.account(&mut inner, was_spent);
-        }
-        (got, inner.status())
+        self.handle_any_completions(state, events, completions);
     }
 
-    fn status(&self) -> Status {
-        self.inner.lock().status()
-    }
-
-    fn lend(&self, data: &[u8]) -> bool {
-        self.start_loan(data)
-    }
-
-    fn poll_loan(&self, is_late: bool) -> Option<usize> {
-        self.finish_loan(is_late)
-    }
-
-    fn send_urgent(&self, byte: u8) -> Result<bool> {
-        self.update(|inner| {
-            let is_sent = inner.stream.sdp().ok_or(Errno::OPNOTSUPP)?.write_urgent(byte);
-            inner.is_blocked |= !inner.stream.is_writable();
-            Ok(is_sent)
-        })
-    }
-
-    fn receive_urgent(&self, consume: bool) -> Option<u8> {
-        let mut inner = self.inner.lock();
-        let stream = inner.stream.sdp().filter(|stream| !stream.is_urgent_inline)?;
-        stream.mark()?.byte.inspect(|_| _ = consume.then(|| stream.forget_urgent_byte()))
-    }
-
-    fn set_urgent_inline(&self, is_inline: bool) {
-        self.inner.lock().stream.sdp().into_iter().for_each(|stream| stream.is_urgent_inline = is_inline);
-    }
-
-    fn placement(&self) -> &dyn Placement {
-        self
-    }
-
-    fn card(&self) -> &Card {
-        &self.card
-    }
-
-    fn shutdown(&self, reading_too: bool) {
-        self.update(|inner| inner.stream.shutdown(reading_too));
-    }
-
-    fn close(&self, abort: bool) {
-        // Whether data is unread depends on what has arrived, not on what has been noticed.
-        self.device.drain();
-        self.update(|inner| {
-            inner.mappings.clear();
-            inner.stream.close(Instant::now(), abort);
-        });
-        self.engine.flag(self.key);
-    }
-
-    fn set_keepalive(&self, interval: Option<Duration>) {
-        self.update(|inner| inner.stream.timers().set_keepalive(Instant::now(), interval));
-        self.engine.flag(self.key);
-    }
-
-    fn description(&self) -> &Description {
-        &self.description
-    }
-
-    fn source(&self) -> &Arc<Source> {
-        &self.source
-    }
-
-    fn is_here(&self) -> bool {
-        self.birth.is_here()
+    fn handle_device_failure(&self) {
+        self.update(|state| state.has_failed = true);
     }
 }

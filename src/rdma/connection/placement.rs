@@ -1,103 +1,100 @@
-//! The regions that a program has mapped on a connection, and its writes to the peer's.
+//! Direct data placement: the regions that a program has mapped on a connection, and its writes to the peer's.
 
-use super::{Connection, Inner};
+use super::Connection;
+use super::state::{Mapping, State};
 use crate::proto::queue::{Machine, Region};
 use crate::proto::rsocket::Window;
-use crate::rdma::{Placed, Placement};
-use crate::sys::verbs::{Lent, UserMemory};
+use crate::rdma::stream::{Placed, Placement};
+use crate::sys::verbs::{UserMemory, UserRegistration};
 use crate::sys::{Errno, Result};
 
-/// A shorter write is copied, which is over sooner than waiting for the device.
-const LEAST_LOAN: usize = 1024;
+/// A shorter write is copied, which takes less time than waiting for the device to read the program's memory.
+const LEAST_ZERO_COPY: usize = 1024;
 /// Every device takes a message of this size.
-const MAX_LOAN: usize = 8 << 20;
+const MAX_WRITE: usize = 8 << 20;
 
-pub struct Mapping {
-    lent: Lent,
-    /// Its place in the peer's table.
-    slot: Option<usize>,
-    /// It has been unmapped, and goes once this has passed.
-    fence: Option<u64>,
-}
-
-impl Inner {
-    fn registered(&self, data: &[u8]) -> Option<Region> {
-        let address = data.as_ptr().expose_provenance();
-        let holds = |memory: UserMemory| {
-            address.checked_sub(memory.address()).is_some_and(|skip| skip + data.len() <= memory.size())
-        };
-        let mapping =
-            self.mappings.iter().find(|mapping| mapping.fence.is_none() && holds(mapping.lent.memory()))?;
-        Some(Region { addr: address as u64, key: mapping.lent.local_key(), len: data.len() as u32 })
-    }
+/// The region from which the device can read `data`, if the program has mapped all of it.
+fn registered(state: &State, data: &[u8]) -> Option<Region> {
+    let address = data.as_ptr().expose_provenance();
+    let holds_data = |mapping: &&Mapping| {
+        let memory = mapping.registration.memory();
+        mapping.fence.is_none()
+            && address.checked_sub(memory.address()).is_some_and(|skip| skip + data.len() <= memory.size())
+    };
+    let mapping = state.mappings.iter().find(holds_data)?;
+    Some(Region { addr: address as u64, key: mapping.registration.local_key(), len: data.len() as u32 })
 }
 
 impl Placement for Connection {
     fn map(&self, memory: UserMemory, offset: u64) -> Result<()> {
-        let lent = Lent::new(&self.domain, memory)?;
-        self.update(|inner| {
-            let (stream, mut slot) = (inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?, None);
+        let registration = UserRegistration::new(&self.domain, memory)?;
+        self.update(|state| {
+            let stream = state.stream.rsocket().ok_or(Errno::OPNOTSUPP)?;
+            let mut slot = None;
             if memory.is_writable() {
                 let mut is_free = vec![true; stream.iomap_slots()];
-                inner
-                    .mappings
-                    .iter()
-                    .filter_map(|mapping| mapping.slot)
-                    .for_each(|slot| is_free[slot] = false);
+                for used in state.mappings.iter().filter_map(|mapping| mapping.slot) {
+                    is_free[used] = false;
+                }
                 let len = memory.size().try_into().map_err(|_| Errno::INVAL)?;
-                let window = Window {
-                    offset,
-                    region: Region { addr: memory.address() as u64, key: lent.remote_key(), len },
-                };
-                let free = is_free.iter().position(|is_free| *is_free);
-                slot = Some(free.filter(|slot| stream.publish(*slot, window)).ok_or(Errno::NOMEM)?);
+                let region = Region { addr: memory.address() as u64, key: registration.remote_key(), len };
+                let free = is_free.iter().position(|is_free| *is_free).ok_or(Errno::NOMEM)?;
+                if !stream.publish(free, Window { offset, region }) {
+                    return Err(Errno::NOMEM);
+                }
+                slot = Some(free);
             }
-            inner.mappings.push(Mapping { lent, slot, fence: None });
+            state.mappings.push(Mapping { registration, slot, fence: None });
             Ok(())
         })
     }
 
     fn unmap(&self, address: usize, len: usize) -> Result<u64> {
-        self.update(|inner| {
-            let is_meant = |mapping: &&mut Mapping| {
-                mapping.fence.is_none()
-                    && (mapping.lent.memory().address(), mapping.lent.memory().size()) == (address, len)
+        self.update(|state| {
+            let is_named = |mapping: &&mut Mapping| {
+                let memory = mapping.registration.memory();
+                mapping.fence.is_none() && memory.address() == address && memory.size() == len
             };
-            let (mapping, stream) =
-                inner.mappings.iter_mut().find(is_meant).zip(inner.stream.rsocket()).ok_or(Errno::INVAL)?;
-            Ok(*mapping.fence.insert(mapping.slot.map_or(0, |slot| stream.withdraw(slot))))
+            let mapping = state.mappings.iter_mut().find(is_named).ok_or(Errno::INVAL)?;
+            let stream = state.stream.rsocket().ok_or(Errno::INVAL)?;
+            let fence = mapping.slot.map_or(0, |slot| stream.withdraw(slot));
+            mapping.fence = Some(fence);
+            Ok(fence)
         })
     }
 
     fn release(&self, fence: u64, is_late: bool) -> bool {
-        let mut inner = self.inner.lock();
-        let has_passed = is_late || inner.stream.rsocket().is_none_or(|stream| stream.has_passed(fence));
-        inner.mappings.retain(|mapping| !has_passed || mapping.fence != Some(fence));
-        inner.is_awaited |= !has_passed;
+        let mut state = self.state.lock();
+        let has_passed = is_late || state.stream.rsocket().is_none_or(|stream| stream.has_passed(fence));
+        if has_passed {
+            state.mappings.retain(|mapping| mapping.fence != Some(fence));
+        } else {
+            state.wakes_on_completion = true;
+        }
         has_passed
     }
 
     fn place(&self, data: &[u8], offset: u64) -> Result<Placed> {
-        self.update(|inner| {
+        self.update(|state| {
             let target =
-                inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?.find_window(offset).ok_or(Errno::INVAL)?;
-            let data = &data[..data.len().min(target.len as usize).min(MAX_LOAN)];
-            let source = inner.registered(data).filter(|_| data.len() >= LEAST_LOAN);
-            let stream = inner.stream.rsocket().ok_or(Errno::OPNOTSUPP)?;
-            let placed = match source.and_then(|source| stream.lend(source, target)) {
-                Some(loan) => Placed { len: data.len(), loan: Some(loan) },
+                state.stream.rsocket().ok_or(Errno::OPNOTSUPP)?.find_window(offset).ok_or(Errno::INVAL)?;
+            let data = &data[..data.len().min(target.len as usize).min(MAX_WRITE)];
+            let source = registered(state, data).filter(|_| data.len() >= LEAST_ZERO_COPY);
+            let stream = state.stream.rsocket().ok_or(Errno::OPNOTSUPP)?;
+            let placed = match source.and_then(|source| stream.place_zero_copy(source, target)) {
+                Some(number) => Placed { len: data.len(), loan: Some(number) },
                 None => Placed { len: stream.place(data, target), loan: None },
             };
-            inner.is_awaited |= placed.len == 0;
+            state.wakes_on_completion |= placed.len == 0;
             self.card.count(true, placed.len);
             Ok(placed)
         })
     }
 
-    fn is_back(&self, loan: u64) -> Result<bool> {
-        let mut inner = self.inner.lock();
-        let is_back = inner.stream.rsocket().is_some_and(|stream| stream.is_back(loan));
-        inner.is_awaited |= !is_back;
-        if is_back || inner.stream.peer().reads() { Ok(is_back) } else { Err(Errno::CONNRESET) }
+    fn is_back(&self, number: u64) -> Result<bool> {
+        let mut state = self.state.lock();
+        let is_complete = state.stream.rsocket().is_some_and(|stream| stream.is_zero_copy_complete(number));
+        state.wakes_on_completion |= !is_complete;
+        if is_complete || state.stream.peer().reads() { Ok(is_complete) } else { Err(Errno::CONNRESET) }
     }
 }

@@ -1,96 +1,185 @@
-//! Taking the program's bytes, and holding small writes for company.
+//! Taking the program's bytes: posting them at once, or holding small writes back so that later ones can join them.
 
 use std::sync::MutexGuard;
 use std::time::Instant;
 
-use super::{Connection, Inner};
+use super::Connection;
+use super::state::State;
 use crate::proto::parts::window;
 use crate::proto::queue::Machine;
+use crate::proto::rsocket::MailboxMessage;
+use crate::rdma::engine::HoldsWrites;
+use crate::rdma::protocol::AnyStream;
 use crate::runtime::progress::{self, Backend};
 
-/// Queued data is never held once there is this much.
+/// Queued data is never held back once there is this much.
 const MERGE_LIMIT: usize = 32 << 10;
+/// For a shorter write, SDP's data messages are cheaper than waiting a round trip for the peer to read it.
+const LEAST_ADVERT: usize = 256 << 10;
+/// After an advert that the peer did not read to its end, this much is sent as data before the next.
+const BYTES_BEFORE_NEXT_ADVERT: u64 = 4 << 20;
 
 impl Connection {
+    /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
     #[inline]
     pub fn send_up_to(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        let mut inner = self.inner.lock();
-        if let ([part], 0) = (data, skip)
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if let ([part], 0, AnyStream::Rsocket(stream)) = (data, skip, &mut state.stream)
             && part.len() <= limit
-            && inner.is_held
-            && inner.pacer.joins_burst()
-            && inner.stream.rsocket().is_some_and(|stream| stream.append(part, MERGE_LIMIT))
         {
-            self.card.count(true, part.len());
-            return part.len();
-        }
-        self.write(inner, window(data, skip, limit))
-    }
-
-    #[inline(never)]
-    fn write<'a>(&self, mut inner: MutexGuard<'_, Inner>, parts: impl Iterator<Item = &'a [u8]>) -> usize {
-        let (had_failed, mut sent) = (inner.has_failed, 0);
-        'parts: for mut rest in parts {
-            while !rest.is_empty() {
-                if inner.stream.unposted() >= MERGE_LIMIT {
-                    inner.transmit(true);
+            if state.pacer.must_post() {
+                // A request or a reply becomes one work request, with no queue and no look at the clock.
+                if let (Some(queue_pair), false) = (&state.queue_pair, state.has_failed)
+                    && let Some(post) = stream.try_write_message(part)
+                {
+                    let (source, target) = (post.source.into(), post.target.into());
+                    let posted =
+                        queue_pair.post_write_with_immediate(part, source, target, post.word, post.signalled);
+                    state.pacer.count_write();
+                    state.is_blocked |= !stream.is_writable();
+                    self.card.count(true, part.len());
+                    if posted.is_err() || post.signalled || state.should_reap {
+                        state.has_failed = posted.is_err();
+                        state.should_reap = true;
+                        self.finish_send(guard, false);
+                    }
+                    return part.len();
                 }
-                match inner.stream.write(rest) {
-                    0 => break 'parts,
-                    taken => (sent, rest) = (sent + taken, &rest[taken..]),
-                }
+            } else if state.is_held && state.pacer.joins_burst() && stream.try_append(part, MERGE_LIMIT) {
+                // A write in a burst joins the message that is being held.
+                self.card.count(true, part.len());
+                return part.len();
             }
         }
-        if inner.stream.unposted() > 0 {
-            self.push(&mut inner);
+        self.send_any(guard, data, skip, limit)
+    }
+
+    /// The general case of [`Self::send_up_to`].
+    #[inline(never)]
+    fn send_any(&self, mut state: MutexGuard<'_, State>, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+        let (had_failed, mut sent) = (state.has_failed, 0);
+        'parts: for mut rest in window(data, skip, limit) {
+            while !rest.is_empty() {
+                if state.stream.unposted() >= MERGE_LIMIT {
+                    state.transmit();
+                }
+                let taken = state.stream.write(rest);
+                if taken == 0 {
+                    break 'parts;
+                }
+                sent += taken;
+                rest = &rest[taken..];
+            }
+        }
+        if state.stream.unposted() > 0 {
+            self.post_or_hold(&mut state);
         }
         self.card.count(true, sent);
-        inner.is_blocked |= !inner.stream.is_writable();
-        if inner.has_failed && !had_failed {
-            self.account(&mut inner, false);
+        state.is_blocked |= !state.stream.is_writable();
+        self.finish_send(state, had_failed);
+        sent
+    }
+
+    /// Reports a post that failed, and reaps completions if a signalled request has left.
+    #[inline(never)]
+    fn finish_send(&self, mut state: MutexGuard<'_, State>, had_failed: bool) {
+        if state.has_failed && !had_failed {
+            self.track_ending(&mut state, false);
         }
         // A program that only writes would otherwise never see its completions or the peer's credits.
-        if std::mem::take(&mut inner.should_reap) {
-            drop(inner);
+        if std::mem::take(&mut state.should_reap) {
+            drop(state);
             progress::attend();
             self.engine.drive();
         }
-        sent
     }
 
     /// Posts what has been written, unless more is likely to join it at once.
     #[inline]
-    fn push(&self, inner: &mut Inner) {
-        let is_small = inner.stream.unposted() < MERGE_LIMIT && inner.stream.is_writable();
-        if !inner.pacer.count_write() {
-            return inner.transmit(true);
+    fn post_or_hold(&self, state: &mut State) {
+        let must_post = state.pacer.must_post();
+        state.pacer.count_write();
+        if must_post {
+            return state.transmit();
         }
-        if inner.is_held && is_small && inner.pacer.joins_burst() {
+        let may_hold = state.stream.unposted() < MERGE_LIMIT && state.stream.is_writable();
+        if state.is_held && may_hold && state.pacer.joins_burst() {
             return;
         }
         let now = Instant::now();
-        if (inner.pacer.should_hold(now) || inner.stream.is_congested()) && is_small {
-            if !std::mem::replace(&mut inner.is_held, true) {
-                self.me.upgrade().into_iter().for_each(|me| self.engine.hold(me));
-                progress::flush_within(inner.pacer.hold_time() * 2);
+        if !((state.pacer.should_hold(now) || state.stream.is_congested()) && may_hold) {
+            state.transmit();
+            state.pacer.handle_post(now, Instant::now());
+        } else if !state.is_held {
+            state.is_held = true;
+            if let Some(me) = self.me.upgrade() {
+                self.engine.flush_later(me);
             }
-        } else {
-            inner.transmit(true);
-            inner.pacer.handle_post(now, Instant::now());
+            progress::flush_within(state.pacer.hold_time() * 2);
         }
     }
 
-    pub fn flush(&self) {
-        self.update(|inner| inner.is_held = false);
+    /// Whether a write would be taken now. If not, the watchers are told when it would.
+    pub fn is_writable(&self) -> bool {
+        let mut state = self.state.lock();
+        let is_writable = state.stream.is_writable();
+        state.is_blocked |= !is_writable;
+        is_writable
     }
 
-    /// From now on the last `len` bytes sent can be recalled, and all later ones.
+    /// From now on [`Self::recall`] can return the last `len` bytes sent, and all later ones.
     pub fn keep(&self, len: usize) {
-        self.inner.lock().stream.rsocket().into_iter().for_each(|stream| stream.ring().keep(len));
+        if let Some(stream) = self.state.lock().stream.rsocket() {
+            stream.ring().keep(len);
+        }
     }
 
     /// The last `len` of the bytes that are kept. They outlast the queue pair.
     pub fn recall(&self, len: usize) -> Vec<u8> {
-        self.inner.lock().stream.rsocket().map_or_else(Vec::new, |stream| stream.ring().recall(len))
+        self.state.lock().stream.rsocket().map_or_else(Vec::new, |stream| stream.ring().recall(len))
+    }
+
+    /// Writes to the peer's mailbox, after the data already sent. It replaces a message that has not left yet.
+    pub fn send_to_mailbox(&self, message: MailboxMessage) {
+        self.update(|state| {
+            if let Some(stream) = state.stream.rsocket() {
+                stream.send_to_mailbox(message);
+            }
+        });
+    }
+
+    /// Offers the start of a large write for an SDP peer to read. Returns false if the write should go as data.
+    pub(super) fn start_advert(&self, data: &[u8]) -> bool {
+        let [_, sent] = self.card.fast();
+        data.len() >= LEAST_ADVERT
+            && self.update(|state| {
+                let is_due = sent >= state.next_advert_at;
+                let len = state.stream.sdp().filter(|_| is_due).map_or(0, |stream| stream.advertise(data));
+                if len > 0 {
+                    state.advert_len = len;
+                    state.is_blocked = true;
+                }
+                len > 0
+            })
+    }
+
+    /// How much of the advert counts as sent, once the peer has answered or the answer `is_late`.
+    pub(super) fn finish_advert(&self, is_late: bool) -> Option<usize> {
+        self.update(|state| {
+            let stream = state.stream.sdp()?;
+            let taken = if is_late { stream.commit_advert() } else { stream.poll_advert()? };
+            self.card.count(true, taken);
+            if taken < state.advert_len {
+                state.next_advert_at = self.card.fast()[1] + BYTES_BEFORE_NEXT_ADVERT;
+            }
+            Some(taken)
+        })
+    }
+}
+
+impl HoldsWrites for Connection {
+    fn flush(&self) {
+        self.update(|state| state.is_held = false);
     }
 }

@@ -8,7 +8,7 @@ use super::super::bindings::*;
 use super::super::{Errno, Result, check_pointer};
 use super::{Context, check_code};
 
-/// Completions fetched by one call to the provider.
+/// The most completions fetched by one call to the provider.
 const BATCH: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,10 +22,34 @@ pub enum Outcome {
     Failed(u32),
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Completion {
-    pub id: u64,
-    pub outcome: Outcome,
+/// An entry as the provider has written it. A provider sets only the fields that apply to the entry.
+#[repr(transparent)]
+pub struct Completion(MaybeUninit<ibv_wc>);
+
+impl Completion {
+    /// The id that was given to [`super::QueuePair::new`].
+    #[inline]
+    pub fn work_id(&self) -> u64 {
+        // SAFETY: only `poll` gives out completions, and a provider sets this field in every one.
+        unsafe { (*self.0.as_ptr()).wr_id }
+    }
+
+    #[inline]
+    pub fn outcome(&self) -> Outcome {
+        let entry = self.0.as_ptr();
+        // SAFETY: the status is always set. Each other field is read only when the status and flags say that it is.
+        unsafe {
+            if (*entry).status != IBV_WC_SUCCESS {
+                Outcome::Failed((*entry).status)
+            } else if (*entry).opcode & IBV_WC_RECV == 0 {
+                Outcome::Sent
+            } else {
+                let has_immediate = (*entry).wc_flags & IBV_WC_WITH_IMM != 0;
+                let immediate = has_immediate.then(|| u32::from_be((*entry).__bindgen_anon_1.imm_data));
+                Outcome::Received { immediate, len: (*entry).byte_len }
+            }
+        }
+    }
 }
 
 pub struct CompletionQueue {
@@ -39,7 +63,7 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    /// `tag` is what [`Context::take_ring`] returns for this queue.
+    /// `tag` is what [`Context::take_completion_event`] returns for this queue.
     ///
     /// EOPNOTSUPP if a fork could take the queue's pages from under the device. Every queue pair needs a queue.
     pub fn new(context: &Arc<Context>, entries: u32, tag: usize) -> Result<Arc<Self>> {
@@ -54,39 +78,24 @@ impl CompletionQueue {
         Ok(Arc::new(Self { context: context.clone(), raw }))
     }
 
-    /// Asks for one ring of the doorbell at the next completion.
+    /// Asks for one event on the completion channel, at the next completion.
     pub fn arm(&self) -> Result<()> {
         let notify = self.context.operations()?.req_notify_cq.ok_or(Errno::NOSYS)?;
         // SAFETY: the queue exists.
         check_code(unsafe { notify(self.raw.as_ptr(), 0) })
     }
 
-    /// Passes one batch to `handle`. True if the batch was full, so that there may be more.
+    /// Passes one batch to `handle`. Returns true if the batch was full, so that there may be more.
     #[inline]
-    pub fn poll(&self, mut handle: impl FnMut(Completion)) -> bool {
+    pub fn poll(&self, handle: impl FnOnce(&[Completion])) -> bool {
         let Some(poll) = self.context.operations().ok().and_then(|operations| operations.poll_cq) else {
             return false;
         };
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
+        let mut batch = [const { Completion(MaybeUninit::uninit()) }; BATCH];
         // SAFETY: the queue exists, and the array has room for the count given.
         let count =
             unsafe { poll(self.raw.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast()) }.max(0) as usize;
-        for entry in &batch[..count] {
-            let entry = entry.as_ptr();
-            // SAFETY: each field is read only when the status and flags say that the provider set it.
-            handle(unsafe {
-                let outcome = if (*entry).status != IBV_WC_SUCCESS {
-                    Outcome::Failed((*entry).status)
-                } else if (*entry).opcode & IBV_WC_RECV == 0 {
-                    Outcome::Sent
-                } else {
-                    let has_immediate = (*entry).wc_flags & IBV_WC_WITH_IMM != 0;
-                    let immediate = has_immediate.then(|| u32::from_be((*entry).__bindgen_anon_1.imm_data));
-                    Outcome::Received { immediate, len: (*entry).byte_len }
-                };
-                Completion { id: (*entry).wr_id, outcome }
-            });
-        }
+        handle(&batch[..count]);
         count == BATCH
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::super::bindings::*;
+use super::super::process::Birth;
 use super::super::{Lock, Result, check_pointer};
 use super::{Context, Span};
 
@@ -91,6 +92,8 @@ pub enum PeerAccess {
 /// The device may write to them at any time, so they are only ever copied, never borrowed.
 pub struct Registered {
     domain: Arc<Domain>,
+    /// A copy of the context's, since every access checks it.
+    birth: Birth,
     /// `None` only while the block is being made or dropped.
     registration: Option<Registration>,
     start: *mut u8,
@@ -107,7 +110,14 @@ impl Registered {
         let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
         // SAFETY: the kernel picks the address.
         let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, protection, flags) }?;
-        let mut block = Self { domain: domain.clone(), registration: None, start: start.cast(), len, access };
+        let mut block = Self {
+            domain: domain.clone(),
+            birth: domain.context.birth,
+            registration: None,
+            start: start.cast(),
+            len,
+            access,
+        };
         let rights = match access {
             PeerAccess::None => IBV_ACCESS_LOCAL_WRITE,
             PeerAccess::Read => IBV_ACCESS_REMOTE_READ,
@@ -142,7 +152,7 @@ impl Registered {
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset && self.domain.context.birth.is_here());
+        assert!(offset <= self.len && len <= self.len - offset && self.birth.is_here());
         self.start.wrapping_add(offset)
     }
 
@@ -166,7 +176,7 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        if self.domain.context.birth.is_here() {
+        if self.birth.is_here() {
             self.domain.blocks.lock().retain(|block| block.start != self.start.addr());
             self.registration = None;
             // SAFETY: the mapping is ours, and neither the device nor an inline send can reach it any more.
@@ -187,7 +197,7 @@ impl UserMemory {
     /// A source for our own writes, which the peer can neither read nor change.
     ///
     /// # Safety
-    /// The bytes must stay allocated for as long as this value, a copy of it or a [`Lent`] made from it exists.
+    /// The bytes must stay allocated for as long as this value, a copy of it or a [`UserRegistration`] made from it exists.
     pub unsafe fn source(address: usize, len: usize) -> Self {
         Self { address, len, rights: 0 }
     }
@@ -211,13 +221,13 @@ impl UserMemory {
     }
 }
 
-/// The registration of such memory.
-pub struct Lent {
+/// The registration of a [`UserMemory`].
+pub struct UserRegistration {
     registration: Registration,
     memory: UserMemory,
 }
 
-impl Lent {
+impl UserRegistration {
     pub fn new(domain: &Arc<Domain>, memory: UserMemory) -> Result<Self> {
         // SAFETY: whoever made `memory` has vouched for this range and these rights, and its fields cannot change.
         let registration = unsafe { Registration::new(domain, memory.address, memory.len, memory.rights) }?;

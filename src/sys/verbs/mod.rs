@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub use address::{AddressHandle, Destination, GlobalRoute};
 pub use completion::{Completion, CompletionQueue, Outcome};
-pub use memory::{Domain, Lent, PeerAccess, Registered, UserMemory};
+pub use memory::{Domain, PeerAccess, Registered, UserMemory, UserRegistration};
 pub use port::{GidEntry, Port};
 pub use queue_pair::{Capacity, Datagram, Opcode, QueuePair, SendRequest, Span};
 pub use transition::{Transition, number_of};
@@ -25,7 +25,7 @@ use super::own_fd::{AtFork, Listing, shielded};
 use super::process::Birth;
 use super::{Errno, Result, check_pointer, kernel, to_errno};
 
-/// The verbs convention of returning an error number.
+/// Converts the result of a verbs call, which is an error number, or with some providers -1 and errno.
 fn check_code(code: i32) -> Result<()> {
     match code {
         0 => Ok(()),
@@ -106,8 +106,11 @@ impl Context {
         };
         // SAFETY: the channel is new, so nothing else has copied its descriptor.
         context.listings.push(unsafe { Listing::relocate(&mut channel.fd, AtFork::Close) });
-        [channel.fd, context.news_fd()].into_iter().try_for_each(|fd| kernel::set_nonblocking(fd, true))?;
-        (context.guid, context.port_count) = (u64::from_be(limits.node_guid), limits.phys_port_cnt);
+        [channel.fd, context.async_event_fd()]
+            .into_iter()
+            .try_for_each(|fd| kernel::set_nonblocking(fd, true))?;
+        context.guid = u64::from_be(limits.node_guid);
+        context.port_count = limits.phys_port_cnt;
         context.max_queue = limits.max_qp_wr as u32;
         context.max_completions = limits.max_cqe as u32;
         Ok(Arc::new(context))
@@ -117,14 +120,15 @@ impl Context {
         self.channel.map_or(std::ptr::null_mut(), NonNull::as_ptr)
     }
 
-    /// Readable when an armed completion queue has something new.
+    /// A descriptor that is readable when an armed completion queue has something new.
     pub fn completion_channel(&self) -> RawFd {
         // SAFETY: `open` gives out no context without a channel.
         unsafe { (*self.channel()).fd }
     }
 
-    /// The tag of a queue that has rung and is no longer armed; EAGAIN if there is none.
-    pub fn take_ring(&self) -> Result<usize> {
+    /// Reads one event from the completion channel, and returns the tag of its queue, which is no longer armed. EAGAIN if
+    /// there is none.
+    pub fn take_completion_event(&self) -> Result<usize> {
         let (mut queue, mut tag) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the channel is open. A queue cannot be destroyed until its events are acknowledged.
         unsafe {

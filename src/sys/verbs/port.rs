@@ -1,4 +1,4 @@
-//! What a device says of its ports, and its news of them.
+//! What a device says of its ports, and its asynchronous events about them.
 
 use std::os::fd::RawFd;
 
@@ -25,13 +25,13 @@ pub struct GidEntry {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Port {
-    /// From 1.
+    /// The port's number, from 1.
     pub number: u8,
     /// Whether it is up.
     pub is_active: bool,
-    /// RoCE or iWARP, as against InfiniBand.
+    /// True for RoCE and iWARP, and false for InfiniBand.
     pub is_ethernet: bool,
-    /// 0 on Ethernet.
+    /// Its local identifier, which is 0 on Ethernet.
     pub lid: u16,
     /// The most bytes in a packet.
     pub mtu: u32,
@@ -89,10 +89,14 @@ impl Context {
         for entry in table {
             // SAFETY: both members of a GID are 16 plain bytes.
             let (gid, is_roce_v2) = (unsafe { entry.gid.raw }, entry.gid_type == IBV_GID_TYPE_ROCE_V2);
-            let port = ports.iter_mut().find(|port| u32::from(port.number) == entry.port_num);
-            port.into_iter().for_each(|port| {
-                port.gids.push(GidEntry { index: entry.gid_index, gid, is_roce_v2, link: entry.ndev_ifindex })
-            });
+            if let Some(port) = ports.iter_mut().find(|port| u32::from(port.number) == entry.port_num) {
+                port.gids.push(GidEntry {
+                    index: entry.gid_index,
+                    gid,
+                    is_roce_v2,
+                    link: entry.ndev_ifindex,
+                });
+            }
         }
         Ok(ports)
     }
@@ -106,14 +110,14 @@ impl Context {
         (code == 0).then_some(u16::from_be(pkey))
     }
 
-    /// Readable when there is news.
-    pub fn news_fd(&self) -> RawFd {
+    /// A descriptor that is readable when the device has an asynchronous event.
+    pub fn async_event_fd(&self) -> RawFd {
         // SAFETY: the context is open.
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
-    /// Takes one event. It gives the port whose clients must register again, if that is what happened.
-    pub fn take_news(&self) -> Result<Option<u8>> {
+    /// Takes one event. If it asks a port's clients to register with the subnet manager again, returns that port.
+    pub fn take_async_event(&self) -> Result<Option<u8>> {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open. An event about a port has its number in the union.
         unsafe {

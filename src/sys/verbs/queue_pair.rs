@@ -39,7 +39,7 @@ pub enum Opcode {
     WriteWithImmediate(u32),
     SendInline([u8; 4]),
     Send,
-    /// From the target into the source.
+    /// An RDMA read, from the target into the source.
     Read,
 }
 
@@ -154,7 +154,7 @@ impl<S: Service> QueuePair<S> {
 }
 
 impl QueuePair<Datagram> {
-    /// It is signalled. The source and the handle must last until it completes.
+    /// Posts one signalled send. The source and the handle must last until it completes.
     pub fn post_datagram(&self, source: Span, to: &AddressHandle, queue_pair: u32) -> Result<()> {
         /// The key of the connection manager's UDP port space.
         const QUEUE_KEY: u32 = 0x0123_4567;
@@ -171,14 +171,48 @@ impl QueuePair<Datagram> {
             sg_list: &mut entry,
             ..Default::default()
         };
-        (work.wr.ud.ah, work.wr.ud.remote_qpn, work.wr.ud.remote_qkey) =
-            (to.raw.as_ptr(), queue_pair, QUEUE_KEY);
+        work.wr.ud.ah = to.raw.as_ptr();
+        work.wr.ud.remote_qpn = queue_pair;
+        work.wr.ud.remote_qkey = QUEUE_KEY;
         // SAFETY: the request lives for the call, and the device checks the source against its key.
         check_code(unsafe { post(self.raw.as_ptr(), &mut work, &mut null_mut()) })
     }
 }
 
 impl QueuePair<Connected> {
+    /// Posts one RDMA write with immediate data. `source` must hold a copy of `bytes`, which are sent inline if they fit.
+    #[inline]
+    pub fn post_write_with_immediate(
+        &self,
+        bytes: &[u8],
+        source: Span,
+        target: Span,
+        word: u32,
+        signalled: bool,
+    ) -> Result<()> {
+        let post = self.domain.context.operations()?.post_send.ok_or(Errno::NOSYS)?;
+        let (mut entry, mut send_flags) = (scatter(source), if signalled { IBV_SEND_SIGNALED } else { 0 });
+        if bytes.len() <= self.inline as usize {
+            entry.addr = bytes.as_ptr().expose_provenance() as u64;
+            entry.length = bytes.len() as u32;
+            send_flags |= IBV_SEND_INLINE;
+        }
+        let mut work = ibv_send_wr {
+            wr_id: self.id,
+            opcode: IBV_WR_RDMA_WRITE_WITH_IMM,
+            send_flags,
+            num_sge: 1,
+            sg_list: &mut entry,
+            ..Default::default()
+        };
+        work.__bindgen_anon_1.imm_data = word.to_be();
+        work.wr.rdma.remote_addr = target.addr;
+        work.wr.rdma.rkey = target.key;
+        // SAFETY: the request lives for the call. An inline source is the slice, and the device checks any other
+        // source against its key.
+        check_code(unsafe { post(self.raw.as_ptr(), &mut work, &mut null_mut()) })
+    }
+
     /// Posts all the requests with one ring of the device's doorbell.
     pub fn post_sends(&self, requests: &[SendRequest]) -> Result<()> {
         // The CPU, not the device, reads an inline source, and checks no key. So only a listed block is sent inline,
@@ -216,7 +250,8 @@ impl QueuePair<Connected> {
         }
         let mut next = null_mut();
         for (work, entry) in chain.iter_mut().rev() {
-            (work.next, work.sg_list) = (next, entry);
+            work.next = next;
+            work.sg_list = entry;
             next = work;
         }
         let post = self.domain.context.operations()?.post_send.ok_or(Errno::NOSYS)?;

@@ -10,7 +10,7 @@ use super::super::library::library;
 use super::check_code;
 
 /// The arguments of one `ibv_modify_qp`.
-// Plain bytes, so that the process that holds a request can pass them to the one that owns the queue pair.
+// It consists of plain bytes, so that the process that holds a request can pass them to the one that owns the queue pair.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Transition {
@@ -35,7 +35,7 @@ impl Transition {
         &self.attributes.as_bytes()[..size_of::<ibv_qp_attr>()]
     }
 
-    /// Which of them count.
+    /// The `attr_mask`, which says which of the attributes count.
     pub fn mask(&self) -> i32 {
         self.mask as i32
     }
@@ -56,7 +56,7 @@ impl Transition {
         self
     }
 
-    /// What takes a datagram queue pair on from INIT.
+    /// The steps that take a datagram queue pair on from INIT.
     pub(crate) fn for_datagrams() -> [Self; 2] {
         [Self::to(IBV_QPS_RTR, IBV_QP_STATE), Self::to(IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN)]
     }

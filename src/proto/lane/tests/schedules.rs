@@ -43,11 +43,12 @@ impl ReliableStream for Connection {
     }
 
     fn send_report(&self, note: [u8; NOTES_LEN]) {
-        self.borrow_mut().stream.set_note(note);
+        self.borrow_mut().stream.send_to_mailbox(note);
     }
 
     fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
-        self.borrow().stream.notes()
+        let end = self.borrow();
+        (end.stream.mailbox().is_delivered(), end.stream.mailbox().latest())
     }
 }
 

@@ -8,7 +8,7 @@ fn mapped(edit: fn(Hello) -> Hello) -> (Pair, SimBlock) {
     b.stream.handle_hello(Hello::parse(&edit(a.stream.hello()).to_bytes()).unwrap());
     a.stream.handle_hello(b.stream.hello());
     let mut pair = Pair::join(a, b);
-    let block = pair.b.host.allocate(100, Access::Remote).unwrap();
+    let block = pair.b.host.allocate(100, Access::RemoteWrite).unwrap();
     assert!(pair.b.stream.publish(1, Window { offset: 5000, region: block.remote() }));
     pair.settle();
     (pair, block)
@@ -51,11 +51,14 @@ fn a_loan_leaves_from_the_programs_memory_and_comes_back() {
     let (mut pair, block) = mapped(|hello| hello);
     let mut source = pair.a.host.allocate(4, Access::Local).unwrap();
     source.write(0, b"lent");
-    let loan = pair.a.stream.lend(source.local(), pair.a.stream.find_window(5000).unwrap()).unwrap();
+    let loan =
+        pair.a.stream.place_zero_copy(source.local(), pair.a.stream.find_window(5000).unwrap()).unwrap();
     pair.a.transmit(true);
-    assert!(!pair.a.stream.is_back(loan) && pair.a.log.last().unwrap().source == source.local());
+    assert!(
+        !pair.a.stream.is_zero_copy_complete(loan) && pair.a.log.last().unwrap().source == source.local()
+    );
     pair.settle();
-    assert!(pair.a.stream.is_back(loan) && contents(&block, 0) == *b"lent");
+    assert!(pair.a.stream.is_zero_copy_complete(loan) && contents(&block, 0) == *b"lent");
 }
 
 /// The simulated device panics at a write to a block that is gone.

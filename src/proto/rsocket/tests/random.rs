@@ -42,7 +42,7 @@ fn appending_changes_nothing_but_the_bytes() {
             let mut data = vec![0; rng.usize(..300)];
             rng.fill(&mut data);
             let was_writable = pair.a.stream.is_writable();
-            if pair.a.stream.append(&data, 20_000) {
+            if pair.a.stream.try_append(&data, 20_000) {
                 assert!(pair.a.stream.is_writable() == was_writable && pair.a.stream.unposted() < 20_000);
                 appended += 1;
             } else {
@@ -61,6 +61,85 @@ fn appending_changes_nothing_but_the_bytes() {
         assert!(got == sent, "seed {seed}");
     }
     assert!(appended > 50_000, "{appended}");
+}
+
+/// One step of an end that posts after every change, as a real connection does. With `tries_short_paths` it counts each
+/// write, arrival and read that took its short path. Returns what it has read.
+fn step(
+    rng: &mut Rng,
+    end: &mut End,
+    other: &mut End,
+    tries_short_paths: bool,
+    taken: &mut [u32; 3],
+) -> Vec<u8> {
+    let mut bytes = vec![0; rng.usize(..300) << rng.choice([0, 0, 0, 0, 7]).unwrap()];
+    let mut needs_transmit = true;
+    match rng.u8(..10) {
+        0..2 => {
+            rng.fill(&mut bytes);
+            if tries_short_paths && let Some(post) = end.stream.try_write_message(&bytes) {
+                let operation = Operation::WriteWithImmediate(post.word);
+                end.post(Post {
+                    operation,
+                    source: post.source,
+                    target: post.target,
+                    signalled: post.signalled,
+                });
+                taken[0] += 1;
+                needs_transmit = false;
+            } else {
+                end.write_all_that_fits(&bytes);
+            }
+            bytes.clear();
+        }
+        2..5 => {
+            end.deliver(other);
+            return Vec::new();
+        }
+        5..8 => {
+            if tries_short_paths && end.reap_immediate(Stream::try_handle_data) {
+                taken[1] += 1;
+                needs_transmit = end.stream.has_posts_after_receiving();
+            } else {
+                end.reap(1);
+            }
+            bytes.clear();
+        }
+        _ => {
+            if tries_short_paths && let Some(len) = end.stream.try_read(&mut bytes) {
+                bytes.truncate(len);
+                taken[2] += 1;
+                needs_transmit = end.stream.has_posts_after_receiving();
+            } else {
+                bytes = end.read(bytes.len());
+            }
+        }
+    }
+    if needs_transmit {
+        end.transmit(true);
+    }
+    bytes
+}
+
+#[test]
+fn the_short_paths_post_and_read_just_what_the_general_ones_do() {
+    let mut taken = [0; 3];
+    for seed in 0..60 {
+        let [short, general] = [true, false].map(|tries_short_paths| {
+            let rng = &mut Rng::with_seed(seed);
+            let Pair { mut a, mut b, .. } = random_pair(rng);
+            a.transmit(true);
+            b.transmit(true);
+            let history = (0..10_000).map(|_| {
+                let (end, other) = if rng.bool() { (&mut a, &mut b) } else { (&mut b, &mut a) };
+                let read = step(rng, end, other, tries_short_paths, &mut taken);
+                (read, end.log.len(), end.posted_receives(), end.stream.is_writable(), end.stream.window())
+            });
+            (history.collect::<Vec<_>>(), a.log, b.log)
+        });
+        assert!(short == general, "seed {seed}");
+    }
+    assert!(taken.iter().all(|count| *count > 10_000), "{taken:?}");
 }
 
 #[test]

@@ -1,18 +1,20 @@
 //! A program's listener, and its requests.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
-use super::connection::{self, Connection, Event, Info, QueuePair, REJECT_DATA, REPLY_DATA};
-use super::event_loop::{CmEventLoop, Stage, Ticket};
-use super::request::{self, Offer};
-use super::{Parameters, PortSpace, Transition};
+use super::connection::Connection;
+use super::registry::{Listening, Registration, Registry, State};
+use super::types::{self, Event, Info, QueuePair, REJECT_DATA, REPLY_DATA, Refused};
+use crate::cm::request::{self, RequestInfo};
 use crate::runtime::guard::{self, Guarded};
 use crate::sys::kernel::Bell;
+use crate::sys::rdmacm::{Parameters, PortSpace};
+use crate::sys::verbs::Transition;
 use crate::sys::{Errno, Result};
 
 /// How a listener treats requests.
@@ -33,46 +35,50 @@ impl Default for Options {
     }
 }
 
-/// Its descriptor is readable while a request waits. Dropping it rejects those that have not been taken.
+/// Hands out connection requests. Its descriptor is readable while a request waits. Dropping it rejects the requests
+/// that have not been taken.
 pub struct Listener {
-    ticket: Ticket,
+    registration: Registration,
     address: SocketAddr,
-    bell: Guarded<Arc<Bell>>,
+    readiness: Guarded<Arc<Bell>>,
 }
 
 impl Listener {
     /// Listens on an RDMA interface's address, or a wildcard. ENODEV without a device.
     pub fn bind(mut address: SocketAddr, options: Options) -> io::Result<Self> {
-        let bell = Guarded::new(guard::within(|| Bell::new().map(Arc::new))?);
-        let ticket = Ticket::new(options.port_space, |mut id| {
+        let readiness = Guarded::new(guard::within(|| Bell::new().map(Arc::new))?);
+        let registration = Registration::new(options.port_space, |mut id| {
             id.bind(address).and_then(|()| id.listen())?;
             address.set_port(id.local_address()?.port());
-            Ok(Stage::Listening {
+            Ok(State::Listening(Listening {
                 id,
-                options,
+                max_unanswered: options.max_unanswered,
+                request_timeout: options.timeout,
                 waiting: VecDeque::new(),
                 unanswered: 0,
-                bell: Arc::clone(&bell),
-            })
+                readiness: Arc::clone(&readiness),
+            }))
         })?;
-        Ok(Self { ticket, address, bell })
+        Ok(Self { registration, address, readiness })
     }
 
-    /// With the port filled in.
+    /// The listener's address, with the port filled in.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// The oldest request. ETIMEDOUT if none comes in time.
+    /// Takes the oldest request. ETIMEDOUT if none comes in time.
     pub fn next(&self, timeout: Option<Duration>) -> io::Result<Request> {
-        let next = self.ticket.wait(timeout, |event_loop| {
-            let (key, is_last) = match &mut event_loop.slot(self.ticket.key)?.stage {
-                Stage::Listening { waiting, .. } => (waiting.pop_front(), waiting.is_empty()),
-                Stage::Over(errno) => return Err(*errno),
+        let next = self.registration.wait(timeout, |registry| {
+            let (key, is_last) = match &mut registry.entry(self.registration.key)?.state {
+                State::Listening(Listening { waiting, .. }) => (waiting.pop_front(), waiting.is_empty()),
+                State::Ended(errno) => return Err(*errno),
                 _ => return Err(Errno::INVAL),
             };
-            is_last.then(|| self.bell.silence());
-            key.map(|key| Request::take(event_loop, key).inspect_err(|_| event_loop.remove(key))).transpose()
+            if is_last {
+                self.readiness.silence();
+            }
+            key.map(|key| Request::take(registry, key).inspect_err(|_| registry.remove(key))).transpose()
         });
         Ok(next?)
     }
@@ -80,55 +86,41 @@ impl Listener {
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.0.as_fd()
+        self.readiness.0.as_fd()
     }
 }
 
 /// A request that has no answer yet. Dropping it rejects it.
 pub struct Request {
-    ticket: Ticket,
+    registration: Registration,
     info: Box<Info>,
-    offer: Box<Offer>,
+    request_info: Box<RequestInfo>,
 }
 
-/// A step that was refused, and the value with which to try again.
-pub struct Refused<T> {
-    /// EINVAL for a mistake in the arguments.
-    pub error: io::Error,
-    /// As it was before.
-    pub handle: T,
-}
-
-impl<T> fmt::Debug for Refused<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<T> From<Refused<T>> for io::Error {
-    fn from(refused: Refused<T>) -> Self {
-        refused.error
-    }
-}
-
-fn unanswered(event_loop: &mut CmEventLoop, key: u64) -> Result<&mut request::Request> {
-    match &mut event_loop.slot(key)?.stage {
-        Stage::Requested { request, .. } => Ok(request),
-        Stage::Over(errno) => Err(*errno),
+fn unanswered(registry: &mut Registry, key: u64) -> Result<&mut request::Request> {
+    match &mut registry.entry(key)?.state {
+        State::Requested { request, .. } => Ok(request),
+        State::Ended(errno) => Err(*errno),
         _ => Err(Errno::INVAL),
     }
 }
 
 impl Request {
-    fn take(event_loop: &mut CmEventLoop, key: u64) -> Result<Self> {
-        let request = unanswered(event_loop, key)?;
-        let (offer, parameters, queue_pair) = (Box::new(request.offer), request.asked, request.queue_pair);
-        let info = Info::new(&offer.endpoints, request.id_mut().ok_or(Errno::INVAL)?);
-        let info = Box::new(Info { private_data: offer.data().into(), parameters, queue_pair, ..info });
-        Ok(Self { ticket: Ticket::of(key), info, offer })
+    fn take(registry: &mut Registry, key: u64) -> Result<Self> {
+        let request = unanswered(registry, key)?;
+        let (request_info, parameters, queue_pair) =
+            (Box::new(request.info), request.asked, request.queue_pair);
+        let info = Info::new(&request_info.endpoints, request.id_mut().ok_or(Errno::INVAL)?);
+        let info = Box::new(Info {
+            private_data: request_info.private_data().into(),
+            parameters,
+            queue_pair,
+            ..info
+        });
+        Ok(Self { registration: Registration::adopt(key), info, request_info })
     }
 
-    /// Its private data, addresses and path.
+    /// The request's private data, addresses and path.
     pub fn info(&self) -> &Info {
         &self.info
     }
@@ -136,18 +128,18 @@ impl Request {
     /// Has this connection's events passed to `callback`, one at a time, on a thread of the library's that all
     /// callbacks share. No call is made after the connection has been dropped. It can be set once.
     pub fn on_event(&self, callback: impl FnMut(Event) + Send + 'static) -> io::Result<()> {
-        Ok(self.ticket.set_callback(callback)?)
+        Ok(self.registration.set_callback(callback)?)
     }
 
-    /// What takes a new queue pair to INIT, so that receives can be posted before [`Self::accept`].
+    /// The step that takes a new queue pair to INIT, so that receives can be posted before [`Self::accept`].
     pub fn first_step(&self) -> Transition {
-        self.offer.steps(&Parameters::NO_READS)[0]
+        self.request_info.steps(&Parameters::NO_READS)[0]
     }
 
     fn check(&self, parameters: &Parameters, data: &[u8], most: usize) -> Result<()> {
-        self.ticket.with(|event_loop| {
-            connection::check(
-                unanswered(event_loop, self.ticket.key)?.id_mut().ok_or(Errno::INVAL)?,
+        self.registration.with(|registry| {
+            types::check(
+                unanswered(registry, self.registration.key)?.id_mut().ok_or(Errno::INVAL)?,
                 parameters,
                 data,
                 most,
@@ -178,12 +170,14 @@ impl Request {
         self.format(parameters, private_data)?.accept(queue_pair)
     }
 
-    /// With up to 148 bytes of private data.
+    /// Rejects the request, with up to 148 bytes of private data.
     pub fn reject(self, private_data: &[u8]) -> std::result::Result<(), Refused<Self>> {
         let rejected = self.check(&Parameters::NO_READS, private_data, REJECT_DATA).and_then(|()| {
-            self.ticket.with(|event_loop| match event_loop.take_stage(self.ticket.key, Errno::INVAL)? {
-                Stage::Requested { request, .. } => request.reject(private_data),
-                _ => Err(Errno::INVAL),
+            self.registration.with(|registry| {
+                match registry.take_state(self.registration.key, Errno::INVAL)? {
+                    State::Requested { request, .. } => request.reject(private_data),
+                    _ => Err(Errno::INVAL),
+                }
             })
         });
         rejected.map_err(|errno| Refused { error: errno.into(), handle: self })
@@ -203,12 +197,12 @@ impl Reply {
         &self.request
     }
 
-    /// What takes the queue pair to INIT, where receives are posted, and on to RTR and RTS.
+    /// The steps that take the queue pair to INIT, where receives are posted, and on to RTR and RTS.
     pub fn steps(&self) -> [Transition; 3] {
-        self.request.offer.steps(&self.parameters)
+        self.request.request_info.steps(&self.parameters)
     }
 
-    /// Gives the reply up, as for a reject with private data.
+    /// Gives the reply up and returns the request, for example to reject it with private data.
     pub fn into_request(self) -> Request {
         self.request
     }
@@ -218,19 +212,20 @@ impl Reply {
         self.send(queue_pair.number())
     }
 
-    /// Sends it, for the queue pair of this number. ECONNABORTED if the peer has given up meanwhile.
+    /// Sends the reply, for the queue pair of this number. ECONNABORTED if the peer has given up meanwhile.
     pub fn send(self, queue_pair: u32) -> io::Result<Connection> {
-        let Self { request: Request { ticket, info, .. }, parameters, data } = self;
-        ticket.with(|event_loop| {
-            let Stage::Requested { request, .. } = event_loop.take_stage(ticket.key, Errno::INVAL)? else {
+        let Self { request: Request { registration, info, .. }, parameters, data } = self;
+        registration.with(|registry| {
+            let State::Requested { request, .. } = registry.take_state(registration.key, Errno::INVAL)?
+            else {
                 return Err(Errno::INVAL);
             };
             let id = request.accept(queue_pair, &parameters, &data);
-            event_loop.slot(ticket.key)?.stage = Stage::Open(
+            registry.entry(registration.key)?.state = State::Open(
                 id.map_err(|errno| if errno == Errno::INVAL { Errno::CONNABORTED } else { errno })?,
             );
             Ok(())
         })?;
-        Ok(Connection { ticket, info: *info })
+        Ok(Connection { registration, info: *info })
     }
 }

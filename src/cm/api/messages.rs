@@ -4,16 +4,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Info, QueuePair, Transition};
+use super::types::{Info, QueuePair};
 use crate::runtime::guard::{self, Guarded};
 use crate::runtime::wait;
 use crate::sys::verbs::{
     self, Capacity, CompletionQueue, Context, Domain, Opcode, Outcome, PeerAccess, Registered, SendRequest,
-    Span,
+    Span, Transition,
 };
 use crate::sys::{Errno, Lock, Result};
 
-/// It sends and receives whole messages, through buffers of its own.
+/// A queue pair that sends and receives whole messages, through buffers of its own.
 pub struct Messages {
     inner: Guarded<Lock<Inner>>,
     number: u32,
@@ -24,13 +24,14 @@ struct Inner {
     queue_pair: verbs::QueuePair,
     completions: Arc<CompletionQueue>,
     context: Arc<Context>,
-    /// One for each receive, and then the one to send from.
+    /// There is one buffer for each receive, and then one to send from.
     buffers: Registered,
     size: usize,
     depth: usize,
-    /// Receives that have been posted and read, and the lengths of those that have completed.
+    /// How many receives have been posted, and how many the program has read.
     posted: usize,
     read: usize,
+    /// The lengths of the messages that have arrived and are unread.
     arrived: std::collections::VecDeque<usize>,
     is_sending: bool,
     has_failed: bool,
@@ -42,24 +43,29 @@ impl Inner {
     }
 
     fn post_receives(&mut self) -> Result<()> {
-        let turns = std::mem::replace(&mut self.posted, self.read + self.depth)..self.posted;
-        self.queue_pair.post_receives(turns.map(|turn| self.buffer(turn % self.depth, self.size)))
+        let numbers = self.posted..self.read + self.depth;
+        self.posted = numbers.end;
+        self.queue_pair.post_receives(numbers.map(|number| self.buffer(number % self.depth, self.size)))
     }
 
     fn reap(&mut self) -> Result<()> {
-        let _ = self.context.take_ring();
+        let _ = self.context.take_completion_event();
         self.completions.arm()?;
-        while self.completions.poll(|completion| match completion.outcome {
-            Outcome::Sent => self.is_sending = false,
-            Outcome::Received { len, .. } => self.arrived.push_back(self.size.min(len as usize)),
-            Outcome::Failed(_) => self.has_failed = true,
+        while self.completions.poll(|batch| {
+            for completion in batch {
+                match completion.outcome() {
+                    Outcome::Sent => self.is_sending = false,
+                    Outcome::Received { len, .. } => self.arrived.push_back(self.size.min(len as usize)),
+                    Outcome::Failed(_) => self.has_failed = true,
+                }
+            }
         }) {}
         Ok(())
     }
 }
 
 impl Messages {
-    /// On the connection's device, with `depth` receives of `size` bytes. They are posted at its first step.
+    /// Makes one on the connection's device, with `depth` receives of `size` bytes. They are posted at its first step.
     pub fn new(connection: &Info, depth: u16, size: u32) -> io::Result<Self> {
         let (name, depth, size) =
             (connection.device.as_bytes(), usize::from(depth.max(1)), size.max(1) as usize);
@@ -110,7 +116,7 @@ impl Messages {
         Ok(outcome?)
     }
 
-    /// Returns once the peer's device has it.
+    /// Sends a message, and returns once the peer's device has it.
     pub fn send(&mut self, message: &[u8]) -> io::Result<()> {
         guard::within(|| {
             let inner = &mut *self.inner.lock();
@@ -130,7 +136,7 @@ impl Messages {
         self.wait(None, |inner| (!inner.is_sending).then_some(()))
     }
 
-    /// The next message. ETIMEDOUT if none comes in time.
+    /// Waits for the next message. ETIMEDOUT if none comes in time.
     pub fn receive(&mut self, timeout: Option<Duration>) -> io::Result<Vec<u8>> {
         self.wait(timeout, |inner| {
             let mut message = vec![0; inner.arrived.pop_front()?];

@@ -4,18 +4,19 @@ use std::net::SocketAddr;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::connection::{self, Connection, Info, REJECT_DATA, REQUEST_DATA};
-use super::connector::{Connector, Progress};
-use super::event_loop::{CmEventLoop, Stage, Ticket};
-use super::{Parameters, PortSpace, Refused, Transition};
+use super::connection::Connection;
+use super::registry::{Registration, Registry, State};
+use super::types::{self, Info, REJECT_DATA, REQUEST_DATA, Refused};
+use crate::cm::connector::{Connector, Progress};
 use crate::proto::route::Route;
-use crate::sys::rdmacm::EventKind;
+use crate::sys::rdmacm::{EventKind, Parameters, PortSpace};
+use crate::sys::verbs::Transition;
 use crate::sys::{Errno, Result};
 
-fn connector(event_loop: &mut CmEventLoop, key: u64) -> Result<&mut Connector> {
-    match &mut event_loop.slot(key)?.stage {
-        Stage::Dialling(connector) => Ok(connector),
-        Stage::Over(errno) => Err(*errno),
+fn connector(registry: &mut Registry, key: u64) -> Result<&mut Connector> {
+    match &mut registry.entry(key)?.state {
+        State::Dialling(connector) => Ok(connector),
+        State::Ended(errno) => Err(*errno),
         _ => Err(Errno::INVAL),
     }
 }
@@ -24,14 +25,14 @@ fn connector(event_loop: &mut CmEventLoop, key: u64) -> Result<&mut Connector> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejection {
-    /// On InfiniBand and RoCE, 28 from the peer's program and 8 if nobody listens.
+    /// The reject reason. On InfiniBand and RoCE it is 28 if the peer's program refused, and 8 if nobody listens.
     pub status: i32,
-    /// Padded with zeros there.
+    /// The private data of the reject, which InfiniBand and RoCE pad with zeros.
     pub private_data: Vec<u8>,
 }
 
 impl Rejection {
-    /// The one inside this error, if any.
+    /// The rejection inside this error, if any.
     pub fn of(error: &io::Error) -> Option<&Self> {
         error.get_ref()?.downcast_ref()
     }
@@ -47,7 +48,7 @@ impl std::error::Error for Rejection {}
 
 /// A connect that has found its device and path, and has sent nothing.
 pub struct Dialer {
-    ticket: Ticket,
+    registration: Registration,
     info: Box<Info>,
     first_step: Box<Transition>,
 }
@@ -61,36 +62,38 @@ impl Dialer {
         route: Route,
         timeout: Option<Duration>,
     ) -> io::Result<Self> {
-        let ticket = Ticket::new(space, |mut id| {
-            local.map_or(Ok(()), |local| id.bind(local))?;
-            Connector::start(id, peer, route).map(Stage::Dialling)
+        let registration = Registration::new(space, |mut id| {
+            if let Some(local) = local {
+                id.bind(local)?;
+            }
+            Connector::start(id, peer, route).map(State::Dialling)
         })?;
-        let (info, first_step) = ticket.wait(timeout, |event_loop| {
-            while let Some(event) = event_loop.slot(ticket.key)?.events.pop_front() {
-                let connector = connector(event_loop, ticket.key)?;
+        let (info, first_step) = registration.wait(timeout, |registry| {
+            while let Some(event) = registry.entry(registration.key)?.events.pop_front() {
+                let connector = connector(registry, registration.key)?;
                 if let Progress::Routed(endpoints) = connector.handle(event)? {
                     return Ok(Some((Info::new(&endpoints, &connector.id), connector.first_step()?)));
                 }
             }
             Ok(None)
         })?;
-        Ok(Self { ticket, info: info.into(), first_step: first_step.into() })
+        Ok(Self { registration, info: info.into(), first_step: first_step.into() })
     }
 
-    /// Its device, addresses and path.
+    /// The connection's device, addresses and path.
     pub fn info(&self) -> &Info {
         &self.info
     }
 
-    /// What takes a new queue pair to INIT, where receives are posted.
+    /// The step that takes a new queue pair to INIT, where receives are posted.
     pub fn first_step(&self) -> Transition {
         *self.first_step
     }
 
     pub(crate) fn check(&self, parameters: &Parameters, private_data: &[u8]) -> io::Result<()> {
-        Ok(self.ticket.with(|event_loop| {
-            connection::check(
-                &connector(event_loop, self.ticket.key)?.id,
+        Ok(self.registration.with(|registry| {
+            types::check(
+                &connector(registry, self.registration.key)?.id,
                 parameters,
                 private_data,
                 REQUEST_DATA,
@@ -107,17 +110,18 @@ impl Dialer {
         timeout: Option<Duration>,
     ) -> io::Result<Response> {
         self.check(&parameters, private_data)?;
-        let Self { ticket, mut info, .. } = self;
-        ticket.with(|event_loop| {
-            connector(event_loop, ticket.key)?.request(queue_pair, &parameters, private_data)
+        let Self { registration, mut info, .. } = self;
+        registration.with(|registry| {
+            connector(registry, registration.key)?.request(queue_pair, &parameters, private_data)
         })?;
-        let steps = ticket.wait(timeout, |event_loop| {
-            while let Some(event) = event_loop.slot(ticket.key)?.events.pop_front() {
+        let steps = registration.wait(timeout, |registry| {
+            while let Some(event) = registry.entry(registration.key)?.events.pop_front() {
                 if let EventKind::Rejected = event.kind {
                     return Ok(Some(Err(Rejection { status: event.status, private_data: event.data })));
                 }
-                (info.parameters, info.queue_pair) = (event.parameters, event.queue_pair);
-                let connector = connector(event_loop, ticket.key)?;
+                info.parameters = event.parameters;
+                info.queue_pair = event.queue_pair;
+                let connector = connector(registry, registration.key)?;
                 if let Progress::Replied(data) = connector.handle(event)? {
                     info.private_data = data;
                     return connector.last_steps().map(|steps| Some(Ok(steps)));
@@ -127,7 +131,7 @@ impl Dialer {
         })?;
         Ok(Response {
             steps: steps.map_err(|rejection| io::Error::new(io::ErrorKind::ConnectionRefused, rejection))?,
-            ticket,
+            registration,
             info,
         })
     }
@@ -135,18 +139,18 @@ impl Dialer {
 
 /// The peer's reply, not yet confirmed. Dropping it rejects it.
 pub struct Response {
-    ticket: Ticket,
+    registration: Registration,
     info: Box<Info>,
     steps: Vec<Transition>,
 }
 
 impl Response {
-    /// With the reply's private data.
+    /// The connection's facts, which now include the reply's private data.
     pub fn info(&self) -> &Info {
         &self.info
     }
 
-    /// What takes the queue pair to INIT again, which is what grants the peer access, and on to RTR and RTS.
+    /// The steps that take the queue pair to INIT again, which grants the peer access, and on to RTR and RTS.
     /// On iWARP there are none.
     pub fn steps(&self) -> &[Transition] {
         &self.steps
@@ -154,24 +158,24 @@ impl Response {
 
     /// Confirms the connection, once the queue pair has been through its steps.
     pub fn establish(self) -> io::Result<Connection> {
-        let Self { ticket, info, .. } = self;
-        ticket.with(|event_loop| {
-            let Stage::Dialling(mut connector) = event_loop.take_stage(ticket.key, Errno::INVAL)? else {
+        let Self { registration, info, .. } = self;
+        registration.with(|registry| {
+            let State::Dialling(mut connector) = registry.take_state(registration.key, Errno::INVAL)? else {
                 return Err(Errno::INVAL);
             };
             connector.establish()?;
-            event_loop.slot(ticket.key)?.stage = Stage::Open(connector.id);
-            event_loop.tell(ticket.key, EventKind::Established, 0);
+            registry.entry(registration.key)?.state = State::Open(connector.id);
+            registry.add_event(registration.key, EventKind::Established, 0);
             Ok(())
         })?;
-        Ok(Connection { ticket, info: *info })
+        Ok(Connection { registration, info: *info })
     }
 
-    /// With up to 148 bytes of private data.
+    /// Rejects the reply, with up to 148 bytes of private data.
     pub fn reject(self, private_data: &[u8]) -> std::result::Result<(), Refused<Self>> {
-        let rejected = self.ticket.with(|event_loop| {
-            let id = &mut connector(event_loop, self.ticket.key)?.id;
-            connection::check(id, &Parameters::NO_READS, private_data, REJECT_DATA)
+        let rejected = self.registration.with(|registry| {
+            let id = &mut connector(registry, self.registration.key)?.id;
+            types::check(id, &Parameters::NO_READS, private_data, REJECT_DATA)
                 .and_then(|()| id.reject(private_data))
         });
         rejected.map_err(|errno| Refused { error: errno.into(), handle: self })

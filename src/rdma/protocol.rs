@@ -3,40 +3,22 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::device::Device;
-use super::pool::Lease;
-use crate::cm::steps::{Endpoints, Parameters, PortSpace};
+use super::pool::PooledDomain;
+use super::stream::{Protocol, Tuning};
+use crate::cm::endpoints::Endpoints;
+use crate::cm::request::RequestInfo;
 use crate::proto::queue::{Arrival, Machine, Peer, Post, Region, Timers, Violation};
 use crate::proto::sdp::wire::Caller;
 use crate::proto::{rsocket, sdp};
-use crate::rdma::{Protocol, Tuning};
 use crate::sys::sockaddr::Family;
-use crate::sys::verbs::Capacity;
+use crate::sys::verbs::{Capacity, Context};
 use crate::sys::{Errno, Result};
 
 const MIN_QUEUE: u32 = 16;
 /// Merging keeps the number of requests in flight low, so a deeper send queue would only cost memory.
 const MAX_SEND_DEPTH: u16 = 96;
 
-impl Protocol {
-    /// Mainline Linux refuses SDP's own port space.
-    pub(super) fn port_space(self) -> PortSpace {
-        if self == Self::Sdp { PortSpace::Ib } else { PortSpace::Tcp }
-    }
-
-    /// SDP's credits are exact, so a missing receive is an error there, and it reads.
-    pub(super) fn parameters(self) -> Parameters {
-        let reads = Parameters {
-            responder_resources: 4,
-            initiator_depth: 4,
-            rnr_retry_count: 0,
-            ..Parameters::NO_READS
-        };
-        if self == Self::Sdp { reads } else { Parameters::NO_READS }
-    }
-}
-
-/// The peer's private data, checked.
+/// The peer's private data, once it has been checked.
 #[derive(Clone, Copy)]
 pub enum Hello {
     Rsocket(rsocket::Hello),
@@ -45,8 +27,9 @@ pub enum Hello {
 
 impl Hello {
     /// The kernel has matched the request's own addresses and port, and an SDP Hello must agree with them.
-    pub fn of_request(protocol: Protocol, data: &[u8], endpoints: &Endpoints) -> Result<Self> {
-        let (peer, local) = (endpoints.peer(), endpoints.local());
+    pub fn of_request(protocol: Protocol, request: &RequestInfo) -> Result<Self> {
+        let (data, peer, local) =
+            (request.private_data(), request.endpoints.peer(), request.endpoints.local());
         let agrees = |caller: Caller| {
             caller.is_v6 == peer.is_ipv6() && caller.addresses.is_none_or(|[_, to]| to == local.ip())
         };
@@ -71,40 +54,42 @@ impl Hello {
     }
 }
 
-pub enum Wire {
-    Rsocket(rsocket::Stream<Arc<Lease>>),
-    Sdp(sdp::Stream<Arc<Lease>>),
+/// The state machine of either protocol.
+pub enum AnyStream {
+    Rsocket(rsocket::Stream<Arc<PooledDomain>>),
+    Sdp(sdp::Stream<Arc<PooledDomain>>),
 }
 
-impl Wire {
-    /// Brings the sizes in `tuning` within what the device and the protocol allow. Also gives the queue pair's
-    /// sizes and our private data.
+impl AnyStream {
+    /// Returns the stream, the sizes for its queue pair, and its hello. It also brings the sizes in `tuning` within
+    /// what the device and the protocol allow.
     pub fn new(
-        lease: Arc<Lease>,
-        device: &Device,
+        domain: Arc<PooledDomain>,
+        context: &Context,
         tuning: &mut Tuning,
         endpoints: &Endpoints,
         is_client: bool,
     ) -> Result<(Self, Capacity, Vec<u8>)> {
-        let (context, sizes, local) = (&device.context, &mut tuning.sizes, endpoints.local());
+        let (sizes, local) = (&mut tuning.sizes, endpoints.local());
         let room = context.max_completions.saturating_sub(MAX_SEND_DEPTH.into());
         let largest =
             context.max_queue.min(room).min(u16::MAX.into()).saturating_sub(rsocket::SPARE_RECEIVES.into());
         let clamp = |size: u16| u32::from(size).min(largest).max(MIN_QUEUE) as u16;
-        (sizes.send_queue, sizes.receive_queue) = (clamp(sizes.send_queue), clamp(sizes.receive_queue));
+        sizes.send_queue = clamp(sizes.send_queue);
+        sizes.receive_queue = clamp(sizes.receive_queue);
         sizes.inline = sizes.inline.max(if context.is_iwarp { 4 } else { 0 });
         sizes.iomap_size = rsocket::round_iomap_size(sizes.iomap_size);
         let (send_depth, receive_buffer) = (sizes.send_queue.min(MAX_SEND_DEPTH), sizes.receive_buffer);
         let send_buffer = 1 << sizes.send_buffer.max(1).ilog2();
-        let (wire, receives, handshake) = if tuning.protocol == Protocol::Sdp {
+        let (stream, receives, hello) = if tuning.protocol == Protocol::Sdp {
             let caller =
                 is_client.then_some(Caller { is_v6: local.is_ipv6(), port: local.port(), addresses: None });
             // On iWARP the buffer of a read would have to be open to the peer.
             let config =
                 sdp::Config { send_depth, send_buffer, receive_buffer, may_read: !context.is_iwarp, caller };
-            let stream = sdp::Stream::new(lease, config).ok_or(Errno::NOBUFS)?;
-            let handshake = stream.hello().to_bytes();
-            (Self::Sdp(stream), sdp::MAX_RECEIVES, handshake)
+            let stream = sdp::Stream::new(domain, config).ok_or(Errno::NOBUFS)?;
+            let hello = stream.hello().to_bytes();
+            (Self::Sdp(stream), sdp::MAX_RECEIVES, hello)
         } else {
             let mode = if context.is_iwarp { rsocket::Mode::Message } else { rsocket::Mode::Immediate };
             let (endian, credits, iomap_size) =
@@ -118,33 +103,33 @@ impl Wire {
                 receive_buffer,
                 iomap_size,
             };
-            let stream = rsocket::Stream::new(lease, config).ok_or(Errno::NOBUFS)?;
-            let handshake = stream.hello().to_request(is_client && Family::of(local) == Family::Ib);
-            (Self::Rsocket(stream), (credits + rsocket::SPARE_RECEIVES).into(), handshake)
+            let stream = rsocket::Stream::new(domain, config).ok_or(Errno::NOBUFS)?;
+            let hello = stream.hello().to_request(is_client && Family::of(local) == Family::Ib);
+            (Self::Rsocket(stream), (credits + rsocket::SPARE_RECEIVES).into(), hello)
         };
-        Ok((wire, Capacity { sends: send_depth.into(), receives, inline: sizes.inline.into() }, handshake))
+        Ok((stream, Capacity { sends: send_depth.into(), receives, inline: sizes.inline.into() }, hello))
     }
 
     pub fn handle_hello(&mut self, hello: Hello) {
         match (self, hello) {
             (Self::Rsocket(stream), Hello::Rsocket(hello)) => stream.handle_hello(hello),
             (Self::Sdp(stream), Hello::Sdp(hello)) => stream.handle_hello(hello),
-            (wire, _) => wire.handle_loss(),
+            (stream, _) => stream.handle_loss(),
         }
     }
 
     #[inline]
-    pub fn rsocket(&mut self) -> Option<&mut rsocket::Stream<Arc<Lease>>> {
+    pub fn rsocket(&mut self) -> Option<&mut rsocket::Stream<Arc<PooledDomain>>> {
         if let Self::Rsocket(stream) = self { Some(stream) } else { None }
     }
 
     #[inline]
-    pub fn sdp(&mut self) -> Option<&mut sdp::Stream<Arc<Lease>>> {
+    pub fn sdp(&mut self) -> Option<&mut sdp::Stream<Arc<PooledDomain>>> {
         if let Self::Sdp(stream) = self { Some(stream) } else { None }
     }
 }
 
-/// Passes each call on, with no indirection on the data path.
+/// Passes each call on to the stream inside. A `match` can be inlined, unlike a call through `dyn Machine`.
 macro_rules! delegate {
     ($(fn $name:ident($this:ty $(, $arg:ident: $type:ty)*) $(-> $result:ty)?;)*) => {$(
         #[inline]
@@ -158,7 +143,7 @@ macro_rules! delegate {
 }
 
 #[allow(clippy::needless_arbitrary_self_type)]
-impl Machine for Wire {
+impl Machine for AnyStream {
     delegate! {
         fn handle_established(&mut Self);
         fn handle_arrival(&mut Self, arrival: Arrival);

@@ -1,17 +1,14 @@
-//! What both sides have: a connection's facts, its events, and the connection itself.
+//! The values that the steps of the public API take and give.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::{fmt, io};
 
-use super::endpoints::Endpoints;
-use super::event_loop::{Stage, Ticket};
-use super::{Parameters, Transition};
+use crate::cm::endpoints::Endpoints;
 use crate::proto::route::Route;
-use crate::sys::rdmacm::{self, EventKind, Id};
-use crate::sys::verbs::device_text;
+use crate::sys::rdmacm::{self, EventKind, Id, Parameters};
+use crate::sys::verbs::{Transition, device_text};
 use crate::sys::{Errno, Result};
 
 /// The most private data in a request, a reply and a reject on InfiniBand and RoCE. iWARP's length is one byte.
@@ -21,7 +18,7 @@ pub(super) const REJECT_DATA: usize = 148;
 
 /// A reliable connected queue pair of the program's.
 pub trait QueuePair {
-    /// Its number.
+    /// The queue pair's number.
     fn number(&self) -> u32;
     /// Does what `ibv_modify_qp` does.
     fn modify(&mut self, step: &Transition) -> io::Result<()>;
@@ -33,7 +30,7 @@ pub trait QueuePair {
 pub struct Info {
     /// This end's address.
     pub local: SocketAddr,
-    /// On the side that accepts, this is the peer's claim. The path is not.
+    /// The peer's address. On the side that accepts, this is only what the peer claims, unlike the path.
     pub peer: SocketAddr,
     /// The device, on which the queue pair must be.
     pub device: String,
@@ -41,11 +38,12 @@ pub struct Info {
     pub verbs: usize,
     /// The path to the peer. It is empty on iWARP.
     pub route: Route,
-    /// The peer's, padded with zeros to its full size on InfiniBand and RoCE. Empty before it has spoken.
+    /// The peer's private data, padded with zeros to its full size on InfiniBand and RoCE. It is empty until the peer's
+    /// request or reply has arrived.
     pub private_data: Vec<u8>,
-    /// What it asked for or granted, from this end's point of view.
+    /// What the peer asked for or granted, from this end's point of view.
     pub parameters: Parameters,
-    /// The number of its queue pair.
+    /// The number of the peer's queue pair.
     pub queue_pair: u32,
     /// Set while a lookup of the peer is under way.
     pub(crate) is_looking_up: Arc<AtomicBool>,
@@ -67,7 +65,8 @@ impl Info {
     }
 }
 
-/// The kernel would answer a mistake by rejecting the connection for good.
+/// Checks parameters, and up to `most` bytes of private data, before the kernel sees them. The kernel would answer a
+/// mistake by rejecting the connection for good.
 pub(super) fn check(id: &Id, parameters: &Parameters, data: &[u8], most: usize) -> Result<()> {
     let Parameters { responder_resources, initiator_depth, retry_count, rnr_retry_count, .. } = *parameters;
     let [for_peer, for_us] =
@@ -86,9 +85,10 @@ pub enum Event {
     Established,
     /// The peer has refused the reply, with this private data.
     Rejected(Vec<u8>),
-    /// It is over. Moving the queue pair to its error state is the program's affair.
+    /// The connection is over. It is up to the program to move the queue pair to its error state.
     Disconnected,
-    /// With this errno: ETIMEDOUT for a request that was not answered in time, ENODEV if the device has gone.
+    /// The connection has failed with this errno: ETIMEDOUT for a request that was not answered in time, or ENODEV if
+    /// the device has gone.
     Failed(i32),
 }
 
@@ -107,43 +107,22 @@ impl Event {
     }
 }
 
-/// A connection that has been accepted or established. Dropping it disconnects.
-pub struct Connection {
-    pub(super) ticket: Ticket,
-    pub(super) info: Info,
+/// A step that was refused, and the value with which to try again.
+pub struct Refused<T> {
+    /// EINVAL for a mistake in the arguments.
+    pub error: io::Error,
+    /// The value on which the step was called, unchanged.
+    pub handle: T,
 }
 
-impl Connection {
-    /// Its addresses and path.
-    pub fn info(&self) -> &Info {
-        &self.info
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
     }
+}
 
-    /// As [`super::Request::on_event`]. Events that have not been read come first.
-    pub fn on_event(&self, callback: impl FnMut(Event) + Send + 'static) -> io::Result<()> {
-        Ok(self.ticket.set_callback(callback)?)
-    }
-
-    /// The next event. EINVAL if a callback takes them.
-    pub fn next_event(&self, timeout: Option<Duration>) -> io::Result<Event> {
-        let next = self.ticket.wait(timeout, |event_loop| {
-            let slot = event_loop
-                .slot(self.ticket.key)
-                .ok()
-                .filter(|slot| slot.callback.is_none())
-                .ok_or(Errno::INVAL)?;
-            Ok(std::iter::from_fn(|| slot.events.pop_front()).find_map(Event::of))
-        });
-        Ok(next?)
-    }
-
-    /// Tells the peer. Both ends then get [`Event::Disconnected`].
-    pub fn disconnect(&self) -> io::Result<()> {
-        let disconnected =
-            self.ticket.with(|event_loop| match &mut event_loop.slot(self.ticket.key)?.stage {
-                Stage::Open(id) => id.disconnect(),
-                _ => Err(Errno::NOTCONN),
-            });
-        Ok(disconnected?)
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
     }
 }

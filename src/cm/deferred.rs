@@ -24,12 +24,15 @@ pub fn outside_handlers(work: impl FnOnce() + Send + 'static) {
     }
 }
 
-/// Runs what handlers have left. The caller must hold no lock.
+/// Runs the work that signal handlers have left. The caller must hold no lock.
 pub fn catch_up() {
     let Some(waiting) = WAITING.existing() else { return };
     if !waiting.lock().is_empty() && !signals::may_be_in_handler() {
+        // The lock is not held during the work, which may defer more.
         let next = || waiting.lock().pop_front();
-        std::iter::from_fn(next).for_each(|work| work());
+        while let Some(work) = next() {
+            work();
+        }
     }
 }
 
