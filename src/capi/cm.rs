@@ -1,5 +1,5 @@
 //! The `rsock_cm_` functions of rsock.h. One kind of handle stands for each of the Rust types in turn, and a call
-//! that its stage does not have gives EINVAL.
+//! that its state does not have gives EINVAL.
 
 use std::ffi::{c_int, c_void};
 use std::io;
@@ -22,18 +22,18 @@ use crate::sys::verbs;
 /// `RSOCK_CM_PS_IB`.
 const PS_IB: c_int = 1;
 
-enum Stage {
+enum State {
     Listener(Listener),
     Request(Request),
     Reply(Reply),
     Dialer(Dialer),
     Response(Response),
     Connection(Connection),
-    /// It has been rejected, or has failed.
-    Over(Option<Box<Info>>),
+    /// The request or connect has been rejected, or has failed. Its facts can still be queried.
+    Ended(Option<Box<Info>>),
 }
 
-pub struct Handle(RwLock<Stage>);
+pub struct Handle(RwLock<State>);
 
 #[repr(C)]
 pub struct RawParameters {
@@ -86,9 +86,9 @@ impl From<Event> for RawEvent {
 }
 
 /// A `struct ibv_qp` of the program's.
-struct Foreign(*mut c_void);
+struct ProgramQueuePair(*mut c_void);
 
-impl Foreign {
+impl ProgramQueuePair {
     /// # Safety
     /// The pointer must be null, or point at a queue pair that outlives the value.
     unsafe fn new(queue_pair: *mut c_void) -> io::Result<Self> {
@@ -96,7 +96,7 @@ impl Foreign {
     }
 }
 
-impl QueuePair for Foreign {
+impl QueuePair for ProgramQueuePair {
     fn number(&self) -> u32 {
         // SAFETY: the caller of `new` has vouched for the pointer.
         unsafe { verbs::number_of(self.0) }
@@ -108,7 +108,7 @@ impl QueuePair for Foreign {
     }
 }
 
-impl Stage {
+impl State {
     fn info(&self) -> Option<&Info> {
         match self {
             Self::Listener(_) => None,
@@ -117,38 +117,40 @@ impl Stage {
             Self::Dialer(dialer) => Some(dialer.info()),
             Self::Response(response) => Some(response.info()),
             Self::Connection(connection) => Some(connection.info()),
-            Self::Over(info) => info.as_deref(),
+            Self::Ended(info) => info.as_deref(),
         }
     }
 }
 
-fn new_handle(stage: Stage) -> *mut Handle {
-    Box::into_raw(Box::new(Handle(RwLock::new(stage))))
+fn new_handle(state: State) -> *mut Handle {
+    Box::into_raw(Box::new(Handle(RwLock::new(state))))
 }
 
-unsafe fn look<T>(handle: *const Handle, work: impl FnOnce(&Stage) -> io::Result<T>) -> io::Result<T> {
+unsafe fn look<T>(handle: *const Handle, work: impl FnOnce(&State) -> io::Result<T>) -> io::Result<T> {
     // SAFETY: the caller's contract.
     work(&*unsafe { handle.as_ref() }.ok_or(INVALID)?.0.read().map_err(|_| INVALID)?)
 }
 
 pub(super) unsafe fn info_of(handle: *const Handle) -> io::Result<Info> {
     // SAFETY: the caller's contract.
-    unsafe { look(handle, |stage| Ok(stage.info().ok_or(INVALID)?.clone())) }
+    unsafe { look(handle, |state| Ok(state.info().ok_or(INVALID)?.clone())) }
 }
 
-/// Gives `step` the stage, and the place for the next. That is `Over` unless it says otherwise.
+/// Takes the handle's state and gives it to `step`, with the place for the next state. That place holds `Ended` unless
+/// `step` puts something else there.
 unsafe fn advance(
     handle: *const Handle,
-    step: impl FnOnce(Stage, &mut Stage) -> io::Result<()>,
+    step: impl FnOnce(State, &mut State) -> io::Result<()>,
 ) -> io::Result<c_int> {
     // SAFETY: the caller's contract.
     let place = &mut *unsafe { handle.as_ref() }.ok_or(INVALID)?.0.write().map_err(|_| INVALID)?;
-    let over = Stage::Over(place.info().cloned().map(Box::new));
-    step(std::mem::replace(place, over), place).map(|()| 0)
+    let ended = State::Ended(place.info().cloned().map(Box::new));
+    step(std::mem::replace(place, ended), place).map(|()| 0)
 }
 
-fn put_back(place: &mut Stage, stage: Stage, error: impl Into<io::Error>) -> io::Result<()> {
-    *place = stage;
+/// Leaves the handle as it was, after a call that has changed nothing.
+fn put_back(place: &mut State, state: State, error: impl Into<io::Error>) -> io::Result<()> {
+    *place = state;
     Err(error.into())
 }
 
@@ -176,13 +178,13 @@ unsafe fn format(handle: *const Handle, raw: *const RawParameters) -> io::Result
     // SAFETY: the caller's contract.
     unsafe {
         let (parameters, data) = parameters(raw)?;
-        advance(handle, |stage, place| match stage {
-            Stage::Request(request) => match request.format(parameters, data) {
+        advance(handle, |state, place| match state {
+            State::Request(request) => match request.format(parameters, data) {
                 Ok(reply) => {
-                    *place = Stage::Reply(reply);
+                    *place = State::Reply(reply);
                     Ok(())
                 }
-                Err(refused) => put_back(place, Stage::Request(refused.handle), refused.error),
+                Err(refused) => put_back(place, State::Request(refused.handle), refused.error),
             },
             other => put_back(place, other, INVALID),
         })
@@ -195,20 +197,20 @@ unsafe fn send(
 ) -> io::Result<c_int> {
     // SAFETY: the caller's contract.
     unsafe {
-        advance(handle, |stage, place| match stage {
-            Stage::Reply(reply) => send(reply).map(|connection| *place = Stage::Connection(connection)),
+        advance(handle, |state, place| match state {
+            State::Reply(reply) => send(reply).map(|connection| *place = State::Connection(connection)),
             other => put_back(place, other, INVALID),
         })
     }
 }
 
-fn describe(stage: &Stage) -> io::Result<RawInfo> {
+fn describe(state: &State) -> io::Result<RawInfo> {
     // SAFETY: it holds integers only.
     let blank: RawInfo = unsafe { std::mem::zeroed() };
-    if let Stage::Listener(listener) = stage {
+    if let State::Listener(listener) = state {
         return Ok(RawInfo { local: storage(listener.local_addr()), ..blank });
     }
-    let info = stage.info().ok_or(INVALID)?;
+    let info = state.info().ok_or(INVALID)?;
     let ((path, path_len), (data, data_len)) = (padded(info.route.as_bytes()), padded(&info.private_data));
     let (local, peer, device) = (storage(info.local), storage(info.peer), padded(info.device.as_bytes()).0);
     let Parameters { responder_resources, initiator_depth, .. } = info.parameters;
@@ -227,16 +229,16 @@ fn describe(stage: &Stage) -> io::Result<RawInfo> {
     })
 }
 
-/// `state` is `IBV_QPS_INIT`, `IBV_QPS_RTR` or `IBV_QPS_RTS`, from 1 to 3.
-fn step_to(stage: &Stage, state: c_int) -> io::Result<Transition> {
-    let steps = match stage {
-        Stage::Request(request) => vec![request.first_step()],
-        Stage::Reply(reply) => reply.steps().into(),
-        Stage::Dialer(dialer) => vec![dialer.first_step()],
-        Stage::Response(response) => response.steps().into(),
+/// `target` is `IBV_QPS_INIT`, `IBV_QPS_RTR` or `IBV_QPS_RTS`, from 1 to 3.
+fn step_to(state: &State, target: c_int) -> io::Result<Transition> {
+    let steps = match state {
+        State::Request(request) => vec![request.first_step()],
+        State::Reply(reply) => reply.steps().into(),
+        State::Dialer(dialer) => vec![dialer.first_step()],
+        State::Response(response) => response.steps().into(),
         _ => Vec::new(),
     };
-    Ok(*steps.get((state as usize).wrapping_sub(1)).ok_or(INVALID)?)
+    Ok(*steps.get((target as usize).wrapping_sub(1)).ok_or(INVALID)?)
 }
 
 type OnEvent = Option<unsafe extern "C" fn(*mut Handle, *const RawEvent, *mut c_void)>;
@@ -250,10 +252,10 @@ unsafe fn on_event(handle: *mut Handle, function: OnEvent, context: *mut c_void)
         move |event: Event| unsafe { function(at(addresses[0]).cast(), &event.into(), at(addresses[1])) };
     // SAFETY: the caller's contract.
     unsafe {
-        look(handle, |stage| match stage {
-            Stage::Request(request) => request.on_event(callback),
-            Stage::Reply(reply) => reply.request().on_event(callback),
-            Stage::Connection(connection) => connection.on_event(callback),
+        look(handle, |state| match state {
+            State::Request(request) => request.on_event(callback),
+            State::Reply(reply) => reply.request().on_event(callback),
+            State::Connection(connection) => connection.on_event(callback),
             _ => Err(INVALID.into()),
         })
     }
@@ -262,42 +264,42 @@ unsafe fn on_event(handle: *mut Handle, function: OnEvent, context: *mut c_void)
 
 fn request(
     dialer: Dialer,
-    place: &mut Stage,
+    place: &mut State,
     queue_pair: u32,
     (parameters, data): (Parameters, &[u8]),
     timeout: c_int,
 ) -> io::Result<()> {
     if let Err(error) = dialer.check(&parameters, data) {
-        return put_back(place, Stage::Dialer(dialer), error);
+        return put_back(place, State::Dialer(dialer), error);
     }
     let response = dialer.request(queue_pair, parameters, data, from_millis(timeout)).inspect_err(|error| {
-        if let (Stage::Over(Some(info)), Some(rejection)) = (&mut *place, Rejection::of(error)) {
+        if let (State::Ended(Some(info)), Some(rejection)) = (&mut *place, Rejection::of(error)) {
             info.private_data.clone_from(&rejection.private_data);
         }
     });
-    response.map(|response| *place = Stage::Response(response))
+    response.map(|response| *place = State::Response(response))
 }
 
-fn reject(stage: Stage, place: &mut Stage, data: &[u8]) -> io::Result<()> {
+fn reject(state: State, place: &mut State, data: &[u8]) -> io::Result<()> {
     let refused =
-        |place, refused: cm::Refused<Request>| put_back(place, Stage::Request(refused.handle), refused.error);
-    match stage {
-        Stage::Request(request) => request.reject(data).or_else(|error| refused(place, error)),
-        Stage::Reply(reply) => reply.into_request().reject(data).or_else(|error| refused(place, error)),
-        Stage::Response(response) => {
-            response.reject(data).or_else(|error| put_back(place, Stage::Response(error.handle), error.error))
+        |place, refused: cm::Refused<Request>| put_back(place, State::Request(refused.handle), refused.error);
+    match state {
+        State::Request(request) => request.reject(data).or_else(|error| refused(place, error)),
+        State::Reply(reply) => reply.into_request().reject(data).or_else(|error| refused(place, error)),
+        State::Response(response) => {
+            response.reject(data).or_else(|error| put_back(place, State::Response(error.handle), error.error))
         }
         other => put_back(place, other, INVALID),
     }
 }
 
-/// A callback that is still running may use the handle, so the stage goes first.
+/// A callback that is still running may use the handle. Dropping the state waits for that, so it comes first.
 unsafe fn close(handle: *mut Handle) -> io::Result<c_int> {
     // SAFETY: the caller gives up a handle that we made.
     unsafe {
         let lock = &handle.as_ref().ok_or(INVALID)?.0;
-        let stage = lock.write().map(|mut stage| std::mem::replace(&mut *stage, Stage::Over(None))).ok();
-        drop(stage);
+        let state = lock.write().map(|mut state| std::mem::replace(&mut *state, State::Ended(None))).ok();
+        drop(state);
         drop(Box::from_raw(handle));
     }
     Ok(0)
@@ -308,14 +310,14 @@ api! {
         let mut options = Options { port_space: port_space(flags)?, ..Options::default() };
         options.max_unanswered = if max_unanswered > 0 { max_unanswered as usize } else { options.max_unanswered };
         options.timeout = from_millis(timeout).filter(|time| !time.is_zero()).unwrap_or(options.timeout);
-        Ok(new_handle(Stage::Listener(Listener::bind(address(at, len)?, options)?)))
+        Ok(new_handle(State::Listener(Listener::bind(address(at, len)?, options)?)))
     }), else std::ptr::null_mut();
-    fn rsock_cm_fd(handle: *const Handle) -> c_int = attempt(|| look(handle, |stage| match stage {
-        Stage::Listener(listener) => Ok(listener.as_fd().as_raw_fd()),
+    fn rsock_cm_fd(handle: *const Handle) -> c_int = attempt(|| look(handle, |state| match state {
+        State::Listener(listener) => Ok(listener.as_fd().as_raw_fd()),
         _ => Err(INVALID.into()),
     })), else -1;
-    fn rsock_cm_next(handle: *const Handle, timeout: c_int) -> *mut Handle = attempt(|| look(handle, |stage| match stage {
-        Stage::Listener(listener) => Ok(new_handle(Stage::Request(listener.next(from_millis(timeout))?))),
+    fn rsock_cm_next(handle: *const Handle, timeout: c_int) -> *mut Handle = attempt(|| look(handle, |state| match state {
+        State::Listener(listener) => Ok(new_handle(State::Request(listener.next(from_millis(timeout))?))),
         _ => Err(INVALID.into()),
     })), else std::ptr::null_mut();
     fn rsock_cm_query(handle: *const Handle, info: *mut RawInfo) -> c_int =
@@ -323,44 +325,44 @@ api! {
     fn rsock_cm_on_event(handle: *mut Handle, function: OnEvent, context: *mut c_void) -> c_int =
         attempt(|| on_event(handle, function, context)), else -1;
     fn rsock_cm_format(handle: *const Handle, reply: *const RawParameters) -> c_int = attempt(|| format(handle, reply)), else -1;
-    fn rsock_cm_qp_attr(handle: *const Handle, state: c_int, attributes: *mut u8, mask: *mut c_int) -> c_int = attempt(|| {
-        let step = look(handle, |stage| step_to(stage, state))?;
+    fn rsock_cm_qp_attr(handle: *const Handle, target: c_int, attributes: *mut u8, mask: *mut c_int) -> c_int = attempt(|| {
+        let step = look(handle, |state| step_to(state, target))?;
         *mask.as_mut().filter(|_| !attributes.is_null()).ok_or(INVALID)? = step.mask();
         attributes.copy_from_nonoverlapping(step.attributes().as_ptr(), step.attributes().len());
         Ok(0)
     }), else -1;
     fn rsock_cm_send(handle: *const Handle, queue_pair: u32) -> c_int = attempt(|| send(handle, |reply| reply.send(queue_pair))), else -1;
     fn rsock_cm_accept(handle: *const Handle, queue_pair: *mut c_void, reply: *const RawParameters) -> c_int = attempt(|| {
-        let mut queue_pair = Foreign::new(queue_pair)?;
+        let mut queue_pair = ProgramQueuePair::new(queue_pair)?;
         format(handle, reply).and_then(|_| send(handle, |reply| reply.accept(&mut queue_pair)))
     }), else -1;
     fn rsock_cm_reject(handle: *const Handle, data: *const u8, len: size_t) -> c_int = attempt(|| {
         let data = slice(data, len).map_err(|_| INVALID)?;
-        advance(handle, |stage, place| reject(stage, place, data))
+        advance(handle, |state, place| reject(state, place, data))
     }), else -1;
     fn rsock_cm_resolve(local: *const sockaddr, peer: *const sockaddr, len: socklen_t, timeout: c_int, flags: c_int) -> *mut Handle = attempt(|| {
         let (local, peer) = ((!local.is_null()).then(|| address(local, len)).transpose()?, address(peer, len)?);
         let any = crate::sys::sockaddr::wildcard(peer.is_ipv6(), 0);
         let route: Route = guard::within(|| Ok(crate::resolve::preferred(local.unwrap_or(any), peer)))?;
-        Ok(new_handle(Stage::Dialer(Dialer::resolve(local, peer, port_space(flags)?, route, from_millis(timeout))?)))
+        Ok(new_handle(State::Dialer(Dialer::resolve(local, peer, port_space(flags)?, route, from_millis(timeout))?)))
     }), else std::ptr::null_mut();
     fn rsock_cm_connect(handle: *const Handle, queue_pair: u32, asked: *const RawParameters, timeout: c_int) -> c_int = attempt(|| {
         let asked = parameters(asked)?;
-        advance(handle, |stage, place| match stage {
-            Stage::Dialer(dialer) => request(dialer, place, queue_pair, asked, timeout),
+        advance(handle, |state, place| match state {
+            State::Dialer(dialer) => request(dialer, place, queue_pair, asked, timeout),
             other => put_back(place, other, INVALID),
         })
     }), else -1;
-    fn rsock_cm_establish(handle: *const Handle) -> c_int = attempt(|| advance(handle, |stage, place| match stage {
-        Stage::Response(response) => response.establish().map(|connection| *place = Stage::Connection(connection)),
+    fn rsock_cm_establish(handle: *const Handle) -> c_int = attempt(|| advance(handle, |state, place| match state {
+        State::Response(response) => response.establish().map(|connection| *place = State::Connection(connection)),
         other => put_back(place, other, INVALID),
     })), else -1;
-    fn rsock_cm_wait(handle: *const Handle, event: *mut RawEvent, timeout: c_int) -> c_int = attempt(|| look(handle, |stage| match stage {
-        Stage::Connection(connection) if !event.is_null() => connection.next_event(from_millis(timeout)).map(|next| event.write(next.into())).map(|()| 0),
+    fn rsock_cm_wait(handle: *const Handle, event: *mut RawEvent, timeout: c_int) -> c_int = attempt(|| look(handle, |state| match state {
+        State::Connection(connection) if !event.is_null() => connection.next_event(from_millis(timeout)).map(|next| event.write(next.into())).map(|()| 0),
         _ => Err(INVALID.into()),
     })), else -1;
-    fn rsock_cm_disconnect(handle: *const Handle) -> c_int = attempt(|| look(handle, |stage| match stage {
-        Stage::Connection(connection) => connection.disconnect().map(|()| 0),
+    fn rsock_cm_disconnect(handle: *const Handle) -> c_int = attempt(|| look(handle, |state| match state {
+        State::Connection(connection) => connection.disconnect().map(|()| 0),
         _ => Err(INVALID.into()),
     })), else -1;
     fn rsock_cm_close(handle: *mut Handle) -> c_int = attempt(|| close(handle)), else -1;

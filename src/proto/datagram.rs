@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use smallvec::SmallVec;
 
-/// Stock's buffers, header included.
+/// The size of stock rsocket's buffers, header included.
 pub const BUFFER: usize = 2048;
 const TAG: [u8; 4] = [0x55; 4];
 const DATA: u8 = 0;
@@ -34,7 +34,7 @@ pub const fn max_payload(is_v6: bool) -> usize {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UdpHeader {
-    /// It carries no data, and answers a datagram that did.
+    /// The datagram carries no data, and answers a datagram that did.
     pub is_reply: bool,
     /// The sender's UD queue pair; from rsock, 0 if it has none.
     pub queue_pair: u32,
@@ -51,7 +51,7 @@ impl UdpHeader {
         [TAG, kind, self.queue_pair.to_be_bytes()].into_iter().flatten().chain(octets(sender)).collect()
     }
 
-    /// Also gives the payload. `is_v6` is the family of the source, as the receiving socket reports it.
+    /// Returns the header and the payload. `is_v6` is the family of the source, as the receiving socket reports it.
     pub fn parse(bytes: &[u8], is_v6: bool) -> Option<(Self, &[u8])> {
         let (header, payload) = bytes.split_at_checked(udp_header_len(is_v6))?;
         let is_ours =

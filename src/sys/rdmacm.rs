@@ -19,7 +19,8 @@ use super::sockaddr::{self, RawAddress};
 use super::verbs::{self, Transition};
 use super::{Errno, Lock, Result, check, check_pointer, kernel};
 
-/// About 0.6 ms. The kernel's default makes a peer that finds no receive posted wait 655 ms.
+/// How long a peer that finds no receive posted waits before it tries again. This code means about 0.6 ms, and the
+/// kernel's default is 655 ms.
 const RNR_TIMER: u8 = 12;
 
 /// What an end asks for in its request, or grants in its reply.
@@ -27,9 +28,9 @@ const RNR_TIMER: u8 = 12;
 pub struct Parameters {
     /// RDMA reads and atomics that the peer may have outstanding here.
     pub responder_resources: u8,
-    /// Those that this end may have outstanding at the peer.
+    /// RDMA reads and atomics that this end may have outstanding at the peer.
     pub initiator_depth: u8,
-    /// How often a packet is sent again, up to 7. The request's counts for both ends.
+    /// How often a packet is sent again, up to 7. The value in the request applies to both ends.
     pub retry_count: u8,
     /// How often the peer tries again when no receive is posted here. 7 means for ever.
     pub rnr_retry_count: u8,
@@ -89,10 +90,11 @@ pub struct Event {
     pub kind: EventKind,
     /// A negative error number, or a reject reason.
     pub status: i32,
+    /// The peer's private data.
     pub data: Vec<u8>,
     /// In a request or a reply, the number of the peer's queue pair.
     pub queue_pair: u32,
-    /// There too, from our point of view.
+    /// In a request or a reply, the peer's parameters, from our point of view.
     pub parameters: Parameters,
 }
 
@@ -130,7 +132,7 @@ impl Channel {
 
     /// Gives sole use of this channel's ids. ENOTCONN in a forked child, where the channel's descriptor is closed.
     fn lock_ids(&self) -> Result<MutexGuard<'_, ()>> {
-        self.listing.is_here().then(|| self.ids.lock()).ok_or(Errno::NOTCONN)
+        if self.listing.is_here() { Ok(self.ids.lock()) } else { Err(Errno::NOTCONN) }
     }
 
     /// The next event, already acknowledged; EAGAIN if there is none.
@@ -230,7 +232,7 @@ pub enum QpState {
     ReadyToSend,
 }
 
-/// Each has ports of its own.
+/// A port space of the connection manager. Each has ports of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PortSpace {
@@ -315,7 +317,7 @@ impl Id {
         self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[value])
     }
 
-    /// Takes the place of [`Self::resolve_route`].
+    /// Sets the path records, in place of [`Self::resolve_route`].
     pub fn set_route(&mut self, records: &[u8]) -> Result<()> {
         self.set_option(RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, records)
     }
@@ -379,13 +381,14 @@ impl Id {
         if command[0] == SET_OPTION { Ok(command[4]) } else { Err(Errno::PROTO) }
     }
 
-    /// It allows whatever reads and atomics the peer has asked for.
+    /// The attributes that take a queue pair to `state`. They allow whatever reads and atomics the peer has asked for.
     pub fn transition(&mut self, state: QpState) -> Result<Transition> {
         let (mut step, mut mask) =
             (Transition::to([IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS][state as usize], 0), 0);
         // SAFETY: the id exists, and both results are writable.
         self.call(|library, id| unsafe { (library.rdma_init_qp_attr)(id, step.fields(), &mut mask) })?;
-        (step.fields().min_rnr_timer, step.mask) = (RNR_TIMER, mask.into());
+        step.fields().min_rnr_timer = RNR_TIMER;
+        step.mask = mask.into();
         Ok(step)
     }
 
@@ -421,7 +424,7 @@ impl Id {
         self.call(|library, id| unsafe { (library.rdma_establish)(id) })
     }
 
-    /// The kernel repeats its message for about a minute, but only while the id exists.
+    /// Sends the disconnect message. The kernel repeats it for about a minute, but only while the id exists.
     pub fn disconnect(&mut self) -> Result<()> {
         // SAFETY: the id exists.
         self.call(|library, id| unsafe { (library.rdma_disconnect)(id) })
@@ -445,7 +448,7 @@ impl Id {
         // SAFETY: the context is open.
         let code =
             shielded(|| unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) });
-        // A forked child may not use that context. The kernel then has the last word.
+        // A forked child may not use that context. The kernel is then left to check the limits.
         Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]
             .map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))
     }

@@ -50,7 +50,7 @@ pub struct Config {
     pub iomap_size: u16,
 }
 
-/// Why a request's completion matters.
+/// Why a request's completion matters. `Ending` also stands for a keep-alive probe, which needs only to be signalled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Awaited {
     Mailbox,
@@ -462,7 +462,7 @@ impl<M: Memory> Machine for Stream<M> {
         if let Some(message) = self.second_half.take() {
             return Some(self.message(message, none));
         }
-        // Two entries, so that a message is never left half posted.
+        // In message mode a message takes two requests, and must never be left half posted.
         let peer =
             self.peer_hello.filter(|_| self.may_send && self.peer.reads() && self.budget.has_room(2))?;
         let is_open = self.ending != Some(Message::Disconnect);
@@ -491,7 +491,10 @@ impl<M: Memory> Machine for Stream<M> {
                 return Some(self.message(message, none));
             }
         }
-        std::mem::take(&mut self.timers.is_probe_due).then(|| self.plain_write(none, Some(Awaited::Ending)))
+        if std::mem::take(&mut self.timers.is_probe_due) {
+            return Some(self.plain_write(none, Some(Awaited::Ending)));
+        }
+        None
     }
 
     #[inline]

@@ -1,19 +1,25 @@
-//! Sequence numbers, and the credits of both ends. Every message takes one, and says how many the peer has.
+//! Sequence numbers, and the credits of both ends.
+//!
+//! Every message takes one credit, and says how many receives its sender has posted. An *update* is a data message with no
+//! bytes, which is sent only for that count.
 
 use super::wire::Header;
 use crate::proto::queue::Violation;
 
-/// The credits that a message needs. So data always leaves room to close, and that leaves room for an update.
+/// The credits that an end must have to send each kind of message. Data thus always leaves a credit for closing, and
+/// closing leaves one for an update.
 pub const FOR_DATA: u32 = 3;
 pub const FOR_CONTROL: u32 = 2;
 
 #[derive(Default)]
 pub struct Credits {
+    /// How many messages we may send.
     pub ours: u32,
-    /// The peer's, once it has all that we have sent.
+    /// The peer's credits, once it has all that we have sent.
     theirs: u32,
-    /// What our last message gave it.
+    /// The credits that our last message gave the peer.
     given: u32,
+    /// The sequence numbers of the last message sent, the last received, and the last that the peer has acknowledged.
     pub sent: u32,
     received: u32,
     pub acknowledged: u32,
@@ -33,7 +39,7 @@ impl Credits {
         Self { theirs: posted, given: posted, ..Self::default() }
     }
 
-    /// `needed` is what a message of its kind takes.
+    /// Checks a header and takes it in. `needed` is how many credits the peer had to have for a message of this kind.
     pub fn handle_header(&mut self, header: &Header, needed: u32, is_update: bool) -> Result<(), Violation> {
         let acknowledged = header.acknowledged.get();
         let is_new = |from| acknowledged.wrapping_sub(from) <= self.sent.wrapping_sub(from);
@@ -42,8 +48,9 @@ impl Credits {
         } else if self.theirs < needed {
             return Err(Violation::CreditOverrun);
         }
-        (self.received, self.acknowledged) = (header.sequence.get(), acknowledged);
-        // Credits that it takes back may be spent already.
+        self.received = header.sequence.get();
+        self.acknowledged = acknowledged;
+        // The peer cannot take credits back, since they may be spent already.
         self.ours = u32::from(header.buffers.get())
             .saturating_sub(self.sent.wrapping_sub(acknowledged))
             .max(self.ours);
@@ -55,8 +62,11 @@ impl Credits {
 
     /// Spends a credit on a message, with this many receives posted.
     pub fn stamp(&mut self, id: u8, flags: u8, len: u32, posted: u32) -> Header {
-        (self.ours, self.sent) = (self.ours - 1, self.sent.wrapping_add(1));
-        (self.theirs, self.given, self.owes_ack) = (posted, posted, false);
+        self.ours -= 1;
+        self.sent = self.sent.wrapping_add(1);
+        self.theirs = posted;
+        self.given = posted;
+        self.owes_ack = false;
         let (buffers, sequence, acknowledged) =
             ((posted as u16).into(), self.sent.into(), self.received.into());
         Header { id, flags, buffers, len: len.into(), sequence, acknowledged }
@@ -64,8 +74,9 @@ impl Credits {
 
     /// Whether to send a message only for its credits. `is_stuck` says that a control message waits for one more.
     ///
-    /// Two ends that are both short of buffers would answer each other's updates for ever. So then an update
-    /// answers only news, new room, or a peer that has nothing left, which a stuck end arranges to be.
+    /// Two ends that are both short of buffers would answer each other's updates for ever. So an end that is
+    /// short sends one only after a message that was no update, when it has more room, or when the peer has no credit
+    /// left. A stuck end spends its last credit to bring that last case about.
     pub fn poll_update(&mut self, posted: u32, is_stuck: bool) -> bool {
         let theirs = self.theirs;
         let is_short = theirs < posted && (theirs + theirs / 2 < posted || theirs <= 2);

@@ -10,7 +10,7 @@ const FIRST_SIZE: usize = 2048;
 const GROWN_COUNT: usize = 24;
 /// The payload that we ask for, and the most that we grant.
 pub const GROWN_PAYLOAD: usize = 32 << 10;
-/// Fewer would leave the peer no credit for data.
+/// Fewer buffers would leave the peer no credit for data.
 const LEAST_COUNT: usize = 4;
 /// However much is unread, the peer can still close and return credits.
 const ALWAYS_POSTED: usize = 2;
@@ -37,7 +37,7 @@ impl<B: Block> Slab<B> {
 }
 
 pub struct Receives<B> {
-    /// The last is the one that is posted again.
+    /// Only the last slab's buffers are posted again. An older slab goes when its buffers have been used.
     slabs: VecDeque<Slab<B>>,
     limit: usize,
     has_grown: bool,
@@ -76,14 +76,15 @@ impl<B: Block> Receives<B> {
         }
     }
 
-    /// Posts as many as the unread bytes leave room for.
+    /// Marks as many buffers for posting as the unread bytes leave room for.
     pub fn replenish(&mut self, unread: usize) {
         let (promised, posted) =
             (self.slabs.iter().map(|slab| slab.posted * slab.size).sum::<usize>(), self.posted());
         let Some(slab) = self.slabs.back_mut() else { return };
         let room = self.limit.saturating_sub(unread + promised) / slab.size;
         let more = room.max(ALWAYS_POSTED.saturating_sub(posted as usize)).min(slab.count() - slab.posted);
-        (slab.posted, slab.due) = (slab.posted + more, slab.due + more);
+        slab.posted += more;
+        slab.due += more;
     }
 
     pub fn poll(&mut self) -> Option<Region> {
@@ -101,7 +102,8 @@ impl<B: Block> Receives<B> {
         };
         into.resize(len, 0);
         slab.block.read(slab.head * slab.size, into);
-        (slab.head, slab.posted) = ((slab.head + 1) % slab.count(), slab.posted - 1);
+        slab.head = (slab.head + 1) % slab.count();
+        slab.posted -= 1;
         if slab.posted == 0 && self.slabs.len() > 1 {
             self.slabs.pop_front();
         }

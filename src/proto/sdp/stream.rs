@@ -1,7 +1,9 @@
 //! One end of an SDP connection.
 //!
+//! An *advert* is a SrcAvail message, which names a buffer for the peer to fetch by RDMA read.
+//!
 //! As in rsocket's protocol, a write is accepted only when there is a credit for it, so what is queued waits for
-//! the local device alone. The one exception is a loan that the peer is slow to answer; see [`Stream::commit_advert`].
+//! the local device alone. The one exception is an advert that the peer is slow to answer; see [`Stream::commit_advert`].
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -21,7 +23,8 @@ use crate::proto::queue::{
 const MAX_PAYLOAD: usize = 64 << 10;
 /// Larger buffers are asked for once this much has not fitted the peer's.
 const BULK: usize = 32 << 10;
-/// Messages without data leave from these, in turn. There are more than the send queue holds.
+/// Messages without data are sent from the slots of the control block, in turn. There are more slots than the send queue
+/// has places.
 const CONTROL_SLOTS: usize = 128;
 const CONTROL_SLOT: usize = 32;
 
@@ -53,7 +56,7 @@ enum Awaited {
     Ending,
 }
 
-/// How far one of our last messages is.
+/// The progress of a message that is sent at most once.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Sent {
     No,
@@ -79,16 +82,16 @@ pub struct Stream<M: Memory> {
     ring_posted: u64,
     /// The number of our last message with data.
     last_data: u32,
-    /// What one of the peer's buffers takes; 0 before its hello.
+    /// The most data that one of the peer's buffers takes, or 0 before its hello.
     payload: usize,
-    /// Bytes that came in writes larger than that.
+    /// The bytes sent so far from writes that were larger than `payload`.
     overflow: usize,
     resize_request: Sent,
     owes_resize_answer: bool,
     advert: Option<SourceAdvert>,
-    /// The copy that loans advertise. Its key stays valid as long as the stream, however late the peer reads.
+    /// The copy of the data that our adverts name. Its key stays valid as long as the stream, however late the peer reads.
     advert_copy: Option<M::Block>,
-    /// How much the peer took of the last loan, until the writer has been told.
+    /// How much the peer took of the last advert, until the writer has been told.
     advert_result: Option<usize>,
 
     /// Arrivals that overtook the peer's hello. No receive is reposted meanwhile, which bounds them.
@@ -100,9 +103,9 @@ pub struct Stream<M: Memory> {
     disconnect: Sent,
     abort: Sent,
     reads_no_more: bool,
-    /// SO_OOBINLINE.
+    /// Whether SO_OOBINLINE is set.
     pub is_urgent_inline: bool,
-    /// Urgent messages so far.
+    /// How many urgent messages have arrived.
     pub urgent_count: u32,
 }
 
@@ -158,7 +161,9 @@ impl<M: Memory> Stream<M> {
     pub fn handle_hello(&mut self, hello: Hello) {
         self.credits.ours = hello.credits.into();
         self.payload = (hello.receive_size as usize - HEADER_LEN).min(MAX_PAYLOAD);
-        std::mem::take(&mut self.early).into_iter().for_each(|arrival| self.handle_arrival(arrival));
+        for arrival in std::mem::take(&mut self.early) {
+            self.handle_arrival(arrival);
+        }
     }
 
     fn receive(&mut self, arrival: Arrival) -> Result<(), Violation> {
@@ -234,7 +239,9 @@ impl<M: Memory> Stream<M> {
         if self.peer.reads() {
             self.peer = how;
         }
-        (self.unposted, self.disconnect, self.abort) = (0, Sent::Yes, Sent::Yes);
+        self.unposted = 0;
+        self.disconnect = Sent::Yes;
+        self.abort = Sent::Yes;
         self.queue.clear();
         if let Some(advert) = self.advert.take().filter(|advert| !advert.is_committed) {
             self.advert_result = Some(advert.taken);
@@ -277,7 +284,8 @@ impl<M: Memory> Stream<M> {
             let len = self.ring.make_room(&mut self.memory, data.len().min(room));
             if len > 0 && self.ring.position() > 0 && last.ring_end == self.ring.written {
                 last.region.len += self.ring.put(&data[..len]).len;
-                (last.ring_end, self.unposted) = (self.ring.written, self.unposted + len);
+                last.ring_end = self.ring.written;
+                self.unposted += len;
                 return len;
             }
         }
@@ -292,17 +300,19 @@ impl<M: Memory> Stream<M> {
         self.advert.take_if(|advert| advert.is_over && advert.left == 0);
     }
 
-    /// Sends what the peer has declined of a committed loan, as far as the credits allow.
+    /// Sends what the peer has declined of a committed advert, as far as the credits allow.
     fn send_declined(&mut self) {
         let Some(mut advert) = self.advert.take_if(|advert| advert.is_over) else { return };
         let mut chunk = vec![0; 4096];
         while let Some(block) = self.advert_copy.as_ref().filter(|_| advert.left > 0) {
             chunk.truncate(advert.left);
             block.read(advert.taken, &mut chunk);
-            match self.queue_data(&chunk) {
-                0 => break,
-                len => (advert.taken, advert.left) = (advert.taken + len, advert.left - len),
+            let len = self.queue_data(&chunk);
+            if len == 0 {
+                break;
             }
+            advert.taken += len;
+            advert.left -= len;
         }
         self.advert = Some(advert).filter(|advert| advert.left > 0);
     }
@@ -314,7 +324,8 @@ impl<M: Memory> Stream<M> {
     fn post_queued(&mut self, Queued { id, flags, region, ring_end }: Queued) -> Post {
         let header = self.credits.stamp(id, flags, region.len, self.receives.posted());
         self.ring.amend(region, header.as_bytes());
-        (self.ring_posted, self.last_data) = (ring_end, self.credits.sent);
+        self.ring_posted = ring_end;
+        self.last_data = self.credits.sent;
         self.unposted -= region.len as usize - HEADER_LEN;
         if let (Some(advert), id::SRC_AVAIL) = (&mut self.advert, id) {
             advert.sequence = Some(self.credits.sent);
@@ -354,7 +365,8 @@ impl<M: Memory> Stream<M> {
         }
     }
 
-    /// Without it the peer could not tell, at our disconnect, that all its data was read.
+    /// Whether a closed stream must still acknowledge messages. Without that, the peer could not tell at our disconnect
+    /// that all its data was read.
     fn owes_final_ack(&self) -> bool {
         self.is_closed() && self.disconnect == Sent::Yes && self.credits.owes_ack
     }
@@ -369,18 +381,20 @@ impl<M: Memory> Stream<M> {
     }
 
     pub fn forget_urgent_byte(&mut self) {
-        self.unread.mark.iter_mut().for_each(|mark| mark.byte = None);
+        if let Some(mark) = &mut self.unread.mark {
+            mark.byte = None;
+        }
     }
 
-    /// 1 if the next byte is an urgent one that ordinary reads pass over.
+    /// Returns 1 if the next byte is an urgent one that ordinary reads pass over, and otherwise 0.
     pub fn hidden(&self) -> usize {
         usize::from(!self.is_urgent_inline && self.unread.mark.is_some_and(|mark| mark.ahead == 0))
     }
 
     /// Copies the start of `data`, and advertises the copy for the peer to read. Returns its length, or 0 if the
-    /// stream cannot lend now.
+    /// stream cannot advertise now.
     ///
-    /// The program's own buffer cannot be lent. An advert's key must work until the peer has answered, which a stopped
+    /// The program's own buffer cannot be advertised. An advert's key must work until the peer has answered, which a stopped
     /// peer or a lossy path can delay without limit, and the send must be able to return before then.
     pub fn advertise(&mut self, data: &[u8]) -> usize {
         if data.is_empty() || !self.may_write() || !self.is_writable() || self.advert_result.is_some() {
@@ -402,12 +416,12 @@ impl<M: Memory> Stream<M> {
         len
     }
 
-    /// Once the peer has answered the loan: how much of it is in the stream.
+    /// How much of the advert is in the stream, once the peer has answered it.
     pub fn poll_advert(&mut self) -> Option<usize> {
         self.advert_result.take()
     }
 
-    /// Stops waiting for the peer's answer, and returns how much of the loan counts as written. Without an answer that
+    /// Stops waiting for the peer's answer, and returns how much of the advert counts as written. Without an answer that
     /// is all of it: the peer reads it later, or declines it and is sent it as data.
     pub fn commit_advert(&mut self) -> usize {
         self.poll_advert().unwrap_or_else(|| {
@@ -431,7 +445,8 @@ impl<M: Memory> Machine for Stream<M> {
         if self.peer.reads()
             && let Err(violation) = self.receive(arrival)
         {
-            (self.violation, self.lost) = (Some(violation), true);
+            self.violation = Some(violation);
+            self.lost = true;
             self.handle_peer_gone(self.peer.reset());
         }
     }
@@ -444,7 +459,7 @@ impl<M: Memory> Machine for Stream<M> {
         }
     }
 
-    /// Data that a closing peer never acknowledged has met a closed socket.
+    /// Data that a closing peer never acknowledged has reached a closed socket, which in TCP causes a reset.
     fn handle_loss(&mut self) {
         let has_bounced = self.unposted > 0
             || self.advert.is_some()
@@ -471,7 +486,9 @@ impl<M: Memory> Machine for Stream<M> {
         {
             return Some(self.post(Operation::Read, regions, Some(Awaited::Read)));
         }
-        if let Some(control) = (self.credits.ours >= FOR_CONTROL).then(|| self.next_control()).flatten() {
+        if self.credits.ours >= FOR_CONTROL
+            && let Some(control) = self.next_control()
+        {
             return Some(self.post_control(control));
         }
         let is_stuck = self.may_disconnect() || self.fetch.owes_reply();
@@ -480,8 +497,10 @@ impl<M: Memory> Machine for Stream<M> {
         {
             return Some(self.post_control((id::DATA, None)));
         }
-        std::mem::take(&mut self.timers.is_probe_due)
-            .then(|| self.post(Operation::Write, Default::default(), Some(Awaited::Ending)))
+        if std::mem::take(&mut self.timers.is_probe_due) {
+            return Some(self.post(Operation::Write, Default::default(), Some(Awaited::Ending)));
+        }
+        None
     }
 
     fn poll_receive(&mut self) -> Option<Region> {

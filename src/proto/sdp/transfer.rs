@@ -9,7 +9,7 @@ use crate::proto::queue::{Access, Block, Memory, Region, Violation};
 pub const MAX_ADVERT: usize = 512 << 10;
 const MAX_BLOCKS: usize = 2;
 
-/// Our advert.
+/// A buffer that we have advertised in a SrcAvail message.
 pub struct SourceAdvert {
     /// How many of its bytes are in the stream, and how many are not.
     pub taken: usize,
@@ -28,7 +28,8 @@ impl SourceAdvert {
         Self { taken: 1, left: len - 1, sequence: None, is_over: false, is_committed: false }
     }
 
-    /// A RdmaRdCompl with its count, or a SendSm. One that was sent before the advert was seen is about another.
+    /// Takes in a RdmaRdCompl with its count, or a SendSm. One that the peer sent before it saw this advert concerns an
+    /// earlier one, and is ignored.
     pub fn handle_reply(&mut self, header: &Header, read: Option<usize>) -> Result<(), Violation> {
         if self.is_over || self.sequence.is_none_or(|sequence| is_after(sequence, header.acknowledged.get()))
         {
@@ -42,13 +43,16 @@ impl SourceAdvert {
     }
 }
 
-/// The peer's advert.
+/// Our reading of a buffer that the peer has advertised.
 pub struct Fetch<B> {
     /// What is left to read; `None` without an advert.
     rest: Option<Region>,
+    /// The block and the length of the read in flight.
     reading: Option<(B, usize)>,
+    /// The bytes that have been read, and that the peer has not been told of.
     unreported: Option<u32>,
     pub is_declined: bool,
+    /// How many blocks have been allocated for reads.
     blocks: usize,
 }
 
@@ -62,12 +66,13 @@ impl<B: Block> Fetch<B> {
     }
 
     pub fn open(&mut self, rest: Region, is_declined: bool) {
-        (self.rest, self.unreported, self.is_declined) =
-            (Some(rest), (rest.len == 0).then_some(0), is_declined);
+        self.rest = Some(rest);
+        self.unreported = (rest.len == 0).then_some(0);
+        self.is_declined = is_declined;
     }
 
-    /// The two ends of the next read. What there is no room for now is declined, so the sender never waits for
-    /// the program.
+    /// The local and remote regions of the next read. If there is no room for it now, the rest of the advert is declined,
+    /// so that the sender never waits for our program.
     pub fn poll_read(
         &mut self,
         memory: &mut impl Memory<Block = B>,
@@ -77,11 +82,14 @@ impl<B: Block> Fetch<B> {
         let rest = self.rest.filter(|rest| rest.len > 0 && self.reading.is_none() && !self.is_declined)?;
         let len = MAX_ADVERT.min(rest.len as usize);
         let allocate = || {
-            (self.blocks < MAX_BLOCKS)
-                .then(|| memory.allocate_extra(MAX_ADVERT, Access::Local))?
-                .inspect(|_| self.blocks += 1)
+            if self.blocks == MAX_BLOCKS {
+                return None;
+            }
+            let block = memory.allocate_extra(MAX_ADVERT, Access::Local)?;
+            self.blocks += 1;
+            Some(block)
         };
-        let block = has_room(unread.len + len).then(|| unread.spare.pop().or_else(allocate)).flatten();
+        let block = if has_room(unread.len + len) { unread.spare.pop().or_else(allocate) } else { None };
         self.is_declined = block.is_none();
         Some([self.reading.insert((block?, len)).0.local().slice(0, len), rest.slice(0, len)])
     }
@@ -98,12 +106,13 @@ impl<B: Block> Fetch<B> {
         self.rest.is_some_and(|rest| self.reading.is_none() && (rest.len == 0 || self.is_declined))
     }
 
-    /// A message's id, and its number if it has one.
+    /// The next reply to the advert: its message id, and for a RdmaRdCompl the count of bytes read.
     pub fn poll_reply(&mut self) -> Option<(u8, Option<u32>)> {
-        self.owes_reply().then(|| {
-            let count = self.unreported.take();
-            self.rest = self.rest.filter(|rest| rest.len > 0 && count.is_some());
-            (if count.is_some() { id::RDMA_RD_COMPL } else { id::SEND_SM }, count)
-        })
+        if !self.owes_reply() {
+            return None;
+        }
+        let count = self.unreported.take();
+        self.rest = self.rest.filter(|rest| rest.len > 0 && count.is_some());
+        Some((if count.is_some() { id::RDMA_RD_COMPL } else { id::SEND_SM }, count))
     }
 }

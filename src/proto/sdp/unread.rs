@@ -26,7 +26,7 @@ struct Chunk<B> {
 pub struct Mark {
     /// Unread bytes before it.
     pub ahead: usize,
-    /// `None` once the program has had it.
+    /// The byte itself, or `None` once the program has read it with MSG_OOB.
     pub byte: Option<u8>,
 }
 
@@ -52,7 +52,8 @@ impl<B: Block> Unread<B> {
         match self.chunks.back_mut() {
             Some(Chunk { bytes: Bytes::Copied(last), end, .. }) if *end + added <= CHUNK => {
                 last.extend(&message[start..]);
-                (*end, self.scratch) = (last.len(), message);
+                *end = last.len();
+                self.scratch = message;
             }
             // A large buffer is not kept for a few bytes.
             _ if message.capacity() > CHUNK.max(2 * end) => {
@@ -77,7 +78,8 @@ impl<B: Block> Unread<B> {
                 Bytes::Copied(bytes) => part.copy_from_slice(&bytes[from..from + part.len()]),
                 Bytes::Fetched(block) => block.read(from, part),
             }
-            (skip, into) = (skip - (from - chunk.start), rest);
+            skip -= from - chunk.start;
+            into = rest;
             if into.is_empty() {
                 break;
             }
@@ -97,7 +99,9 @@ impl<B: Block> Unread<B> {
                 Bytes::Fetched(block) => self.spare.push(block),
             }
         }
-        self.chunks.front_mut().into_iter().for_each(|chunk| chunk.start += left);
+        if let Some(chunk) = self.chunks.front_mut() {
+            chunk.start += left;
+        }
         len
     }
 }

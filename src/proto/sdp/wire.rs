@@ -40,7 +40,7 @@ pub struct Header {
     pub flags: u8,
     /// Receives that the sender has posted.
     pub buffers: U16,
-    /// With the header.
+    /// The message's length, with the header.
     pub len: U32,
     pub sequence: U32,
     pub acknowledged: U32,
@@ -70,7 +70,7 @@ struct RawHello {
     padding: U16,
 }
 
-/// Who is calling.
+/// What a Hello says about the end that connects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caller {
     pub is_v6: bool,
@@ -83,7 +83,7 @@ pub struct Caller {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub credits: u16,
-    /// With the header.
+    /// The size of the sender's receive buffers, with the header.
     pub receive_size: u32,
     pub caller: Option<Caller>,
 }
@@ -97,7 +97,7 @@ pub enum HelloError {
 }
 
 impl Hello {
-    /// The private data of a request, or of a reply. It may be padded.
+    /// Parses the private data of a request or of a reply, which may be padded.
     pub fn parse(bytes: &[u8], is_request: bool) -> Result<Self, HelloError> {
         let (raw, rest) = RawHello::read_from_prefix(bytes).map_err(|_| HelloError::NotAHello)?;
         if raw.header.id != if is_request { id::HELLO } else { id::HELLO_ACK } {

@@ -47,18 +47,18 @@ fn a_placement_is_there_before_later_data_and_stays_within_its_region() {
 }
 
 #[test]
-fn a_loan_leaves_from_the_programs_memory_and_comes_back() {
+fn a_zero_copy_write_leaves_from_the_programs_memory_and_completes() {
     let (mut pair, block) = mapped(|hello| hello);
     let mut source = pair.a.host.allocate(4, Access::Local).unwrap();
-    source.write(0, b"lent");
-    let loan =
+    source.write(0, b"mine");
+    let number =
         pair.a.stream.place_zero_copy(source.local(), pair.a.stream.find_window(5000).unwrap()).unwrap();
     pair.a.transmit(true);
     assert!(
-        !pair.a.stream.is_zero_copy_complete(loan) && pair.a.log.last().unwrap().source == source.local()
+        !pair.a.stream.is_zero_copy_complete(number) && pair.a.log.last().unwrap().source == source.local()
     );
     pair.settle();
-    assert!(pair.a.stream.is_zero_copy_complete(loan) && contents(&block, 0) == *b"lent");
+    assert!(pair.a.stream.is_zero_copy_complete(number) && contents(&block, 0) == *b"mine");
 }
 
 /// The simulated device panics at a write to a block that is gone.
