@@ -16,7 +16,7 @@ use crate::cm::{
 };
 use crate::proto::route::{PATH_LEN, Route};
 use crate::runtime::guard;
-use crate::socket::options::give;
+use crate::socket::sockopt::copy_out;
 use crate::sys::verbs;
 
 /// `RSOCK_CM_PS_IB`.
@@ -68,7 +68,7 @@ pub struct RawEvent {
 
 fn padded<const N: usize>(bytes: &[u8]) -> ([u8; N], usize) {
     let mut padded = [0; N];
-    let len = give(bytes, &mut padded);
+    let len = copy_out(bytes, &mut padded);
     (padded, len)
 }
 

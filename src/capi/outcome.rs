@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use libc::{sockaddr, sockaddr_storage, socklen_t};
 
 use super::calls::slice;
-use crate::socket::options::give;
+use crate::socket::sockopt::copy_out;
 use crate::sys::sockaddr::{RawAddress, parse};
 use crate::sys::{self, Errno, process};
 
@@ -39,7 +39,7 @@ pub unsafe fn address(start: *const sockaddr, len: socklen_t) -> io::Result<Sock
 
 pub fn storage(address: SocketAddr) -> sockaddr_storage {
     let mut bytes = [0; size_of::<sockaddr_storage>()];
-    give(&RawAddress::from(address).encode(), &mut bytes);
+    copy_out(&RawAddress::from(address).encode(), &mut bytes);
     // SAFETY: any bytes make a `sockaddr_storage`.
     unsafe { std::mem::transmute(bytes) }
 }

@@ -19,7 +19,7 @@ mod traffic;
 
 pub use driver::LaneState;
 pub use driver::send::Effort;
-pub use fork_owner::{ForkOwners, Use, listen_for_contests as answer_other_owners};
+pub use fork_owner::{ForkOwner, ForkOwners, Use, listen_for_contests as answer_other_owners};
 pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use traffic::{Traffic, Way};

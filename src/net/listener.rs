@@ -6,10 +6,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::net::{self, SocketFlags};
 
-use super::Stream;
-use super::socket::{Socket, each_address, or_kernel};
+use super::outcome::or_kernel;
+use super::socket::{Socket, each_address};
+use super::stream::Stream;
 use crate::config::Transport;
-use crate::socket::{anchored, connect, listen};
+use crate::socket::{connect, open};
 use crate::sys::sockaddr::RawAddress;
 use crate::sys::{Errno, kernel};
 
@@ -19,12 +20,12 @@ const BACKLOG: i32 = 1024;
 pub struct Listener(pub(super) Socket);
 
 impl Listener {
-    /// On the transport that the settings give this address.
+    /// Listens on the transport that the settings give this address.
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
         Self::open(address, None)
     }
 
-    /// On this transport. `Rsocket` and `Sdp` then take no TCP clients.
+    /// Listens on this transport. `Rsocket` and `Sdp` then take no TCP clients.
     pub fn bind_with(address: impl ToSocketAddrs, transport: Transport) -> io::Result<Self> {
         Self::open(address, Some(transport))
     }
@@ -36,39 +37,39 @@ impl Listener {
             or_kernel(connect::bind(socket.fd, &RawAddress::from(address).encode()), || {
                 net::bind(socket.borrow(), &address)
             })?;
-            or_kernel(listen::listen(socket.fd, BACKLOG), || net::listen(socket.borrow(), BACKLOG))?;
+            or_kernel(connect::listen(socket.fd, BACKLOG), || net::listen(socket.borrow(), BACKLOG))?;
             Ok(Self(socket))
         })
     }
 
-    /// The next connection, and its peer's address.
+    /// Returns the next connection, and its peer's address.
     #[allow(unsafe_code)]
     pub fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         let from_kernel = || {
             let (fd, peer) = net::acceptfrom_with(self.0.borrow(), SocketFlags::CLOEXEC)?;
             let peer = peer.ok_or(Errno::CONNABORTED)?.try_into()?;
-            anchored::watch(fd.as_raw_fd(), Some(self.0.fd), self.0.transport);
+            open::anchor(fd.as_raw_fd(), Some(self.0.fd), self.0.transport);
             Ok((kernel::release(fd), peer))
         };
         let accepted = rustix::io::retry_on_intr(|| {
-            or_kernel(listen::accept(self.0.fd, libc::SOCK_CLOEXEC), from_kernel)
+            or_kernel(connect::accept(self.0.fd, libc::SOCK_CLOEXEC), from_kernel)
         });
-        let (fd, peer) = self.0.settle(accepted, libc::POLLIN)?;
+        let (fd, peer) = self.0.finish_call(accepted, libc::POLLIN)?;
         // SAFETY: the descriptor is new.
         Ok((Stream(unsafe { Socket::own(fd, self.0.transport) }), peer))
     }
 
-    /// The connections, without end.
+    /// Returns an endless iterator over the connections.
     pub fn incoming(&self) -> impl Iterator<Item = io::Result<Stream>> {
         std::iter::repeat_with(|| self.accept().map(|(stream, _)| stream))
     }
 
-    /// With the port filled in.
+    /// Returns the listener's address, with the port filled in.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()
     }
 
-    /// Another handle on the same listener.
+    /// Returns another handle on the same listener.
     pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
@@ -78,7 +79,7 @@ impl Listener {
         self.0.set_nonblocking(nonblocking)
     }
 
-    /// As [`Stream::poll_fd`]. It is readable while a connection waits.
+    /// Returns a descriptor like that of [`Stream::poll_fd`], which is readable while a connection waits.
     pub fn poll_fd(&self) -> io::Result<BorrowedFd<'_>> {
         self.0.poll_fd()
     }

@@ -1,7 +1,7 @@
 //! A descriptor that the kernel finds ready when a socket is, for poll loops that know nothing of rsock.
 //!
 //! It is one end of a Unix socket pair. A byte in it makes it readable, and a full buffer makes it unwritable. One
-//! thread waits on all such sockets, and keeps their mirrors true.
+//! thread waits on all such sockets, and keeps their mirrors up to date.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
@@ -11,16 +11,17 @@ use std::time::Duration;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, POLLERR, POLLHUP, POLLIN, POLLOUT, epoll_event};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use super::socket::or_kernel;
+use super::outcome::or_kernel;
+use crate::fd::epoll;
 use crate::runtime::{Stop, callback};
-use crate::socket::{anchored, epoll, poll};
+use crate::socket::{anchored, readiness};
 use crate::sys::process::PerProcess;
 use crate::sys::{Errno, Result, kernel};
 
 #[derive(Default)]
 struct Reactor {
     set: Option<RawFd>,
-    mirrors: BTreeMap<u64, Weak<Glass>>,
+    mirrors: BTreeMap<u64, Weak<Pair>>,
     last_token: u64,
 }
 
@@ -39,20 +40,24 @@ fn run(set: RawFd) {
             Ok(count) => count,
         };
         for event in &events[..count] {
-            let glass = lock(REACTOR.get()).mirrors.get(&{ event.u64 }).and_then(Weak::upgrade);
-            glass.into_iter().for_each(|glass| glass.refresh(0));
+            let pair = lock(REACTOR.get()).mirrors.get(&{ event.u64 }).and_then(Weak::upgrade);
+            if let Some(pair) = pair {
+                pair.refresh(0);
+            }
         }
     }
 }
 
-struct Glass {
+/// The two ends of one mirror.
+struct Pair {
+    /// The end that the program polls.
     shown: OwnedFd,
     back: OwnedFd,
-    /// The socket, or `None` once it is being closed; and what the mirror shows.
+    /// The mirrored socket, which is `None` once it is being closed, and the events that the mirror shows.
     state: Mutex<(Option<RawFd>, i16)>,
 }
 
-impl Glass {
+impl Pair {
     fn show(&self, shown: &mut i16, wanted: i16) {
         let drain = |fd: &OwnedFd| while rustix::io::read(fd, &mut [0; 8192]).is_ok_and(|len| len > 0) {};
         match ((*shown ^ wanted) & POLLIN != 0, wanted & POLLIN != 0) {
@@ -68,12 +73,14 @@ impl Glass {
         *shown = wanted;
     }
 
-    /// What `was_lacking` is cleared first, so that a loop that goes by edges gets a new one.
+    /// Makes the mirror match the socket. The events in `was_lacking` are cleared first, so that an edge-triggered loop
+    /// gets a new edge.
     fn refresh(&self, was_lacking: i16) {
         let (Some(fd), shown) = &mut *lock(&self.state) else { return };
         let mut fds = [kernel::interest(*fd, POLLIN | POLLOUT)];
-        anchored::kernel_call::touch(*fd);
-        let _ = or_kernel(poll::poll(&mut fds, Some(Duration::ZERO), None), || kernel::poll_now(&mut fds));
+        anchored::kernel_call::note_use(*fd);
+        let _ =
+            or_kernel(readiness::poll(&mut fds, Some(Duration::ZERO), None), || kernel::poll_now(&mut fds));
         self.show(shown, *shown & !was_lacking);
         self.show(
             shown,
@@ -83,7 +90,7 @@ impl Glass {
 }
 
 pub struct Mirror {
-    glass: Arc<Glass>,
+    pair: Arc<Pair>,
     set: RawFd,
     token: u64,
 }
@@ -97,10 +104,10 @@ impl Mirror {
             None,
         )?;
         net::sockopt::set_socket_send_buffer_size(&shown, 1)?;
-        let (glass, mut reactor) =
-            (Arc::new(Glass { shown, back, state: Mutex::new((Some(fd), POLLOUT)) }), lock(REACTOR.get()));
+        let (pair, mut reactor) =
+            (Arc::new(Pair { shown, back, state: Mutex::new((Some(fd), POLLOUT)) }), lock(REACTOR.get()));
         if reactor.set.is_none() {
-            let set = or_kernel(epoll::create(libc::EPOLL_CLOEXEC), || Err(Errno::DEADLK))?;
+            let set = or_kernel(readiness::epoll_create(libc::EPOLL_CLOEXEC), || Err(Errno::DEADLK))?;
             callback::spawn(std::thread::Builder::new().name("rsock-poll".into()), move || run(set))?;
             reactor.set = Some(set);
         }
@@ -110,30 +117,30 @@ impl Mirror {
             reactor.last_token,
             (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32,
         );
-        or_kernel(epoll::control(set, EPOLL_CTL_ADD, fd, events, token), || {
+        or_kernel(readiness::epoll_control(set, EPOLL_CTL_ADD, fd, events, token), || {
             kernel::epoll_ctl(set, EPOLL_CTL_ADD, fd, events, token)
         })?;
-        reactor.mirrors.insert(token, Arc::downgrade(&glass));
+        reactor.mirrors.insert(token, Arc::downgrade(&pair));
         drop(reactor);
-        glass.refresh(0);
-        Ok(Self { glass, set, token })
+        pair.refresh(0);
+        Ok(Self { pair, set, token })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.glass.shown.as_fd()
+        self.pair.shown.as_fd()
     }
 
     pub fn refresh(&self, was_lacking: i16) {
-        self.glass.refresh(was_lacking);
+        self.pair.refresh(was_lacking);
     }
 }
 
 impl Drop for Mirror {
     fn drop(&mut self) {
         let (fd, is_here) =
-            (lock(&self.glass.state).0.take(), lock(REACTOR.get()).mirrors.remove(&self.token).is_some());
+            (lock(&self.pair.state).0.take(), lock(REACTOR.get()).mirrors.remove(&self.token).is_some());
         if let (Some(fd), true) = (fd, is_here) {
-            let _ = or_kernel(epoll::control(self.set, EPOLL_CTL_DEL, fd, 0, 0), || {
+            let _ = or_kernel(readiness::epoll_control(self.set, EPOLL_CTL_DEL, fd, 0, 0), || {
                 kernel::epoll_ctl(self.set, EPOLL_CTL_DEL, fd, 0, 0)
             });
         }

@@ -8,9 +8,9 @@
 //! let mut client = Stream::connect(listener.local_addr()?)?;
 //! let (mut server, _) = listener.accept()?;
 //! client.write_all(b"hello")?;
-//! let mut handshake = [0; 5];
-//! server.read_exact(&mut handshake)?;
-//! assert_eq!(&handshake, b"hello");
+//! let mut greeting = [0; 5];
+//! server.read_exact(&mut greeting)?;
+//! assert_eq!(&greeting, b"hello");
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
@@ -19,6 +19,7 @@
 
 mod listener;
 mod mirror;
+mod outcome;
 mod socket;
 mod stream;
 #[cfg(test)]

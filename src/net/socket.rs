@@ -11,16 +11,12 @@ use std::sync::OnceLock;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::mirror::Mirror;
+use super::outcome::or_kernel;
 use crate::config::{Transport, settings};
-use crate::runtime::{Outcome, Stop};
-use crate::socket::options::{self, RSOCK_PROTOCOL, SOL_RDMA};
-use crate::socket::{self, Policy, anchored, connect, descriptor};
+use crate::socket::sockopt::{RSOCK_PROTOCOL, SOL_RDMA};
+use crate::socket::{Policy, connect, descriptor, open, options};
 use crate::sys::sockaddr::{self, RawAddress};
 use crate::sys::{Errno, Result, kernel};
-
-pub fn or_kernel<T>(outcome: Outcome<T>, kernel: impl FnOnce() -> Result<T>) -> Result<T> {
-    outcome.or_else(|stop| if let Stop::Fail(errno) = stop { Err(errno) } else { kernel() })
-}
 
 /// Tries each address in turn, as std does.
 pub fn each_address<T>(
@@ -36,7 +32,7 @@ pub fn each_address<T>(
 
 pub struct Socket {
     pub fd: RawFd,
-    /// What the program asked for, in place of the settings.
+    /// The transport that the program asked for, in place of the settings.
     pub transport: Option<Transport>,
     mirror: OnceLock<Mirror>,
 }
@@ -48,7 +44,7 @@ impl Socket {
         Self { fd, transport, mirror: OnceLock::new() }
     }
 
-    /// A native transport that the program names never falls back to TCP.
+    /// Makes a socket for use with `address`. A native transport that the program names never falls back to TCP.
     pub fn open(address: SocketAddr, transport: Option<Transport>) -> Result<Self> {
         let chosen = transport.unwrap_or_else(|| settings().transport_for(address.ip(), address.port()));
         let family = if address.is_ipv6() { AddressFamily::INET6 } else { AddressFamily::INET };
@@ -56,7 +52,7 @@ impl Socket {
             let policy =
                 if transport.is_some() || settings().strict { Policy::Api } else { Policy::Fallback };
             let made =
-                socket::create(family.as_raw().into(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0, policy);
+                open::native(family.as_raw().into(), libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0, policy);
             // SAFETY: the descriptor is new.
             let socket = unsafe { Self::own(or_kernel(made, || Err(Errno::DEADLK))?, transport) };
             return socket
@@ -64,7 +60,7 @@ impl Socket {
                 .map(|()| socket);
         }
         let fd = rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        anchored::watch(fd.as_raw_fd(), None, transport);
+        open::anchor(fd.as_raw_fd(), None, transport);
         // SAFETY: the descriptor is new.
         Ok(unsafe { Self::own(kernel::release(fd), transport) })
     }
@@ -123,12 +119,11 @@ impl Socket {
         Ok(self.mirror.get().ok_or(Errno::IO)?.fd())
     }
 
-    /// Follows each call that may have changed what is ready.
-    pub fn settle<T>(&self, result: Result<T>, events: i16) -> io::Result<T> {
-        self.mirror
-            .get()
-            .into_iter()
-            .for_each(|mirror| mirror.refresh(if matches!(result, Err(Errno::AGAIN)) { events } else { 0 }));
+    /// Updates the mirror after a call that may have changed what is ready. `events` is what the call needed.
+    pub fn finish_call<T>(&self, result: Result<T>, events: i16) -> io::Result<T> {
+        if let Some(mirror) = self.mirror.get() {
+            mirror.refresh(if matches!(result, Err(Errno::AGAIN)) { events } else { 0 });
+        }
         Ok(result?)
     }
 }

@@ -10,13 +10,14 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use smallvec::SmallVec;
 use zerocopy::IntoBytes;
 
-use super::socket::{Socket, each_address, or_kernel};
+use super::outcome::or_kernel;
+use super::socket::{Socket, each_address};
 use crate::config::Transport;
 use crate::proto::route::{MAX_PATHS, PATH_LEN, Route};
 use crate::runtime::Outcome;
 use crate::socket::anchored::kernel_call::{self, Way};
-use crate::socket::options::{self, RDMA_ROUTE, SOL_RDMA};
-use crate::socket::{self, connect};
+use crate::socket::sockopt::{self, RDMA_ROUTE, SOL_RDMA};
+use crate::socket::{self, connect, options};
 use crate::sys::{Result, sockaddr, tcp};
 
 /// A connection, with the methods of [`std::net::TcpStream`].
@@ -25,12 +26,12 @@ use crate::sys::{Result, sockaddr, tcp};
 pub struct Stream(pub(super) Socket);
 
 impl Stream {
-    /// On the transport that the settings give this address.
+    /// Connects on the transport that the settings give this address.
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<Self> {
         Self::open(address, None)
     }
 
-    /// On this transport. `Rsocket` and `Sdp` then fail where RDMA cannot be had.
+    /// Connects on this transport. `Rsocket` and `Sdp` then fail where RDMA cannot be had.
     pub fn connect_with(address: impl ToSocketAddrs, transport: Transport) -> io::Result<Self> {
         Self::open(address, Some(transport))
     }
@@ -41,7 +42,7 @@ impl Stream {
         })
     }
 
-    /// What carries its bytes now: `Shm`, `Rdma`, `Rsocket`, `Sdp` or `Tcp`.
+    /// Says what carries the stream's bytes now: `Shm`, `Rdma`, `Rsocket`, `Sdp` or `Tcp`.
     pub fn transport(&self) -> Transport {
         socket::transport_of(self.0.fd)
     }
@@ -61,12 +62,12 @@ impl Stream {
         self.0.poll_fd()
     }
 
-    /// This end's address.
+    /// Returns this end's address.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.0.local_addr()
     }
 
-    /// The other end's.
+    /// Returns the other end's address.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
         Ok(or_kernel(connect::peer_name(self.0.fd), || sockaddr::peer_of(self.0.fd))?)
     }
@@ -81,13 +82,13 @@ impl Stream {
         } else {
             libc::SHUT_WR
         };
-        self.0.settle(
+        self.0.finish_call(
             or_kernel(connect::shutdown(self.0.fd, code), || tcp::shutdown(self.0.fd, read, write)),
             0,
         )
     }
 
-    /// Another handle on the same connection.
+    /// Returns another handle on the same connection.
     pub fn try_clone(&self) -> io::Result<Self> {
         self.0.try_clone().map(Self)
     }
@@ -102,7 +103,7 @@ impl Stream {
         Ok(self.0.set(IPPROTO_TCP, libc::TCP_NODELAY, i32::from(nodelay).as_bytes())?)
     }
 
-    /// Reads it back.
+    /// Returns the value of `TCP_NODELAY`.
     pub fn nodelay(&self) -> io::Result<bool> {
         Ok(self.0.get_int(IPPROTO_TCP, libc::TCP_NODELAY)? != 0)
     }
@@ -119,24 +120,24 @@ impl Stream {
         )?)
     }
 
-    /// How long a read waits before it fails with `WouldBlock`.
+    /// Sets how long a read waits before it fails with `WouldBlock`.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.set_timeout(libc::SO_RCVTIMEO, timeout)
     }
 
-    /// Likewise for a write.
+    /// Sets how long a write waits before it fails with `WouldBlock`.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.set_timeout(libc::SO_SNDTIMEO, timeout)
     }
 
-    /// As it was set.
+    /// Returns the time-out for reads.
     pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(options::timeout(self.0.fd, libc::SO_RCVTIMEO)?)
+        Ok(sockopt::timeout(self.0.fd, libc::SO_RCVTIMEO)?)
     }
 
-    /// As it was set.
+    /// Returns the time-out for writes.
     pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(options::timeout(self.0.fd, libc::SO_SNDTIMEO)?)
+        Ok(sockopt::timeout(self.0.fd, libc::SO_SNDTIMEO)?)
     }
 
     /// Takes the pending error, if any.
@@ -151,7 +152,7 @@ impl Stream {
         self.receive(&mut [IoSliceMut::new(into)], MSG_PEEK)
     }
 
-    /// Does for these calls what the preload's hooks do for a program's.
+    /// Makes a read or write through `ours` or through `kernel`, choosing between them as the preload's hooks do.
     fn transfer<B>(
         &self,
         way: &'static [Way],
@@ -191,7 +192,7 @@ impl Stream {
                 .map(|got| got.bytes)
             },
         );
-        self.0.settle(got, POLLIN)
+        self.0.finish_call(got, POLLIN)
     }
 }
 
@@ -225,7 +226,7 @@ impl Write for &Stream {
             },
             |data| net::sendmsg(self.0.borrow(), data, &mut Default::default(), SendFlags::NOSIGNAL),
         );
-        self.0.settle(sent, POLLOUT)
+        self.0.finish_call(sent, POLLOUT)
     }
 
     fn flush(&mut self) -> io::Result<()> {

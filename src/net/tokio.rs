@@ -25,7 +25,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
 use super::socket::Socket;
 
-// Its replacement is unsafe, and missing from older releases. The descriptor is owned here, which is all it asks.
+// The replacement for `AsyncFd::new` is unsafe, and older releases lack it. It only asks for an owned descriptor.
 #[allow(deprecated)]
 fn register(socket: &Socket) -> io::Result<AsyncFd<OwnedFd>> {
     socket.set_nonblocking(true)?;
@@ -37,7 +37,7 @@ fn register(socket: &Socket) -> io::Result<AsyncFd<OwnedFd>> {
 pub struct Stream(AsyncFd<OwnedFd>, super::Stream);
 
 impl Stream {
-    /// On the transport that the settings give this address. The connect runs on tokio's blocking pool.
+    /// Connects on the transport that the settings give this address. The connect runs on tokio's blocking pool.
     pub async fn connect(address: impl ToSocketAddrs + Send + 'static) -> io::Result<Self> {
         Self::new(tokio::task::spawn_blocking(|| super::Stream::connect(address)).await??)
     }
@@ -47,7 +47,7 @@ impl Stream {
         Ok(Self(register(&stream.0)?, stream))
     }
 
-    /// For its addresses, options and route.
+    /// Returns the stream, for its addresses, options and route.
     pub fn get_ref(&self) -> &super::Stream {
         &self.1
     }
@@ -106,7 +106,7 @@ impl AsyncWrite for Stream {
 pub struct Listener(AsyncFd<OwnedFd>, super::Listener);
 
 impl Listener {
-    /// On the transport that the settings give this address. A host name blocks while it is looked up.
+    /// Listens on the transport that the settings give this address. A host name blocks while it is looked up.
     pub fn bind(address: impl ToSocketAddrs) -> io::Result<Self> {
         Self::new(super::Listener::bind(address)?)
     }
@@ -116,13 +116,13 @@ impl Listener {
         Ok(Self(register(&listener.0)?, listener))
     }
 
-    /// The next connection, and its peer's address.
+    /// Returns the next connection, and its peer's address.
     pub async fn accept(&self) -> io::Result<(Stream, SocketAddr)> {
         let (stream, peer) = self.0.async_io(Interest::READABLE, |_| self.1.accept()).await?;
         Ok((Stream::new(stream)?, peer))
     }
 
-    /// For its address.
+    /// Returns the listener, for its address.
     pub fn get_ref(&self) -> &super::Listener {
         &self.1
     }

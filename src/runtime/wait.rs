@@ -176,12 +176,12 @@ impl Sleeper {
 pub(super) fn step_aside() {
     guard::enter(|| {
         with_sleeper(|sleeper| sleeper.get_up(&[]));
-        let_go();
+        release_held();
     });
 }
 
 /// Drops what this thread's last wait held, which is over even if it never returned.
-pub fn let_go() {
+pub fn release_held() {
     drop(with_sleeper(|sleeper| sleeper.held.take()));
 }
 
@@ -265,7 +265,7 @@ pub fn block<T>(
         let advance = || {
             let next = waiting.advance(&mut attempt);
             if waiting.may_hold && matches!(next, Ok(Next::Return(_)) | Err(_)) {
-                let_go();
+                release_held();
             }
             next
         };

@@ -1,20 +1,20 @@
-//! Errors in `recvmmsg`. Linux reports a pending one ahead of any data, and keeps one that follows a message
-//! for the next call.
+//! Errors in `recvmmsg`. Linux reports a pending error ahead of any data. If an error comes after a message, it
+//! returns the message and keeps the error for the next call.
 
 use std::os::fd::RawFd;
 
-use super::table::{self, Kind};
-use super::{anchored, datagram, fork_scheme};
+use super::io::kind_for_io;
+use super::{anchored, datagram, native};
+use crate::fd::table::{self, Kind};
 use crate::runtime::{Outcome, guard};
 use crate::status::{FallbackCause, Reason};
 use crate::sys::Errno;
 
-/// Comes before the first message.
+/// Runs before the first message, and fails with the socket's pending error.
 pub fn begin(fd: RawFd) -> Outcome<()> {
-    match table::kind(fd) {
+    match kind_for_io(fd) {
         Kind::Native => {
-            fork_scheme::before_use(fd);
-            if let Ok(Some(errno)) = guard::run(|| Ok(table::socket(fd)?.take_error())) {
+            if let Ok(Some(errno)) = guard::run(|| Ok(table::find::<native::Socket>(fd)?.take_error())) {
                 return Err(errno.into());
             }
         }
@@ -27,16 +27,13 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
 
 /// Puts back the socket's error, if that is what a later message failed with.
 pub fn keep_error(fd: RawFd, errno: Errno) {
-    guard::enter(|| match (table::kind(fd), errno) {
-        (Kind::Native, Errno::CONNRESET) => {
-            table::socket(fd)
-                .iter()
-                .flat_map(|socket| socket.stream.get())
-                .for_each(|stream| stream.keep_error());
+    guard::enter(|| match table::kind(fd) {
+        Kind::Native if errno == Errno::CONNRESET => {
+            if let Ok(socket) = table::find::<native::Socket>(fd) {
+                socket.keep_error();
+            }
         }
-        (Kind::Datagram, errno) if errno != Errno::AGAIN && errno != Errno::INTR => {
-            datagram::keep_error(fd, errno)
-        }
+        Kind::Datagram if errno != Errno::AGAIN && errno != Errno::INTR => datagram::keep_error(fd, errno),
         _ => {}
     });
 }

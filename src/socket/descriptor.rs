@@ -5,7 +5,9 @@ use std::os::fd::RawFd;
 
 use rustix::fs::{Mode, OFlags, RawDir};
 
-use super::{anchored, lifecycle, limits, table};
+use super::native::fork_scheme;
+use super::{anchored, lifecycle, limits};
+use crate::fd::table;
 use crate::runtime::{Outcome, Stop, guard};
 use crate::status::{FallbackCause, Reason};
 use crate::sys::{Errno, Result, kernel, own_fd, process};
@@ -20,12 +22,14 @@ fn is_own(fd: RawFd) -> bool {
     own_fd::may_be_own(fd) && !own_fd::within(fd, fd).is_empty()
 }
 
-/// A child that was made without fork handlers has its own descriptors but its parent's table.
+/// Runs `operation` inside the guard, except in a child that was made without fork handlers. Such a child has its own
+/// descriptors, but its parent's table.
 fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     guard::run(|| if process::is_borrowed() { Err(Stop::Pass) } else { operation() })
 }
 
-/// The kernel has just given the program `fd`. If the table still has that number, it was closed out of our sight.
+/// Runs when the kernel has just given the program `fd`. If the table still has that number, its last file was closed
+/// where no hook saw it.
 #[inline]
 pub fn forget_earlier_file(fd: RawFd) {
     if table::is_tracked(fd) {
@@ -37,7 +41,7 @@ pub fn forget_earlier_file(fd: RawFd) {
     }
 }
 
-/// Our part of `close`. The kernel's part comes after, so success is `Err(Pass)`.
+/// Does our part of `close`. The kernel's part comes after, so success is `Stop::Pass`.
 pub fn close(fd: RawFd) -> Outcome<()> {
     // A child of `vfork` needs our descriptors to reach its parent's progress thread. Its `exec` closes them.
     if guard::is_vfork_child() && guard::within(|| Ok(is_own(fd)))? {
@@ -53,7 +57,8 @@ pub fn close(fd: RawFd) -> Outcome<()> {
     })
 }
 
-/// `close` makes the system call, for the parts of the range that are not the library's.
+/// Carries out `close_range`. `close` makes the system call, and is given only the parts of the range that are not the
+/// library's own.
 pub fn close_range(
     first: u32,
     last: u32,
@@ -95,7 +100,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     if target == Some(old) {
         return Err(Stop::Pass);
     }
-    super::fork_scheme::before_use(old);
+    fork_scheme::before_use(old);
     anchored::fall_back::if_in_vfork_child(old);
     if let Some(target) = target {
         if guard::run(|| Ok(is_own(target))) == Ok(true) {
@@ -118,7 +123,8 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
         table::remove_closed(new);
         Ok((new, table::get(old).is_none_or(|entry| table::insert(new, entry).is_ok())))
     })?;
-    // The C library reads and writes the first three by itself, and the table ends at Linux's default ceiling.
+    // No hook would see the calls on the new descriptor if it is one of the first three, which the C library reads and
+    // writes by itself, or if it is past the end of the table.
     if new <= 2 {
         anchored::fall_back::socket(new, Reason::Exposed(FallbackCause::Stdio));
     } else if !is_followed {
@@ -127,7 +133,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     Ok(new)
 }
 
-/// How many bits of its sets a `select` of `count` descriptors may read; `None` if none is ours.
+/// Says how many bits of its sets a `select` of `count` descriptors may read, or `None` if no descriptor is ours.
 ///
 /// Programs pass their descriptor limit with sets of 1,024 bits, which works because the kernel stops at
 /// the end of its table. Our own high descriptors have made that table longer.

@@ -15,7 +15,7 @@ const BLOCK: usize = 4096;
 pub struct FileSource {
     file: RawFd,
     start: Option<u64>,
-    /// No offset was given, so the file's own position is used, and moves.
+    /// The call gave no offset, so it starts at the file's own position and moves that.
     has_position: bool,
     count: usize,
 }
@@ -37,7 +37,7 @@ impl FileSource {
         Self { file, start: offset, has_position: offset.is_none(), count: count.min(MAX_COUNT) }
     }
 
-    /// Up to `limit` of the bytes after the first `sent`; none at the end.
+    /// Reads up to `limit` of the bytes after the first `sent`. The result is empty at the end of the file or the count.
     pub fn read(&mut self, sent: usize, limit: usize) -> Result<Vec<u8>> {
         let file = self.file;
         let unsuitable = |errno| match errno {
@@ -60,7 +60,7 @@ impl FileSource {
         Ok(chunk)
     }
 
-    /// `sent` bytes have gone in all. Returns how many more the call asked for.
+    /// Notes that `sent` bytes have gone in all, and returns how many more the call asked for.
     pub fn advance(&mut self, sent: usize) -> Result<usize> {
         if let (true, Some(start)) = (self.has_position, self.start) {
             by_number::seek(self.file, SeekFrom::Start(start + sent as u64))?;

@@ -1,36 +1,26 @@
-//! What becomes of sockets at fork, exec and exit.
+//! What becomes of sockets at `fork`, `exec` and `exit`, and when the process changes its credentials.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
-use std::os::fd::RawFd;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::{Socket, anchored, epoll, handle, table};
+use super::anchored::{self, Anchor, fall_back};
+use super::native;
+use super::process_state;
+pub use super::process_state::is_in_use;
 use crate::cm::loading;
+use crate::fd::{epoll, table};
+use crate::lane::{self, Path};
 use crate::rdma;
-use crate::runtime::notify::READABLE;
-use crate::runtime::{Stop, guard, progress, wait};
-use crate::sys::{Errno, Lock, low_fd, own_fd, process};
+use crate::runtime::{guard, progress, wait};
+use crate::status::{FallbackCause, Reason};
+use crate::sys::{low_fd, own_fd, process};
 
-/// The longest that exit or exec waits for peers' devices to acknowledge what was sent.
-const SETTLE_LIMIT: Duration = Duration::from_secs(10);
-/// How long other threads are kept from seeing that exit has closed their connections.
-const EXIT_GRACE: Duration = Duration::from_secs(1);
-
-static IS_IN_USE: AtomicBool = AtomicBool::new(false);
-/// Sockets that listen or are connecting, by serial number. Only they need attention at a fork.
-static PENDING: Lock<BTreeMap<u64, Arc<Socket>>> = Lock::new(BTreeMap::new());
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
-static IS_SETTLING: AtomicBool = AtomicBool::new(false);
+/// The longest that `exit` or `exec` waits for the peers' devices to acknowledge what was sent.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 
 thread_local! {
     /// Which set of fork handlers has closed the guard on this thread. Signal handlers never touch it.
     static FORKING: Cell<Option<u8>> = const { Cell::new(None) };
-    /// This thread is the one that exits, or has already waited for it.
-    static SEES_EXIT: Cell<bool> = const { Cell::new(false) };
 }
 
 fn watch_forks<const SET: u8>() {
@@ -38,7 +28,8 @@ fn watch_forks<const SET: u8>() {
     process::at_fork(before_fork::<SET>, after_fork_in_parent::<SET>, after_fork_in_child::<SET>);
 }
 
-/// A fork runs only the handlers that existed when it began, so some must precede the first socket.
+/// Runs when the library is loaded. A fork runs only the handlers that existed when it began, so one set of them
+/// must be there before the first socket.
 pub fn on_load() {
     crate::sys::stderr::note_choice();
     watch_forks::<0>();
@@ -46,59 +37,41 @@ pub fn on_load() {
     wait::on_load();
 }
 
-/// Comes before each new socket or epoll set, outside the guard. The second set of fork handlers takes
-/// over from the first, because it runs before those of an allocator take their locks.
+/// Runs before each new socket or epoll set, outside the guard. It registers a second set of fork handlers, which
+/// takes over from the first because it runs before an allocator's handlers take their locks.
 pub(super) fn on_use() {
-    if !IS_IN_USE.load(Relaxed) && !IS_IN_USE.swap(true, SeqCst) {
+    if process_state::note_use() {
         watch_forks::<1>();
     }
 }
 
-/// Whether any descriptor has ever been ours.
-pub fn is_in_use() -> bool {
-    IS_IN_USE.load(Relaxed)
-}
-
-pub(super) fn note_pending(socket: &Arc<Socket>) {
-    PENDING.lock().insert(socket.file.serial, socket.clone());
-}
-
-pub(super) fn note_settled(socket: &Socket) {
-    PENDING.lock().remove(&socket.file.serial);
-}
-
-fn pending() -> Vec<Arc<Socket>> {
-    PENDING.lock().values().cloned().collect()
-}
-
 extern "C" fn before_fork<const SET: u8>() {
-    if !guard::is_inside() {
-        loading::before_fork();
-        let mut is_ready = false;
-        while !is_ready {
-            is_ready = true;
-            guard::close(|| {
-                is_ready = anchored::fork::before_fork();
-                if is_ready {
-                    pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.before_fork());
-                }
-            });
-            if !is_ready {
-                guard::reopen(false, || {});
-                anchored::fall_back::finish_leaving();
-            }
-        }
-        FORKING.set(Some(SET));
+    if guard::is_inside() {
+        return;
     }
+    loading::before_fork();
+    loop {
+        let mut is_ready = true;
+        guard::close(|| {
+            is_ready = anchored::fork::before_fork();
+            if is_ready {
+                native::fork::before_fork();
+            }
+        });
+        if is_ready {
+            break;
+        }
+        guard::reopen(false, || {});
+        fall_back::await_leaving_lanes();
+    }
+    FORKING.set(Some(SET));
 }
 
 extern "C" fn after_fork_in_parent<const SET: u8>() {
     if FORKING.get() == Some(SET) {
         FORKING.set(None);
         loading::after_fork(false);
-        guard::reopen(false, || {
-            pending().iter().filter_map(|socket| socket.listener()).for_each(|l| l.after_fork_in_parent());
-        });
+        guard::reopen(false, native::fork::after_fork_in_parent);
     }
 }
 
@@ -107,60 +80,53 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
         FORKING.set(None);
         loading::after_fork(true);
         guard::reopen(true, || {
-            handle::pinned().for_each(table::remove);
+            table::after_fork_in_child();
             own_fd::close_in_child();
             low_fd::after_fork_in_child();
             epoll::after_fork_in_child();
-            for socket in pending() {
-                if socket.end_attempt(&mut socket.control.lock()).is_some() {
-                    // Epoll sets are shared with the parent, so only our own record may change.
-                    socket.error.store(Errno::NOTCONN.raw_os_error(), Relaxed);
-                    socket.mode.store(super::Mode::Failed as u8, Relaxed);
-                }
-                // An inherited epoll set must look at a listener once, to make this process a worker.
-                socket.file.source.notify(READABLE);
-            }
+            native::fork::after_fork_in_child();
         });
     }
 }
 
-/// Waits until what closed connections have sent is safe with their peers. With `close_all`, as at exit,
-/// it first closes the open ones; the kernel would otherwise cut them off.
-pub fn settle(close_all: bool) {
+/// Ends the RDMA lanes, since the kernel ties queue pairs to credentials. It also reads the site key, which may be
+/// out of reach afterwards.
+pub fn before_new_credentials() {
+    if anchored::is_enabled() {
+        guard::enter(lane::prepare);
+        fall_back::lanes(Reason::Exposed(FallbackCause::Credentials), Some(Path::Rdma));
+        drain();
+    }
+}
+
+/// Closes every connection in good order, since the kernel would cut them off, and then calls [`drain`].
+pub fn before_exit() {
     if !is_in_use() || process::is_borrowed() {
         return;
     }
-    if close_all {
-        SEES_EXIT.set(true);
-        IS_SETTLING.store(true, Relaxed);
-        IS_EXITING.store(true, SeqCst);
-        guard::enter(|| {
-            for (fd, socket) in
-                table::within(0, RawFd::MAX).filter_map(|fd| Some((fd, table::socket(fd).ok()?)))
-            {
-                socket.tally(fd);
-                socket.stream.get().into_iter().for_each(|_| socket.close());
-            }
-            table::anchors().for_each(|(_, anchor)| anchor.close(true));
-        });
+    process_state::begin_exit();
+    guard::enter(|| {
+        for (fd, socket) in table::all::<native::Socket>() {
+            socket.close_at_exit(fd);
+        }
+        for (_, anchor) in table::all::<Anchor>() {
+            anchor.finish(true);
+        }
+    });
+    drain();
+}
+
+/// Waits until what closed connections have sent is safe with their peers.
+pub fn drain() {
+    if !is_in_use() || process::is_borrowed() {
+        return;
     }
-    anchored::fall_back::finish_leaving();
-    let (start, mut pause) = (Instant::now(), Duration::from_micros(20));
-    while guard::run(|| Ok::<_, Stop>(rdma::is_settling())) == Ok(true) && start.elapsed() < SETTLE_LIMIT {
+    fall_back::await_leaving_lanes();
+    let start = Instant::now();
+    let mut pause = Duration::from_micros(20);
+    while guard::run(|| Ok(rdma::is_settling())) == Ok(true) && start.elapsed() < DRAIN_LIMIT {
         process::nap(pause);
         pause = (pause * 2).min(Duration::from_millis(2));
     }
-    IS_SETTLING.store(false, Relaxed);
-}
-
-/// On TCP, a thread that reads or writes while another exits simply ends with the process. It must not
-/// get to act on the close that `settle` has made. The wait is bounded, since exit may be joining it.
-#[inline]
-pub(super) fn wait_out_exit() {
-    if IS_EXITING.load(SeqCst) && !SEES_EXIT.replace(true) && !guard::is_inside() {
-        while IS_SETTLING.load(Relaxed) {
-            process::nap(Duration::from_millis(1));
-        }
-        process::nap(EXIT_GRACE);
-    }
+    process_state::note_drained();
 }

@@ -3,16 +3,15 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::{anchored, epoll, lifecycle};
+use super::{anchored, lifecycle};
+use crate::fd::epoll;
 use crate::lane::{self, Path};
 use crate::runtime::{guard, notify, progress};
 use crate::status::Reason;
 use crate::sys::{own_fd, process, quota};
 
-/// So many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
+/// This many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
 const LEAST_FREE: usize = 4;
-/// The kernel refuses to poll more descriptors than the limit, and a wait on a lane polls several.
-pub(super) const LEAST_LIMIT: u64 = 16;
 /// How long sleeping threads are given to wake and close their wake-up descriptors.
 const WAKING_LIMIT: Duration = Duration::from_millis(500);
 
@@ -21,7 +20,7 @@ fn own_count() -> usize {
 }
 
 /// Returns every lane to TCP, and closes the descriptors that the library then has no use for. Those of native
-/// connections stay. True if any was closed.
+/// connections stay. Returns true if any was closed.
 #[cold]
 pub fn give_back_descriptors() -> bool {
     let before = own_count();
@@ -31,7 +30,7 @@ pub fn give_back_descriptors() -> bool {
     own_fd::note_shortage();
     let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
     anchored::fall_back::lanes(Reason::OutOfDescriptors, None);
-    anchored::fall_back::finish_leaving();
+    anchored::fall_back::await_leaving_lanes();
     if had_lanes || guard::run(|| Ok(progress::is_idle())) == Ok(true) {
         progress::stop_if_idle();
     }
@@ -48,7 +47,7 @@ pub fn give_back_descriptors() -> bool {
     own_count() < before
 }
 
-/// The program has just been given `fd`, and so has every lower number in use.
+/// Gives our descriptors back if few numbers are left. The program has just been given `fd`, so every lower one is in use.
 #[inline]
 pub fn note_new_descriptor(fd: RawFd) {
     let is_near_ours = own_fd::may_be_own(fd.saturating_add(LEAST_FREE as RawFd));
@@ -57,9 +56,9 @@ pub fn note_new_descriptor(fd: RawFd) {
     }
 }
 
-/// Comes before the process sets one of its soft limits.
+/// Runs before the process sets one of its soft limits.
 pub fn before_new_limit(resource: u32, limit: u64) {
-    if resource == libc::RLIMIT_NOFILE && limit < LEAST_LIMIT && lifecycle::is_in_use() {
+    if resource == libc::RLIMIT_NOFILE && limit < anchored::LEAST_DESCRIPTOR_LIMIT && lifecycle::is_in_use() {
         // Asking another process for a shared socket's lane takes a descriptor, so that too must come first.
         anchored::fall_back::all(Reason::OutOfDescriptors);
         give_back_descriptors();
@@ -68,7 +67,7 @@ pub fn before_new_limit(resource: u32, limit: u64) {
     }
 }
 
-/// Comes before `mlockall`, which would count the lanes' untouched extensions against its limit, and pin them.
+/// Runs before `mlockall`, which would count the lanes' untouched extensions against its limit, and pin them.
 pub fn before_locking_memory(flags: i32) {
     if flags & libc::MCL_CURRENT != 0 && lifecycle::is_in_use() {
         anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));

@@ -1,18 +1,40 @@
-//! Which kind of socket a preloaded program gets.
+//! Which kinds of socket a preloaded program may get.
 //!
-//! Rules go by address, which is not known at `socket`. If any could ask for a native connection, every TCP
-//! socket starts as a native one, and becomes an anchored one when its address says so.
+//! Rules go by address, and `socket` is given none. So if any rule could ask for a native connection, every TCP
+//! socket starts as a native one. It becomes an anchored one at `connect` or `listen`, if its address says so.
 
-use std::net::SocketAddr;
-use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
-use super::table::{self, Entry};
-use super::{Mode, Policy, anchored, epoll, fork_scheme};
 use crate::config::{Transport, settings};
-use crate::rdma::{self, Protocol};
+use crate::rdma;
 use crate::runtime::guard;
-use crate::status::{self, Reason};
+use crate::status;
+
+/// The flags that may be added to the type of `socket`, and that `accept4` takes.
+pub const CREATION_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
+
+/// Whether these arguments of `socket` ask for TCP over IP.
+pub fn is_tcp(domain: i32, kind: i32, protocol: i32) -> bool {
+    let is_stream = kind & !CREATION_FLAGS == libc::SOCK_STREAM && matches!(protocol, 0 | libc::IPPROTO_TCP);
+    is_stream && matches!(domain, libc::AF_INET | libc::AF_INET6)
+}
+
+/// Whether these arguments of `socket` ask for UDP over IP.
+pub fn is_udp(domain: i32, kind: i32, protocol: i32) -> bool {
+    let is_datagram = kind & !CREATION_FLAGS == libc::SOCK_DGRAM && matches!(protocol, 0 | libc::IPPROTO_UDP);
+    is_datagram && matches!(domain, libc::AF_INET | libc::AF_INET6)
+}
+
+/// What a native or datagram socket may become.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policy {
+    /// The socket comes from `rsocket()`. It uses only RDMA, and its port is not a TCP port.
+    Api,
+    /// The socket comes from `socket()`, and uses only RDMA.
+    Strict,
+    /// The socket comes from `socket()`, and uses TCP where it cannot use RDMA.
+    Fallback,
+}
 
 #[derive(Clone, Copy, Default)]
 pub struct Plan {
@@ -22,7 +44,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The first call reads the settings.
+    /// Returns this process's plan. The first call reads the settings.
     #[inline]
     pub fn get() -> Self {
         static PLAN: OnceLock<Plan> = OnceLock::new();
@@ -33,16 +55,16 @@ impl Plan {
 
     fn make() -> Self {
         status::tally::join();
-        let (settings, wants_native) = (settings(), settings().may_use(Transport::is_native));
+        let settings = settings();
+        let wants_native = settings.may_use(Transport::is_native);
         let has_native =
             wants_native && status::check_seccomp().is_ok() && (settings.strict || rdma::is_available());
         if wants_native && !has_native && status::check_seccomp().is_ok() {
             status::log(format_args!("every native socket: tcp (this host has no RDMA device)"));
         }
-        // Only a watched socket is counted for a summary.
-        let has_lanes = settings.may_use(Transport::is_anchored) || status::tally::is_kept();
         Self {
-            has_lanes,
+            // A summary counts only the sockets that are anchored, so it needs them even without lanes.
+            has_lanes: settings.may_use(Transport::is_anchored) || status::tally::is_kept(),
             has_native,
             has_datagrams: settings.has_udp_rules() && status::check_seccomp().is_ok(),
         }
@@ -56,29 +78,4 @@ impl Plan {
     pub fn policy(self) -> Option<Policy> {
         self.has_native.then(|| if settings().strict { Policy::Strict } else { Policy::Fallback })
     }
-}
-
-/// Applies the rules to a new socket that is about to connect to `address`, or to listen there.
-pub(super) fn choose(fd: RawFd, is_client: bool, address: impl FnOnce() -> Option<SocketAddr>) {
-    guard::enter(|| {
-        let Ok(socket) = table::socket(fd) else { return };
-        let Some(address) =
-            address().filter(|_| socket.policy != Policy::Api && socket.mode() == Mode::Fresh)
-        else {
-            return;
-        };
-        match settings().transport_for(address.ip(), address.port()) {
-            Transport::Rsocket if settings().fork_scheme => fork_scheme::begin(&socket, is_client),
-            Transport::Rsocket => {}
-            Transport::Sdp => socket.options.lock().tuning.protocol = Protocol::Sdp,
-            transport => {
-                match transport.is_anchored().then(|| anchored::new_entry(fd, is_client, None)).flatten() {
-                    Some(anchor) => epoll::carry_over(&Entry::Socket(socket), anchor, |fd, anchor| {
-                        table::insert(fd, anchor.clone())
-                    }),
-                    None => socket.leave_to_tcp(fd, is_client.then_some(address), Reason::Settings),
-                }
-            }
-        }
-    });
 }

@@ -7,48 +7,53 @@ use libc::{sockaddr, socklen_t};
 
 use super::convert::{checked, finish, on, sized_buffer, slice};
 use super::descriptors::{dup, making, returned, with_room};
+use crate::fd::table;
 use crate::runtime::{Outcome, Stop};
-use crate::socket::{
-    self, Policy, anchored, connect as connection, datagram, descriptor, fork_scheme, listen as listener,
-    options, plan::Plan, table,
-};
+use crate::socket::plan::{Plan, Policy, is_tcp};
+use crate::socket::sockopt::{SOL_RDMA, copy_out};
+use crate::socket::{anchored, connect as connection, descriptor, open, options};
 use crate::sys::Errno;
 use crate::sys::sockaddr::RawAddress;
 
-/// `real` makes the call itself.
+/// Makes a `socket` call. `real` is the C library's.
 pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
     let plan = Plan::get();
-    let native = plan.policy().and_then(|policy| finish(socket::create(domain, kind, protocol, policy)));
-    let udp =
-        || plan.has_datagrams.then(|| finish(datagram::create(domain, kind, protocol, Policy::Fallback)))?;
-    native.or_else(udp).unwrap_or_else(|| {
-        let fd = making(real, returned);
-        if fd >= 0 && socket::is_tcp(domain, kind, protocol) && anchored::is_enabled() {
-            anchored::watch(fd, None, None);
-        }
-        fd
-    })
+    if let Some(policy) = plan.policy()
+        && let Some(result) = finish(open::native(domain, kind, protocol, policy))
+    {
+        return result;
+    }
+    if plan.has_datagrams
+        && let Some(result) = finish(open::datagram(domain, kind, protocol, Policy::Fallback))
+    {
+        return result;
+    }
+    let fd = making(real, returned);
+    if fd >= 0 && is_tcp(domain, kind, protocol) && plan.has_lanes {
+        open::anchor(fd, None, None);
+    }
+    fd
 }
 
 /// Makes an `accept` of the C library's.
 pub fn accepting(listener: c_int, real: impl Fn() -> c_int) -> c_int {
     let call = || {
-        // The call may block, so it cannot keep its turn until it returns.
+        // The call may block, so it only waits until the library is not holding a low number, and does not keep it out.
         super::descriptors::in_turn(|| {});
         let fd = real();
         descriptor::forget_earlier_file(fd);
         fd
     };
     let fd = with_room(call, returned);
-    if fd >= 0 && !fork_scheme::adopt(listener, fd) && anchored::is_enabled() {
-        anchored::watch(fd, Some(listener), None);
+    if fd >= 0 {
+        open::accepted(fd, listener);
     }
     fd
 }
 
 pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
-    finish(socket::create(domain, kind, protocol, Policy::Api))
-        .or_else(|| finish(datagram::create(domain, kind, protocol, Policy::Api)))
+    finish(open::native(domain, kind, protocol, Policy::Api))
+        .or_else(|| finish(open::datagram(domain, kind, protocol, Policy::Api)))
 }
 
 pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
@@ -59,7 +64,7 @@ pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: sock
     unsafe { slice(address.cast(), len as usize) }
 }
 
-/// Cuts the address to fit, and reports its full length.
+/// Writes as much of the address as fits, and reports its full length.
 pub(in crate::capi) unsafe fn address_out(
     address: SocketAddr,
     into: *mut sockaddr,
@@ -68,7 +73,7 @@ pub(in crate::capi) unsafe fn address_out(
     // SAFETY: the caller's contract.
     let (into, len) = unsafe { sized_buffer(into.cast(), len) }?;
     let raw = RawAddress::from(address).encode();
-    options::give(&raw, into);
+    copy_out(&raw, into);
     *len = raw.len() as socklen_t;
     Ok(0)
 }
@@ -84,7 +89,7 @@ pub unsafe fn connect(fd: c_int, address: *const sockaddr, len: socklen_t) -> Op
 }
 
 pub fn listen(fd: c_int, backlog: c_int) -> Option<c_int> {
-    on(fd, || listener::listen(fd, backlog).map(|()| 0))
+    on(fd, || connection::listen(fd, backlog).map(|()| 0))
 }
 
 pub unsafe fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> Option<c_int> {
@@ -95,7 +100,7 @@ pub unsafe fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, fl
             if wants_address {
                 sized_buffer(address.cast(), len)?;
             }
-            let (new, peer) = listener::accept(fd, flags)?;
+            let (new, peer) = connection::accept(fd, flags)?;
             if wants_address {
                 address_out(peer, address, len)?;
             }
@@ -130,7 +135,7 @@ pub unsafe fn setsockopt(
     }
     on(fd, || {
         let len = usize::try_from(len as c_int).map_err(|_| Errno::INVAL)?;
-        let bad_pointer = if level == options::SOL_RDMA { Errno::FAULT.into() } else { Stop::Pass };
+        let bad_pointer = if level == SOL_RDMA { Errno::FAULT.into() } else { Stop::Pass };
         // SAFETY: the caller's contract.
         options::set(fd, level, name, unsafe { slice(value.cast(), len) }.map_err(|_| bad_pointer)?)
             .map(|()| 0)
@@ -144,7 +149,7 @@ pub unsafe fn getsockopt(
     value: *mut c_void,
     len: *mut socklen_t,
 ) -> Option<c_int> {
-    if level != options::SOL_RDMA && !table::is_tracked(fd) {
+    if level != SOL_RDMA && !table::is_tracked(fd) {
         return None;
     }
     // SAFETY: the caller's contract.
@@ -155,7 +160,7 @@ pub unsafe fn getsockopt(
     }))
 }
 
-/// `real` makes the call itself.
+/// Carries out the commands of `fcntl` that concern us. `real` is the C library's call.
 pub fn fcntl(fd: c_int, command: c_int, real: impl Fn() -> c_int) -> Option<c_int> {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => dup(fd, None, real),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use libc::timespec;
 
+use crate::fd::table;
 use crate::runtime::{Outcome, Stop};
 use crate::socket::anchored::fall_back;
-use crate::socket::table;
 use crate::sys::{self, Errno};
 
 /// Returns the C result of an operation and sets errno if it failed. `None` means that the C library gets the call.

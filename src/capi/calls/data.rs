@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use super::connection::{address_in, address_out};
 use super::convert::{on, slice, slice_mut, to_duration};
+use crate::fd::table::{self, Kind};
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
-use crate::socket::table::{self, Kind};
 use crate::socket::{anchored, batch, datagram, io};
 use crate::sys::Errno;
 

@@ -26,7 +26,7 @@ pub(super) fn with_room<R>(call: impl Fn() -> R, made: impl Fn(&R) -> [c_int; 2]
     result
 }
 
-/// The `made` of a call that returns its descriptor.
+/// Lists the new descriptor of a call that returns it, for use as `made`.
 pub(super) fn returned(fd: &c_int) -> [c_int; 2] {
     [(*fd).max(-1), -1]
 }
@@ -67,12 +67,12 @@ pub unsafe fn after_message(message: *const msghdr) {
     }
 }
 
-/// Any of the `dup` family; `target` is the number asked for, and `real` makes the call itself.
+/// Makes any call of the `dup` family. `target` is the number asked for, and `real` makes the call itself.
 #[inline]
 pub fn dup(fd: c_int, target: Option<c_int>, real: impl Fn() -> c_int) -> Option<c_int> {
     let matters = descriptor::may_matter(fd) || target.is_some_and(descriptor::may_matter);
     let call = || {
-        let ours = matters.then(|| finish(descriptor::duplicate(fd, target, || checked(real())))).flatten();
+        let ours = if matters { finish(descriptor::duplicate(fd, target, || checked(real()))) } else { None };
         ours.unwrap_or_else(|| {
             let new = real();
             if target.is_none() {

@@ -6,9 +6,9 @@ use std::ffi::c_int;
 use libc::{mmsghdr, ssize_t};
 
 use super::convert::slice;
+use crate::fd::table::{self, Kind};
 use crate::socket::anchored::fall_back;
 use crate::socket::anchored::kernel_call::{self, Way};
-use crate::socket::table::{self, Kind};
 use crate::status::{FallbackCause, Reason};
 
 #[inline]

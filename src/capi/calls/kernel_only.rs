@@ -35,7 +35,8 @@ pub fn fall_back(fd: c_int, how: FallbackCause) {
     sockets::socket(fd, Reason::Exposed(how));
 }
 
-/// Descriptors in a message's control data go to another process, and no lane carries any other kind.
+/// Runs before `sendmsg`. A lane cannot carry control data, so `fd` falls back if there is any. So does every socket
+/// that the message passes to another process.
 #[inline]
 pub unsafe fn before_message(fd: c_int, message: *const msghdr) {
     // SAFETY: the caller's contract covers the message and its control data. Each length is checked.
@@ -66,10 +67,10 @@ pub unsafe fn before_message(fd: c_int, message: *const msghdr) {
 
 pub fn before_exec() {
     sockets::at_exec(Reason::Exposed(FallbackCause::Exec));
-    lifecycle::settle(false);
+    lifecycle::drain();
 }
 
-/// Before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null.
+/// Runs before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null.
 ///
 /// The list itself is read, since a program may have moved it, or have built it before the socket existed.
 pub unsafe fn before_spawn(actions: *const c_void) {
@@ -85,42 +86,43 @@ pub unsafe fn before_spawn(actions: *const c_void) {
     }
 }
 
-/// Before the process runs code that could use any socket where no hook can follow.
+/// Runs before the process runs code that could use any socket where no hook can follow.
 pub fn fall_back_for_good(how: FallbackCause) {
     sockets::for_good(Reason::Exposed(how));
 }
 
-/// Before a child is made without fork handlers. It could not tell its sockets' lanes from its own.
+/// Runs before a child is made without fork handlers. Such a child would take its parent's lanes for its own.
 pub fn before_raw_fork() {
     sockets::all(Reason::Exposed(FallbackCause::RawCall));
 }
 
-/// The C library ends the parent without a hook.
+/// Runs before `daemon`, in which the C library ends the parent without calling a hook.
 pub fn before_daemon() {
     sockets::lanes(Reason::SharedWithAnotherProcess, None);
-    lifecycle::settle(false);
+    lifecycle::drain();
 }
 
-/// Before `unshare` and `setns`, which the kernel may refuse to a process with a second thread.
+/// Runs before `unshare` and `setns`, which the kernel may refuse to a process with a second thread.
 pub fn before_new_namespaces() {
     if !process::is_borrowed() {
         sockets::all(Reason::Exposed(FallbackCause::Namespaces));
-        lifecycle::settle(false);
+        lifecycle::drain();
         progress::stop_if_idle();
     }
 }
 
-/// From here on the library makes no system call of its own for a TCP socket, and starts no thread.
+/// Runs before a seccomp filter is installed. From then on the library makes no system call of its own for a TCP
+/// socket, and starts no thread.
 pub fn before_seccomp() {
     if anchored::is_enabled() && !process::is_borrowed() {
         sockets::for_good(Reason::Exposed(FallbackCause::Seccomp));
-        lifecycle::settle(false);
+        lifecycle::drain();
         progress::stop_if_idle();
         process::confine();
     }
 }
 
-/// Before a call that waits on descriptors in a way that we do not follow.
+/// Runs before a call that waits on descriptors in a way that we do not follow.
 pub fn before_raw_wait() {
     sockets::for_good(Reason::Exposed(FallbackCause::RawCall));
 }

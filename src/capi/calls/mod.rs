@@ -17,7 +17,7 @@ mod process;
 mod readiness;
 mod select;
 
-pub use crate::socket::table::is_tracked;
+pub use crate::fd::table::is_tracked;
 pub use crate::sys::stderr::note_redirect;
 pub use connection::*;
 pub use convert::{from_millis, from_timespec, refuse};

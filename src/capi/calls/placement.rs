@@ -5,11 +5,11 @@ use std::ffi::{c_int, c_void};
 use libc::{off_t, size_t, ssize_t};
 
 use super::convert::{on, slice};
-use crate::socket::placement;
+use crate::socket::native::placement;
 use crate::sys::Errno;
 use crate::sys::verbs::UserMemory;
 
-/// An offset of -1 stands for the buffer's address.
+/// Carries out `riomap`. An offset of -1 stands for the buffer's address.
 pub unsafe fn iomap(
     fd: c_int,
     buffer: *mut c_void,

@@ -8,9 +8,9 @@ use super::convert::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, progress, signals};
+use crate::socket::lifecycle;
 pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
-use crate::socket::{anchored, lifecycle};
 use crate::sys;
 
 /// Whether the preload takes any interest in this process. The first call reads the settings.
@@ -23,11 +23,15 @@ pub unsafe fn sigaction(
     new: *const libc::sigaction,
     old: *mut libc::sigaction,
 ) -> Option<c_int> {
-    is_active().then_some(())?;
+    if !is_active() {
+        return None;
+    }
     // SAFETY: the caller's contract.
     unsafe {
         finish(signals::install(signal, new.as_ref().copied()).map(|before| {
-            old.as_mut().into_iter().for_each(|old| *old = before);
+            if let Some(old) = old.as_mut() {
+                *old = before;
+            }
             0
         }))
     }
@@ -43,14 +47,14 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     if sys::process::is_borrowed() {
         return real();
     }
-    anchored::fall_back::before_new_credentials();
+    lifecycle::before_new_credentials();
     let before = sys::errno();
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });
     result
 }
 
-/// The child of the coming `vfork` will run our hooks on this thread's memory.
+/// Runs before `vfork`, whose child will run our hooks on this thread's memory.
 pub fn before_vfork() {
     if !sys::process::is_confined() {
         guard::note_vfork();
@@ -58,5 +62,5 @@ pub fn before_vfork() {
 }
 
 pub fn before_exit() {
-    lifecycle::settle(true);
+    lifecycle::before_exit();
 }

@@ -8,10 +8,11 @@ use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
 use super::convert::{finish, from_millis, on, slice_mut, to_duration};
 use super::descriptors::{in_turn, returned, with_room};
 use super::process::is_active;
+use crate::fd::epoll;
+use crate::fd::table::{self, Kind};
 use crate::runtime::Stop;
 use crate::socket::anchored::kernel_call;
-use crate::socket::table::{self, Kind};
-use crate::socket::{self, epoll};
+use crate::socket::readiness;
 
 /// The kernel would never poll more descriptors than this.
 const MAX_POLLED: usize = 1 << 22;
@@ -35,7 +36,7 @@ unsafe fn poll_for(
     if !fds.iter().any(|fd| table::is_tracked(fd.fd)) {
         return None;
     }
-    finish(socket::poll::poll(fds, timeout, mask).map(|ready| ready as c_int))
+    finish(readiness::poll(fds, timeout, mask).map(|ready| ready as c_int))
 }
 
 #[inline]
@@ -75,7 +76,7 @@ pub fn epoll_create1(flags: c_int) -> Option<c_int> {
 }
 
 pub(in crate::capi) fn api_epoll_create(flags: c_int) -> Option<c_int> {
-    with_room(|| in_turn(|| finish(epoll::create(flags))), |fd| returned(&fd.unwrap_or(-1)))
+    with_room(|| in_turn(|| finish(readiness::epoll_create(flags))), |fd| returned(&fd.unwrap_or(-1)))
 }
 
 #[inline]
@@ -86,7 +87,7 @@ pub unsafe fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epo
             // SAFETY: the caller's contract.
             _ => *unsafe { event.as_ref() }.ok_or(Stop::Pass)?,
         };
-        epoll::control(set, operation, fd, event.events, event.u64).map(|()| 0)
+        readiness::epoll_control(set, operation, fd, event.events, event.u64).map(|()| 0)
     })
 }
 
@@ -121,7 +122,7 @@ pub unsafe fn epolling(
     if table::kind(set) != Kind::Native {
         return real();
     }
-    if let Some(kernel_call) = epoll::KernelCall::begin(set) {
+    if let Some(kernel_call) = readiness::begin_epoll_wait(set) {
         let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());
         let got = real();
         if got < 0 {

@@ -8,10 +8,10 @@ use libc::{fd_set, pollfd, sigset_t, timespec, timeval};
 use smallvec::SmallVec;
 
 use super::convert::{finish, slice_mut, to_duration};
+use crate::fd::table;
 use crate::runtime::Outcome;
 use crate::socket::anchored::kernel_call;
-use crate::socket::table;
-use crate::socket::{self, descriptor};
+use crate::socket::{descriptor, readiness};
 use crate::sys::{Errno, own_fd};
 
 const WORD: usize = c_ulong::BITS as usize;
@@ -60,7 +60,7 @@ impl Selection {
             |fd: &pollfd, (ask, ready): (i16, i16)| fd.events & ask != 0 && fd.revents & ready != 0;
         let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());
         let mut left = timeout;
-        while socket::poll::poll(&mut self.fds, left, mask)? > 0 {
+        while readiness::poll(&mut self.fds, left, mask)? > 0 {
             if self.fds.iter().any(|fd| fd.revents & POLLNVAL != 0) {
                 return Err(Errno::BADF.into());
             }

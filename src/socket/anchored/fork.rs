@@ -1,50 +1,58 @@
-//! A fork retires nothing. It only gives each socket a claim, on which the processes' later uses meet.
+//! What a fork does to anchored sockets. It ends no lane. It only gives each socket a record in shared memory,
+//! where the processes find out later that more than one of them uses the socket.
 
-use super::{Anchor, Phase};
+use super::anchor::{Anchor, Phase};
+use crate::fd::table;
 use crate::lane::{self, ForkOwners, Way};
-use crate::socket::table;
+use crate::status;
 
-/// No other thread is in the library. False if the fork must first wait for lanes that are returning to TCP, because
-/// the child would have had no way to ask for them.
+/// Runs while no other thread is in the library. Returns false if the fork must first wait for lanes that are
+/// falling back to TCP because the child would have had no way to ask for them.
 pub fn before_fork() -> bool {
-    let mut is_ready = true;
-    let anchors = || table::anchors().filter(|(_, anchor)| anchor.is_candidate());
-    let unclaimed = anchors().filter(|(_, anchor)| anchor.traffic.fork_owner.get().is_none()).count();
-    if unclaimed > 0
-        && let Err(reason) = crate::status::check_seccomp()
+    let anchors = || table::all::<Anchor>().filter(|(_, anchor)| anchor.may_have_lane());
+    let unshared = anchors().filter(|(_, anchor)| anchor.fork_owner().is_none()).count();
+    if unshared > 0
+        && let Err(reason) = status::check_seccomp()
     {
-        anchors().for_each(|(_, anchor)| anchor.begin_fallback(reason));
+        for (_, anchor) in anchors() {
+            anchor.begin_fallback(reason);
+        }
         return true;
     }
-    let mut fork_owners = (unclaimed > 0).then(|| ForkOwners::new(unclaimed));
+    let mut records = (unshared > 0).then(|| ForkOwners::new(unshared));
+    let mut is_ready = true;
     for (fd, anchor) in anchors() {
-        let is_linked = anchor.lane().is_some_and(|lane| lane.has_link());
-        let made = match (anchor.traffic.fork_owner.get(), &mut fork_owners) {
-            (None, Some(Ok(fork_owners))) => {
-                anchor.traffic.fork_owner.get_or_init(|| fork_owners.next(is_linked));
+        let is_linked = || anchor.lane().is_some_and(|lane| lane.has_link());
+        let was_linked = is_linked();
+        let shared = match (anchor.fork_owner(), &mut records) {
+            (None, Some(Ok(records))) => {
+                anchor.traffic.fork_owner.get_or_init(|| records.next(was_linked));
                 Ok(())
             }
             (None, Some(Err(errno))) => Err(*errno),
             _ => Ok(()),
         };
-        match made.and_then(|()| if is_linked { lane::answer_other_owners() } else { Ok(()) }) {
-            Ok(()) => anchor.offer_to_child(),
+        match shared.and_then(|()| if was_linked { lane::answer_other_owners() } else { Ok(()) }) {
+            Ok(()) => offer_to_child(&anchor),
             Err(errno) => {
                 anchor.begin_fallback(errno.into());
-                is_ready &= !anchor.lane().is_some_and(|lane| lane.has_link());
+                is_ready &= !is_linked();
             }
         }
-        table::follow_phase(fd, &anchor, Phase::Watched);
+        // Each process must announce its next call, which is where it checks the record.
+        anchor.route_as(fd, Phase::Watched);
     }
     is_ready
 }
 
-impl Anchor {
-    /// Whoever uses it first may have it, unless this process is waiting on it or has begun on a lane.
-    fn offer_to_child(&self) {
-        let is_waited_on = [Way::In, Way::Out].into_iter().any(|way| self.traffic.has_visitors(way));
-        if !is_waited_on && self.lane.get().is_none() && self.file.items.lock().is_empty() {
-            self.traffic.fork_owner.get().into_iter().for_each(|fork_owner| fork_owner.release());
-        }
+/// Lets whichever process first uses the socket own it, unless this one is waiting on it or has begun a lane.
+fn offer_to_child(anchor: &Anchor) {
+    let is_waited_on = [Way::In, Way::Out].into_iter().any(|way| anchor.traffic.has_visitors(way));
+    if !is_waited_on
+        && anchor.lane.get().is_none()
+        && anchor.file.items.lock().is_empty()
+        && let Some(owner) = anchor.fork_owner()
+    {
+        owner.release();
     }
 }

@@ -5,11 +5,11 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Anchor;
+use super::anchor::Anchor;
 use crate::lane::Way;
 use crate::sys::{Result, clock, kernel};
 
-// Where `struct tcp_info` has them. The C library's version ends before the counters of bytes.
+// These are offsets in the kernel's `struct tcp_info`. The C library's version ends before the counters of bytes.
 const LAST_DATA_SENT: usize = 44;
 const LAST_DATA_RECEIVED: usize = 52;
 const LAST_ACK_RECEIVED: usize = 56;
@@ -17,45 +17,43 @@ const BYTES_ACKED: usize = 120;
 const BYTES_RECEIVED: usize = 128;
 const BYTES_SENT: usize = 200;
 
-/// The program's buffer may end before the field.
+/// Borrows one field, unless the program's buffer ends before it.
 fn field<const N: usize>(info: &mut [u8], offset: usize) -> Option<&mut [u8; N]> {
     info.get_mut(offset..)?.first_chunk_mut()
 }
 
-impl Anchor {
-    /// Returns the length of the value.
-    pub(super) fn tcp_info(&self, fd: RawFd, into: &mut [u8]) -> Result<usize> {
-        let unread = self.lane().map_or(0, |lane| lane.unread_on_lane()) as u64;
-        let len = kernel::get_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, into)?;
-        let (info, traffic) = (&mut into[..len], &self.traffic);
-        let [received, sent] = traffic.card.fast();
-        // The kernel has counted the bytes that were resent.
-        let sent = sent.saturating_sub(traffic.resent.load(Relaxed));
-        let [least_received, least_sent] = [0, 1].map(|way| traffic.least_totals[way].load(Relaxed));
-        let counts = [
-            // The side that connected counts its SYN as a byte that was acknowledged.
-            (BYTES_ACKED, sent, least_sent + u64::from(self.is_client)),
-            (BYTES_SENT, sent + traffic.forgotten.load(Relaxed), least_sent),
-            (BYTES_RECEIVED, received + unread, least_received),
-        ];
-        for (offset, on_lane, least) in counts {
-            if let Some(count) = field(info, offset) {
-                *count = (u64::from_ne_bytes(*count) + on_lane).max(least).to_ne_bytes();
-            }
+/// Returns the length of the value.
+pub fn tcp_info(anchor: &Anchor, fd: RawFd, into: &mut [u8]) -> Result<usize> {
+    let unread = anchor.lane().map_or(0, |lane| lane.unread_on_lane()) as u64;
+    let len = kernel::get_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, into)?;
+    let (info, traffic) = (&mut into[..len], &anchor.traffic);
+    let [received, sent] = traffic.card.fast();
+    // The kernel has counted the bytes that were resent.
+    let sent = sent.saturating_sub(traffic.resent.load(Relaxed));
+    let [least_received, least_sent] = [0, 1].map(|way| traffic.least_totals[way].load(Relaxed));
+    let counts = [
+        // The side that connected counts its SYN as a byte that was acknowledged.
+        (BYTES_ACKED, sent, least_sent + u64::from(anchor.is_client)),
+        (BYTES_SENT, sent + traffic.forgotten.load(Relaxed), least_sent),
+        (BYTES_RECEIVED, received + unread, least_received),
+    ];
+    for (offset, on_lane, least) in counts {
+        if let Some(count) = field(info, offset) {
+            *count = (u64::from_ne_bytes(*count) + on_lane).max(least).to_ne_bytes();
         }
-        let now = clock::coarse_millis();
-        let last_sent = traffic.last_on_lane(Way::Out);
-        let last_received = if unread > 0 { Some(now) } else { traffic.last_on_lane(Way::In) };
-        let times = [
-            (LAST_DATA_SENT, last_sent),
-            (LAST_DATA_RECEIVED, last_received),
-            (LAST_ACK_RECEIVED, last_sent.max(last_received)),
-        ];
-        for (offset, time) in times {
-            if let Some((age, time)) = field(info, offset).zip(time) {
-                *age = (now.saturating_sub(time).min(u32::from_ne_bytes(*age).into()) as u32).to_ne_bytes();
-            }
-        }
-        Ok(len)
     }
+    let now = clock::coarse_millis();
+    let last_sent = traffic.last_on_lane(Way::Out);
+    let last_received = if unread > 0 { Some(now) } else { traffic.last_on_lane(Way::In) };
+    let times = [
+        (LAST_DATA_SENT, last_sent),
+        (LAST_DATA_RECEIVED, last_received),
+        (LAST_ACK_RECEIVED, last_sent.max(last_received)),
+    ];
+    for (offset, time) in times {
+        if let Some((age, time)) = field(info, offset).zip(time) {
+            *age = (now.saturating_sub(time).min(u32::from_ne_bytes(*age).into()) as u32).to_ne_bytes();
+        }
+    }
+    Ok(len)
 }

@@ -1,261 +1,45 @@
-//! Sending and receiving on a socket that has a lane: flags, short counts and waiting.
+//! Sending and receiving on a socket that has a lane.
 
 use std::os::fd::RawFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
+use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
-use super::{Anchor, Phase, fall_back};
+use super::anchor::{Anchor, Phase};
+use super::fall_back;
 use crate::config::settings;
 use crate::fd::readiness::Hint;
+use crate::fd::{Handle, table};
 use crate::lane::{Effort, Lane, Path, Room, Way};
-use crate::runtime::notify::{Events, READ_ENDED, READABLE, WRITABLE};
+use crate::runtime::notify::{READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress, spin};
+use crate::socket::blocking::{Blocking, Call, Tried, total_len};
 use crate::socket::file_source::{self, FileSource};
-use crate::socket::handle::Handle;
-use crate::socket::io::{conclude, signal_broken_pipe};
-use crate::socket::options::timeout;
-use crate::socket::table::{self, Entry};
 use crate::status::Reason;
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result};
 
-const PROMISE_LIMIT: Duration = Duration::from_secs(1);
+/// The longest that a call waits for bytes that the program has been told are there.
+const REPORTED_BYTES_LIMIT: Duration = Duration::from_secs(1);
 /// A read that empties the lane and gets less than this is keeping pace with small writes.
 const TRICKLE: usize = 8 << 10;
 
-/// How the socket's calls behave, as the kernel last said.
-#[derive(Default)]
-pub(super) struct Blocking {
-    /// How many changes the socket's claim had counted by then.
-    changes: AtomicU64,
-    /// In microseconds by [`Way`], with 0 for none.
-    timeouts: [AtomicU64; 2],
-    pub adds_control_data: AtomicBool,
-    /// A write has had its wait for the lane.
-    has_written: AtomicBool,
-}
-
-impl Anchor {
-    pub(super) fn read_flags(&self, fd: RawFd) {
-        let blocking = &self.blocking;
-        blocking
-            .changes
-            .store(self.traffic.fork_owner.get().map_or(0, |fork_owner| fork_owner.changes()), Relaxed);
-        self.traffic.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
-        blocking.adds_control_data.store(super::control::adds_control_data(fd), Relaxed);
-        for (micros, name) in blocking.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
-            let time = timeout(fd, name).ok().flatten().unwrap_or_default();
-            micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
-        }
-    }
-
-    /// Flags and options belong to the open file, so another process that holds it may have changed them.
+impl Blocking for Anchor {
     #[inline]
-    pub(super) fn follow_flags(&self, fd: RawFd) {
-        if self
-            .traffic
-            .fork_owner
-            .get()
-            .is_some_and(|fork_owner| fork_owner.changes() != self.blocking.changes.load(Relaxed))
-        {
-            self.read_flags(fd);
-        }
+    fn timeout(&self, _: RawFd, way: Way) -> Result<Option<Duration>> {
+        Ok(self.cached_timeout(way))
     }
-
-    #[inline]
-    fn timeout(&self, fd: RawFd, way: Way, flags: i32) -> Option<Duration> {
-        self.follow_flags(fd);
-        if flags & MSG_DONTWAIT != 0 || self.traffic.is_nonblocking.load(Relaxed) {
-            return Some(Duration::ZERO);
-        }
-        Some(self.blocking.timeouts[way as usize].load(Relaxed))
-            .filter(|micros| *micros > 0)
-            .map(Duration::from_micros)
-    }
-}
-
-/// One blocking call.
-struct Call {
-    handle: Handle,
-    way: Way,
-    flags: i32,
-    done: usize,
-    has_begun: bool,
-}
-
-impl Call {
-    fn new(fd: RawFd, way: Way, flags: i32) -> Self {
-        Self { handle: Handle::new(fd), way, flags, done: 0, has_begun: false }
-    }
-
-    /// Calls `attempt` with the count so far, until it has all that it
-    /// wants. It returns the new count, and whether that is enough.
-    #[inline]
-    fn run(
-        mut self,
-        mut attempt: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
-    ) -> Outcome<usize> {
-        loop {
-            let outcome = self.run_until_refused(&mut attempt);
-            if outcome != Ok(None) || self.way == Way::In || !self.await_room() {
-                return conclude(outcome, self.done);
-            }
-        }
-    }
-
-    /// A write has run out of time, or had none. True if TCP would have taken more, for which there is now room.
-    fn await_room(&mut self) -> bool {
-        loop {
-            let has_room = wait::block(None, |turn| {
-                let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
-                let lane = anchor.lane().ok_or(Stop::Pass)?;
-                anchor.prepare(lane, turn);
-                Ok(match lane.make_room() {
-                    Room::Later(time) => {
-                        turn.spin_on(|| lane.probe(Way::Out));
-                        Step::Wait { timeout: Some(time), restarts: true }
-                    }
-                    room => Step::Done(room == Room::Ready),
-                })
-            });
-            if !matches!(has_room, Ok(None) | Err(Stop::Fail(Errno::INTR))) {
-                return has_room == Ok(Some(true));
-            }
-        }
-    }
-
-    /// `None` if the call's time runs out.
-    #[inline]
-    fn run_until_refused(
-        &mut self,
-        attempt: &mut impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
-    ) -> Outcome<Option<()>> {
-        let fd = self.handle.fd;
-        wait::block(None, |turn| {
-            let Entry::Anchor(anchor) = self.handle.entry(turn)? else { return Err(Stop::Pass) };
-            let is_first = !self.has_begun;
-            let lane = self.lane_of(&anchor)?;
-            let timeout = anchor.timeout(self.handle.fd, self.way, self.flags);
-            if is_first && self.way == Way::In && timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
-                spin::let_trickle_gather();
-            }
-            if turn.is_out_of_descriptors() {
-                // The kernel can wait on TCP without a second descriptor, where this thread could only nap.
-                lane.fall_back(Reason::OutOfDescriptors);
-                if anchor.phase() == Phase::Plain
-                    && self.done == 0
-                    && timeout.is_none()
-                    && self.handle.fd == fd
-                {
-                    return Err(Stop::Pass);
-                }
-            }
-            anchor.prepare(lane, turn);
-            // An empty peek would otherwise end every sleep at once.
-            let is_peeking = self.flags & MSG_PEEK != 0 && self.done > 0;
-            if turn.is_before_sleep() {
-                let interest = lane.watch(if self.way == Way::In { READABLE } else { WRITABLE }, true);
-                interest.into_iter().for_each(|events| {
-                    if is_peeking { turn.look_again_soon() } else { turn.watch_fd(self.handle.fd, events) }
-                });
-            }
-            loop {
-                let asks_kernel = turn.has_slept || (timeout == Some(Duration::ZERO) && self.done == 0);
-                let announces = timeout.is_some() || turn.is_before_sleep();
-                match attempt(lane, self.done, Effort { asks_kernel, announces, has_moved: self.done > 0 }) {
-                    Ok((done, is_enough)) => {
-                        let is_stuck = std::mem::replace(&mut self.done, done) == done;
-                        if is_enough {
-                            return Ok(Step::Done(()));
-                        } else if is_stuck {
-                            break;
-                        }
-                    }
-                    Err(Errno::AGAIN) => break,
-                    Err(Errno::BADF | Errno::NOTSOCK) if lane.has_lost_socket() => return Err(Stop::Pass),
-                    Err(errno) => return Err(errno.into()),
-                }
-            }
-            if timeout != Some(Duration::ZERO) && lane.path == Path::Shm {
-                turn.spin_on(|| lane.probe(self.way));
-            }
-            Ok(Step::Wait { timeout, restarts: timeout.is_none() && self.done == 0 })
-        })
-    }
-
-    /// A call that has begun here ends here, even if the lane does not last.
-    #[inline]
-    fn lane_of<'a>(&mut self, anchor: &'a Arc<Anchor>) -> Outcome<&'a Lane> {
-        if !std::mem::replace(&mut self.has_begun, true) {
-            let phase = anchor.phase();
-            if phase != Phase::Managed {
-                table::follow_phase(self.handle.fd, anchor, phase);
-                return Err(Stop::Pass);
-            }
-            // It counts only towards another rendezvous, or a report.
-            if anchor.busy_at.load(Relaxed) != u64::MAX || !anchor.is_busy() {
-                anchor.count_call(0);
-            }
-        }
-        anchor.lane().map(Arc::as_ref).ok_or(Stop::Pass)
-    }
-}
-
-impl Anchor {
-    /// Comes before each look at a lane in a wait.
-    #[inline]
-    fn prepare(&self, lane: &Lane, turn: &mut Turn) {
-        self.check_sets();
-        turn.needs_completions();
-        if lane.path == Path::Rdma {
-            progress::drive();
-        }
-    }
-
-    /// Readiness for `poll`, which has found the kernel's socket stirred or not.
-    pub(in crate::socket) fn poll(
-        &self,
-        lane: &Lane,
-        wanted: Events,
-        is_stirred: bool,
-        turn: &mut Turn,
-    ) -> Events {
-        self.check_sets();
-        turn.needs_completions();
-        lane.events(wanted, if is_stirred { Hint::Ready } else { Hint::Quiet }, turn.is_before_sleep())
-    }
-}
-
-/// With `RSOCK_UPGRADE_AFTER=0` the first write waits for the lane, whether or not the socket blocks.
-#[inline]
-fn await_lane(fd: RawFd) {
-    if settings().upgrade_after > 0 {
-        return;
-    }
-    let (mut handle, mut is_first) = (Handle::new(fd), false);
-    let _ = wait::block(None, |turn| {
-        let Entry::Anchor(anchor) = handle.entry(turn)? else { return Err(Stop::Pass) };
-        is_first = is_first || !anchor.blocking.has_written.swap(true, Relaxed);
-        let lane = anchor.managing_lane().filter(|_| is_first).ok_or(Stop::Pass)?;
-        anchor.prepare(lane, turn);
-        // The peer may be waiting in just this way.
-        lane.events(READABLE, Hint::Quiet, false);
-        let left = lane.is_worth_waiting_for().then(|| lane.wait_left()).ok_or(Stop::Pass)?;
-        Ok(Step::<()>::Wait { timeout: Some(left), restarts: true })
-    });
 }
 
 #[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
-    let total: usize = data.iter().map(|part| part.len()).sum();
+    let total = total_len(data);
     spin::count_read(false);
     guard::test_cancel();
-    let at_once = guard::run(|| match table::get(fd) {
-        Some(Entry::Anchor(anchor)) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
+    // A write to a steady lane usually fits, and then needs nothing of the blocking loop.
+    let at_once = guard::run(|| match table::find::<Anchor>(fd) {
+        Ok(anchor) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
             Ok(anchor.managing_lane().map_or(0, |lane| lane.send_at_once(data)))
         }
         _ => Ok(0),
@@ -265,17 +49,17 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     } else if at_once == 0 {
         await_lane(fd);
     }
-    let call = Call { done: at_once, has_begun: at_once > 0, ..Call::new(fd, Way::Out, flags) };
-    let sent = call.run(|lane, sent, effort| {
+    let mut call = Call::new(fd, Way::Out, flags);
+    call.done = at_once;
+    transfer(call, |lane, sent, effort| {
         lane.send(data, sent, flags, effort).map(|len| (sent + len, sent + len == total))
-    });
-    signal_broken_pipe(sent, flags)
+    })
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     await_lane(fd);
-    let sent = Call::new(fd, Way::Out, 0).run(|lane, sent, effort| {
-        // Reading even without room is what finds the end of the file, or a bad descriptor.
+    transfer(Call::new(fd, Way::Out, 0), |lane, sent, effort| {
+        // The file is read even when there is no room, since that finds its end or a bad descriptor.
         let has_room = lane.events(WRITABLE, Hint::Unchanged, false) & WRITABLE != 0;
         let chunk = match file.read(sent, if has_room { file_source::CHUNK } else { 1 }) {
             Err(_) if sent > 0 => return Ok((sent, true)),
@@ -288,8 +72,7 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
         }
         let sent = sent + lane.send(&[&chunk], 0, 0, effort)?;
         file.advance(sent).map(|left| (sent, left == 0))
-    });
-    signal_broken_pipe(sent, 0)
+    })
 }
 
 #[inline]
@@ -297,34 +80,186 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
     if flags & (MSG_ERRQUEUE | MSG_OOB) != 0 {
         return Err(Stop::Pass);
     }
-    let total: usize = into.iter().map(|part| part.len()).sum();
-    let mut is_owed = false;
-    let mut attempt = |lane: &Lane, got: usize, effort: Effort| {
+    let total = total_len(into);
+    let mut was_reported_readable = false;
+    let result = transfer(Call::new(fd, Way::In, flags), |lane, got, effort| {
         let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
-        let len = match total {
-            0 => lane.receive_nothing(effort),
-            _ => lane.receive(into, skip, flags, effort),
-        };
-        let len = len.inspect_err(|_| is_owed = effort.asks_kernel && lane.reported_readable())?;
+        let len =
+            if total == 0 { lane.receive_nothing(effort) } else { lane.receive(into, skip, flags, effort) };
+        if len.is_err() {
+            was_reported_readable = effort.asks_kernel && lane.reported_readable();
+        }
+        let len = len?;
+        // A peek never reaches the end of the stream, so it has to ask.
         let has_ended =
             || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Ready, false) & READ_ENDED != 0;
         Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
-    };
-    match Call::new(fd, Way::In, flags).run(&mut attempt) {
-        Err(Stop::Fail(Errno::AGAIN)) if is_owed && await_promise(fd) => receive(fd, into, flags),
+    });
+    match result {
+        Err(Stop::Fail(Errno::AGAIN)) if was_reported_readable && await_reported_bytes(fd) => {
+            receive(fd, into, flags)
+        }
         result => result.inspect(|got| spin::count_read(*got < total.min(TRICKLE))),
     }
 }
 
-/// Some programs take EAGAIN from a readable socket for an error, so even a call that must not block
-/// waits for bytes that are on their way back to TCP. True if they have come.
-pub(super) fn await_promise(fd: RawFd) -> bool {
-    let (start, mut has_come) = (Instant::now(), false);
-    fall_back::wait_until(|| {
-        let Some(Entry::Anchor(anchor)) = table::get(fd) else { return true };
-        let is_late = start.elapsed() >= PROMISE_LIMIT;
-        has_come = anchor.lane().is_some_and(|lane| lane.keep_promise(is_late));
-        has_come || is_late
+/// Runs a send or receive in the blocking loop. `step` is given the count of bytes so far, and returns the new count
+/// and whether that is enough.
+#[inline]
+fn transfer(
+    mut call: Call,
+    mut step: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
+) -> Outcome<usize> {
+    let fd = call.handle.fd;
+    // A call that has begun on the lane also ends here, even if the lane does not last.
+    let mut has_begun = call.done > 0;
+    loop {
+        let outcome = call.run(|anchor: &Anchor, call, turn| {
+            let is_first = !std::mem::replace(&mut has_begun, true);
+            if is_first {
+                begin(anchor, fd)?;
+            }
+            let lane = anchor.lane().ok_or(Stop::Pass)?;
+            anchor.refresh_flags(call.handle.fd);
+            let timeout = call.timeout(anchor)?;
+            let may_spin = timeout != Some(Duration::ZERO) && lane.path == Path::Shm;
+            if is_first && call.way == Way::In && may_spin {
+                spin::let_trickle_gather();
+            }
+            if turn.is_out_of_descriptors() {
+                // The kernel can wait on TCP with no second descriptor, whereas this thread could only poll.
+                lane.fall_back(Reason::OutOfDescriptors);
+                if anchor.phase() == Phase::Plain
+                    && call.done == 0
+                    && timeout.is_none()
+                    && call.handle.fd == fd
+                {
+                    return Err(Stop::Pass);
+                }
+            }
+            prepare(anchor, lane, turn);
+            if turn.is_before_sleep() {
+                watch_kernel(lane, call, turn);
+            }
+            loop {
+                let effort = Effort {
+                    asks_kernel: turn.has_slept || (timeout == Some(Duration::ZERO) && call.done == 0),
+                    announces: timeout.is_some() || turn.is_before_sleep(),
+                    has_moved: call.done > 0,
+                };
+                match step(lane, call.done, effort) {
+                    Ok((done, true)) => {
+                        call.done = done;
+                        return Ok(Tried::Done);
+                    }
+                    Ok((done, false)) if done != call.done => call.done = done,
+                    Ok(_) | Err(Errno::AGAIN) => break,
+                    Err(Errno::BADF | Errno::NOTSOCK) if lane.has_lost_socket() => return Err(Stop::Pass),
+                    Err(errno) => return Err(errno.into()),
+                }
+            }
+            if may_spin {
+                turn.spin_on(|| lane.probe(call.way));
+            }
+            Ok(Tried::WouldBlock)
+        });
+        if outcome != Ok(false) || call.way == Way::In || !await_room(&mut call.handle) {
+            return call.result(outcome);
+        }
+    }
+}
+
+/// Counts a new call, or leaves it to the kernel if the socket is not managed.
+#[inline]
+fn begin(anchor: &Anchor, fd: RawFd) -> Outcome<()> {
+    let phase = anchor.phase();
+    if phase != Phase::Managed {
+        anchor.route_as(fd, phase);
+        return Err(Stop::Pass);
+    }
+    // The count now matters only for another rendezvous, or for a report.
+    if anchor.busy_at.load(Relaxed) != u64::MAX || !anchor.is_busy() {
+        anchor.count_call(0);
+    }
+    Ok(())
+}
+
+/// Runs before each look at a lane.
+#[inline]
+fn prepare(anchor: &Anchor, lane: &Lane, turn: &mut Turn) {
+    anchor.check_epoll_sets();
+    turn.needs_completions();
+    if lane.path == Path::Rdma {
+        progress::drive();
+    }
+}
+
+/// Has the coming sleep end when the kernel's socket has news for the lane.
+fn watch_kernel(lane: &Lane, call: &Call, turn: &mut Turn) {
+    let Some(events) = lane.watch(if call.way == Way::In { READABLE } else { WRITABLE }, true) else {
+        return;
+    };
+    // The bytes that a peek has already seen would end every sleep at once.
+    if call.flags & MSG_PEEK != 0 && call.done > 0 {
+        turn.look_again_soon();
+    } else {
+        turn.watch_fd(call.handle.fd, events);
+    }
+}
+
+/// Runs when a write is out of time, or had none. If TCP would have taken more bytes, it waits until the lane has made
+/// room for them and returns true.
+fn await_room(handle: &mut Handle) -> bool {
+    loop {
+        let has_room = wait::block(None, |turn| {
+            let anchor = handle.get::<Anchor>(turn)?;
+            let lane = anchor.lane().ok_or(Stop::Pass)?;
+            prepare(&anchor, lane, turn);
+            Ok(match lane.make_room() {
+                Room::Later(time) => {
+                    turn.spin_on(|| lane.probe(Way::Out));
+                    Step::Wait { timeout: Some(time), restarts: true }
+                }
+                room => Step::Done(room == Room::Ready),
+            })
+        });
+        if !matches!(has_room, Ok(None) | Err(Stop::Fail(Errno::INTR))) {
+            return has_room == Ok(Some(true));
+        }
+    }
+}
+
+/// Under `RSOCK_UPGRADE_AFTER=0`, makes a socket's first write wait for the lane, even if the socket is non-blocking.
+fn await_lane(fd: RawFd) {
+    if settings().upgrade_after > 0 {
+        return;
+    }
+    let mut handle = Handle::new(fd);
+    let mut is_first = false;
+    let _ = wait::block(None, |turn| {
+        let anchor = handle.get::<Anchor>(turn)?;
+        is_first = is_first || !anchor.has_written.swap(true, Relaxed);
+        let lane = anchor.managing_lane().filter(|_| is_first).ok_or(Stop::Pass)?;
+        prepare(&anchor, lane, turn);
+        // The peer may be waiting in just this way, so it is shown that this end would read from the lane.
+        lane.events(READABLE, Hint::Quiet, false);
+        if !lane.is_worth_waiting_for() {
+            return Ok(Step::Done(()));
+        }
+        Ok(Step::Wait { timeout: Some(lane.wait_left()), restarts: true })
     });
-    has_come
+}
+
+/// Waits for bytes that are on their way back to TCP, and returns true if they have come. Even a call that must not
+/// block does this, because some programs take EAGAIN from a readable socket for an error.
+pub(super) fn await_reported_bytes(fd: RawFd) -> bool {
+    let start = Instant::now();
+    let mut have_come = false;
+    fall_back::wait_until(|| {
+        let Ok(anchor) = table::find::<Anchor>(fd) else { return true };
+        let is_late = start.elapsed() >= REPORTED_BYTES_LIMIT;
+        have_come = anchor.lane().is_some_and(|lane| lane.keep_promise(is_late));
+        have_come || is_late
+    });
+    have_come
 }

@@ -1,119 +1,111 @@
-//! Calls that the kernel makes on a watched socket. Each is announced, since a lane could not wake a
-//! thread that sleeps there, and counted afterwards.
+//! Calls that the kernel makes on a watched socket. Each is announced first, since a lane could not wake a thread
+//! that sleeps in the kernel. Its bytes are counted afterwards.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use libc::{POLLOUT, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 
-use super::{Anchor, Phase, fall_back};
+use super::anchor::{Anchor, Phase};
+use super::fall_back;
 use crate::config::settings;
+use crate::fd::downcast;
+use crate::fd::table::{self, Kind};
 use crate::lane::Use;
 pub use crate::lane::Way;
 use crate::runtime::{Outcome, Stop, guard};
-use crate::socket::table::{self, Entry, Kind};
 use crate::status::Reason;
+use crate::sys::Errno;
 
-/// A thread's stay in the kernel. It ends when dropped, by cancellation too.
+/// A call that a thread is making in the kernel. It ends when this is dropped, as it also is if the thread is cancelled.
 #[derive(Default)]
 pub struct KernelCall {
-    places: SmallVec<[(Arc<Anchor>, Way); 4]>,
-    /// For a read or write: the bytes that it moved.
-    moved: Option<usize>,
+    announced: SmallVec<[(Arc<Anchor>, Way); 4]>,
+    /// The bytes that the call moved, if it was a read or write.
+    moved: usize,
 }
 
 impl KernelCall {
+    /// Ends a read or write that moved this many bytes.
     pub fn count(mut self, moved: usize) {
-        self.moved = (moved > 0).then_some(moved);
+        self.moved = moved;
     }
 
-    fn leave(&mut self) {
-        for (anchor, way) in std::mem::take(&mut self.places) {
-            anchor.traffic.count(way, self.moved.unwrap_or(0));
-            anchor.traffic.leave(way);
-            self.moved.into_iter().for_each(|moved| anchor.count_call(moved));
-        }
-    }
-
-    /// False if the call is not the kernel's after all.
-    fn enter(&mut self, fd: RawFd, ways: &[Way]) -> Outcome<bool> {
-        let Some(Entry::Anchor(anchor)) = table::get(fd) else { return Ok(true) };
-        anchor.note_use()?;
+    /// Adds one socket to the call. Returns false if the library must make the call after all.
+    fn announce(&mut self, fd: RawFd, ways: &[Way]) -> Outcome<bool> {
+        let Some(anchor) = table::get(fd).and_then(downcast::<Anchor>) else { return Ok(true) };
+        take_ownership(&anchor)?;
         for way in ways {
             anchor.traffic.enter(*way);
-            self.places.push((anchor.clone(), *way));
+            self.announced.push((anchor.clone(), *way));
         }
         let phase = anchor.phase();
-        table::follow_phase(fd, &anchor, phase);
+        anchor.route_as(fd, phase);
         Ok(phase != Phase::Managed)
+    }
+
+    fn end(&mut self) {
+        for (anchor, way) in std::mem::take(&mut self.announced) {
+            anchor.traffic.count(way, self.moved);
+            anchor.traffic.leave(way);
+            if self.moved > 0 {
+                anchor.count_call(self.moved);
+            }
+        }
     }
 }
 
 impl Drop for KernelCall {
     fn drop(&mut self) {
-        if !self.places.is_empty() {
-            guard::enter(|| self.leave());
+        if !self.announced.is_empty() {
+            guard::enter(|| self.end());
         }
     }
 }
 
-impl Anchor {
-    /// Fails with EAGAIN while another process has the lane.
-    fn note_use(self: &Arc<Self>) -> Outcome<()> {
-        let has_bar = || self.control.lock().bar.is_some();
-        match self
-            .traffic
-            .fork_owner
-            .get()
-            .filter(|_| self.phase() != Phase::Plain)
-            .map(|fork_owner| fork_owner.assert())
-        {
-            Some(Use::Wait) => return Err(crate::sys::Errno::AGAIN.into()),
-            Some(Use::Mine) if self.lane.get().is_none() || self.lane().is_some() => {}
-            Some(_) if self.phase() == Phase::Watched && self.lane().is_none() && has_bar() => {}
-            Some(_) => self.begin_fallback(Reason::SharedWithAnotherProcess),
-            None => {}
-        }
-        if settings().upgrade_after == 0 && self.phase() == Phase::Watched {
-            self.handle_busy_from_the_start();
-        }
-        Ok(())
+/// Notes that this process uses the socket. If another has used it too, the socket falls back to TCP. Fails with
+/// EAGAIN while that other process still has the lane.
+fn take_ownership(anchor: &Anchor) -> Outcome<()> {
+    let stays_on_tcp = || anchor.control.lock().tcp_reason.is_some();
+    match anchor.fork_owner().filter(|_| anchor.phase() != Phase::Plain).map(|owner| owner.assert()) {
+        None => {}
+        Some(Use::Wait) => return Err(Errno::AGAIN.into()),
+        Some(Use::Mine) if anchor.lane.get().is_none() || anchor.lane().is_some() => {}
+        Some(_) if anchor.phase() == Phase::Watched && anchor.lane().is_none() && stays_on_tcp() => {}
+        Some(_) => anchor.begin_fallback(Reason::SharedWithAnotherProcess),
     }
-
-    fn handle_busy_from_the_start(self: &Arc<Self>) {
-        if self.control.lock().bar.is_none() {
-            self.handle_busy();
-        }
+    if settings().upgrade_after == 0 && anchor.phase() == Phase::Watched && !stays_on_tcp() {
+        anchor.start_rendezvous();
     }
+    Ok(())
 }
 
-/// Announces a call on these descriptors. `None` if one of them needs the library to carry it out.
+/// Announces a call on these descriptors and directions. Returns `None` if the library must make the call.
+#[inline]
 pub fn begin(fds: impl Iterator<Item = (RawFd, &'static [Way])>) -> Option<KernelCall> {
     let mut kernel_call = KernelCall::default();
     let mut is_kernels = true;
     for (fd, ways) in fds {
-        match table::kind(fd) {
-            Kind::Foreign | Kind::Plain => {}
-            Kind::Native | Kind::Datagram | Kind::Managed => is_kernels = false,
+        is_kernels &= match table::kind(fd) {
+            Kind::Foreign | Kind::Plain => true,
+            Kind::Native | Kind::Datagram | Kind::Managed => false,
             Kind::Watched => loop {
-                match guard::run(|| kernel_call.enter(fd, ways)) {
-                    Ok(is_watched) => break is_kernels &= is_watched,
-                    Err(Stop::Pass) => break,
+                match guard::run(|| kernel_call.announce(fd, ways)) {
+                    Ok(is_watched) => break is_watched,
+                    Err(Stop::Pass) => break true,
                     Err(Stop::Fail(_)) => fall_back::socket(fd, Reason::SharedWithAnotherProcess),
                 }
             },
-        }
+        };
     }
     is_kernels.then_some(kernel_call)
 }
 
 /// Announces a `poll` or `select`, as [`begin`] does.
 #[inline]
-pub fn begin_poll(fds: &[libc::pollfd]) -> Option<KernelCall> {
-    let ways = |events: i16| match (
-        events & !libc::POLLOUT != 0,
-        events & (libc::POLLOUT | libc::POLLWRNORM) != 0,
-    ) {
+pub fn begin_poll(fds: &[pollfd]) -> Option<KernelCall> {
+    let ways = |events: i16| match (events & !POLLOUT != 0, events & (POLLOUT | POLLWRNORM) != 0) {
         (true, true) => &[Way::In, Way::Out][..],
         (false, true) => &[Way::Out],
         (_, false) => &[Way::In],
@@ -121,9 +113,9 @@ pub fn begin_poll(fds: &[libc::pollfd]) -> Option<KernelCall> {
     begin(fds.iter().map(|fd| (fd.fd, ways(fd.events))))
 }
 
-/// The program is about to depend on this descriptor in some other way.
+/// Notes that the program is about to depend on a socket in a call that does not wait for it.
 #[inline]
-pub fn touch(fd: RawFd) {
+pub fn note_use(fd: RawFd) {
     if table::kind(fd) == Kind::Watched {
         begin(std::iter::once((fd, &[][..])));
     }

@@ -1,72 +1,73 @@
-//! A connected socket: turns a transport's state into the readiness and errors that TCP would give.
+//! The connection of a native socket. It turns a transport's state into the readiness and errors that TCP would give.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 
-use super::Socket;
 use crate::rdma::{Peer, Status, Transport};
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE, Watcher};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
 use crate::status;
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result};
 
 const READ_SHUT: u8 = 1;
 const WRITE_SHUT: u8 = 2;
 /// Data went to a peer that had closed. TCP accepts that write, and gets a reset in reply.
 const BOUNCED: u8 = 4;
-/// An error is reported once.
+/// The error of a reset has been reported, which happens only once.
 const ERROR_TAKEN: u8 = 8;
 /// A `connect` call has returned success.
 const CONNECT_REPORTED: u8 = 16;
-/// The program dissolved the connection with `connect(AF_UNSPEC)`.
+/// The program ended the connection with `connect(AF_UNSPEC)`.
 const ABORTED: u8 = 32;
-
-/// Sends SIGURG when urgent data arrives.
-pub(super) struct UrgentSignal(pub Weak<Socket>);
-
-impl Watcher for UrgentSignal {
-    fn notify(self: Arc<Self>, events: Events) {
-        if let Some(socket) = (events & URGENT != 0).then(|| self.0.upgrade()).flatten() {
-            socket.file.fds.lock().first().into_iter().for_each(|fd| kernel::signal_owner(*fd, libc::SIGURG));
-        }
-    }
-}
 
 pub struct Stream {
     pub transport: Arc<dyn Transport>,
     flags: AtomicU8,
+    /// How many bytes the last read left unread. It is only a hint, since another thread may be reading too.
+    pub left_unread: AtomicUsize,
 }
 
 impl Stream {
     pub fn new(transport: Arc<dyn Transport>, was_accepted: bool) -> Self {
-        Self { transport, flags: AtomicU8::new(if was_accepted { CONNECT_REPORTED } else { 0 }) }
+        let flags = AtomicU8::new(if was_accepted { CONNECT_REPORTED } else { 0 });
+        Self { transport, flags, left_unread: AtomicUsize::new(0) }
     }
 
     fn has(&self, flags: u8) -> bool {
         self.flags.load(Relaxed) & flags != 0
     }
 
-    /// True if the flag was clear.
+    /// Sets a flag, and returns true if it was clear.
     fn raise(&self, flag: u8) -> bool {
         self.flags.fetch_or(flag, Relaxed) & flag == 0
     }
 
-    /// Refuses a forked child, and tells the user why once.
+    /// False in a forked child, which cannot use the connection.
+    #[inline]
+    pub fn is_here(&self) -> bool {
+        self.transport.is_here()
+    }
+
+    /// Returns the stream, or ENOTCONN in a forked child.
     #[inline]
     pub fn here(&self) -> Result<&Self> {
+        if self.is_here() { Ok(self) } else { Err(self.refuse_child()) }
+    }
+
+    /// Tells the user, once, why the child cannot use the connection.
+    #[cold]
+    fn refuse_child(&self) -> Errno {
         static WARNED: AtomicBool = AtomicBool::new(false);
-        if self.transport.is_here() {
-            return Ok(self);
-        }
         if !WARNED.swap(true, Relaxed) {
             let peer = self.transport.description().peer;
             status::warn(format_args!(
                 "the RDMA connection to {peer} works only in the process that opened it"
             ));
         }
-        Err(Errno::NOTCONN)
+        Errno::NOTCONN
     }
 
+    /// Gives the result of a `connect` call, which succeeds only once.
     pub fn report_connect(&self) -> Result<()> {
         if self.raise(CONNECT_REPORTED) { Ok(()) } else { Err(Errno::ISCONN) }
     }
@@ -123,6 +124,7 @@ impl Stream {
         }
     }
 
+    /// Notes that the program has written to a peer that had closed.
     pub fn bounce(&self) {
         self.raise(BOUNCED);
         self.transport.source().notify(ANY);
@@ -144,10 +146,10 @@ impl Stream {
         if was_over { Err(Errno::NOTCONN) } else { Ok(()) }
     }
 
-    /// As `tcp_poll` in the kernel.
+    /// Returns the readiness that the kernel's `tcp_poll` would.
     #[inline]
     pub fn events(&self, low_water: usize) -> Events {
-        if !self.transport.is_here() {
+        if !self.is_here() {
             return ANY;
         }
         let status = self.transport.status();

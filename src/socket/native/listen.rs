@@ -1,7 +1,7 @@
 //! `listen` and `accept`, over RDMA and TCP at once.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,74 +11,67 @@ use libc::POLLIN;
 use rustix::fs::FlockOperation;
 use rustix::net::SocketFlags;
 
-use super::handle::Handle;
-use super::table::{self, Entry, Kind};
-use super::{Control, Mode, Policy, Socket, anchored, kernel_socket, lifecycle, plan, report};
+use super::socket::{Control, Mode, Socket, kernel_socket, publish_status};
+use crate::fd::{FileOps, Handle, table};
 use crate::rdma::Listener;
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
+use crate::socket::anchored::{self, Anchor};
+use crate::socket::plan::Policy;
 use crate::status::{self, Reason};
 use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
 
 /// Linux's default for net.core.somaxconn.
 const MAX_BACKLOG: usize = 4096;
 
+/// A new descriptor, and its peer's address.
 type Accepted = (RawFd, SocketAddr);
 
 impl Socket {
-    fn start_listening(self: &Arc<Self>, fd: RawFd, backlog: usize, control: &Control) -> Result<()> {
+    fn start_listening(&self, fd: RawFd, backlog: usize, control: &Control) -> Result<()> {
         let tuning = self.options.lock().tuning;
         let (local, source) = (self.local(fd, control)?, self.file.source.clone());
-        let listener = Listener::open(local, control.reservation.as_ref(), backlog, tuning, source)?;
-        *self.listener.lock() = Some(listener);
-        lifecycle::note_pending(self);
+        self.set_listener(Listener::open(local, control.reservation.as_ref(), backlog, tuning, source)?);
         Ok(())
-    }
-
-    pub(super) fn stop_listening(&self) {
-        let listener = self.listener.lock().take();
-        if let Some(listener) = listener {
-            lifecycle::note_settled(self);
-            listener.close();
-        }
     }
 
     fn accept_rdma(&self, listener: &Arc<Listener>, flags: SocketFlags) -> Result<Option<Accepted>> {
         if !listener.is_ready() {
             return Ok(None);
         }
-        // First, so that a process with no descriptor to spare leaves the connection in the queue.
+        // The descriptor is made first, so that a process with none to spare leaves the connection in the queue.
         let fd = kernel_socket(self.is_v6(), flags)?;
         let Some(transport) = listener.accept() else { return Ok(None) };
         let options = self.options.lock().inherit(fd.as_raw_fd());
         let peer = sockaddr::as_seen_by(self.is_v6(), transport.description().peer);
         status::log(format_args!("accept from {peer}: {}", options.tuning.protocol.transport()));
-        report::show(fd.as_raw_fd(), &*transport);
+        publish_status(fd.as_raw_fd(), &*transport);
         let is_nonblocking = flags.contains(SocketFlags::NONBLOCK);
         let socket = Self::new(self.family, self.policy, is_nonblocking, transport.source().clone(), options);
         socket.attach(transport, true);
-        let fd = table::adopt(fd, Entry::Socket(socket.clone())).inspect_err(|_| socket.close())?;
+        let fd = table::adopt(fd, socket.clone()).inspect_err(|_| socket.close())?;
         Ok(Some((fd, peer)))
     }
 }
 
-/// The kernel's `accept` has no flag for "do not wait". On a blocking listener, locks keep other threads
-/// and other rsock processes from taking the connection between the look and the call.
+/// Accepts a TCP client without waiting.
+///
+/// The kernel's `accept` has no flag for that. On a blocking listener this polls first, and locks keep other threads
+/// and other rsock processes from taking the connection between the poll and the call.
 fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Option<Accepted>> {
     static AMONG_THREADS: Lock<()> = Lock::new(());
-    let accept = || by_number::accept(fd, flags);
     let accepted = if is_nonblocking {
-        accept()
+        by_number::accept(fd, flags)
     } else {
-        let _turn = AMONG_THREADS.lock();
-        // Whoever holds the lock is about to take the connection.
+        let _among_threads = AMONG_THREADS.lock();
+        // A process that holds the file lock is about to take the connection.
         let is_taken = by_number::lock(fd, FlockOperation::NonBlockingLockExclusive) == Err(Errno::AGAIN);
-        let accepted =
-            if is_taken || kernel::events_now(fd, POLLIN) == 0 { Err(Errno::AGAIN) } else { accept() };
+        let is_ready = !is_taken && kernel::events_now(fd, POLLIN) != 0;
+        let accepted = if is_ready { by_number::accept(fd, flags) } else { Err(Errno::AGAIN) };
         let _ = by_number::lock(fd, FlockOperation::NonBlockingUnlock);
         accepted
     };
-    let (new, peer): (OwnedFd, _) = match accepted {
+    let (new, peer) = match accepted {
         Err(Errno::AGAIN) => return Ok(None),
         other => other?,
     };
@@ -86,24 +79,18 @@ fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Opt
     status::log(format_args!("accept from {peer}: tcp ({})", Reason::ClientUsedTcp));
     table::remove_closed(new.as_raw_fd());
     // A rule may give this client a lane.
-    if anchored::is_enabled() {
-        anchored::new_entry(new.as_raw_fd(), false, None)
-            .map(|anchor| table::insert(new.as_raw_fd(), anchor));
+    if anchored::is_enabled()
+        && let Some(anchor) = Anchor::new(new.as_raw_fd(), false, None)
+    {
+        let _ = table::insert(new.as_raw_fd(), anchor);
     }
     Ok(Some((kernel::release(new), peer)))
 }
 
 pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
-    if table::kind(fd) == Kind::Native {
-        plan::choose(fd, false, || sockaddr::name_of(fd).ok());
-    }
-    if table::kind(fd) != Kind::Native {
-        anchored::stop_watching(fd);
-        return Err(Stop::Pass);
-    }
     let backlog = usize::try_from(requested).map_or(MAX_BACKLOG, |backlog| backlog.min(MAX_BACKLOG));
     guard::run(|| {
-        let socket = table::socket(fd)?;
+        let socket = table::find::<Socket>(fd)?;
         let control = socket.control.lock();
         match (socket.mode(), socket.listener()) {
             (Mode::Fresh, _) => {}
@@ -116,14 +103,15 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
         }
         match socket.policy {
             Policy::Fallback => by_number::listen(fd, requested)?,
+            // The kernel chooses the port of a socket that was never bound.
             Policy::Strict if sockaddr::name_of(fd)?.port() == 0 => {
                 by_number::bind(fd, sockaddr::name_of(fd)?)?
             }
             Policy::Strict | Policy::Api => {}
         }
         let address = socket.local(fd, &control)?.address;
-        let started = match socket.objection(address) {
-            Some(objection) => Err(objection),
+        let started = match socket.reason_to_skip_rdma(address) {
+            Some(reason) => Err(reason),
             None => match socket.start_listening(fd, backlog, &control) {
                 Err(errno) if socket.policy != Policy::Fallback => {
                     let say = if socket.policy == Policy::Strict { status::warn } else { status::log };
@@ -133,42 +121,38 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
                 other => other.map_err(Reason::from),
             },
         };
-        let (mode, paths) = match (started, socket.policy) {
-            (Err(reason), _) => {
-                status::log(format_args!("listen on {address}: tcp ({reason})"));
-                socket.set_mode(Mode::Tcp);
-                return Ok(());
-            }
-            (Ok(()), Policy::Fallback) => (Mode::ListeningOnBoth, " and tcp"),
-            (Ok(()), _) => (Mode::ListeningOnRdma, ""),
-        };
+        if let Err(reason) = started {
+            status::log(format_args!("listen on {address}: tcp ({reason})"));
+            socket.set_mode(Mode::Tcp);
+            return Ok(());
+        }
+        let has_tcp = socket.policy == Policy::Fallback;
+        let transport = socket.options.lock().tuning.protocol.transport();
         status::log(format_args!(
-            "listen on {address}: {}{paths}",
-            socket.options.lock().tuning.protocol.transport()
+            "listen on {address}: {transport}{}",
+            if has_tcp { " and tcp" } else { "" }
         ));
-        socket.set_mode(mode);
+        socket.set_mode(if has_tcp { Mode::ListeningOnBoth } else { Mode::ListeningOnRdma });
         Ok(())
     })
 }
 
 pub fn accept(fd: RawFd, flags: i32) -> Outcome<Accepted> {
-    /// Neither kind of client may starve the other.
+    /// The two kinds of client take turns at going first, so that neither starves the other.
     static TCP_FIRST: AtomicBool = AtomicBool::new(false);
-    if flags & !super::CREATION_FLAGS != 0 || table::kind(fd) != Kind::Native {
-        return Err(Stop::Pass);
-    }
-    let (mut handle, flags) = (Handle::new(fd), SocketFlags::from_bits_retain(flags as u32));
+    let flags = SocketFlags::from_bits_retain(flags as u32);
+    let mut handle = Handle::new(fd);
     let accepted = wait::block(None, |turn| {
-        let socket = handle.socket(turn)?;
-        let (fd, listener) = (handle.fd, socket.listener().ok_or(Stop::Pass)?);
+        let socket = handle.get::<Socket>(turn)?;
+        let listener = socket.listener().ok_or(Stop::Pass)?;
         let has_tcp = socket.policy == Policy::Fallback;
         // Another process that holds the listener may have changed the flag.
-        let is_nonblocking = kernel::is_nonblocking(fd)?;
+        let is_nonblocking = kernel::is_nonblocking(handle.fd)?;
         let tcp_first = has_tcp && TCP_FIRST.fetch_xor(true, Relaxed);
         for is_tcp in [tcp_first, !tcp_first] {
             let accepted = match is_tcp {
                 false => socket.accept_rdma(&listener, flags)?,
-                true if has_tcp && turn.checks_kernel => accept_tcp(fd, flags, is_nonblocking)?,
+                true if has_tcp && turn.checks_kernel => accept_tcp(handle.fd, flags, is_nonblocking)?,
                 true => None,
             };
             if let Some(accepted) = accepted {
@@ -176,7 +160,7 @@ pub fn accept(fd: RawFd, flags: i32) -> Outcome<Accepted> {
             }
         }
         if has_tcp {
-            turn.watch_fd(fd, POLLIN);
+            turn.watch_fd(handle.fd, POLLIN);
         }
         let timeout =
             if is_nonblocking { Some(Duration::ZERO) } else { socket.options.lock().receive_timeout };

@@ -1,0 +1,19 @@
+//! epoll over any mix of our descriptors and the kernel's, in time proportional to what is ready.
+//!
+//! The program's epoll descriptor is a real one, and the kernel's descriptors live in it as usual. Each of our
+//! descriptors has an *item*, which puts itself on the set's ready list when its file notifies it. A file whose
+//! events can come from either side is also in the kernel's set, under a *token* in place of the program's data.
+//! The token leads back to the item.
+//!
+//! While the kernel can report everything in a set, threads wait for it in the kernel. `mode` has the rules.
+
+mod control;
+mod item;
+mod kernel_call;
+mod mode;
+mod set;
+mod wait;
+
+pub use control::{before_exec, carry_over, control, create, is_inherited, members};
+pub use kernel_call::{KernelCall, after_fork_in_child, close_idle_descriptors};
+pub use wait::wait;

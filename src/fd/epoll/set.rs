@@ -1,0 +1,172 @@
+//! The state of one epoll set, and its dealings with the kernel's set. It does not look inside its items.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, MutexGuard};
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD};
+use zerocopy::transmute;
+
+use super::mode::Mode;
+use crate::fd::file::File;
+use crate::runtime::notify::{Events, READABLE};
+use crate::sys::kernel::{self, Bell};
+use crate::sys::{Errno, Lock, Result, clock};
+
+pub const EDGE: Events = libc::EPOLLET as Events;
+pub const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
+pub const EXCLUSIVE: Events = libc::EPOLLEXCLUSIVE as Events;
+
+/// The top half of every token. No pointer, descriptor or counter of the program's looks like this.
+const TOKEN_PREFIX: u64 = 0x9F72_736B_0000_0000;
+const TOKEN_MASK: u64 = !0 << 32;
+/// The token of the event that recalls a thread from the kernel.
+pub const RECALL_TOKEN: u64 = TOKEN_PREFIX;
+/// A thread that has not answered a recall for this long is taken to have jumped out of its wait.
+const RECALL_MILLIS: u64 = 1000;
+
+pub fn is_token(data: u64) -> bool {
+    data & TOKEN_MASK == TOKEN_PREFIX
+}
+
+pub struct Set<Item> {
+    pub file: File,
+    /// The key is the descriptor's number and the file's serial number, since the kernel too goes by both.
+    pub items: Lock<BTreeMap<(RawFd, u64), Arc<Item>>>,
+    pub by_token: Lock<BTreeMap<u64, Arc<Item>>>,
+    pub ready: Lock<VecDeque<Arc<Item>>>,
+    /// The set has held a file that needs somebody to reap completions.
+    pub needs_completions: AtomicBool,
+    /// Waits take turns at putting the kernel's events first, so that a small array starves neither side.
+    pub kernel_first: AtomicBool,
+    /// The kernel may still have the first event of a new token. That is no edge, and must not be left for later.
+    pub has_new_tokens: AtomicBool,
+    /// This process got the set through a fork.
+    pub is_inherited: AtomicBool,
+    /// The set is inherited, and this process has not waited on it yet.
+    pub is_unused_since_fork: AtomicBool,
+    mode: AtomicU64,
+    /// It is held for the length of a move, and taken after an item's lock.
+    mover: Lock<()>,
+    /// An eventfd that is always readable. Arming it in the kernel's set wakes one thread there.
+    pub recall_event: Lock<Option<Bell>>,
+    /// When a thread was last recalled, by [`clock::coarse_millis`].
+    recalled_at: AtomicU64,
+}
+
+/// The move of an item. It ends when this is dropped.
+pub struct Move<'a, Item> {
+    set: &'a Set<Item>,
+    _mover: MutexGuard<'a, ()>,
+}
+
+impl<Item> Drop for Move<'_, Item> {
+    fn drop(&mut self) {
+        self.set.change_mode(Mode::count_move);
+    }
+}
+
+impl<Item> Set<Item> {
+    pub fn new(may_wait_in_kernel: bool) -> Self {
+        Self {
+            file: File::new(Arc::default()),
+            items: Lock::default(),
+            by_token: Lock::default(),
+            ready: Lock::default(),
+            needs_completions: AtomicBool::new(false),
+            kernel_first: AtomicBool::new(false),
+            has_new_tokens: AtomicBool::new(false),
+            is_inherited: AtomicBool::new(false),
+            is_unused_since_fork: AtomicBool::new(false),
+            mode: AtomicU64::new(transmute!(Mode::new(may_wait_in_kernel))),
+            mover: Lock::default(),
+            recall_event: Lock::default(),
+            recalled_at: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub fn mode(&self) -> Mode {
+        transmute!(self.mode.load(SeqCst))
+    }
+
+    /// Makes one transition atomically.
+    #[inline]
+    pub fn change_mode<T>(&self, transition: impl Fn(&mut Mode) -> T) -> T {
+        loop {
+            let before = self.mode();
+            let mut after = before;
+            let result = transition(&mut after);
+            if after == before
+                || self
+                    .mode
+                    .compare_exchange_weak(transmute!(before), transmute!(after), SeqCst, Relaxed)
+                    .is_ok()
+            {
+                return result;
+            }
+        }
+    }
+
+    pub fn begin_move(&self) -> Move<'_, Item> {
+        let mover = self.mover.lock();
+        self.change_mode(Mode::count_move);
+        Move { set: self, _mover: mover }
+    }
+
+    /// Waits for the end of a move that is under way.
+    pub fn await_move(&self) {
+        drop(self.mover.lock());
+    }
+
+    pub fn add_token(&self, item: &Arc<Item>) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let mut tokens = self.by_token.lock();
+        let mut token = RECALL_TOKEN;
+        while token == RECALL_TOKEN || tokens.contains_key(&token) {
+            token = TOKEN_PREFIX | NEXT.fetch_add(1, Relaxed) & !TOKEN_MASK;
+        }
+        tokens.insert(token, item.clone());
+        self.change_mode(|mode| mode.set_has_tokens(true));
+        token
+    }
+
+    pub fn remove_token(&self, token: u64) {
+        let mut tokens = self.by_token.lock();
+        tokens.remove(&token);
+        self.change_mode(|mode| mode.set_has_tokens(!tokens.is_empty()));
+    }
+
+    /// Wakes one of the threads that wait in the kernel.
+    pub fn recall(&self) {
+        self.recalled_at.store(clock::coarse_millis(), Relaxed);
+        self.arm_recall();
+    }
+
+    /// Repeats a recall that a wait in the library has taken from the thread that it was meant for.
+    pub fn repeat_recall(&self) {
+        if self.mode().needs_recall()
+            && clock::coarse_millis() < self.recalled_at.load(Relaxed) + RECALL_MILLIS
+        {
+            self.arm_recall();
+        }
+    }
+
+    fn arm_recall(&self) {
+        let mut event = self.recall_event.lock();
+        let operation = if event.is_some() { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
+        if event.is_none() {
+            *event = Bell::new().ok().inspect(Bell::ring);
+        }
+        if let Some(event) = &*event {
+            let _ = self.kernel_ctl(operation, event.0.as_raw_fd(), READABLE | ONE_SHOT, RECALL_TOKEN);
+        }
+    }
+
+    /// Calls `epoll_ctl` on the kernel's set.
+    pub fn kernel_ctl(&self, operation: i32, fd: RawFd, events: Events, data: u64) -> Result<()> {
+        self.file.with_fd(|set| kernel::epoll_ctl(set, operation, fd, events, data)).ok_or(Errno::BADF)?
+    }
+}

@@ -1,0 +1,50 @@
+//! A blocking call's reference to its file. Like the kernel's, it outlasts a `close` by another thread.
+
+use std::os::fd::RawFd;
+
+use super::file::FileOps;
+use super::table::{self, Ref};
+use crate::runtime::wait::Turn;
+use crate::runtime::{Outcome, Stop};
+use crate::sys::Errno;
+
+/// A handle owns nothing, so nothing leaks if a signal handler jumps out of the call.
+pub struct Handle {
+    /// The descriptor to use. It changes to a duplicate if the program closes the one that the call began with.
+    pub fd: RawFd,
+    /// The serial number of the file that the first try found.
+    serial: Option<u64>,
+}
+
+impl Handle {
+    #[inline]
+    pub fn new(fd: RawFd) -> Self {
+        Self { fd, serial: None }
+    }
+
+    /// Borrows the file for one try, and has a change in it end the coming sleep. The call is the kernel's if the
+    /// file is not a `T`. It fails with EBADF if another thread closed the file before the call first slept.
+    #[inline]
+    pub fn get<T: FileOps>(&mut self, turn: &mut Turn) -> Outcome<Ref<T>> {
+        let found = match self.serial {
+            None => table::find::<T>(self.fd)?,
+            Some(serial) => table::narrow(self.find_again(serial)?)?,
+        };
+        let file = found.file();
+        self.serial = Some(file.serial);
+        turn.watch(&file.source);
+        turn.hold(|| file.share_hold());
+        Ok(found)
+    }
+
+    fn find_again(&mut self, serial: u64) -> Outcome<Ref> {
+        let same_file = |fd| table::lookup(fd).filter(|entry| entry.file().serial == serial);
+        if let Some(entry) = same_file(self.fd) {
+            return Ok(entry);
+        }
+        let (fd, entry) =
+            table::kept().find_map(|fd| Some((fd, same_file(fd)?))).ok_or(Stop::Fail(Errno::BADF))?;
+        self.fd = fd;
+        Ok(entry)
+    }
+}

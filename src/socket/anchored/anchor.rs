@@ -1,0 +1,265 @@
+//! The state of an anchored socket.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use super::kernel_options;
+use crate::config::{Transport, settings};
+use crate::fd::{File, Kind, table};
+use crate::lane::{self, ForkOwner, Lane, Traffic, Way};
+use crate::proto::lane::handshake::Ends;
+use crate::runtime::notify::ANY;
+use crate::runtime::signals;
+use crate::socket::plan::Plan;
+use crate::socket::sockopt;
+use crate::status::{FallbackCause, Reason};
+use crate::sys::{Lock, Result, heap, kernel, process, seccomp, sockaddr};
+
+/// This many bytes make a connection as busy as one call does.
+pub const BYTES_PER_CALL: u64 = 8 << 10;
+
+static LANES_DISABLED: AtomicBool = AtomicBool::new(false);
+
+/// Who makes a socket's calls. A socket only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Phase {
+    /// The kernel makes the calls, and the library counts them.
+    Watched,
+    /// The library makes the calls, on the lane or on TCP.
+    Managed,
+    /// The kernel makes the calls, for good.
+    Plain,
+}
+
+pub struct Anchor {
+    pub(super) file: File,
+    pub(super) me: Weak<Self>,
+    pub(super) is_client: bool,
+    /// The transport that the program has asked for, in place of the settings.
+    pub(super) transport: Option<Transport>,
+    phase: AtomicU8,
+    pub(super) traffic: Arc<Traffic>,
+    /// The bytes moved so far, plus [`BYTES_PER_CALL`] for each call.
+    pub(super) activity: AtomicU64,
+    /// The activity at which to look for the peer, or `u64::MAX` if that is not to be done.
+    pub(super) busy_at: AtomicU64,
+    /// A forked child inherits this, but must not use it. [`Self::lane`] checks for that.
+    pub(super) lane: OnceLock<Arc<Lane>>,
+    flags: CachedFlags,
+    /// A write has already waited for the lane, as the first one does under `RSOCK_UPGRADE_AFTER=0`.
+    pub(super) has_written: AtomicBool,
+    /// The socket has an option that needs the kernel and cannot be read back. Sockets that it accepts inherit that.
+    pub(super) has_hidden_option: AtomicBool,
+    pub(super) control: Lock<Control>,
+}
+
+#[derive(Default)]
+pub struct Control {
+    /// Why the socket must stay on TCP.
+    pub tcp_reason: Option<Reason>,
+    /// How often this end has looked for its peer, and the earliest time at which it may do so again.
+    pub rendezvous_count: u8,
+    pub next_rendezvous: Option<Instant>,
+    pub is_read_shut: bool,
+    pub has_had_lane: bool,
+    /// The last reason that the user was given.
+    pub last_reported: Option<Reason>,
+    /// The bytes that went over TCP before there was a lane.
+    pub early_bytes: u64,
+    pub is_tallied: bool,
+}
+
+/// The kernel's flags and options that affect a read or write, as they were when last read.
+#[derive(Default)]
+struct CachedFlags {
+    /// What [`ForkOwner::changes`] was at that time.
+    changes: AtomicU64,
+    /// The time-outs in microseconds, indexed by [`Way`]. Zero means none.
+    timeouts: [AtomicU64; 2],
+    adds_control_data: AtomicBool,
+}
+
+/// Whether the preload gives this process's TCP connections lanes.
+#[inline]
+pub fn is_enabled() -> bool {
+    Plan::get().has_lanes
+}
+
+/// Whether the process has done something after which none of its sockets may get a lane.
+pub fn are_lanes_disabled() -> bool {
+    LANES_DISABLED.load(Relaxed)
+}
+
+/// Keeps every later socket on TCP. Returns false if that was so already.
+pub fn disable_lanes() -> bool {
+    !LANES_DISABLED.swap(true, SeqCst)
+}
+
+/// Starts watching a socket that the kernel has just made, or has just accepted from `listener`.
+pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
+    let is_tcp = || kernel::get_int(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
+    if are_lanes_disabled() || listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
+        table::remove_closed(fd);
+    } else if !process::is_borrowed()
+        && let Some(anchor) = Anchor::new(fd, listener.is_none(), transport)
+    {
+        if let Some(Ok(listener)) = listener.map(table::find::<Anchor>) {
+            anchor.has_hidden_option.store(listener.has_hidden_option.load(Relaxed), Relaxed);
+        }
+        let _ = table::insert(fd, anchor);
+    }
+}
+
+/// Asks the kernel for the two addresses of a connection.
+pub fn ends_of(fd: RawFd, is_client: bool) -> Result<Ends> {
+    let [local, peer] = [sockaddr::name_of(fd)?, sockaddr::peer_of(fd)?].map(sockaddr::unmapped);
+    Ok(Ends { local, peer, is_client })
+}
+
+impl Anchor {
+    /// Returns `None` once lanes are disabled, and while there is no memory to follow a socket with.
+    pub fn new(fd: RawFd, is_client: bool, transport: Option<Transport>) -> Option<Arc<Self>> {
+        static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+        if are_lanes_disabled() || !heap::has_room() {
+            return None;
+        }
+        // Preparing may call `malloc`, so a signal handler must not do it. A seccomp filter could kill the process
+        // for asking about signals, but under a filter preparing does not call `malloc`.
+        if !IS_PREPARED.load(Relaxed) && (seccomp::may_be_filtered() || !signals::may_be_in_handler()) {
+            lane::prepare();
+            IS_PREPARED.store(true, Relaxed);
+        }
+        // The C library reads and writes the first three descriptors without going through a hook.
+        let tcp_reason = (fd <= 2).then_some(Reason::Exposed(FallbackCause::Stdio));
+        Some(Arc::new_cyclic(|me| Self {
+            file: File::new(Arc::default()),
+            me: me.clone(),
+            is_client,
+            transport,
+            phase: AtomicU8::new(Phase::Watched as u8),
+            traffic: Arc::default(),
+            activity: AtomicU64::new(0),
+            busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
+            lane: OnceLock::new(),
+            flags: CachedFlags::default(),
+            has_written: AtomicBool::new(false),
+            has_hidden_option: AtomicBool::new(false),
+            control: Lock::new(Control { tcp_reason, ..Control::default() }),
+        }))
+    }
+
+    #[inline]
+    pub(super) fn phase(&self) -> Phase {
+        match self.phase.load(SeqCst) {
+            0 => Phase::Watched,
+            1 => Phase::Managed,
+            _ => Phase::Plain,
+        }
+    }
+
+    /// Moves the socket on to `phase`, unless it is there or further already.
+    pub(super) fn set_phase(&self, phase: Phase) {
+        if self.phase.fetch_max(phase as u8, SeqCst) < phase as u8 {
+            if phase == Phase::Plain {
+                let fds = self.file.fds.lock().clone();
+                for fd in fds {
+                    self.route_as(fd, phase);
+                }
+            }
+            self.file.backing_changed();
+            self.file.source.notify(ANY);
+        }
+    }
+
+    /// Has the hooks route the calls on `fd` as `phase` needs. A descriptor starts as a watched one, and learns of a
+    /// lane at its next call.
+    pub(super) fn route_as(&self, fd: RawFd, phase: Phase) {
+        let kind = match phase {
+            Phase::Watched => Kind::Watched,
+            Phase::Managed => Kind::Managed,
+            Phase::Plain => Kind::Plain,
+        };
+        table::set_kind(fd, &self.file, kind);
+    }
+
+    /// The socket's lane, if this process made it.
+    #[inline]
+    pub(super) fn lane(&self) -> Option<&Arc<Lane>> {
+        self.lane.get().filter(|lane| lane.is_here())
+    }
+
+    /// The socket's lane, if calls go through it.
+    #[inline]
+    pub(super) fn managing_lane(&self) -> Option<&Arc<Lane>> {
+        self.lane().filter(|_| self.phase() == Phase::Managed)
+    }
+
+    /// The record that the socket's processes share. It exists from the first fork on.
+    #[inline]
+    pub(super) fn fork_owner(&self) -> Option<&ForkOwner> {
+        self.traffic.fork_owner.get()
+    }
+
+    /// Says what carries the socket's bytes now.
+    pub fn transport(&self) -> Transport {
+        self.managing_lane()
+            .filter(|lane| lane.has_link())
+            .map_or(Transport::Tcp, |lane| lane.path.transport())
+    }
+
+    /// Whether the socket has done enough to deserve a lane.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        let activity = self.activity.load(Relaxed);
+        activity > 0 && activity >= settings().upgrade_after * BYTES_PER_CALL
+    }
+
+    /// Lets the lane switch once no thread can be waiting for the socket in the kernel's `epoll_wait`. The caller
+    /// must not hold an epoll item's lock.
+    #[inline]
+    pub(super) fn check_epoll_sets(&self) {
+        if !self.traffic.are_sets_clear.load(Relaxed) {
+            let items = self.file.items.lock().clone();
+            self.traffic.are_sets_clear.store(items.iter().all(|item| item.is_managed()), SeqCst);
+        }
+    }
+
+    /// Reads the flags and options that affect a read or write from the kernel.
+    pub(super) fn read_flags(&self, fd: RawFd) {
+        self.flags.changes.store(self.fork_owner().map_or(0, ForkOwner::changes), Relaxed);
+        self.traffic.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
+        self.flags.adds_control_data.store(kernel_options::has_control_data_option(fd), Relaxed);
+        for (micros, name) in self.flags.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
+            let time = sockopt::timeout(fd, name).ok().flatten().unwrap_or_default();
+            micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
+        }
+    }
+
+    /// Reads them again if another process that holds the socket has changed them.
+    #[inline]
+    pub(super) fn refresh_flags(&self, fd: RawFd) {
+        if self.fork_owner().is_some_and(|owner| owner.changes() != self.flags.changes.load(Relaxed)) {
+            self.read_flags(fd);
+        }
+    }
+
+    /// How long a call may wait, by the flags as they were last read.
+    #[inline]
+    pub(super) fn cached_timeout(&self, way: Way) -> Option<Duration> {
+        if self.traffic.is_nonblocking.load(Relaxed) {
+            return Some(Duration::ZERO);
+        }
+        Some(self.flags.timeouts[way as usize].load(Relaxed))
+            .filter(|micros| *micros > 0)
+            .map(Duration::from_micros)
+    }
+
+    /// Whether the kernel would add control data to a read, by the options as they were last read.
+    pub(super) fn adds_control_data(&self) -> bool {
+        self.flags.adds_control_data.load(Relaxed)
+    }
+}

@@ -1,0 +1,137 @@
+//! An anchored socket as a file in the descriptor table: its readiness, and the end of its descriptors.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::pollfd;
+
+use super::anchor::{Anchor, Phase};
+use crate::config::{Transport, settings};
+use crate::fd::readiness::{Hint, Reported};
+use crate::fd::{Backing, File, FileOps, Kind};
+use crate::lane::{ForkOwner, LaneState};
+use crate::runtime::notify::Events;
+use crate::runtime::wait::Turn;
+use crate::status::Reason;
+use crate::sys::kernel;
+
+fn to_events(events: i16) -> Events {
+    Events::from(events as u16)
+}
+
+impl FileOps for Anchor {
+    #[inline]
+    fn file(&self) -> &File {
+        &self.file
+    }
+
+    fn kind(&self) -> Kind {
+        Kind::Watched
+    }
+
+    fn backing(&self) -> Backing {
+        if self.phase() == Phase::Managed { Backing::Both } else { Backing::Kernel }
+    }
+
+    fn needs_completions(&self) -> bool {
+        self.phase() == Phase::Managed
+    }
+
+    /// A lane's readiness cannot be told apart from the kernel's, so only `poll` and `epoll` below give it.
+    fn events(&self) -> Events {
+        0
+    }
+
+    fn kernel_interest(&self, fd: &pollfd) -> Option<i16> {
+        self.managing_lane().map_or(Some(fd.events), |lane| lane.watch(to_events(fd.events), false))
+    }
+
+    fn poll(&self, fd: &pollfd, asked: Option<&pollfd>, turn: &mut Turn) -> Events {
+        let from_kernel = asked.map_or(0, |asked| asked.revents);
+        let Some(lane) = self.managing_lane() else {
+            // If the lane has just ended, the kernel was asked the lane's question and not the program's.
+            let is_stale = asked.is_some_and(|asked| (asked.fd, asked.events) != (fd.fd, fd.events));
+            return to_events(if is_stale { kernel::events_now(fd.fd, fd.events) } else { from_kernel });
+        };
+        self.check_epoll_sets();
+        turn.needs_completions();
+        let hint = if from_kernel == 0 { Hint::Quiet } else { Hint::Ready };
+        lane.events(to_events(fd.events), hint, turn.is_before_sleep())
+    }
+
+    fn epoll(&self, wanted: Events, hint: Hint, edge: Option<&mut Reported>) -> Events {
+        match (self.managing_lane(), edge) {
+            (Some(lane), Some(reported)) => lane.edge(wanted, hint, reported),
+            (Some(lane), None) => lane.events(wanted, hint, true),
+            (None, _) => self.file.kernel_events(wanted),
+        }
+    }
+
+    fn is_switchable(&self) -> bool {
+        true
+    }
+
+    fn is_shared(&self) -> bool {
+        self.fork_owner().is_some()
+    }
+
+    fn is_contested(&self) -> bool {
+        self.fork_owner().is_some_and(ForkOwner::is_contested)
+    }
+
+    fn was_handed_back(&self) -> bool {
+        self.lane().is_none() && self.fork_owner().is_some_and(ForkOwner::is_handed_back)
+    }
+
+    fn lose(&self, fd: RawFd) {
+        let mut fds = self.file.fds.lock();
+        fds.retain(|other| *other != fd);
+        if let Some(lane) = self.lane() {
+            lane.set_fd(fds.first().copied().unwrap_or(-1));
+        }
+    }
+
+    /// Every way in which a number stops standing for the socket comes through here. The last descriptor stays
+    /// listed, since closing the lane needs it.
+    fn release(&self, fd: RawFd) {
+        let mut fds = self.file.fds.lock();
+        let Some(other) = fds.iter().copied().find(|other| *other != fd) else {
+            drop(fds);
+            self.finish(false);
+            return;
+        };
+        fds.retain(|other| *other != fd);
+        if let Some(lane) = self.lane() {
+            lane.set_fd(other);
+        }
+    }
+}
+
+impl Anchor {
+    /// Ends this process's use of the socket, at its last `close` or at exit.
+    pub fn finish(&self, is_exiting: bool) {
+        let mut control = self.control.lock();
+        let may_have_lane = self.transport.is_some() || settings().may_use(Transport::is_anchored);
+        let mut reason =
+            control.tcp_reason.unwrap_or(if may_have_lane { Reason::NotBusy } else { Reason::Settings });
+        if let Some(lane) = self.lane() {
+            control.has_had_lane |= lane.state() == LaneState::Linked;
+            lane.close(is_exiting);
+            reason = if let LaneState::Over(reason) = lane.state() { reason } else { Reason::Closed };
+            // Another process may go on using an epoll set that we have changed, so the set must be put back.
+            if self.is_shared() && !is_exiting && !lane.has_link() {
+                self.set_phase(Phase::Plain);
+            }
+        }
+        if self.fork_owner().is_none_or(ForkOwner::is_mine) || self.lane().is_some() {
+            if self.phase() != Phase::Plain {
+                self.report(&mut control, reason);
+            }
+            self.tally(&mut control, reason);
+        }
+        self.busy_at.store(u64::MAX, Relaxed);
+        if let Some(owner) = self.fork_owner() {
+            owner.release();
+        }
+    }
+}

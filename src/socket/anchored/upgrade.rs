@@ -1,0 +1,157 @@
+//! Giving a busy socket a lane, and following that lane's state until it ends.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use super::anchor::{Anchor, BYTES_PER_CALL, Control, Phase, ends_of};
+use super::kernel_options;
+use crate::config::settings;
+use crate::lane::{Holder, Lane, LaneState, Path};
+use crate::runtime::signals;
+use crate::status::{self, FallbackCause, Reason};
+use crate::sys::{heap, own_fd, tcp};
+
+/// How often one end looks for the other. Between two tries it lets this much time and this many calls pass.
+const MAX_RENDEZVOUS: u8 = 4;
+const RENDEZVOUS_PAUSE: Duration = Duration::from_secs(3);
+const RENDEZVOUS_CALLS: u64 = 32;
+
+/// Below this RLIMIT_NOFILE there are no lanes. The kernel refuses to poll more descriptors than the limit, and a
+/// wait on a lane polls several.
+pub const LEAST_DESCRIPTOR_LIMIT: u64 = 16;
+
+impl Anchor {
+    /// Counts a read or write, and starts looking for the peer if that makes the socket busy.
+    #[inline]
+    pub(super) fn count_call(&self, bytes: usize) {
+        let added = BYTES_PER_CALL + bytes as u64;
+        if self.activity.fetch_add(added, Relaxed) + added >= self.busy_at.load(Relaxed) {
+            self.start_rendezvous();
+        }
+    }
+
+    fn postpone_rendezvous(&self) {
+        self.busy_at.store(self.activity.load(Relaxed) + RENDEZVOUS_CALLS * BYTES_PER_CALL, Relaxed);
+    }
+
+    /// Starts looking for the peer, if the socket may have a lane and this is a good moment.
+    #[cold]
+    pub(super) fn start_rendezvous(&self) {
+        let mut control = self.control.lock();
+        if self.busy_at.load(Relaxed) == u64::MAX || self.phase() == Phase::Plain {
+            return;
+        }
+        if control.next_rendezvous.is_some_and(|time| Instant::now() < time)
+            || (status::check_seccomp().is_ok() && signals::may_be_in_handler())
+        {
+            self.postpone_rendezvous();
+            return;
+        }
+        let lane = match control.tcp_reason.map_or_else(|| self.make_lane(), Err) {
+            Ok(Some(lane)) => lane,
+            Ok(None) => return,
+            Err(reason) => {
+                // The user hears of the reason only once the socket has moved something.
+                control.tcp_reason = Some(reason);
+                if self.is_busy() {
+                    self.stay_on_tcp(&mut control, reason);
+                }
+                return;
+            }
+        };
+        self.busy_at.store(u64::MAX, Relaxed);
+        control.rendezvous_count += 1;
+        if control.is_read_shut {
+            let _ = lane.shutdown(true, false);
+        }
+        self.publish_status(Err(Reason::Rendezvous));
+        lane.find_peer();
+        if settings().upgrade_after == 0 {
+            self.manage();
+        }
+        drop(control);
+        self.follow_lane();
+    }
+
+    /// Returns the socket's lane, and makes it if need be. Gives `None` if the socket is not connected yet.
+    fn make_lane(&self) -> Result<Option<&Arc<Lane>>, Reason> {
+        if let Some(lane) = self.lane.get() {
+            return if lane.is_here() { Ok(Some(lane)) } else { Err(Reason::SharedWithAnotherProcess) };
+        }
+        status::check_seccomp()?;
+        let fds = self.file.fds.lock();
+        let Some(&fd) = fds.first() else { return Ok(None) };
+        let info = tcp::Info::of(fd)?;
+        if !info.can_send() && !info.can_receive() {
+            return Ok(None);
+        } else if !heap::has_room() {
+            return Err(Reason::OutOfMemory);
+        } else if (own_fd::limit() as u64) < LEAST_DESCRIPTOR_LIMIT || own_fd::is_short() {
+            return Err(Reason::OutOfDescriptors);
+        } else if self.has_hidden_option.load(Relaxed) || kernel_options::needs_kernel(fd) {
+            return Err(Reason::Exposed(FallbackCause::Option));
+        }
+        let ends = ends_of(fd, self.is_client)?;
+        let path = Path::choose(fd, &ends, self.transport)?;
+        let holder = self.me.clone() as Weak<dyn Holder>;
+        let lane = Lane::new(fd, ends, path, self.traffic.clone(), self.file.source.clone(), holder);
+        Ok(Some(self.lane.get_or_init(|| lane)))
+    }
+
+    /// Has the library make the socket's calls from now on.
+    fn manage(&self) {
+        if self.phase() == Phase::Watched {
+            self.file.with_fd(|fd| self.read_flags(fd));
+            self.set_phase(Phase::Managed);
+            self.check_epoll_sets();
+        }
+    }
+
+    /// Leaves the socket's calls to the kernel for good, and tells the user why.
+    pub(super) fn stay_on_tcp(&self, control: &mut Control, reason: Reason) {
+        let reason = *control.tcp_reason.get_or_insert(reason);
+        self.set_phase(Phase::Plain);
+        if let (Some(owner), Some(_)) = (self.fork_owner(), self.lane()) {
+            owner.hand_back();
+        }
+        self.publish_status(Err(reason));
+        self.report(control, reason);
+    }
+
+    /// Acts on the lane's current state.
+    pub(super) fn follow_lane(&self) {
+        let mut control = self.control.lock();
+        let Some(lane) = self.lane() else { return };
+        match lane.state() {
+            _ if self.phase() == Phase::Plain => {}
+            LaneState::Rendezvous => {}
+            LaneState::Linked => {
+                self.manage();
+                if !std::mem::replace(&mut control.has_had_lane, true) {
+                    self.report_lane(&mut control, lane);
+                }
+            }
+            LaneState::Missed(reason)
+                if control.rendezvous_count < MAX_RENDEZVOUS && reason != Reason::FailedProof =>
+            {
+                control.next_rendezvous = Some(Instant::now() + RENDEZVOUS_PAUSE);
+                self.postpone_rendezvous();
+                self.publish_status(Err(reason));
+                self.report(&mut control, reason);
+            }
+            LaneState::Missed(reason) | LaneState::Over(reason) => {
+                if reason == Reason::FailedProof {
+                    status::warn_of_failed_proof(lane.ends.peer);
+                }
+                self.stay_on_tcp(&mut control, reason);
+            }
+        }
+    }
+}
+
+impl Holder for Anchor {
+    fn follow(self: Arc<Self>) {
+        self.follow_lane();
+    }
+}
