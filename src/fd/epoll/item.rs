@@ -197,6 +197,8 @@ impl Item {
             moving = Some(set.begin_move());
             state.drop_token(set);
             set.kernel_ctl(EPOLL_CTL_DEL, self.fd, 0, 0)?;
+            // A wait may take the new token's first event at once, and that must queue the item.
+            self.is_kernels.store(false, SeqCst);
         }
         match backing {
             Backing::Library => {}

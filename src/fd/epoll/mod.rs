@@ -11,6 +11,8 @@ mod control;
 mod item;
 mod kernel_call;
 mod mode;
+#[cfg(test)]
+mod model;
 mod set;
 mod wait;
 
