@@ -82,7 +82,8 @@ pub trait FileOps: Any + Send + Sync {
         self.events() | self.file().kernel_events(READABLE)
     }
 
-    /// Whether the file can have [`Backing::Library`]. An epoll set that gets such a file never again waits in the kernel.
+    /// Whether the file can have [`Backing::Library`]. An epoll set that gets such a file never again waits in the
+    /// kernel.
     fn may_leave_kernel(&self) -> bool {
         false
     }

@@ -12,7 +12,7 @@ pub use super::file::Kind;
 use super::file::{Entry, File, FileOps, downcast};
 use super::slot::{self, Slot};
 use crate::runtime::notify::ANY;
-use crate::runtime::{Outcome, Stop, wait};
+use crate::runtime::{Outcome, Stop, sleeper};
 use crate::sys::own_fd::{self, OwnFd};
 use crate::sys::{Errno, Result, kernel};
 
@@ -170,7 +170,7 @@ impl Drop for KeptFd {
 
 fn keep_open_for_sleepers(fd: RawFd, entry: &Entry) {
     // This thread is not asleep, though it may have jumped out of a sleep on the file.
-    wait::release_held();
+    sleeper::release_held();
     if let Some(hold) = entry.file().give_up_hold().filter(|hold| hold.get().is_none())
         && let Ok(duplicate) = OwnFd::duplicate(fd)
     {

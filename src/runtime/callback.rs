@@ -8,7 +8,7 @@ use std::thread::{Builder, JoinHandle};
 
 use crate::sys::{Errno, Result, process, signal};
 
-/// The thread inherits a full mask, and so never takes a signal meant for the program.
+/// Starts a thread that has every signal blocked, and so never takes a signal meant for the program.
 pub fn spawn<T: Send + 'static>(
     builder: Builder,
     work: impl FnOnce() -> T + Send + 'static,
@@ -19,7 +19,7 @@ pub fn spawn<T: Send + 'static>(
     spawned.map_err(|_| Errno::NOMEM)
 }
 
-/// It is called and cancelled outside the guard, so it may use the library.
+/// A function of the program's. It is called and cancelled outside the guard, so it may use the library.
 pub struct Callback<T> {
     function: Mutex<Box<dyn FnMut(T) + Send>>,
     /// The thread that is in the function.
@@ -44,7 +44,8 @@ impl<T> Callback<T> {
         }
     }
 
-    /// No call begins after this, and none is under way on another thread. True if there never was one.
+    /// Makes sure that no call begins after this, and that none is under way on another thread. Returns true if there
+    /// never was one.
     pub fn cancel(&self) -> bool {
         self.is_cancelled.store(true, SeqCst);
         if self.caller.load(SeqCst) != process::thread_id() {

@@ -5,11 +5,13 @@ pub mod callback;
 mod deferred;
 pub mod guard;
 #[allow(unsafe_code)]
+pub mod handlers;
+#[allow(unsafe_code)]
 pub mod heap;
 pub mod notify;
 pub mod progress;
-#[allow(unsafe_code)]
 pub mod signals;
+pub mod sleeper;
 pub mod spin;
 pub mod timers;
 pub mod wait;

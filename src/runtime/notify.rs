@@ -18,7 +18,8 @@ pub const READ_ENDED: Events = libc::EPOLLRDHUP as Events;
 pub const HUNG_UP: Events = libc::EPOLLHUP as Events;
 pub const ERROR: Events = libc::EPOLLERR as Events;
 pub const URGENT: Events = libc::EPOLLPRI as Events;
-/// A lane's notes have changed, or been delivered. It wakes our own waits, and is no edge for a program.
+/// Something has changed that only the library's own waits care about, such as a lane's control state. Programs never
+/// see this event.
 pub const NOTED: Events = 1 << 20;
 pub const ANY: Events = READABLE | WRITABLE | READ_ENDED | HUNG_UP | ERROR;
 
@@ -27,7 +28,7 @@ pub trait Watcher: Send + Sync {
     fn notify(self: Arc<Self>, events: Events);
 }
 
-/// The watchers of one socket or epoll set. Subscribe first, then look, and no change is missed.
+/// The watchers of one socket or epoll set. A watcher that subscribes before it looks misses no change.
 #[derive(Default)]
 pub struct Source {
     watchers: Lock<Vec<Arc<dyn Watcher>>>,
@@ -56,7 +57,9 @@ impl Source {
     #[inline]
     pub fn notify(&self, events: Events) {
         if self.is_watched.load(SeqCst) {
-            self.watchers.lock().iter().for_each(|watcher| watcher.clone().notify(events));
+            for watcher in self.watchers.lock().iter() {
+                watcher.clone().notify(events);
+            }
         }
     }
 }
@@ -65,8 +68,8 @@ const AWAKE: u8 = 0;
 const NOTIFIED: u8 = 1;
 const ASLEEP: u8 = 2;
 
-/// So many threads get a wake-up descriptor even when the process has few to spare, unless it has run out.
-const BELLS_IN_ANY_CASE: usize = 2;
+/// This many threads get a wake-up descriptor even when the process has few to spare, unless it has run out.
+const WAKE_FDS_IN_ANY_CASE: usize = 2;
 
 /// The wakers that have had a descriptor.
 static WAKERS: PerProcess<Lock<Vec<Weak<Waker>>>> = PerProcess::new();
@@ -75,80 +78,84 @@ static WAKERS: PerProcess<Lock<Vec<Weak<Waker>>>> = PerProcess::new();
 #[derive(Default)]
 pub struct Waker {
     state: AtomicU8,
-    bell: Lock<BellSlot>,
+    wake_fd: Lock<WakeFd>,
 }
 
 #[derive(Default)]
-struct BellSlot {
-    /// `None` when the process is short of descriptors; the thread then naps instead.
-    bell: Option<Bell>,
+struct WakeFd {
+    /// This is `None` when the process is short of descriptors. The thread then sleeps only briefly at a time.
+    eventfd: Option<Bell>,
     /// The thread is polling the descriptor, or about to, so only it may close that.
     is_polled: bool,
-    is_recalled: bool,
+    /// The thread must close the descriptor when it wakes.
+    must_close: bool,
 }
 
-fn for_each_waker(mut visit: impl FnMut(&Waker)) {
-    WAKERS.get().lock().iter().filter_map(Weak::upgrade).for_each(|waker| visit(&waker));
+fn for_each_waker(mut work: impl FnMut(&Waker)) {
+    WAKERS.get().lock().iter().filter_map(Weak::upgrade).for_each(|waker| work(&waker));
 }
 
 /// Closes every thread's wake-up descriptor. Threads that sleep on theirs are woken, and close it themselves.
-pub fn recall_bells() {
+pub fn close_wake_fds() {
     for_each_waker(|waker| {
-        let mut slot = waker.bell.lock();
-        slot.is_recalled = slot.is_polled;
-        match &slot.bell {
-            Some(bell) if slot.is_polled => bell.ring(),
-            _ => slot.bell = None,
+        let mut slot = waker.wake_fd.lock();
+        slot.must_close = slot.is_polled;
+        match &slot.eventfd {
+            Some(eventfd) if slot.is_polled => eventfd.ring(),
+            _ => slot.eventfd = None,
         }
     });
 }
 
-pub fn has_recalled_bells() -> bool {
+/// Whether a thread has still to close its wake-up descriptor.
+pub fn is_closing_wake_fds() -> bool {
     let mut has_any = false;
-    for_each_waker(|waker| has_any |= waker.bell.lock().is_recalled);
+    for_each_waker(|waker| has_any |= waker.wake_fd.lock().must_close);
     has_any
 }
 
 impl Waker {
-    /// The descriptor for the thread to sleep on until [`Self::end_poll`], if one can be had.
+    /// Returns the descriptor for the thread to sleep on until [`Self::end_poll`], if one can be had.
     pub(super) fn begin_poll(self: &Arc<Self>) -> Option<RawFd> {
         let lend = || {
-            let mut slot = self.bell.lock();
-            let fd = slot.bell.as_ref().filter(|bell| bell.0.is_here())?.0.as_raw_fd();
+            let mut slot = self.wake_fd.lock();
+            let fd = slot.eventfd.as_ref().filter(|eventfd| eventfd.0.is_here())?.0.as_raw_fd();
             slot.is_polled = true;
             Some(fd)
         };
         lend().or_else(|| {
             let mut wakers = WAKERS.get().lock();
-            wakers.retain(|waker| waker.upgrade().is_some_and(|waker| waker.bell.lock().bell.is_some()));
-            let is_owed = wakers.len() < BELLS_IN_ANY_CASE && !own_fd::is_short();
-            let bell = (is_owed || own_fd::spare() > 0).then(Bell::new)?.ok()?;
-            *self.bell.lock() = BellSlot { bell: Some(bell), ..BellSlot::default() };
+            wakers
+                .retain(|waker| waker.upgrade().is_some_and(|waker| waker.wake_fd.lock().eventfd.is_some()));
+            let is_owed = wakers.len() < WAKE_FDS_IN_ANY_CASE && !own_fd::is_short();
+            let eventfd = (is_owed || own_fd::spare() > 0).then(Bell::new)?.ok()?;
+            *self.wake_fd.lock() = WakeFd { eventfd: Some(eventfd), ..WakeFd::default() };
             wakers.push(Arc::downgrade(self));
             lend()
         })
     }
 
-    pub(super) fn end_poll(&self, has_rung: bool) {
-        let mut slot = self.bell.lock();
-        if slot.is_recalled {
-            *slot = BellSlot::default();
+    pub(super) fn end_poll(&self, was_signalled: bool) {
+        let mut slot = self.wake_fd.lock();
+        if slot.must_close {
+            *slot = WakeFd::default();
         }
         slot.is_polled = false;
-        if let (Some(bell), true) = (&slot.bell, has_rung) {
-            bell.silence();
+        if let (Some(eventfd), true) = (&slot.eventfd, was_signalled) {
+            eventfd.silence();
         }
     }
 
-    pub(super) fn ring(&self) {
-        if let Some(bell) = &self.bell.lock().bell {
-            bell.ring();
+    /// Makes the wake-up descriptor readable, whatever state the thread is in.
+    pub(super) fn signal(&self) {
+        if let Some(eventfd) = &self.wake_fd.lock().eventfd {
+            eventfd.ring();
         }
     }
 
     pub(super) fn wake(&self) {
         if self.state.swap(NOTIFIED, SeqCst) == ASLEEP {
-            self.ring();
+            self.signal();
         }
     }
 
@@ -156,7 +163,7 @@ impl Waker {
         self.state.store(AWAKE, SeqCst);
     }
 
-    /// False if the thread has been woken since `reset`.
+    /// Notes that the thread is about to sleep. Returns false if it has been woken since `reset`.
     pub(super) fn fall_asleep(&self) -> bool {
         self.state.compare_exchange(AWAKE, ASLEEP, SeqCst, SeqCst).is_ok()
     }

@@ -1,8 +1,9 @@
-//! Who looks after the transports, and the thread that does when nobody else will.
+//! Decides who reaps the transports' completions, and runs the thread that does so when nobody else will.
 //!
-//! The program's threads reap completions in their own calls. Of those asleep in a wait, one, the
-//! *leader*, also sleeps on the devices' doorbells, so a message wakes the program directly. The progress
-//! thread runs connection management, and takes the doorbells only when the program has stopped calling.
+//! The program's threads reap completions in tsuccessor own calls. Each back end also has *wake-up descriptors*, such
+//! as a completion channel or a lane's wake-up socket. Of the threads that sleep in a wait, one, the *leader*, polls
+//! those too, so a message wakes the program directly. The progress thread runs connection management and timers. It
+//! polls the wake-up descriptors only when the program has stopped calling.
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -22,32 +23,33 @@ use crate::sys::{Lock, Result, real};
 
 /// How often the progress thread checks that a busy program is still calling in.
 const TICK: Duration = Duration::from_millis(20);
-/// The shortest interval at which it sends writes that a program left waiting for company.
+/// The shortest interval at which it sends writes that are being held back to merge with later ones.
 const FASTEST_FLUSH: Duration = Duration::from_micros(100);
 /// It keeps that pace until this many flushes in a row have had nothing to do.
 const IDLE_FLUSHES: u32 = 4;
 
-/// How long it is given to finish with connections that have just ended.
+/// How long the progress thread is given to finish with connections that have just ended.
 const WINDING_DOWN: Duration = Duration::from_secs(1);
 
+/// How often the progress thread checks whether it is the last one, once the main thread has ended.
 const LAST_THREAD_CHECK: Duration = Duration::from_millis(200);
 
 pub type PollSet = SmallVec<[pollfd; 8]>;
 
-/// A transport's side of the bargain. All of it is called inside the guard, with no lock held.
+/// What this module needs from a transport. All of it is called inside the guard, with no lock held.
 pub trait Backend: Sync {
     /// Reaps what has completed, unless another thread is doing so.
     fn drive(&self);
     /// Sends the writes that are being held.
     fn flush(&self) {}
-    /// Makes the next completion ring a doorbell, reaps the earlier ones, and lists the doorbells.
+    /// Has the next completion signal a wake-up descriptor, reaps the earlier ones, and lists those descriptors.
     fn arm(&self, wake_fds: &mut PollSet);
-    /// Notes which doorbells have rung. The next `arm` silences them, when the thread has time to spare.
+    /// Notes which wake-up descriptors are readable. The next `arm` drains them, when the thread has time to spare.
     fn acknowledge(&self, _polled: &[pollfd]) {}
     fn has_connections(&self) -> bool;
     /// Whether it could do without the progress thread until it next calls [`start`].
     fn is_idle(&self) -> bool;
-    /// The progress thread's own work. Lists what to watch, and returns when to come back at the latest.
+    /// Does the progress thread's own work. It lists what to watch, and returns the latest time to be called again.
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant>;
     /// Replaces what the kernel no longer lets this process use.
     fn credentials_changed(&self) {}
@@ -68,14 +70,14 @@ pub enum Place {
 struct Sleepers {
     leader: Option<Arc<Waker>>,
     followers: Vec<Arc<Waker>>,
-    /// The progress thread is not ticking, so it must be told when the leader leaves.
-    dozing: bool,
+    /// The progress thread has no timer running, so it must be told when the leader leaves.
+    is_thread_idle: bool,
 }
 
 #[derive(Default)]
 struct Progress {
     backends: [OnceLock<&'static dyn Backend>; 4],
-    bell: Lock<Option<Bell>>,
+    wake_fd: Lock<Option<Bell>>,
     thread: Lock<Option<Thread>>,
     stopping: AtomicBool,
     /// While this is set, the thread does no work.
@@ -85,7 +87,8 @@ struct Progress {
     attended: AtomicBool,
     /// The flush interval in nanoseconds that a held write asked for since the last flush, or 0.
     flush_wanted: AtomicU64,
-    hurrying: AtomicBool,
+    /// The progress thread is waking at short intervals to flush held writes.
+    is_flushing: AtomicBool,
 }
 
 static HAS_MAIN_LEFT: AtomicBool = AtomicBool::new(false);
@@ -109,8 +112,8 @@ impl Progress {
         if thread.is_some() || self.stopping.load(SeqCst) {
             return Ok(());
         }
-        if self.bell.lock().is_none() {
-            *self.bell.lock() = Some(Bell::new()?);
+        if self.wake_fd.lock().is_none() {
+            *self.wake_fd.lock() = Some(Bell::new()?);
         }
         *thread = Some(Thread::spawn(|| Worker::new(PROGRESS.get()).run())?);
         Ok(())
@@ -120,10 +123,15 @@ impl Progress {
         self.backends().all(Backend::is_idle)
     }
 
-    /// Ends the thread, if `should` agrees. It cannot be started until [`Self::resume`].
+    /// Ends the thread, if `should` agrees. The thread cannot be started again until [`Self::resume`].
     fn pause(&self, should: impl FnOnce() -> bool) -> bool {
-        let take = || self.thread.lock().take().inspect(|_| self.stopping.store(true, SeqCst));
-        let Ok(Some(thread)) = guard::run(|| Ok(should().then(take).flatten())) else { return false };
+        let take = || {
+            if !should() {
+                return Ok(None);
+            }
+            Ok(self.thread.lock().take().inspect(|_| self.stopping.store(true, SeqCst)))
+        };
+        let Ok(Some(thread)) = guard::run(take) else { return false };
         kick();
         let id = thread.join();
         while guard::run(|| Ok(process::has_thread(id))) == Ok(true) {
@@ -213,34 +221,39 @@ pub fn close_idle_descriptors() {
     let Some(progress) = PROGRESS.existing().filter(|progress| progress.is_idle()) else { return };
     let thread = progress.thread.lock();
     if thread.is_none() && !progress.stopping.load(SeqCst) {
-        progress.bell.lock().take();
+        progress.wake_fd.lock().take();
         drop(thread);
         progress.backends().for_each(Backend::close_idle_descriptors);
     }
 }
 
-/// A process ends with its last thread, and ours must not be that one. It matters only once the main
-/// thread, which calls this, has left through `pthread_exit`.
+/// Arranges to hear if the main thread, which calls this, ends through `pthread_exit`. The process then ends with its
+/// last thread, and the progress thread must not keep it alive.
 pub fn follow_main_thread() {
     extern "C" fn on_exit(_: *mut std::ffi::c_void) {
         HAS_MAIN_LEFT.store(true, SeqCst);
         kick();
     }
-    if process::thread_id() == process::pid() {
-        ThreadExitHook::new(on_exit).iter().for_each(ThreadExitHook::enable_for_this_thread);
+    if process::thread_id() == process::pid()
+        && let Some(hook) = ThreadExitHook::new(on_exit)
+    {
+        hook.enable_for_this_thread();
     }
 }
 
 /// Makes the progress thread look again.
 pub fn kick() {
     if let Some(progress) = PROGRESS.existing() {
-        guard::uninterrupted(|| progress.bell.lock().as_ref().map(Bell::ring));
+        guard::uninterrupted(|| progress.wake_fd.lock().as_ref().map(Bell::ring));
     }
 }
 
 /// Makes sure that the progress thread looks again within a tick.
 pub fn nudge() {
-    if PROGRESS.existing().is_some_and(|progress| std::mem::take(&mut progress.sleepers.lock().dozing)) {
+    if PROGRESS
+        .existing()
+        .is_some_and(|progress| std::mem::take(&mut progress.sleepers.lock().is_thread_idle))
+    {
         kick();
     }
 }
@@ -254,27 +267,32 @@ pub fn drive() {
     }
 }
 
-/// The program has reaped one back end's completions by itself.
+/// Notes that the program has reaped one back end's completions by itself.
 #[inline]
 pub fn attend() {
-    PROGRESS.existing().into_iter().for_each(Progress::attend);
+    if let Some(progress) = PROGRESS.existing() {
+        progress.attend();
+    }
 }
 
+/// Sends the writes that are being held.
 #[inline]
 pub fn flush() {
-    PROGRESS.existing().into_iter().flat_map(Progress::backends).for_each(Backend::flush);
+    if let Some(progress) = PROGRESS.existing() {
+        progress.backends().for_each(Backend::flush);
+    }
 }
 
-/// A write is being held: makes sure that it leaves within about `delay`, whatever the program does.
+/// Makes sure that a write that is being held leaves within about `delay`, whatever the program does.
 pub fn flush_within(delay: Duration) {
     let progress = PROGRESS.get();
     progress.flush_wanted.store(delay.max(FASTEST_FLUSH).as_nanos() as u64, SeqCst);
-    if !progress.hurrying.load(SeqCst) && !progress.hurrying.swap(true, SeqCst) {
+    if !progress.is_flushing.load(SeqCst) && !progress.is_flushing.swap(true, SeqCst) {
         kick();
     }
 }
 
-/// The set of doorbells has changed, so whoever sleeps on them must list them again.
+/// Has whoever polls the wake-up descriptors list them again, because the list has changed.
 pub fn wake_fds_changed() {
     if let Some(leader) = &PROGRESS.get().sleepers.lock().leader {
         leader.wake();
@@ -282,21 +300,23 @@ pub fn wake_fds_changed() {
     kick();
 }
 
-/// A thread is about to sleep until a completion. If it is the first, it gets the doorbells to watch.
-pub(super) fn enlist(waker: &Arc<Waker>, wake_fds: &mut PollSet) {
+/// Notes that a thread is about to sleep until a completion. The first becomes the leader, and gets the wake-up
+/// descriptors to poll.
+pub(super) fn add_sleeper(waker: &Arc<Waker>, wake_fds: &mut PollSet) {
     let Some(progress) = PROGRESS.existing() else { return };
     {
         let mut sleepers = progress.sleepers.lock();
         if sleepers.leader.is_some() {
-            return sleepers.followers.push(waker.clone());
+            sleepers.followers.push(waker.clone());
+            return;
         }
         sleepers.leader = Some(waker.clone());
     }
     progress.backends().for_each(|backend| backend.arm(wake_fds));
 }
 
-/// Undoes [`enlist`].
-pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
+/// Undoes [`add_sleeper`].
+pub(super) fn remove_sleeper(waker: &Arc<Waker>, polled: &[pollfd]) {
     let Some(progress) = PROGRESS.existing() else { return };
     progress.backends().for_each(|backend| backend.acknowledge(polled));
     let mut sleepers = progress.sleepers.lock();
@@ -306,10 +326,10 @@ pub(super) fn resign(waker: &Arc<Waker>, polled: &[pollfd]) {
         return;
     }
     progress.attended.store(true, Relaxed);
-    if let Some(heir) = sleepers.followers.last() {
-        heir.wake();
+    if let Some(successor) = sleepers.followers.last() {
+        successor.wake();
     }
-    if std::mem::take(&mut sleepers.dozing) {
+    if std::mem::take(&mut sleepers.is_thread_idle) {
         kick();
     }
 }
@@ -348,16 +368,16 @@ impl Worker {
         if self.progress.is_parked.load(SeqCst) {
             return Some(Duration::from_millis(1));
         }
-        if let Some(bell) = &*self.progress.bell.lock() {
+        if let Some(wake_fd) = &*self.progress.wake_fd.lock() {
             if polled.first().is_some_and(|fd| fd.revents != 0) {
-                bell.silence();
+                wake_fd.silence();
             }
-            self.fds.push(kernel::interest(bell.0.as_raw_fd(), POLLIN));
+            self.fds.push(kernel::interest(wake_fd.0.as_raw_fd(), POLLIN));
         }
         self.progress.backends().for_each(|backend| backend.acknowledge(&polled));
         let deadline =
             self.progress.backends().filter_map(|backend| backend.service(&polled, &mut self.fds)).min();
-        let waits = [self.flush_held(), self.mind_completions()];
+        let waits = [self.flush_held(), self.watch_completions()];
         waits
             .into_iter()
             .flatten()
@@ -365,31 +385,36 @@ impl Worker {
             .min()
     }
 
+    /// Sends held writes, and returns how soon to do so again.
     fn flush_held(&mut self) -> Option<Duration> {
-        if !self.progress.hurrying.load(SeqCst) {
+        if !self.progress.is_flushing.load(SeqCst) {
             return None;
         }
         match self.progress.flush_wanted.swap(0, SeqCst) {
             0 => self.idle_flushes += 1,
-            nanos => (self.flush_interval, self.idle_flushes) = (Duration::from_nanos(nanos), 0),
+            nanos => {
+                self.flush_interval = Duration::from_nanos(nanos);
+                self.idle_flushes = 0;
+            }
         }
         let goes_on = self.idle_flushes < IDLE_FLUSHES;
         if !goes_on {
-            self.progress.hurrying.store(false, SeqCst);
+            self.progress.is_flushing.store(false, SeqCst);
         }
         flush();
         goes_on.then_some(self.flush_interval)
     }
 
-    fn mind_completions(&mut self) -> Option<Duration> {
+    /// Takes over the wake-up descriptors if the program has stopped calling. Returns how soon to check again.
+    fn watch_completions(&mut self) -> Option<Duration> {
         if !self.progress.backends().any(Backend::has_connections) {
-            self.progress.sleepers.lock().dozing = true;
+            self.progress.sleepers.lock().is_thread_idle = true;
             return None;
         }
         let (is_attended, has_leader) = {
             let mut sleepers = self.progress.sleepers.lock();
-            sleepers.dozing = !self.progress.attended.swap(false, Relaxed);
-            (!sleepers.dozing, sleepers.leader.is_some())
+            sleepers.is_thread_idle = !self.progress.attended.swap(false, Relaxed);
+            (!sleepers.is_thread_idle, sleepers.leader.is_some())
         };
         if !is_attended && !has_leader {
             self.progress.backends().for_each(|backend| backend.arm(&mut self.fds));

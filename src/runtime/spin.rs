@@ -14,24 +14,25 @@ use crate::sys::shared::Probe;
 
 /// A round trip on RDMA hardware fits in this, and is not worth a system call.
 const WITHOUT_YIELDING: Duration = Duration::from_micros(10);
-/// About what a sleep and a wake-up cost together, counted in yields.
+/// A sleep and a wake-up together cost about as much as this many yields.
 const YIELDS: u32 = 64;
 /// A yield that takes this long gave the CPU to a thread that kept it. A sleeper would have been woken.
 const CROWDED: Duration = Duration::from_millis(1);
-/// Waits that go straight to sleep: at most, after spins that found nothing, and after a crowded one.
+/// After spins that found nothing, up to this many waits go straight to sleep.
 const MAX_PENALTY: u32 = 32;
+/// After repeated spins on a crowded CPU, this many do.
 const CROWDED_PENALTY: u32 = 256;
 
-/// Looks at a probe between two tries: about a microsecond.
-const GLANCES: u32 = 64;
-/// Once a yield has helped, so many spins yield from the start. Then the thread checks that others did run.
-const POLITE_SPINS: u32 = 32;
-/// After this many small reads in a row, reads are spaced out by so much.
+/// A spin looks at its probe this often between two tries, which takes about a microsecond.
+const PROBE_LOOKS: u32 = 64;
+/// Once a yield has helped, this many spins yield from the start. Then the thread checks that others did run.
+const YIELDING_SPINS: u32 = 32;
+/// After this many small reads in a row, reads are spaced out by the gap below.
 const TRICKLE_READS: u32 = 8;
 const TRICKLE_GAP: Duration = Duration::from_micros(2);
 
 thread_local! {
-    /// Small reads since the thread did anything else, and when the last of them began.
+    /// How many small reads the thread has made since it did anything else, and when the last of them began.
     static TRICKLE: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
 }
 
@@ -42,7 +43,8 @@ pub fn count_read(is_small: bool) {
     TRICKLE.with(|trickle| trickle.set(next(trickle.get())));
 }
 
-/// A reader that keeps pace with small writes takes the cursor's cache line from the writer after each one.
+/// Delays a read a little, so that small writes gather. A reader that kept pace with them would take the cursor's cache
+/// line from the writer after each one.
 #[inline]
 pub fn let_trickle_gather() {
     if let (reads @ TRICKLE_READS.., last) = TRICKLE.get()
@@ -53,29 +55,32 @@ pub fn let_trickle_gather() {
     }
 }
 
-/// One thread's recent luck.
+/// How one thread's recent spins have gone.
 pub(super) struct Spinner {
+    /// How many spins in a row have found nothing.
     failures: u32,
+    /// How many more waits go straight to sleep.
     skips: u32,
-    /// Spins left that yield from the start, and the thread's count of preemptions before them.
-    polite: u32,
+    /// How many more spins yield from the start.
+    yielding_spins: u32,
+    /// The thread's count of preemptions before those spins.
     preemptions: u64,
 }
 
 impl Spinner {
-    pub const NEW: Self = Self { failures: 0, skips: 0, polite: 0, preemptions: 0 };
+    pub const NEW: Self = Self { failures: 0, skips: 0, yielding_spins: 0, preemptions: 0 };
 
     /// Whether the thread seems to share its CPU with the one that it waits for.
     #[inline]
-    fn is_polite(&mut self) -> bool {
-        if self.polite == 1 {
+    fn shares_cpu(&mut self) -> bool {
+        if self.yielding_spins == 1 {
             let before = std::mem::replace(&mut self.preemptions, process::preemptions());
-            if self.preemptions.saturating_sub(before) >= u64::from(POLITE_SPINS / 2) {
-                self.polite += POLITE_SPINS;
+            if self.preemptions.saturating_sub(before) >= u64::from(YIELDING_SPINS / 2) {
+                self.yielding_spins += YIELDING_SPINS;
             }
         }
-        self.polite = self.polite.saturating_sub(1);
-        self.polite > 0
+        self.yielding_spins = self.yielding_spins.saturating_sub(1);
+        self.yielding_spins > 0
     }
 
     /// Calls `attempt` with a count of the tries and a place for the next probe, until it finds something or
@@ -94,7 +99,7 @@ impl Spinner {
             return None;
         }
         let yields_after =
-            if self.is_polite() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
+            if self.shares_cpu() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
         let start = Instant::now();
         let (mut last, mut yields) = (start, 0);
         for tries in 1.. {
@@ -102,7 +107,7 @@ impl Spinner {
                 std::thread::yield_now();
                 yields += 1;
             } else if let Some(probe) = &probe {
-                (0..GLANCES).take_while(|_| !probe.has_moved()).for_each(|_| std::hint::spin_loop());
+                (0..PROBE_LOOKS).take_while(|_| !probe.has_moved()).for_each(|_| std::hint::spin_loop());
             }
             let found = attempt(tries, &mut probe);
             if found.is_some() && yields == 0 {
@@ -116,8 +121,9 @@ impl Spinner {
                 return found;
             }
             if found.is_some() {
-                if self.polite == 0 && yields <= 2 {
-                    (self.polite, self.preemptions) = (POLITE_SPINS, process::preemptions());
+                if self.yielding_spins == 0 && yields <= 2 {
+                    self.yielding_spins = YIELDING_SPINS;
+                    self.preemptions = process::preemptions();
                 }
                 self.failures = 0;
                 return found;

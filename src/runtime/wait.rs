@@ -3,13 +3,9 @@
 //! Each try runs inside the guard and the sleep outside it, with nothing held. A thread can therefore be
 //! cancelled there, or leave through a signal handler's `longjmp`.
 
-use std::any::Any;
-use std::cell::RefCell;
-use std::ffi::c_void;
-use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use libc::{POLLIN, sigset_t};
@@ -17,9 +13,8 @@ use libc::{POLLIN, sigset_t};
 use super::guard::{self, THREAD};
 use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
-use super::spin::Spinner;
-use super::{Outcome, Stop, signals};
-use crate::sys::process::ThreadExitHook;
+use super::sleeper::{self, Held, Sleeper, with_sleeper};
+use super::{Outcome, Stop, handlers, signals};
 use crate::sys::shared::Probe;
 use crate::sys::{self, Errno, kernel, real, signal};
 
@@ -31,20 +26,22 @@ const KERNEL_EVERY: u32 = 16;
 /// The result of one try.
 pub enum Step<T> {
     Done(T),
-    /// Not yet. The timeout counts from the first try; `restarts` says whether SA_RESTART applies.
+    /// The call must wait. The time-out counts from its first try, and `restarts` says whether SA_RESTART applies.
     Wait {
         timeout: Option<Duration>,
         restarts: bool,
     },
 }
 
-/// One try's chance to say what it waits for. It must do so before it looks.
+/// The context of one try, through which it says what it waits for. It must say so before it looks at the state, or it
+/// could miss a change. Only the last try before a sleep is listened to, so the others cost little.
 pub struct Turn<'a> {
-    /// False in most tries of a spin, which should then make no system call.
+    /// This is false in most tries of a spin, which should then make no system call.
     pub checks_kernel: bool,
     /// The thread has slept since the last try, and one of the kernel's descriptors may be why it woke.
     pub has_slept: bool,
     needs_completions: bool,
+    /// The sleep must be a short one.
     naps: bool,
     probe: Option<Probe>,
     before_sleep: Option<Watching<'a>>,
@@ -55,18 +52,23 @@ struct Watching<'a> {
     sources: &'a mut Vec<Arc<Source>>,
     fds: &'a mut PollSet,
     held: &'a mut Option<Held>,
-    has_bell: bool,
+    has_wake_fd: bool,
 }
 
-pub type Held = Arc<dyn Any + Send + Sync>;
-
 impl Turn<'_> {
+    #[inline]
     fn new(checks_kernel: bool) -> Self {
-        let (has_slept, needs_completions, naps) = Default::default();
-        Self { checks_kernel, has_slept, needs_completions, naps, probe: None, before_sleep: None }
+        Self {
+            checks_kernel,
+            has_slept: false,
+            needs_completions: false,
+            naps: false,
+            probe: None,
+            before_sleep: None,
+        }
     }
 
-    /// Whether this is the try whose watches count.
+    /// Whether this is the last try before a sleep.
     #[inline]
     pub fn is_before_sleep(&self) -> bool {
         self.before_sleep.is_some()
@@ -74,10 +76,10 @@ impl Turn<'_> {
 
     /// Whether the thread is about to sleep with no descriptor by which another could wake it.
     pub fn is_out_of_descriptors(&self) -> bool {
-        self.before_sleep.as_ref().is_some_and(|watching| !watching.has_bell)
+        self.before_sleep.as_ref().is_some_and(|watching| !watching.has_wake_fd)
     }
 
-    /// Until this moves, a spin need not try again.
+    /// Names a word of shared memory. A spin need not try again until that word changes.
     #[inline]
     pub fn spin_on(&mut self, probe: impl FnOnce() -> Option<Probe>) {
         if !self.is_before_sleep() {
@@ -85,11 +87,12 @@ impl Turn<'_> {
         }
     }
 
-    /// Nothing can be watched for what the wait needs, so it must look again soon.
+    /// Keeps the sleep short, because nothing can be watched for what the wait needs.
     pub fn look_again_soon(&mut self) {
         self.naps = true;
     }
 
+    /// Has a notification from `source` end the sleep.
     #[inline]
     pub fn watch(&mut self, source: &Arc<Source>) {
         if let Some(Watching { waker, sources, .. }) = &mut self.before_sleep {
@@ -106,88 +109,19 @@ impl Turn<'_> {
         }
     }
 
+    /// Has `events` on one of the kernel's descriptors end the sleep.
+    #[inline]
     pub fn watch_fd(&mut self, fd: RawFd, events: i16) {
         if let Some(Watching { fds, .. }) = &mut self.before_sleep {
             fds.push(kernel::interest(fd, events));
         }
     }
 
-    /// The wait may end through a completion, so somebody has to reap them.
+    /// Says that a completion may end the wait, so that somebody reaps them meanwhile.
+    #[inline]
     pub fn needs_completions(&mut self) {
         self.needs_completions = true;
     }
-}
-
-/// What a thread leaves behind while it sleeps. It is borrowed only inside the guard.
-struct Sleeper {
-    waker: Option<Arc<Waker>>,
-    sources: Vec<Arc<Source>>,
-    /// What the call needs for as long as it goes on.
-    held: Option<Held>,
-    is_enlisted: bool,
-    spinner: Spinner,
-}
-
-thread_local! {
-    static SLEEPER: RefCell<ManuallyDrop<Sleeper>> = const { RefCell::new(ManuallyDrop::new(Sleeper::NEW)) };
-}
-
-fn with_sleeper<T>(work: impl FnOnce(&mut Sleeper) -> T) -> T {
-    SLEEPER.with_borrow_mut(|sleeper| work(sleeper))
-}
-
-static EXIT_HOOK: LazyLock<Option<ThreadExitHook>> = LazyLock::new(|| ThreadExitHook::new(on_thread_exit));
-
-extern "C" fn on_thread_exit(_: *mut c_void) {
-    guard::enter(|| with_sleeper(|sleeper| std::mem::replace(sleeper, Sleeper::NEW).get_up(&[])));
-}
-
-/// Takes a thread key while low ones are free. The C library calls `malloc` when a thread first uses a high one.
-pub fn on_load() {
-    LazyLock::force(&EXIT_HOOK);
-}
-
-impl Sleeper {
-    const NEW: Self =
-        Self { waker: None, sources: Vec::new(), held: None, is_enlisted: false, spinner: Spinner::NEW };
-
-    fn waker(&mut self) -> Arc<Waker> {
-        let new = || {
-            EXIT_HOOK.iter().for_each(ThreadExitHook::enable_for_this_thread);
-            Arc::default()
-        };
-        self.waker.get_or_insert_with(new).clone()
-    }
-
-    /// Withdraws from everything. `polled` is what the sleep saw, with the thread's own bell first.
-    fn get_up(&mut self, polled: &[libc::pollfd]) {
-        THREAD.with(|thread| thread.sleeping.store(false, Relaxed));
-        let Some(waker) = &self.waker else { return };
-        waker.reset();
-        waker.end_poll(polled.first().is_some_and(|fd| fd.revents != 0));
-        self.sources.drain(..).for_each(|source| source.unsubscribe(waker));
-        if std::mem::take(&mut self.is_enlisted) {
-            progress::resign(waker, polled);
-        }
-    }
-}
-
-/// A signal handler is about to run on a sleeping thread, and may not come back.
-pub(super) fn step_aside() {
-    guard::enter(|| {
-        with_sleeper(|sleeper| sleeper.get_up(&[]));
-        release_held();
-    });
-}
-
-/// Drops what this thread's last wait held, which is over even if it never returned.
-pub fn release_held() {
-    drop(with_sleeper(|sleeper| sleeper.held.take()));
-}
-
-/// The handler came back. If it ran just before the sleep began, the sleep must not last.
-pub(super) fn cut_sleep_short() {
-    guard::enter(|| with_sleeper(|sleeper| sleeper.waker.iter().for_each(|waker| waker.ring())));
 }
 
 /// The signals that a call's mask blocks and the thread's own does not. They stay blocked between the call's sleeps.
@@ -208,7 +142,7 @@ impl Drop for AddedToMask {
     }
 }
 
-/// True if a signal handler ended the sleep.
+/// Sleeps in `ppoll`, and returns true if a signal handler ended the sleep.
 fn sleep(fds: &mut PollSet, timeout: Option<Duration>, mask: Option<&sigset_t>) -> sys::Result<bool> {
     let errno = sys::errno();
     let slept = match real::ppoll(fds, timeout, mask) {
@@ -220,26 +154,36 @@ fn sleep(fds: &mut PollSet, timeout: Option<Duration>, mask: Option<&sigset_t>) 
     slept.map(|_| false).or_else(|errno| if errno == Errno::INTR { Ok(true) } else { Err(errno) })
 }
 
+/// What a wait does when it leaves the guard.
 enum Next<T> {
     Return(Option<T>),
     Retry,
     Sleep(Option<Duration>),
 }
 
+type Attempt<'a, T> = dyn FnMut(&mut Turn) -> Outcome<Step<T>> + 'a;
+
+/// The state of a call whose first try has failed.
+#[derive(Default)]
 struct Waiting {
-    /// `None` until the first try has failed.
+    /// This is `None` until the call first has to wait, and `Some(None)` if it may wait for ever.
     deadline: Option<Option<Instant>>,
+    /// The descriptors of the current sleep. It is empty between sleeps.
     fds: PollSet,
     has_spun: bool,
+    /// The call may have left something with the thread's sleeper, which it must release when it ends.
     may_hold: bool,
-    /// The kernel ended the sleep for a signal handler.
+    /// The kernel ended the last sleep for a signal handler.
     was_interrupted: bool,
-    /// The call has a signal mask of its own, and whether the signals that it lets in have had their chance.
+    /// The call has a signal mask of its own.
     has_mask: bool,
+    /// The signals that this mask lets in have had their chance.
     has_tried_mask: bool,
 }
 
-/// Tries `attempt` until it is done; `None` if its time ran out. `mask` applies once a try has failed.
+/// Calls `attempt` until it is done, and returns `None` if its time runs out. `mask` applies once a try has failed.
+///
+/// A call whose first try succeeds pays for nothing but the guard.
 #[inline]
 pub fn block<T>(
     mask: Option<&sigset_t>,
@@ -251,39 +195,24 @@ pub fn block<T>(
     }
     guard::test_cancel();
     THREAD.with(|thread| thread.handled.store(0, Relaxed));
-    let mut waiting = Waiting {
-        deadline: None,
-        fds: PollSet::new(),
-        has_spun: false,
-        may_hold: false,
-        was_interrupted: false,
-        has_mask: mask.is_some(),
-        has_tried_mask: false,
-    };
-    let mut added_to_mask = None;
-    loop {
-        let advance = || {
-            let next = waiting.advance(&mut attempt);
-            if waiting.may_hold && matches!(next, Ok(Next::Return(_)) | Err(_)) {
-                release_held();
-            }
-            next
-        };
-        match guard::run(advance)? {
-            Next::Return(value) => return Ok(value),
-            Next::Retry => {}
-            Next::Sleep(timeout) => {
-                if added_to_mask.is_none() {
-                    added_to_mask = mask.map(AddedToMask::new);
-                }
-                waiting.was_interrupted =
-                    sleep(&mut waiting.fds, timeout, mask).inspect_err(|_| step_aside())?;
+    let mut waiting = None;
+    let next = guard::run(|| {
+        let mut turn = Turn::new(true);
+        match attempt(&mut turn)? {
+            Step::Done(value) => Ok(Next::Return(Some(value))),
+            step => {
+                let waiting = waiting.insert(Waiting { has_mask: mask.is_some(), ..Waiting::default() });
+                waiting.after_first_try(step, turn, &mut attempt)
             }
         }
+    })?;
+    match (next, &mut waiting) {
+        (Next::Return(value), _) => Ok(value),
+        (next, waiting) => waiting.get_or_insert_default().finish(next, mask, &mut attempt),
     }
 }
 
-/// Tries `attempt` until it has something, whatever signals come. ETIMEDOUT if its time runs out.
+/// Tries `attempt` until it has something, whatever signals come. Fails with ETIMEDOUT if its time runs out.
 pub fn until<T>(
     timeout: Option<Duration>,
     mut attempt: impl FnMut(&mut Turn) -> sys::Result<Option<T>>,
@@ -304,17 +233,69 @@ pub fn until<T>(
 }
 
 impl Waiting {
-    fn advance<T>(&mut self, attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>) -> Outcome<Next<T>> {
+    #[inline(never)]
+    fn after_first_try<T>(
+        &mut self,
+        step: Step<T>,
+        turn: Turn,
+        attempt: &mut Attempt<T>,
+    ) -> Outcome<Next<T>> {
+        let next = self.after_try(step, turn, attempt);
+        self.release_if_over(next)
+    }
+
+    /// Sleeps and tries by turns until the call is over. This runs outside the guard.
+    #[inline(never)]
+    fn finish<T>(
+        &mut self,
+        mut next: Next<T>,
+        mask: Option<&sigset_t>,
+        attempt: &mut Attempt<T>,
+    ) -> Outcome<Option<T>> {
+        let mut added_to_mask = None;
+        loop {
+            match next {
+                Next::Return(value) => return Ok(value),
+                Next::Retry => {}
+                Next::Sleep(timeout) => {
+                    if added_to_mask.is_none() {
+                        added_to_mask = mask.map(AddedToMask::new);
+                    }
+                    self.was_interrupted =
+                        sleep(&mut self.fds, timeout, mask).inspect_err(|_| sleeper::stop_sleeping())?;
+                }
+            }
+            next = guard::run(|| {
+                let next = self.try_again(attempt);
+                self.release_if_over(next)
+            })?;
+        }
+    }
+
+    fn release_if_over<T>(&self, next: Outcome<Next<T>>) -> Outcome<Next<T>> {
+        if self.may_hold && matches!(next, Ok(Next::Return(_)) | Err(_)) {
+            sleeper::release_held();
+        }
+        next
+    }
+
+    fn try_again<T>(&mut self, attempt: &mut Attempt<T>) -> Outcome<Next<T>> {
         let mut turn = Turn { has_slept: !self.fds.is_empty(), ..Turn::new(true) };
         if turn.has_slept {
-            with_sleeper(|sleeper| sleeper.get_up(&self.fds));
+            with_sleeper(|sleeper| sleeper.unsubscribe(&self.fds));
             self.fds.clear();
         }
-        // A program that lets signals in only here may look for their effect only after EINTR.
+        // A program that lets signals in only during this call may look for their effect only after EINTR.
         if self.has_mask && self.was_interrupted {
             return Err(Errno::INTR.into());
         }
-        let (timeout, restarts) = match attempt(&mut turn)? {
+        let step = attempt(&mut turn)?;
+        self.after_try(step, turn, attempt)
+    }
+
+    /// Decides whether the call is over. If not, it spins, and then prepares to sleep.
+    fn after_try<T>(&mut self, step: Step<T>, turn: Turn, attempt: &mut Attempt<T>) -> Outcome<Next<T>> {
+        let (timeout, restarts) = match step {
             Step::Done(value) => return Ok(Next::Return(Some(value))),
             Step::Wait { timeout, restarts } => (timeout, restarts),
         };
@@ -334,35 +315,25 @@ impl Waiting {
             return Ok(Next::Return(None));
         }
         with_sleeper(|sleeper| {
-            if turn.needs_completions && !std::mem::replace(&mut self.has_spun, true) {
-                let found = sleeper.spinner.spin(deadline, turn.probe.take(), |tries, probe| {
-                    let mut turn = Turn::new(tries % KERNEL_EVERY == 0);
-                    let step = attempt(&mut turn);
-                    *probe = turn.probe;
-                    match step {
-                        Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.is_empty()) => None,
-                        // A signal handler is waiting for this thread to leave the guard.
-                        Ok(Step::Wait { .. }) => Some(Ok(Next::Retry)),
-                        Ok(Step::Done(value)) => Some(Ok(Next::Return(Some(value)))),
-                        Err(stop) => Some(Err(stop)),
-                    }
-                });
-                if let Some(next) = found {
-                    return next;
-                }
+            if turn.needs_completions
+                && !std::mem::replace(&mut self.has_spun, true)
+                && let Some(next) = spin(sleeper, deadline, turn.probe, attempt)
+            {
+                return next;
             }
             let next = self.prepare_sleep(sleeper, attempt, time_left);
             if !matches!(next, Ok(Next::Sleep(_))) {
-                sleeper.get_up(&[]);
+                sleeper.unsubscribe(&[]);
                 self.fds.clear();
             }
             next
         })
     }
 
+    /// Fails with EINTR if a signal handler has run, unless the call `restarts` and the handler has SA_RESTART.
     fn check_signals(&mut self, restarts: bool) -> Outcome<()> {
         let handled = match THREAD.with(|thread| thread.handled.swap(0, Relaxed)) {
-            0 if self.was_interrupted => signals::unwrapped(),
+            0 if self.was_interrupted => handlers::unwrapped(),
             0 => return Ok(()),
             handled => handled,
         };
@@ -370,35 +341,36 @@ impl Waiting {
         if restarts && signals::all_restart(handled) { Ok(()) } else { Err(Errno::INTR.into()) }
     }
 
+    /// Makes the last try before a sleep, in which the call says what should wake it.
     fn prepare_sleep<T>(
         &mut self,
         sleeper: &mut Sleeper,
-        attempt: &mut impl FnMut(&mut Turn) -> Outcome<Step<T>>,
+        attempt: &mut Attempt<T>,
         time_left: impl Fn() -> Option<Duration>,
     ) -> Outcome<Next<T>> {
         // A handler that we could not wrap may have jumped out of an earlier sleep.
-        sleeper.get_up(&[]);
+        sleeper.unsubscribe(&[]);
         let waker = sleeper.waker();
         self.may_hold = true;
-        let bell = waker.begin_poll();
-        self.fds.push(kernel::interest(bell.unwrap_or(-1), POLLIN));
+        let wake_fd = waker.begin_poll();
+        self.fds.push(kernel::interest(wake_fd.unwrap_or(-1), POLLIN));
         let mut turn = Turn {
             before_sleep: Some(Watching {
                 waker: &waker,
                 sources: &mut sleeper.sources,
                 fds: &mut self.fds,
                 held: &mut sleeper.held,
-                has_bell: bell.is_some(),
+                has_wake_fd: wake_fd.is_some(),
             }),
             ..Turn::new(false)
         };
         if let Step::Done(value) = attempt(&mut turn)? {
             return Ok(Next::Return(Some(value)));
         }
-        let naps = turn.naps || bell.is_none();
+        let naps = turn.naps || wake_fd.is_none();
         if turn.needs_completions {
-            sleeper.is_enlisted = true;
-            progress::enlist(&waker, &mut self.fds);
+            sleeper.awaits_completions = true;
+            progress::add_sleeper(&waker, &mut self.fds);
         }
         progress::flush();
         if !waker.fall_asleep() {
@@ -407,4 +379,25 @@ impl Waiting {
         THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
         Ok(Next::Sleep(time_left().into_iter().chain(naps.then_some(NAP)).min()))
     }
+}
+
+/// Repeats `attempt` without sleeping. Returns `None` once it is time to sleep.
+fn spin<T>(
+    sleeper: &mut Sleeper,
+    deadline: Option<Instant>,
+    probe: Option<Probe>,
+    attempt: &mut Attempt<T>,
+) -> Option<Outcome<Next<T>>> {
+    sleeper.spinner.spin(deadline, probe, |tries, probe| {
+        let mut turn = Turn::new(tries % KERNEL_EVERY == 0);
+        let step = attempt(&mut turn);
+        *probe = turn.probe;
+        match step {
+            Ok(Step::Wait { .. }) if THREAD.with(|thread| thread.deferred.is_empty()) => None,
+            // A signal handler is waiting for this thread to leave the guard.
+            Ok(Step::Wait { .. }) => Some(Ok(Next::Retry)),
+            Ok(Step::Done(value)) => Some(Ok(Next::Return(Some(value)))),
+            Err(stop) => Some(Err(stop)),
+        }
+    })
 }

@@ -74,7 +74,8 @@ impl Call {
         finished.map(|finished| finished.is_some())
     }
 
-    /// Turns the outcome of [`Self::run`] into the call's. A call that has moved bytes reports them, whatever stopped it.
+    /// Turns the outcome of [`Self::run`] into the call's. A call that has moved bytes reports them, whatever stopped
+    /// it.
     #[inline]
     pub fn result(&self, outcome: Outcome<bool>) -> Outcome<usize> {
         match outcome {

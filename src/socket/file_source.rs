@@ -37,7 +37,8 @@ impl FileSource {
         Self { file, start: offset, has_position: offset.is_none(), count: count.min(MAX_COUNT) }
     }
 
-    /// Reads up to `limit` of the bytes after the first `sent`. The result is empty at the end of the file or the count.
+    /// Reads up to `limit` of the bytes after the first `sent`. The result is empty at the end of the file or the
+    /// count.
     pub fn read(&mut self, sent: usize, limit: usize) -> Result<Vec<u8>> {
         let file = self.file;
         let unsuitable = |errno| match errno {

@@ -11,7 +11,7 @@ use crate::cm::loading;
 use crate::fd::{epoll, table};
 use crate::lane::{self, Path};
 use crate::rdma;
-use crate::runtime::{guard, progress, wait};
+use crate::runtime::{guard, progress, sleeper};
 use crate::status::{FallbackCause, Reason};
 use crate::sys::{low_fd, own_fd, process};
 
@@ -34,7 +34,7 @@ pub fn on_load() {
     crate::sys::stderr::note_choice();
     watch_forks::<0>();
     progress::follow_main_thread();
-    wait::on_load();
+    sleeper::on_load();
 }
 
 /// Runs before each new socket or epoll set, outside the guard. It registers a second set of fork handlers, which

@@ -37,17 +37,18 @@ pub fn give_back_descriptors() -> bool {
     guard::enter(|| {
         progress::close_idle_descriptors();
         epoll::close_idle_descriptors();
-        notify::recall_bells();
+        notify::close_wake_fds();
         crate::status::board::give_back_descriptor();
     });
     let start = Instant::now();
-    while guard::run(|| Ok(notify::has_recalled_bells())) == Ok(true) && start.elapsed() < WAKING_LIMIT {
+    while guard::run(|| Ok(notify::is_closing_wake_fds())) == Ok(true) && start.elapsed() < WAKING_LIMIT {
         process::nap(Duration::from_micros(100));
     }
     own_count() < before
 }
 
-/// Gives our descriptors back if few numbers are left. The program has just been given `fd`, so every lower one is in use.
+/// Gives our descriptors back if few numbers are left. The program has just been given `fd`, so every lower one is in
+/// use.
 #[inline]
 pub fn note_new_descriptor(fd: RawFd) {
     let is_near_ours = own_fd::may_be_own(fd.saturating_add(LEAST_FREE as RawFd));

@@ -7,7 +7,7 @@ use libc::sighandler_t;
 use super::convert::finish;
 pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 pub use crate::runtime::progress::forking;
-use crate::runtime::{guard, progress, signals};
+use crate::runtime::{guard, handlers, progress};
 use crate::socket::lifecycle;
 pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
@@ -28,7 +28,7 @@ pub unsafe fn sigaction(
     }
     // SAFETY: the caller's contract.
     unsafe {
-        finish(signals::install(signal, new.as_ref().copied()).map(|before| {
+        finish(handlers::install(signal, new.as_ref().copied()).map(|before| {
             if let Some(old) = old.as_mut() {
                 *old = before;
             }
@@ -37,9 +37,9 @@ pub unsafe fn sigaction(
     }
 }
 
-/// Completes `signal` or one of its kin, which has returned `old`.
+/// Completes `signal` or a similar function, which has returned `old`.
 pub fn after_signal(signal: c_int, old: sighandler_t) -> sighandler_t {
-    if is_active() { signals::adopt(signal, old) } else { old }
+    if is_active() { handlers::adopt(signal, old) } else { old }
 }
 
 /// Makes a call that changes the process's credentials.

@@ -18,7 +18,8 @@ use crate::runtime::{Outcome, Stop, guard};
 use crate::status::Reason;
 use crate::sys::Errno;
 
-/// A call that a thread is making in the kernel. It ends when this is dropped, as it also is if the thread is cancelled.
+/// A call that a thread is making in the kernel. It ends when this is dropped, as it also is if the thread is
+/// cancelled.
 #[derive(Default)]
 pub struct KernelCall {
     announced: SmallVec<[(Arc<Anchor>, Way); 4]>,

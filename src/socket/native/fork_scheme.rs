@@ -41,7 +41,8 @@ pub(super) fn begin(socket: &Socket, is_client: bool) {
     socket.set_mode(Mode::Tcp);
 }
 
-/// Takes on `fd`, which the kernel has accepted from `listener`. Returns false if that listener has no part in the scheme.
+/// Takes on `fd`, which the kernel has accepted from `listener`. Returns false if that listener has no part in the
+/// scheme.
 pub fn adopt(listener: RawFd, fd: RawFd) -> bool {
     let adopt = || {
         let listener = table::find::<Socket>(listener)?;

@@ -132,7 +132,8 @@ impl Options {
         Ok(())
     }
 
-    /// Sets an option at the level SOL_RDMA. The protocol decides the port space, so it is fixed once the socket `has_port`.
+    /// Sets an option at the level SOL_RDMA. The protocol decides the port space, so it is fixed once the socket
+    /// `has_port`.
     pub fn set_rdma(&mut self, name: i32, value: &[u8], has_port: bool) -> Result<()> {
         match name {
             RDMA_ROUTE => self.route = Route::parse(value).map_err(|_| Errno::INVAL)?,
