@@ -38,7 +38,7 @@ pub mod fuzz {
 /// What the `rsock` command reads from other processes. It is not part of this crate's API.
 #[doc(hidden)]
 pub mod observed {
-    pub use crate::status::{FallbackCause, Reason, board, tally, text_of};
+    pub use crate::status::{FallbackCause, Reason, connection_table, text_of, totals};
     pub use crate::sys::netlink::ipsec::outgoing_ipsec_policies;
     pub use crate::sys::rdmacm::is_present as has_rdma;
     pub use crate::sys::tcp::byte_counts;

@@ -111,7 +111,8 @@ pub unsafe extern "C-unwind" fn find_symbol(handle: *mut c_void, name: *const c_
 pub fn finish_process() {
     calls::before_exit();
     // valgrind reports the C library's records of a thread that is still running as a leak.
-    if lifecycle::is_in_use() && symbols::is_interposed(b"_vgnU_freeres") && !process::is_borrowed() {
+    if lifecycle::is_in_use() && symbols::is_interposed(b"_vgnU_freeres") && !process::skipped_fork_handlers()
+    {
         progress::stop_if_idle();
     }
 }

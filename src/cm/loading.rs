@@ -58,7 +58,7 @@ fn load_between_forks() {
 /// without RDMA, inside the guard or in a signal handler.
 pub fn load() {
     if rdmacm::is_loaded()
-        || guard::run(|| Ok(rdmacm::is_present() && !process::is_borrowed())) != Ok(true)
+        || guard::run(|| Ok(rdmacm::is_present() && !process::skipped_fork_handlers())) != Ok(true)
         || signals::may_be_in_handler()
     {
         return;

@@ -20,7 +20,7 @@ use crate::rdma::Description;
 use crate::runtime::notify::{Events, READABLE, Source};
 use crate::runtime::progress;
 use crate::status::Reason;
-use crate::sys::process::{Birth, PerProcess};
+use crate::sys::process::{ForkGeneration, PerProcess};
 use crate::sys::shared::Probe;
 use crate::sys::{Errno, Lock, Result};
 
@@ -47,7 +47,7 @@ pub trait Holder: Send + Sync {
 pub struct Lane {
     id: u64,
     me: Weak<Self>,
-    birth: Birth,
+    birth: ForkGeneration,
     made_at: Instant,
     pub ends: Ends,
     pub path: Path,
@@ -72,7 +72,7 @@ impl Lane {
         Arc::new_cyclic(|me| Self {
             id: NEXT.fetch_add(1, Relaxed),
             me: me.clone(),
-            birth: Birth::now(),
+            birth: ForkGeneration::now(),
             made_at: Instant::now(),
             ends,
             path,

@@ -30,8 +30,9 @@ pub const PROBING: [(i32, i32, i32); 5] = [
 
 /// The largest send buffer that a process without privileges can ask for.
 static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
-    2 * own_fd::shielded(|| files::number(c"/proc/sys/net/core/wmem_max")).unwrap_or(212_992).min(1 << 29)
-        as usize
+    2 * own_fd::opening_own_fds(|| files::number(c"/proc/sys/net/core/wmem_max"))
+        .unwrap_or(212_992)
+        .min(1 << 29) as usize
 });
 
 /// How long an [`Orphan`] tries, which is as long as the lane of a socket that was closed in sight.

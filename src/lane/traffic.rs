@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::fork_owner::ForkOwner;
-use crate::status::board::Card;
+use crate::status::connection_table::StatusRow;
 use crate::sys::clock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Traffic {
     pub are_sets_clear: AtomicBool,
     /// The socket has this from the first fork on.
     pub fork_owner: OnceLock<ForkOwner>,
-    pub card: Card,
+    pub status_row: StatusRow,
     /// Bytes that were written to the lane, and then again to TCP.
     pub resent: AtomicU64,
     /// The bytes that had been received and sent in all, when the kernel's counts last became unreliable. The kernel
@@ -53,14 +53,14 @@ impl Traffic {
 
     /// The bytes that the program has read from the lane, or written to it.
     pub(super) fn on_lane(&self, way: Way) -> u64 {
-        self.card.fast()[way as usize]
+        self.status_row.fast()[way as usize]
     }
 
     /// The caller must be the only thread that is using this direction of the lane.
     #[inline]
     pub(super) fn count_on_lane(&self, way: Way, bytes: usize) {
         if bytes > 0 {
-            self.card.count(way == Way::Out, bytes);
+            self.status_row.count(way == Way::Out, bytes);
             self.last_on_lane[way as usize].store(clock::coarse_millis(), Relaxed);
         }
     }

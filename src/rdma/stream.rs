@@ -9,7 +9,7 @@ pub use crate::proto::queue::Peer;
 use crate::proto::route::Route;
 pub use crate::proto::sdp::Mark;
 use crate::runtime::notify::Source;
-use crate::status::board::Card;
+use crate::status::connection_table::StatusRow;
 use crate::sys::Result;
 use crate::sys::rdmacm::{Parameters, PortSpace};
 use crate::sys::verbs::{DeviceName, UserMemory};
@@ -142,7 +142,7 @@ pub trait Transport: Send + Sync {
     fn set_keepalive(&self, interval: Option<Duration>);
     fn description(&self) -> &Description;
     /// The connection's byte counts, and its row for `rsock status`.
-    fn card(&self) -> &Card;
+    fn status_row(&self) -> &StatusRow;
     fn source(&self) -> &Arc<Source>;
     /// False in a forked child that cannot use the stream. Only the three calls above may then be made.
     fn is_here(&self) -> bool;

@@ -79,7 +79,7 @@ fn await_neighbour(ip: IpAddr, link: u32, timeout: Duration) -> Result<(), Failu
         let is_known =
             network.neighbours.iter().any(|neighbour| (neighbour.link, neighbour.ip) == (link, ip));
         if !is_known && !std::mem::replace(&mut has_asked, true) {
-            let _ = crate::sys::own_fd::shielded(|| {
+            let _ = crate::sys::own_fd::opening_own_fds(|| {
                 UdpSocket::bind(sockaddr::wildcard(ip.is_ipv6(), 0))?
                     .send_to(&[], scoped(ip, DISCARD_PORT, link))
             });

@@ -73,7 +73,7 @@ impl Thread {
     #[cold]
     fn is_vfork_child(&self) -> bool {
         let has_vforked = self.place.load(Relaxed) == VFORKED;
-        let is_child = has_vforked && process::is_borrowed();
+        let is_child = has_vforked && process::skipped_fork_handlers();
         if has_vforked && !is_child {
             self.place.store(OUTSIDE, Relaxed);
         }

@@ -83,7 +83,9 @@ pub unsafe fn install(signal: i32, new: Option<sigaction>) -> Outcome<sigaction>
     let wrapped = slot(signal).ok_or(Stop::Pass)?;
     let before = (wrapped.handler.load(SeqCst), wrapped.wants_info.load(Relaxed));
     let new = new.map(|mut action| {
-        if ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction) && !process::is_borrowed() {
+        if ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction)
+            && !process::skipped_fork_handlers()
+        {
             wrapped.handler.store(std::mem::replace(&mut action.sa_sigaction, wrapper_address()), SeqCst);
             wrapped.wants_info.store(action.sa_flags & SA_SIGINFO != 0, Relaxed);
             action.sa_flags |= SA_SIGINFO;

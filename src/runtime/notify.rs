@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Weak};
 
-use crate::sys::kernel::Bell;
+use crate::sys::event_fd::EventFd;
 use crate::sys::process::PerProcess;
 use crate::sys::{Lock, own_fd};
 
@@ -84,7 +84,7 @@ pub struct Waker {
 #[derive(Default)]
 struct WakeFd {
     /// This is `None` when the process is short of descriptors. The thread then sleeps only briefly at a time.
-    eventfd: Option<Bell>,
+    eventfd: Option<EventFd>,
     /// The thread is polling the descriptor, or about to, so only it may close that.
     is_polled: bool,
     /// The thread must close the descriptor when it wakes.
@@ -101,7 +101,7 @@ pub fn close_wake_fds() {
         let mut slot = waker.wake_fd.lock();
         slot.must_close = slot.is_polled;
         match &slot.eventfd {
-            Some(eventfd) if slot.is_polled => eventfd.ring(),
+            Some(eventfd) if slot.is_polled => eventfd.signal(),
             _ => slot.eventfd = None,
         }
     });
@@ -128,7 +128,7 @@ impl Waker {
             wakers
                 .retain(|waker| waker.upgrade().is_some_and(|waker| waker.wake_fd.lock().eventfd.is_some()));
             let is_owed = wakers.len() < WAKE_FDS_IN_ANY_CASE && !own_fd::is_short();
-            let eventfd = (is_owed || own_fd::spare() > 0).then(Bell::new)?.ok()?;
+            let eventfd = (is_owed || own_fd::spare() > 0).then(EventFd::new)?.ok()?;
             *self.wake_fd.lock() = WakeFd { eventfd: Some(eventfd), ..WakeFd::default() };
             wakers.push(Arc::downgrade(self));
             lend()
@@ -142,14 +142,14 @@ impl Waker {
         }
         slot.is_polled = false;
         if let (Some(eventfd), true) = (&slot.eventfd, was_signalled) {
-            eventfd.silence();
+            eventfd.drain();
         }
     }
 
     /// Makes the wake-up descriptor readable, whatever state the thread is in.
     pub(super) fn signal(&self) {
         if let Some(eventfd) = &self.wake_fd.lock().eventfd {
-            eventfd.ring();
+            eventfd.signal();
         }
     }
 

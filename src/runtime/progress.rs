@@ -16,7 +16,8 @@ use smallvec::SmallVec;
 
 use super::notify::Waker;
 use super::{guard, signals};
-use crate::sys::kernel::{self, Bell};
+use crate::sys::event_fd::EventFd;
+use crate::sys::kernel;
 use crate::sys::process::{self, PerProcess, ThreadExitHook};
 use crate::sys::thread::{self, Thread};
 use crate::sys::{Lock, Result, real};
@@ -77,7 +78,7 @@ struct Sleepers {
 #[derive(Default)]
 struct Progress {
     backends: [OnceLock<&'static dyn Backend>; 4],
-    wake_fd: Lock<Option<Bell>>,
+    wake_fd: Lock<Option<EventFd>>,
     thread: Lock<Option<Thread>>,
     stopping: AtomicBool,
     /// While this is set, the thread does no work.
@@ -113,7 +114,7 @@ impl Progress {
             return Ok(());
         }
         if self.wake_fd.lock().is_none() {
-            *self.wake_fd.lock() = Some(Bell::new()?);
+            *self.wake_fd.lock() = Some(EventFd::new()?);
         }
         *thread = Some(Thread::spawn(|| Worker::new(PROGRESS.get()).run())?);
         Ok(())
@@ -244,7 +245,7 @@ pub fn follow_main_thread() {
 /// Makes the progress thread look again.
 pub fn kick() {
     if let Some(progress) = PROGRESS.existing() {
-        guard::uninterrupted(|| progress.wake_fd.lock().as_ref().map(Bell::ring));
+        guard::uninterrupted(|| progress.wake_fd.lock().as_ref().map(EventFd::signal));
     }
 }
 
@@ -370,7 +371,7 @@ impl Worker {
         }
         if let Some(wake_fd) = &*self.progress.wake_fd.lock() {
             if polled.first().is_some_and(|fd| fd.revents != 0) {
-                wake_fd.silence();
+                wake_fd.drain();
             }
             self.fds.push(kernel::interest(wake_fd.0.as_raw_fd(), POLLIN));
         }

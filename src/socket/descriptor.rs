@@ -25,7 +25,7 @@ fn is_own(fd: RawFd) -> bool {
 /// Runs `operation` inside the guard, except in a child that was made without fork handlers. Such a child has its own
 /// descriptors, but its parent's table.
 fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    guard::run(|| if process::is_borrowed() { Err(Stop::Pass) } else { operation() })
+    guard::run(|| if process::skipped_fork_handlers() { Err(Stop::Pass) } else { operation() })
 }
 
 /// Runs when the kernel has just given the program `fd`. If the table still has that number, its last file was closed
@@ -34,7 +34,7 @@ fn run_as_owner<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 pub fn forget_earlier_file(fd: RawFd) {
     if table::is_tracked(fd) {
         guard::enter(|| {
-            if !process::is_borrowed() {
+            if !process::skipped_fork_handlers() {
                 table::remove_closed(fd);
             }
         });
@@ -160,6 +160,6 @@ pub fn select_limit(count: usize) -> Option<usize> {
         }
         Ok(highest as usize)
     };
-    let highest = guard::run(|| own_fd::shielded(list));
+    let highest = guard::run(|| own_fd::opening_own_fds(list));
     Some(count.min((highest.ok()? + 1).max(libc::FD_SETSIZE)))
 }

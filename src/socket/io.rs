@@ -7,7 +7,7 @@ use super::native::fork_scheme;
 use super::{anchored, datagram, native};
 use crate::fd::table::{self, Kind};
 use crate::runtime::Outcome;
-use crate::sys::heap::Untouched;
+use crate::sys::heap::LazyPages;
 use crate::sys::{Errno, signal};
 
 /// Returns the kind of a socket that the program is about to send or receive on.
@@ -59,7 +59,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
 /// Receives up to `len` bytes with MSG_TRUNC. The buffer that stands in for the program's is never written.
 pub fn discard(fd: RawFd, len: usize, flags: i32) -> Outcome<usize> {
     let mut small = [0; 4096];
-    let mut large = if len > small.len() { Untouched::new(len.min(i32::MAX as usize)) } else { None };
-    let buffer = large.as_mut().map_or(&mut small[..len.min(4096)], Untouched::bytes);
+    let mut large = if len > small.len() { LazyPages::new(len.min(i32::MAX as usize)) } else { None };
+    let buffer = large.as_mut().map_or(&mut small[..len.min(4096)], LazyPages::bytes);
     receive(fd, &mut [buffer], flags)
 }

@@ -31,7 +31,7 @@ fn watch_forks<const SET: u8>() {
 /// Runs when the library is loaded. A fork runs only the handlers that existed when it began, so one set of them
 /// must be there before the first socket.
 pub fn on_load() {
-    crate::sys::stderr::note_choice();
+    crate::sys::stderr::record_current_file();
     watch_forks::<0>();
     progress::follow_main_thread();
     sleeper::on_load();
@@ -101,7 +101,7 @@ pub fn before_new_credentials() {
 
 /// Closes every connection in good order, since the kernel would cut them off, and then calls [`drain`].
 pub fn before_exit() {
-    if !is_in_use() || process::is_borrowed() {
+    if !is_in_use() || process::skipped_fork_handlers() {
         return;
     }
     process_state::begin_exit();
@@ -118,7 +118,7 @@ pub fn before_exit() {
 
 /// Waits until what closed connections have sent is safe with their peers.
 pub fn drain() {
-    if !is_in_use() || process::is_borrowed() {
+    if !is_in_use() || process::skipped_fork_handlers() {
         return;
     }
     fall_back::await_leaving_lanes();

@@ -24,7 +24,7 @@ fn own_count() -> usize {
 #[cold]
 pub fn give_back_descriptors() -> bool {
     let before = own_count();
-    if before == 0 || process::is_borrowed() {
+    if before == 0 || process::skipped_fork_handlers() {
         return false;
     }
     own_fd::note_shortage();
@@ -38,7 +38,7 @@ pub fn give_back_descriptors() -> bool {
         progress::close_idle_descriptors();
         epoll::close_idle_descriptors();
         notify::close_wake_fds();
-        crate::status::board::give_back_descriptor();
+        crate::status::connection_table::give_back_descriptor();
     });
     let start = Instant::now();
     while guard::run(|| Ok(notify::is_closing_wake_fds())) == Ok(true) && start.elapsed() < WAKING_LIMIT {
@@ -52,7 +52,7 @@ pub fn give_back_descriptors() -> bool {
 #[inline]
 pub fn note_new_descriptor(fd: RawFd) {
     let is_near_ours = own_fd::may_be_own(fd.saturating_add(LEAST_FREE as RawFd));
-    if is_near_ours && guard::run(|| Ok(own_fd::crowds(fd, LEAST_FREE))) == Ok(true) {
+    if is_near_ours && guard::run(|| Ok(own_fd::leaves_too_few(fd, LEAST_FREE))) == Ok(true) {
         give_back_descriptors();
     }
 }

@@ -54,7 +54,7 @@ impl Plan {
     }
 
     fn make() -> Self {
-        status::tally::join();
+        status::totals::join();
         let settings = settings();
         let wants_native = settings.may_use(Transport::is_native);
         let has_native =
@@ -64,7 +64,7 @@ impl Plan {
         }
         Self {
             // A summary counts only the sockets that are anchored, so it needs them even without lanes.
-            has_lanes: settings.may_use(Transport::is_anchored) || status::tally::is_kept(),
+            has_lanes: settings.may_use(Transport::is_anchored) || status::totals::are_kept(),
             has_native,
             has_datagrams: settings.has_udp_rules() && status::check_seccomp().is_ok(),
         }

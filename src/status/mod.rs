@@ -1,9 +1,9 @@
 //! Tells the user which path a connection is on, and why. The answer goes to standard error, to the table that `rsock
 //! status` reads, and to the totals that `rsock run --summary` prints.
 
-pub mod board;
+pub mod connection_table;
 mod reason;
-pub mod tally;
+pub mod totals;
 
 use std::fmt;
 use std::io::Write;

@@ -88,9 +88,9 @@ pub fn has_room() -> bool {
 }
 
 /// Zeroed pages outside the heap, which take no memory unless they are written.
-pub struct Untouched(*mut u8, usize);
+pub struct LazyPages(*mut u8, usize);
 
-impl Untouched {
+impl LazyPages {
     pub fn new(len: usize) -> Option<Self> {
         let start = map(len);
         (!start.is_null()).then(|| Self(start, len))
@@ -102,7 +102,7 @@ impl Untouched {
     }
 }
 
-impl Drop for Untouched {
+impl Drop for LazyPages {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping, and nothing borrows it.
         let _ = unsafe { mm::munmap(self.0.cast(), self.1) };

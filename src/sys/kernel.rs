@@ -7,7 +7,6 @@ use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 use libc::{epoll_event, pollfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
-pub use super::event_fd::Bell;
 use super::{Errno, Result, check};
 
 /// # Safety

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libc::sockaddr;
 
 use super::bindings::*;
-use super::own_fd::shielded;
+use super::own_fd::opening_own_fds;
 use super::{Errno, Result};
 
 type QueryGidTable = unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
@@ -100,7 +100,7 @@ pub fn is_loaded() -> bool {
 pub fn library() -> Result<&'static Library> {
     if !is_loaded() {
         // No thread waits for another's load here, since it may hold the loader's lock that the other needs.
-        let _ = LIBRARY.set(shielded(load));
+        let _ = LIBRARY.set(opening_own_fds(load));
     }
     LIBRARY.get().and_then(Option::as_ref).ok_or(Errno::NODEV)
 }
@@ -136,8 +136,9 @@ impl Library {
     /// choose that with `RDMAV_FORK_SAFE`. rsock's own buffers are kept from children on every kernel.
     pub fn are_queues_fork_safe(&self) -> bool {
         // SAFETY: the function takes no arguments.
-        let is_arranged =
-            |status: unsafe extern "C" fn() -> u32| shielded(|| unsafe { status() }) != IBV_FORK_DISABLED;
+        let is_arranged = |status: unsafe extern "C" fn() -> u32| {
+            opening_own_fds(|| unsafe { status() }) != IBV_FORK_DISABLED
+        };
         // SAFETY: the name is a C string.
         let is_asked_for = || !unsafe { libc::getenv(c"RDMAV_FORK_SAFE".as_ptr()) }.is_null();
         kernel_version() >= [5, 9] || self.ibv_is_fork_initialized.map_or_else(is_asked_for, is_arranged)

@@ -25,7 +25,7 @@ static PROGRAM_OPENS: AtomicU32 = AtomicU32::new(0);
 static PLACEHOLDERS: Lock<[Option<OwnedFd>; 3]> = Lock::new([None, None, None]);
 
 /// Runs `work`, which opens descriptors for the library and closes or moves them again. Calls may nest.
-pub fn shielded<T>(work: impl FnOnce() -> T) -> T {
+pub fn opening_own_fds<T>(work: impl FnOnce() -> T) -> T {
     struct LibraryOpen;
     impl Drop for LibraryOpen {
         fn drop(&mut self) {
@@ -69,7 +69,7 @@ fn remove_placeholder(placeholder: OwnedFd) {
 
 /// Waits until the library holds no low number. It must be called outside the guard.
 #[inline]
-pub fn await_turn() {
+pub fn wait_for_own_opens() {
     if LIBRARY_OPENS.load(SeqCst) > 0 {
         let start = Instant::now();
         while LIBRARY_OPENS.load(SeqCst) > 0 && start.elapsed() < PROGRAM_WAIT_LIMIT {
@@ -80,7 +80,7 @@ pub fn await_turn() {
 
 /// Runs a call with which the program opens a descriptor, at a time when the library opens none.
 #[inline]
-pub fn in_turn<T>(call: impl FnOnce() -> T) -> T {
+pub fn opening_program_fd<T>(call: impl FnOnce() -> T) -> T {
     struct ProgramOpen;
     impl Drop for ProgramOpen {
         fn drop(&mut self) {
@@ -89,7 +89,7 @@ pub fn in_turn<T>(call: impl FnOnce() -> T) -> T {
     }
     PROGRAM_OPENS.fetch_add(1, SeqCst);
     let _open = ProgramOpen;
-    await_turn();
+    wait_for_own_opens();
     call()
 }
 

@@ -12,8 +12,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, getrlimit};
 
-pub use super::low_fd::shielded;
-use super::process::Birth;
+pub use super::low_fd::opening_own_fds;
+use super::process::ForkGeneration;
 use super::{Lock, Result, clock, kernel};
 
 /// What happens to a descriptor in a forked child.
@@ -27,7 +27,7 @@ pub enum AtFork {
 /// The C library uses the numbers below this for standard input, output and error.
 const FIRST_UNRESERVED: RawFd = 3;
 
-type List = BTreeMap<RawFd, (AtFork, Birth)>;
+type List = BTreeMap<RawFd, (AtFork, ForkGeneration)>;
 
 /// The library's descriptors. The lock is held while one moves to its high number, so none is ever there unlisted.
 static LISTED: Lock<List> = Lock::new(BTreeMap::new());
@@ -41,7 +41,7 @@ static LOWEST: AtomicI32 = AtomicI32::new(RawFd::MAX);
 pub struct Listing {
     fd: RawFd,
     at_fork: AtFork,
-    birth: Birth,
+    generation: ForkGeneration,
 }
 
 pub fn limit() -> usize {
@@ -58,7 +58,7 @@ fn floor() -> RawFd {
 /// The number that the program's next descriptor would get, or `None` if it can open no more.
 fn lowest_free() -> Option<RawFd> {
     // Reads and writes on such a descriptor fail as on a closed number.
-    shielded(|| {
+    opening_own_fds(|| {
         rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok().map(|fd| fd.as_raw_fd())
     })
 }
@@ -82,7 +82,7 @@ pub fn count() -> usize {
 }
 
 /// Whether our descriptors leave fewer than `wanted` numbers free, in a process that uses every number up to `fd`.
-pub fn crowds(fd: RawFd, wanted: usize) -> bool {
+pub fn leaves_too_few(fd: RawFd, wanted: usize) -> bool {
     let (limit, listed) = (limit(), LISTED.lock());
     let left = limit.saturating_sub(fd as usize + 1);
     let is_in_the_way = |own: &&RawFd| (**own as usize) < limit;
@@ -123,14 +123,14 @@ impl Listing {
     }
 
     fn enter(listed: &mut List, fd: RawFd, at_fork: AtFork) -> Self {
-        listed.insert(fd, (at_fork, Birth::now()));
+        listed.insert(fd, (at_fork, ForkGeneration::now()));
         LOWEST.fetch_min(fd, Relaxed);
-        Self { fd, at_fork, birth: Birth::now() }
+        Self { fd, at_fork, generation: ForkGeneration::now() }
     }
 
     /// Whether the descriptor is open in this process.
     pub fn is_here(&self) -> bool {
-        self.at_fork == AtFork::Keep || self.birth.is_here()
+        self.at_fork == AtFork::Keep || self.generation.is_here()
     }
 }
 
@@ -147,7 +147,7 @@ impl Drop for Listing {
 pub struct OwnFd(Listing);
 
 impl OwnFd {
-    /// Takes over a descriptor, which should have been opened inside [`shielded`], as [`Self::open`] does.
+    /// Takes over a descriptor, which should have been opened inside [`opening_own_fds`], as [`Self::open`] does.
     pub fn new(fd: OwnedFd, at_fork: AtFork) -> Self {
         // SAFETY: the descriptor is ours, and the listing becomes its only record.
         Self(unsafe { Listing::relocate(&mut fd.into_raw_fd(), at_fork) })
@@ -155,7 +155,7 @@ impl OwnFd {
 
     /// Makes a descriptor that a forked child closes.
     pub fn open(make: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
-        shielded(|| Ok(Self::new(make()?, AtFork::Close)))
+        opening_own_fds(|| Ok(Self::new(make()?, AtFork::Close)))
     }
 
     /// Keeps one of the program's files open after the program has closed it.
@@ -211,8 +211,8 @@ pub fn within(first: RawFd, last: RawFd) -> Vec<RawFd> {
 
 /// Closes the descriptors that a parent process made and that its children do not keep.
 pub fn close_in_child() {
-    LISTED.lock().retain(|fd, (at_fork, birth)| {
-        let stays = *at_fork == AtFork::Keep || birth.is_here();
+    LISTED.lock().retain(|fd, (at_fork, generation)| {
+        let stays = *at_fork == AtFork::Keep || generation.is_here();
         if !stays {
             // SAFETY: the descriptor is ours, and its owner will not close it in this process.
             unsafe { kernel::close(*fd) };

@@ -11,7 +11,7 @@ use rustix::net::{
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::own_fd::{AtFork, OwnFd, shielded};
+use super::own_fd::{AtFork, OwnFd, opening_own_fds};
 use super::{Errno, Result};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -40,7 +40,7 @@ impl AsFd for Port {
 
 impl Port {
     pub fn pair(at_fork: AtFork) -> Result<(Self, Self)> {
-        shielded(|| {
+        opening_own_fds(|| {
             let (a, b) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
             Ok((Self(OwnFd::new(a, at_fork)), Self(OwnFd::new(b, at_fork))))
         })
@@ -123,7 +123,7 @@ impl Port {
         let mut message = T::new_zeroed();
         let buffers = &mut [IoSliceMut::new(message.as_mut_bytes())];
         let mut fds = Fds::new();
-        let len = shielded(|| {
+        let len = opening_own_fds(|| {
             let len = net::recvmsg(&self.0, buffers, &mut control, flags | RecvFlags::CMSG_CLOEXEC)?.bytes;
             for item in control.drain() {
                 if let RecvAncillaryMessage::ScmRights(rights) = item {

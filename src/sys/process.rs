@@ -33,7 +33,7 @@ pub fn pid() -> i32 {
 
 /// True in a child that was made without running fork handlers, as by vfork. Its memory may be its parent's, so it
 /// must not change the library's state.
-pub fn is_borrowed() -> bool {
+pub fn skipped_fork_handlers() -> bool {
     let owner = PID.load(Relaxed);
     owner != 0 && !IS_CONFINED.load(Relaxed) && owner != pid()
 }
@@ -64,7 +64,7 @@ pub fn is_privileged() -> bool {
 
 /// The text of a file under /proc, or none if it cannot be read.
 pub fn read_proc(path: &str) -> String {
-    super::low_fd::shielded(|| std::fs::read_to_string(path)).unwrap_or_default()
+    super::low_fd::opening_own_fds(|| std::fs::read_to_string(path)).unwrap_or_default()
 }
 
 /// False for the overflow user id, which stands for every user who has no mapping in this user namespace.
@@ -101,9 +101,9 @@ pub fn has_thread(id: i32) -> bool {
 
 /// Identifies the process in which something was made, by how many forks separate it from the first process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Birth(u32);
+pub struct ForkGeneration(u32);
 
-impl Birth {
+impl ForkGeneration {
     pub fn now() -> Self {
         Self(GENERATION.load(Relaxed))
     }
@@ -114,7 +114,7 @@ impl Birth {
 }
 
 /// A value that each process makes for itself. A child leaks its copy of the parent's.
-pub struct PerProcess<T>(AtomicPtr<(Birth, T)>, PhantomData<T>);
+pub struct PerProcess<T>(AtomicPtr<(ForkGeneration, T)>, PhantomData<T>);
 
 impl<T: Default + Sync> PerProcess<T> {
     pub const fn new() -> Self {
@@ -123,8 +123,8 @@ impl<T: Default + Sync> PerProcess<T> {
 
     pub fn existing(&self) -> Option<&'static T> {
         // SAFETY: the pointer is null or comes from a box that is never freed.
-        let (birth, value) = unsafe { self.0.load(Acquire).as_ref() }?;
-        birth.is_here().then_some(value)
+        let (generation, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        generation.is_here().then_some(value)
     }
 
     pub fn get(&self) -> &'static T {
@@ -133,7 +133,7 @@ impl<T: Default + Sync> PerProcess<T> {
             if let Some(value) = self.existing() {
                 return value;
             }
-            let new = Box::into_raw(Box::new((Birth::now(), T::default())));
+            let new = Box::into_raw(Box::new((ForkGeneration::now(), T::default())));
             if self.0.compare_exchange(old, new, AcqRel, Acquire).is_err() {
                 // SAFETY: another thread won, so nobody else has seen this box.
                 drop(unsafe { Box::from_raw(new) });
@@ -193,7 +193,7 @@ pub fn test_cancel() {
 /// The number of CPUs that are online, regardless of this thread's affinity.
 pub fn online_cpus() -> usize {
     // SAFETY: sysconf has no preconditions. It opens a file.
-    usize::try_from(super::low_fd::shielded(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }))
+    usize::try_from(super::low_fd::opening_own_fds(|| unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }))
         .unwrap_or(1)
 }
 

@@ -12,8 +12,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use super::low_fd::shielded;
-use super::process::{Birth, PerProcess};
+use super::low_fd::opening_own_fds;
+use super::process::{ForkGeneration, PerProcess};
 use super::{Errno, Lock, Result, files};
 
 /// The error for a mapping that would take more than the library's share.
@@ -48,19 +48,19 @@ static USAGE: PerProcess<Usage> = PerProcess::new();
 /// One mapping's part of the share. It is given back when dropped.
 pub struct Charge {
     bytes: u64,
-    birth: Birth,
+    generation: ForkGeneration,
 }
 
 impl Charge {
     pub fn new(len: usize, purpose: Purpose) -> Result<Self> {
-        shielded(|| Self::take(len, purpose))
+        opening_own_fds(|| Self::take(len, purpose))
     }
 
     fn take(len: usize, purpose: Purpose) -> Result<Self> {
         let (usage, bytes) = (USAGE.get(), len.next_multiple_of(page_size()) as u64);
         let (mapped, mappings) =
             (usage.bytes.fetch_add(bytes, Relaxed), usage.mappings.fetch_add(1, Relaxed));
-        let charge = Self { bytes, birth: Birth::now() };
+        let charge = Self { bytes, generation: ForkGeneration::now() };
         let factor = if purpose == Purpose::Status { 2 } else { 1 };
         let byte_share = [address_share(mapped), locked_share(mapped)].into_iter().flatten().min();
         let fits = byte_share.is_none_or(|share| mapped + bytes <= share * factor)
@@ -71,7 +71,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if let Some(usage) = USAGE.existing().filter(|_| self.birth.is_here()) {
+        if let Some(usage) = USAGE.existing().filter(|_| self.generation.is_here()) {
             usage.bytes.fetch_sub(self.bytes, Relaxed);
             usage.mappings.fetch_sub(1, Relaxed);
         }

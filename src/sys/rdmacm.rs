@@ -14,7 +14,7 @@ pub use super::bindings::ibv_sa_path_rec as PathRecord;
 use super::bindings::*;
 pub use super::library::is_loaded;
 use super::library::{DeviceName, Library, device_name, library};
-use super::own_fd::{AtFork, Listing, shielded};
+use super::own_fd::{AtFork, Listing, opening_own_fds};
 use super::sockaddr::{self, RawAddress};
 use super::verbs::{self, Transition};
 use super::{Errno, Lock, Result, check, check_pointer, kernel};
@@ -62,7 +62,7 @@ pub fn is_present() -> bool {
         // The first two entries are "." and "..".
         (0..3).all(|_| matches!(entries.next(), Some(Ok(_))))
     };
-    rustix::fs::access(c"/dev/infiniband/rdma_cm", Access::EXISTS).is_ok() && shielded(has_device)
+    rustix::fs::access(c"/dev/infiniband/rdma_cm", Access::EXISTS).is_ok() && opening_own_fds(has_device)
 }
 
 /// Loads librdmacm, libibverbs and their providers, if they exist.
@@ -116,7 +116,7 @@ impl Channel {
     pub fn new() -> Result<Arc<Self>> {
         let library = library()?;
         // SAFETY: the channel is new, so nothing else has copied its descriptor.
-        let channel = shielded(|| unsafe {
+        let channel = opening_own_fds(|| unsafe {
             let raw = check_pointer((library.rdma_create_event_channel)())?;
             let listing = Listing::relocate(&mut (*raw.as_ptr()).fd, AtFork::Close);
             Ok::<_, Errno>(Self { library, raw, listing, ids: Lock::default() })
@@ -143,7 +143,7 @@ impl Channel {
         // nothing.
         unsafe {
             // librdmacm opens a device at the first event that concerns it.
-            shielded(|| {
+            opening_own_fds(|| {
                 check((self.library.rdma_get_cm_event)(self.raw.as_ptr(), &mut raw))
                     .map(|_| adopt_context(self.library, (*raw).id))
             })?;
@@ -325,7 +325,7 @@ impl Id {
     pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
         let address = storage(address);
         // librdmacm opens the address's device, if it has not yet.
-        shielded(|| {
+        opening_own_fds(|| {
             // SAFETY: the address is as long as its family says, and `call` locks the channel.
             self.call(|library, id| unsafe {
                 let result = (library.rdma_bind_addr)(id, address.as_ptr().cast());
@@ -357,7 +357,7 @@ impl Id {
         let bytes = [
             RESOLVE_ROUTE.as_bytes(),
             [8_u16, 0].as_bytes(),
-            shielded(|| self.handle())?.as_bytes(),
+            opening_own_fds(|| self.handle())?.as_bytes(),
             timeout_ms.as_bytes(),
         ]
         .concat();
@@ -446,8 +446,9 @@ impl Id {
         let (context, mut limits) =
             (NonNull::new(self.read(|id| id.verbs)).ok_or(Errno::NODEV)?, ibv_device_attr::default());
         // SAFETY: the context is open.
-        let code =
-            shielded(|| unsafe { (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits) });
+        let code = opening_own_fds(|| unsafe {
+            (self.channel.library.ibv_query_device)(context.as_ptr(), &mut limits)
+        });
         // A forked child may not use that context. The kernel is then left to check the limits.
         Ok([limits.max_qp_rd_atom, limits.max_qp_init_rd_atom]
             .map(|limit| if code == 0 { limit.min(255) as u8 } else { u8::MAX }))

@@ -11,8 +11,8 @@ use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::retry_on_intr;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use super::low_fd::shielded;
-use super::process::Birth;
+use super::low_fd::opening_own_fds;
+use super::process::ForkGeneration;
 use super::quota::{self, Charge, Purpose};
 use super::{Errno, Result, files};
 
@@ -22,7 +22,7 @@ pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
     /// The only process that has the memory, or `None` if forked children have it too.
-    birth: Option<Birth>,
+    generation: Option<ForkGeneration>,
     charge: Option<Charge>,
 }
 
@@ -48,7 +48,7 @@ pub fn is_sparse_free() -> bool {
     let is_unlimited = |resource| rustix::process::getrlimit(resource).current.is_none();
     [rustix::process::Resource::As, rustix::process::Resource::Fsize].into_iter().all(is_unlimited)
         && !quota::are_new_mappings_locked()
-        && !shielded(may_refuse_pages)
+        && !opening_own_fds(may_refuse_pages)
 }
 
 /// A zeroed memfd whose size cannot change. It takes no memory until it is mapped.
@@ -60,7 +60,7 @@ pub fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
     {
         return Err(Errno::FBIG);
     }
-    let fd = shielded(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+    let fd = opening_own_fds(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     // A stray write to this descriptor's number then fails on the seal, and cannot reach the memory.
     fs::seek(&fd, SeekFrom::Start(len as u64))?;
     fs::ftruncate(&fd, len as u64)?;
@@ -138,7 +138,7 @@ impl Mapping {
         if fixed_len(fd)?.checked_sub(offset).is_none_or(|rest| rest < len) {
             return Err(Errno::PROTO);
         }
-        if shielded(may_refuse_pages) {
+        if opening_own_fds(may_refuse_pages) {
             retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64))
                 .map_err(|errno| if errno == Errno::NOSPC { Errno::NOMEM } else { errno })?;
         }
@@ -151,13 +151,13 @@ impl Mapping {
     fn own(start: Result<*mut c_void>, len: usize, charge: Option<Charge>) -> Result<Self> {
         // EAGAIN is how `mmap` reports the limit on locked memory.
         let start = start.map_err(|errno| if errno == Errno::AGAIN { Errno::NOMEM } else { errno })?;
-        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, birth: None, charge })
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len, generation: None, charge })
     }
 
     fn keep_from_children(mut self) -> Result<Self> {
         // Without this, a child could not tell that the memory is gone.
         super::process::follow_forks();
-        self.birth = Some(Birth::now());
+        self.generation = Some(ForkGeneration::now());
         // SAFETY: this changes no byte. A core dump would otherwise allocate and write every untouched page.
         let _ = unsafe { mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDontDump) };
         // SAFETY: the range is this mapping, and `span` refuses it to a child from now on.
@@ -169,7 +169,7 @@ impl Mapping {
     pub fn move_to(&self, fd: impl AsFd, offset: usize) -> Result<()> {
         let mut new = Self::of_file(fd.as_fd(), offset, self.len, None)?.keep_from_children()?;
         let (from, to) = (new.span(0, self.len), self.span(0, self.len));
-        if self.birth.is_none() {
+        if self.generation.is_none() {
             return Err(Errno::INVAL);
         }
         // SAFETY: the two mappings are distinct and equally long. The kernel replaces one by the other in a
@@ -206,7 +206,9 @@ impl Mapping {
     /// Panics unless the range lies in the mapping, and the mapping exists in this process.
     #[inline]
     fn span(&self, at: usize, len: usize) -> *mut u8 {
-        assert!(at <= self.len && len <= self.len - at && self.birth.is_none_or(Birth::is_here));
+        assert!(
+            at <= self.len && len <= self.len - at && self.generation.is_none_or(ForkGeneration::is_here)
+        );
         self.start.as_ptr().wrapping_add(at)
     }
 
@@ -255,7 +257,7 @@ impl Probe {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.len > 0 && self.birth.is_none_or(Birth::is_here) {
+        if self.len > 0 && self.generation.is_none_or(ForkGeneration::is_here) {
             // SAFETY: the range is this mapping, and nothing borrows it.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
         }

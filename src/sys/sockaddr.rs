@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::netlink::Netlink;
 use super::netlink::route::Address;
-use super::own_fd::shielded;
+use super::own_fd::opening_own_fds;
 use super::{Errno, Result};
 
 const V4_LEN: usize = size_of::<libc::sockaddr_in>();
@@ -170,7 +170,7 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
         socket.connect(peer).and_then(|()| socket.local_addr())
     };
     let needs_routing = local.ip().is_unspecified() && Family::of(peer) != Family::Ib;
-    let mut routed = if needs_routing { shielded(probe).unwrap_or(local) } else { local };
+    let mut routed = if needs_routing { opening_own_fds(probe).unwrap_or(local) } else { local };
     routed.set_port(local.port());
     routed
 }

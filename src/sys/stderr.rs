@@ -27,8 +27,8 @@ fn identity(file: &libc::stat) -> u64 {
 
 /// Records the file at descriptor 2 as standard error. Call this when the library loads, and when the program has
 /// redirected that descriptor. A file that merely gets the number because it was free is never written to.
-pub fn note_choice() {
-    if !process::is_confined() && !process::is_borrowed() {
+pub fn record_current_file() {
+    if !process::is_confined() && !process::skipped_fork_handlers() {
         let errno = super::errno();
         STDERR_IDENTITY.store(files::status_of(2).map_or(CLOSED, |file| identity(&file)), Relaxed);
         super::set_errno(errno);
@@ -39,7 +39,7 @@ pub fn note_choice() {
 #[inline]
 pub fn note_redirect(fd: i32) -> i32 {
     if fd == 2 {
-        note_choice();
+        record_current_file();
     }
     fd
 }

@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use libc::{SIGCHLD, SIGCONT, SIGTSTP, SIGTTIN, SIGTTOU};
 use rsock::config::Transport;
-use rsock::observed::tally::{self, Line, Tally};
+use rsock::observed::totals::{self, Line, Totals};
 
 use crate::signals::{self, Signals};
 use crate::table;
@@ -38,12 +38,12 @@ fn report(mut lines: Vec<Line>) -> String {
 
 /// Runs the command and prints the summary. The inner error means that the command could not be started.
 pub fn run(command: &mut Command) -> Result<io::Result<ExitCode>> {
-    let tally = Tally::new().context("cannot share memory for the summary")?;
+    let totals = Totals::new().context("cannot share memory for the summary")?;
     // Job control stops and continues both processes by itself.
     let all = (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX());
     let signals = Signals::block(all.filter(|signal| ![SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT].contains(signal)));
     signals.restore_in(command);
-    let mut child = match command.env(tally::VARIABLE, tally.path()).spawn() {
+    let mut child = match command.env(totals::VARIABLE, totals.path()).spawn() {
         Ok(child) => child,
         Err(error) => return Ok(Err(error)),
     };
@@ -58,7 +58,7 @@ pub fn run(command: &mut Command) -> Result<io::Result<ExitCode>> {
             signals::send(child.id(), signal);
         }
     };
-    let _ = io::Write::write_all(&mut io::stderr(), report(tally.lines()).as_bytes());
+    let _ = io::Write::write_all(&mut io::stderr(), report(totals.lines()).as_bytes());
     if let Some(signal) = status.signal() {
         signals::die_of(signal);
     }

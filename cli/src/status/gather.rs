@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use procfs::net::TcpState;
 use procfs::process::{FDInfo, FDTarget};
 use rsock::config::{BadSetting, Settings, Transport};
-use rsock::observed::board::{self, Row};
+use rsock::observed::connection_table::{self, Row};
 use rsock::observed::{FallbackCause, Reason, byte_counts, has_rdma, text_of};
 use zerocopy::FromBytes;
 
@@ -50,8 +50,8 @@ fn read_table(path: &Path) -> Option<BTreeMap<u64, Row>> {
         OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = vec![0; size_of::<Row>()];
     file.read_exact(&mut bytes).ok()?;
-    let (used, _) = u64::read_from_prefix(bytes.strip_prefix(&board::FORMAT)?).ok()?;
-    bytes.resize(board::ROWS.min(used as usize) * size_of::<Row>(), 0);
+    let (used, _) = u64::read_from_prefix(bytes.strip_prefix(&connection_table::FORMAT)?).ok()?;
+    bytes.resize(connection_table::ROWS.min(used as usize) * size_of::<Row>(), 0);
     file.read_exact(&mut bytes).ok()?;
     let rows = bytes.chunks(size_of::<Row>()).filter_map(|row| Row::read_from_bytes(row).ok());
     Some(rows.map(|row| (row.inode, row)).collect())
@@ -71,7 +71,7 @@ impl Process {
         let folder = PathBuf::from(format!("/proc/{pid}"));
         let maps = String::from_utf8_lossy(&fs::read(folder.join("maps"))?).into_owned();
         let is_preloaded = maps.contains("/librsock_preload.so");
-        let name = board::NAME.to_string_lossy();
+        let name = connection_table::NAME.to_string_lossy();
         if !is_preloaded && !maps.contains(&format!("/memfd:{name}")) && !maps.contains("/librsock.so") {
             return Ok(None);
         }

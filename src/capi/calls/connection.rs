@@ -39,7 +39,7 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_
 pub fn accepting(listener: c_int, real: impl Fn() -> c_int) -> c_int {
     let call = || {
         // The call may block, so it only waits until the library is not holding a low number, and does not keep it out.
-        super::descriptors::in_turn(|| {});
+        super::descriptors::opening_program_fd(|| {});
         let fd = real();
         descriptor::forget_earlier_file(fd);
         fd

@@ -33,15 +33,15 @@ pub(super) fn returned(fd: &c_int) -> [c_int; 2] {
 
 /// Runs a call that takes the lowest free number, at a moment when the library does not hold that.
 #[inline]
-pub(super) fn in_turn<R>(call: impl FnOnce() -> R) -> R {
-    if lifecycle::is_in_use() && !guard::is_inside() { low_fd::in_turn(call) } else { call() }
+pub(super) fn opening_program_fd<R>(call: impl FnOnce() -> R) -> R {
+    if lifecycle::is_in_use() && !guard::is_inside() { low_fd::opening_program_fd(call) } else { call() }
 }
 
 /// Makes a call of the C library's that opens files of any kind. `made` lists the new descriptors, with -1 for none.
 #[inline]
 pub fn making<R>(real: impl Fn() -> R, made: impl Fn(&R) -> [c_int; 2]) -> R {
     let call = || {
-        let result = in_turn(&real);
+        let result = opening_program_fd(&real);
         made(&result).into_iter().for_each(descriptor::forget_earlier_file);
         result
     };
@@ -81,14 +81,18 @@ pub fn dup(fd: c_int, target: Option<c_int>, real: impl Fn() -> c_int) -> Option
             new
         })
     };
-    Some(if target.is_some() { in_turn(call) } else { with_room(|| in_turn(call), returned) })
+    Some(if target.is_some() {
+        opening_program_fd(call)
+    } else {
+        with_room(|| opening_program_fd(call), returned)
+    })
 }
 
 #[inline]
 pub fn close(fd: c_int) -> Option<c_int> {
     if (0..=2).contains(&fd) {
         // The library may have found this number in use, and be about to open a descriptor without plugging it.
-        in_turn(|| {});
+        opening_program_fd(|| {});
     }
     if descriptor::may_matter(fd) { finish(descriptor::close(fd).map(|()| 0)) } else { None }
 }

@@ -104,7 +104,7 @@ pub fn before_daemon() {
 
 /// Runs before `unshare` and `setns`, which the kernel may refuse to a process with a second thread.
 pub fn before_new_namespaces() {
-    if !process::is_borrowed() {
+    if !process::skipped_fork_handlers() {
         sockets::all(Reason::Exposed(FallbackCause::Namespaces));
         lifecycle::drain();
         progress::stop_if_idle();
@@ -114,7 +114,7 @@ pub fn before_new_namespaces() {
 /// Runs before a seccomp filter is installed. From then on the library makes no system call of its own for a TCP
 /// socket, and starts no thread.
 pub fn before_seccomp() {
-    if anchored::is_enabled() && !process::is_borrowed() {
+    if anchored::is_enabled() && !process::skipped_fork_handlers() {
         sockets::for_good(Reason::Exposed(FallbackCause::Seccomp));
         lifecycle::drain();
         progress::stop_if_idle();

@@ -44,7 +44,7 @@ pub fn after_signal(signal: c_int, old: sighandler_t) -> sighandler_t {
 
 /// Makes a call that changes the process's credentials.
 pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
-    if sys::process::is_borrowed() {
+    if sys::process::skipped_fork_handlers() {
         return real();
     }
     lifecycle::before_new_credentials();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use libc::{epoll_event, nfds_t, pollfd, sigset_t, timespec};
 
 use super::convert::{finish, from_millis, on, slice_mut, to_duration};
-use super::descriptors::{in_turn, returned, with_room};
+use super::descriptors::{opening_program_fd, returned, with_room};
 use super::process::is_active;
 use crate::fd::epoll;
 use crate::fd::table::{self, Kind};
@@ -76,7 +76,10 @@ pub fn epoll_create1(flags: c_int) -> Option<c_int> {
 }
 
 pub(in crate::capi) fn api_epoll_create(flags: c_int) -> Option<c_int> {
-    with_room(|| in_turn(|| finish(readiness::epoll_create(flags))), |fd| returned(&fd.unwrap_or(-1)))
+    with_room(
+        || opening_program_fd(|| finish(readiness::epoll_create(flags))),
+        |fd| returned(&fd.unwrap_or(-1)),
+    )
 }
 
 #[inline]

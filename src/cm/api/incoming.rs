@@ -12,7 +12,7 @@ use super::registry::{Listening, Registration, Registry, State};
 use super::types::{self, Event, Info, QueuePair, REJECT_DATA, REPLY_DATA, Refused};
 use crate::cm::request::{self, RequestInfo};
 use crate::runtime::guard::{self, Guarded};
-use crate::sys::kernel::Bell;
+use crate::sys::event_fd::EventFd;
 use crate::sys::rdmacm::{Parameters, PortSpace};
 use crate::sys::verbs::Transition;
 use crate::sys::{Errno, Result};
@@ -40,13 +40,13 @@ impl Default for Options {
 pub struct Listener {
     registration: Registration,
     address: SocketAddr,
-    readiness: Guarded<Arc<Bell>>,
+    readiness: Guarded<Arc<EventFd>>,
 }
 
 impl Listener {
     /// Listens on an RDMA interface's address, or a wildcard. ENODEV without a device.
     pub fn bind(mut address: SocketAddr, options: Options) -> io::Result<Self> {
-        let readiness = Guarded::new(guard::within(|| Bell::new().map(Arc::new))?);
+        let readiness = Guarded::new(guard::within(|| EventFd::new().map(Arc::new))?);
         let registration = Registration::new(options.port_space, |mut id| {
             id.bind(address).and_then(|()| id.listen())?;
             address.set_port(id.local_address()?.port());
@@ -76,7 +76,7 @@ impl Listener {
                 _ => return Err(Errno::INVAL),
             };
             if is_last {
-                self.readiness.silence();
+                self.readiness.drain();
             }
             key.map(|key| Request::take(registry, key).inspect_err(|_| registry.remove(key))).transpose()
         });

@@ -15,8 +15,8 @@ use crate::cm::request::Request;
 use crate::runtime::callback::{self, Callback};
 use crate::runtime::notify::{ANY, Source};
 use crate::runtime::{guard, progress, wait};
-use crate::sys::kernel::Bell;
-use crate::sys::process::{self, Birth};
+use crate::sys::event_fd::EventFd;
+use crate::sys::process::{self, ForkGeneration};
 use crate::sys::rdmacm::{self, EventKind, Id, Parameters, PortSpace};
 use crate::sys::{Errno, Result};
 
@@ -32,7 +32,7 @@ pub struct Listening {
     /// How many requests have no answer yet, whether or not the program has taken them.
     pub unanswered: usize,
     /// The listener's descriptor, which is readable while `waiting` has a request.
-    pub readiness: Arc<Bell>,
+    pub readiness: Arc<EventFd>,
 }
 
 pub enum State {
@@ -105,7 +105,7 @@ impl Registry {
                 for request in &listening.waiting {
                     self.remove(*request);
                 }
-                listening.readiness.ring();
+                listening.readiness.signal();
             }
             State::Dialling(_) | State::Open(_) | State::Ended(_) => {}
         }
@@ -157,7 +157,7 @@ impl Registry {
         {
             listening.unanswered += 1;
             listening.waiting.push_back(key);
-            listening.readiness.ring();
+            listening.readiness.signal();
             source.notify(ANY);
             event_loop::set_timer(key, Instant::now().checked_add(listening.request_timeout));
             self.insert(key, State::Requested { request: request.into(), listener });
@@ -210,7 +210,7 @@ impl Handler for Registry {
         {
             // The program never saw this request, so nobody is left to tell.
             if listening.waiting.is_empty() {
-                listening.readiness.silence();
+                listening.readiness.drain();
             }
             self.entries.remove(&key);
         }
@@ -266,14 +266,14 @@ fn run_callbacks() {
 /// Owns one entry of the registry, and removes it when dropped. In a forked child every call gives ENOTCONN.
 pub struct Registration {
     pub key: Key,
-    birth: Birth,
+    birth: ForkGeneration,
     callback: OnceLock<Arc<Callback<Event>>>,
 }
 
 impl Registration {
     /// Takes over an entry that the event loop has made for a request.
     pub fn adopt(key: Key) -> Self {
-        Self { key, birth: Birth::now(), callback: OnceLock::new() }
+        Self { key, birth: ForkGeneration::now(), callback: OnceLock::new() }
     }
 
     /// Makes an entry with a new id. `start` listens or connects with the id, and returns the entry's first state.

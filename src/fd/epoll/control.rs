@@ -21,7 +21,7 @@ use crate::sys::{Errno, Result, heap, kernel, process};
 /// Makes a set. Without `may_wait_in_kernel`, it is in library mode from the start.
 pub fn create(flags: i32, may_wait_in_kernel: bool) -> Outcome<RawFd> {
     guard::run(|| {
-        if process::is_borrowed() || !heap::has_room() {
+        if process::skipped_fork_handlers() || !heap::has_room() {
             return Err(Stop::Pass);
         }
         let fd = epoll::create(CreateFlags::from_bits_retain(flags as u32))?;

@@ -12,7 +12,8 @@ use zerocopy::transmute;
 use super::mode::Mode;
 use crate::fd::file::File;
 use crate::runtime::notify::{Events, READABLE};
-use crate::sys::kernel::{self, Bell};
+use crate::sys::event_fd::EventFd;
+use crate::sys::kernel;
 use crate::sys::{Errno, Lock, Result, clock};
 
 pub const EDGE: Events = libc::EPOLLET as Events;
@@ -51,7 +52,7 @@ pub struct Set<Item> {
     /// It is held for the length of a move, and taken after an item's lock.
     mover: Lock<()>,
     /// An eventfd that is always readable. Arming it in the kernel's set wakes one thread there.
-    pub recall_event: Lock<Option<Bell>>,
+    pub recall_event: Lock<Option<EventFd>>,
     /// When a thread was last recalled, by [`clock::coarse_millis`].
     recalled_at: AtomicU64,
 }
@@ -158,7 +159,7 @@ impl<Item> Set<Item> {
         let mut event = self.recall_event.lock();
         let operation = if event.is_some() { EPOLL_CTL_MOD } else { EPOLL_CTL_ADD };
         if event.is_none() {
-            *event = Bell::new().ok().inspect(Bell::ring);
+            *event = EventFd::new().ok().inspect(EventFd::signal);
         }
         if let Some(event) = &*event {
             let _ = self.kernel_ctl(operation, event.0.as_raw_fd(), READABLE | ONE_SHOT, RECALL_TOKEN);

@@ -24,8 +24,8 @@ use crate::cm::endpoints::Endpoints;
 use crate::cm::event_loop::{self, Key};
 use crate::proto::queue::Machine;
 use crate::runtime::notify::{Events, NOTED, READABLE, Source};
-use crate::status::{self, board::Card};
-use crate::sys::process::Birth;
+use crate::status::{self, connection_table::StatusRow};
+use crate::sys::process::ForkGeneration;
 use crate::sys::verbs::{Capacity, Completion, Domain, Outcome, QueuePair, Transition};
 use crate::sys::{Errno, Lock, Result};
 use state::State;
@@ -40,10 +40,10 @@ pub struct Connection {
     pub hello: Vec<u8>,
     me: Weak<Self>,
     engine: &'static Engine,
-    birth: Birth,
+    birth: ForkGeneration,
     source: Arc<Source>,
     description: Description,
-    card: Card,
+    status_row: StatusRow,
     domain: Deferred<Arc<Domain>>,
     reservation: CqReservation,
     is_peer_reachable: AtomicBool,
@@ -81,7 +81,7 @@ impl Connection {
                 hello,
                 me: me.clone(),
                 engine,
-                birth: Birth::now(),
+                birth: ForkGeneration::now(),
                 source,
                 description: Description {
                     local: endpoints.local(),
@@ -90,7 +90,7 @@ impl Connection {
                     route: endpoints.route(),
                     tuning,
                 },
-                card: Card::default(),
+                status_row: StatusRow::default(),
                 domain: Deferred::new(memory.domain.clone()),
                 reservation,
                 is_peer_reachable: AtomicBool::new(false),

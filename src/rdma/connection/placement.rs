@@ -86,7 +86,7 @@ impl Placement for Connection {
                 None => Placed { len: stream.place(data, target), loan: None },
             };
             state.wakes_on_completion |= placed.len == 0;
-            self.card.count(true, placed.len);
+            self.status_row.count(true, placed.len);
             Ok(placed)
         })
     }

@@ -31,7 +31,7 @@ impl Connection {
                 && let Some(got) = stream.try_read(part)
             {
                 let has_posts = stream.has_posts_after_receiving();
-                self.card.count(false, got);
+                self.status_row.count(false, got);
                 state.pacer.handle_pause();
                 if has_posts {
                     self.post_pending(state, state.is_finished());
@@ -60,7 +60,7 @@ impl Connection {
         if take.consume && got > 0 {
             let was_finished = state.is_finished();
             state.stream.consume(hidden + got);
-            self.card.count(false, got);
+            self.status_row.count(false, got);
             state.pacer.handle_pause();
             self.post_pending(state, was_finished);
         }

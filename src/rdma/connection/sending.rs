@@ -38,7 +38,7 @@ impl Connection {
                         queue_pair.post_write_with_immediate(part, source, target, post.word, post.signalled);
                     state.pacer.count_write();
                     state.is_blocked |= !stream.is_writable();
-                    self.card.count(true, part.len());
+                    self.status_row.count(true, part.len());
                     if posted.is_err() || post.signalled || state.should_reap {
                         state.has_failed = posted.is_err();
                         state.should_reap = true;
@@ -48,7 +48,7 @@ impl Connection {
                 }
             } else if state.is_held && state.pacer.joins_burst() && stream.try_append(part, MERGE_LIMIT) {
                 // A write in a burst joins the message that is being held.
-                self.card.count(true, part.len());
+                self.status_row.count(true, part.len());
                 return part.len();
             }
         }
@@ -75,7 +75,7 @@ impl Connection {
         if state.stream.unposted() > 0 {
             self.post_or_hold(&mut state);
         }
-        self.card.count(true, sent);
+        self.status_row.count(true, sent);
         state.is_blocked |= !state.stream.is_writable();
         self.finish_send(state, had_failed);
         sent
@@ -151,7 +151,7 @@ impl Connection {
 
     /// Offers the start of a large write for an SDP peer to read. Returns false if the write should go as data.
     pub(super) fn start_advert(&self, data: &[u8]) -> bool {
-        let [_, sent] = self.card.fast();
+        let [_, sent] = self.status_row.fast();
         data.len() >= LEAST_ADVERT
             && self.update(|state| {
                 let is_due = sent >= state.next_advert_at;
@@ -169,9 +169,9 @@ impl Connection {
         self.update(|state| {
             let stream = state.stream.sdp()?;
             let taken = if is_late { stream.commit_advert() } else { stream.poll_advert()? };
-            self.card.count(true, taken);
+            self.status_row.count(true, taken);
             if taken < state.advert_len {
-                state.next_advert_at = self.card.fast()[1] + BYTES_BEFORE_NEXT_ADVERT;
+                state.next_advert_at = self.status_row.fast()[1] + BYTES_BEFORE_NEXT_ADVERT;
             }
             Some(taken)
         })

@@ -8,7 +8,7 @@ use crate::cm::event_loop;
 use crate::proto::queue::Machine;
 use crate::rdma::stream::{Description, Placement, Status, Take, Transport};
 use crate::runtime::notify::Source;
-use crate::status::board::Card;
+use crate::status::connection_table::StatusRow;
 use crate::sys::{Errno, Result};
 
 impl Transport for Connection {
@@ -61,8 +61,8 @@ impl Transport for Connection {
         self
     }
 
-    fn card(&self) -> &Card {
-        &self.card
+    fn status_row(&self) -> &StatusRow {
+        &self.status_row
     }
 
     fn shutdown(&self, reading_too: bool) {

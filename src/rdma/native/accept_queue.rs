@@ -13,7 +13,7 @@ use crate::rdma::stream::{Transport, Tuning};
 use crate::runtime::notify::{READABLE, Source};
 use crate::runtime::progress;
 use crate::sys::Lock;
-use crate::sys::process::Birth;
+use crate::sys::process::ForkGeneration;
 use crate::sys::rdmacm::Id;
 
 /// After this long an unanswered request is rejected. The peer's kernel gives up soon after anyway.
@@ -33,7 +33,7 @@ pub struct ListenerState {
     /// Made at the first fork, and dropped when this process closes the listener.
     pub shared_queue: Option<SharedQueue>,
     /// The last process to have waited or accepted here.
-    pub user: Option<Birth>,
+    pub user: Option<ForkGeneration>,
     /// This process's accept queue has a connection ready.
     pub has_ready: bool,
     /// The shared queue may hold a request.

@@ -12,7 +12,7 @@ use crate::cm::event_loop::{self, Owner};
 use crate::rdma::stream::{Transport, Tuning};
 use crate::runtime::notify::Source;
 use crate::status;
-use crate::sys::process::Birth;
+use crate::sys::process::ForkGeneration;
 use crate::sys::{Lock, Result};
 
 pub struct Listener {
@@ -59,8 +59,8 @@ impl Listener {
 
     /// Whether there may be something to accept. Asking marks this process as one that accepts here.
     pub fn is_ready(&self) -> bool {
-        let last_user = self.data.state.lock().user.replace(Birth::now());
-        if last_user != Some(Birth::now()) {
+        let last_user = self.data.state.lock().user.replace(ForkGeneration::now());
+        if last_user != Some(ForkGeneration::now()) {
             self.start_accepting();
         }
         let mut state = self.data.state.lock();

@@ -70,7 +70,7 @@ pub struct Control {
     pub last_reported: Option<Reason>,
     /// The bytes that went over TCP before there was a lane.
     pub early_bytes: u64,
-    pub is_tallied: bool,
+    pub is_in_totals: bool,
 }
 
 /// The kernel's flags and options that affect a read or write, as they were when last read.
@@ -104,7 +104,7 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
     let is_tcp = || kernel::get_int(fd, libc::SOL_SOCKET, libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
     if are_lanes_disabled() || listener.is_some_and(|listener| !table::is_tracked(listener) && !is_tcp()) {
         table::remove_closed(fd);
-    } else if !process::is_borrowed()
+    } else if !process::skipped_fork_handlers()
         && let Some(anchor) = Anchor::new(fd, listener.is_none(), transport)
     {
         if let Some(Ok(listener)) = listener.map(table::find::<Anchor>) {

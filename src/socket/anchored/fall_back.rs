@@ -148,7 +148,7 @@ pub(super) fn wait_until(mut is_done: impl FnMut() -> bool) {
 /// Has the sockets that `choose` lists fall back, all at once, and waits for them.
 fn chosen(reason: Reason, choose: impl FnOnce() -> Vec<Arc<Anchor>>) {
     let is_vfork_child = guard::is_vfork_child();
-    if !is_in_use() || guard::is_inside() || (process::is_borrowed() && !is_vfork_child) {
+    if !is_in_use() || guard::is_inside() || (process::skipped_fork_handlers() && !is_vfork_child) {
         return;
     }
     let mut choose = Some(choose);
@@ -214,7 +214,7 @@ pub fn before_close(fd: RawFd) {
     }
     let limit = guard::run(|| {
         let anchor = table::find::<Anchor>(fd)?;
-        let limit = if process::is_borrowed() { None } else { anchor.close_limit(fd) };
+        let limit = if process::skipped_fork_handlers() { None } else { anchor.close_limit(fd) };
         if limit.is_some() {
             anchor.begin_fallback(Reason::Closed);
         }
@@ -249,7 +249,7 @@ pub fn inherited(reason: Reason) {
 pub fn at_exec(reason: Reason) {
     let ends_lanes = !guard::is_vfork_child();
     those(reason, |fd, anchor| (ends_lanes && anchor.lane().is_some()) || survives_exec(fd));
-    if is_in_use() && !process::is_borrowed() {
+    if is_in_use() && !process::skipped_fork_handlers() {
         guard::enter(epoll::before_exec);
     }
 }

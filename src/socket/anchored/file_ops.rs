@@ -127,7 +127,7 @@ impl Anchor {
             if self.phase() != Phase::Plain {
                 self.report(&mut control, reason);
             }
-            self.tally(&mut control, reason);
+            self.add_to_totals(&mut control, reason);
         }
         self.busy_at.store(u64::MAX, Relaxed);
         if let Some(owner) = self.fork_owner() {

@@ -27,7 +27,7 @@ pub fn tcp_info(anchor: &Anchor, fd: RawFd, into: &mut [u8]) -> Result<usize> {
     let unread = anchor.lane().map_or(0, |lane| lane.unread_on_lane()) as u64;
     let len = kernel::get_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, into)?;
     let (info, traffic) = (&mut into[..len], &anchor.traffic);
-    let [received, sent] = traffic.card.fast();
+    let [received, sent] = traffic.status_row.fast();
     // The kernel has counted the bytes that were resent.
     let sent = sent.saturating_sub(traffic.resent.load(Relaxed));
     let [least_received, least_sent] = [0, 1].map(|way| traffic.least_totals[way].load(Relaxed));

@@ -4,8 +4,8 @@ use super::anchor::{Anchor, Control, ends_of};
 use crate::config::{Transport, settings};
 use crate::lane::{Lane, Way};
 use crate::proto::lane::handshake::Ends;
-use crate::status::board::Facts;
-use crate::status::{self, Reason, tally};
+use crate::status::connection_table::RowDetails;
+use crate::status::{self, Reason, totals};
 use crate::sys::tcp;
 use crate::sys::verbs::device_text;
 
@@ -52,12 +52,12 @@ impl Anchor {
         let Some(Ends { local, peer, .. }) = self.ends() else { return };
         let link = self.lane().and_then(|lane| lane.description());
         let device = link.as_ref().map_or("", |link| device_text(&link.device));
-        self.file.with_fd(|fd| self.traffic.card.show(fd, &Facts { local, peer, device, path }));
+        self.file.with_fd(|fd| self.traffic.status_row.show(fd, &RowDetails { local, peer, device, path }));
     }
 
     /// Adds the connection's bytes to the summary, once.
-    pub(super) fn tally(&self, control: &mut Control, reason: Reason) {
-        if !tally::is_kept() || std::mem::replace(&mut control.is_tallied, true) {
+    pub(super) fn add_to_totals(&self, control: &mut Control, reason: Reason) {
+        if !totals::are_kept() || std::mem::replace(&mut control.is_in_totals, true) {
             return;
         }
         // No hook counts the bytes of a socket that is the kernel's for good, so the kernel's count may be higher.
@@ -66,9 +66,9 @@ impl Anchor {
         let early =
             if control.has_had_lane && reason == Reason::Closed { on_tcp } else { control.early_bytes };
         if let Some(lane) = self.lane() {
-            tally::add(Ok(lane.path.transport()), self.traffic.card.fast().iter().sum());
+            totals::add(Ok(lane.path.transport()), self.traffic.status_row.fast().iter().sum());
         }
-        tally::add(Err(Reason::NotBusy), early);
-        tally::add(Err(reason), on_tcp.saturating_sub(early));
+        totals::add(Err(Reason::NotBusy), early);
+        totals::add(Err(reason), on_tcp.saturating_sub(early));
     }
 }

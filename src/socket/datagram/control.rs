@@ -17,7 +17,7 @@ use crate::sys::{Errno, Result, by_number, process, sockaddr};
 
 pub fn create(domain: i32, kind: i32, policy: Policy) -> Outcome<RawFd> {
     guard::run(|| {
-        if process::is_borrowed() {
+        if process::skipped_fork_handlers() {
             return Err(Stop::Pass);
         } else if policy == Policy::Api && !rdma::is_available() {
             return Err(Errno::NODEV.into());

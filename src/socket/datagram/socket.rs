@@ -17,7 +17,7 @@ use crate::runtime::notify::{ERROR, Events, READABLE, WRITABLE};
 use crate::runtime::wait::Turn;
 use crate::runtime::{Outcome, Stop};
 use crate::sys::Lock;
-use crate::sys::process::Birth;
+use crate::sys::process::ForkGeneration;
 
 // Who carries the socket's datagrams. Under the preload, the first address that it uses decides.
 const UNDECIDED: u8 = 0;
@@ -32,7 +32,7 @@ pub struct Datagram {
     carrier: AtomicU8,
     reads: AtomicU8,
     pub inbox: Arc<Inbox>,
-    exchange: Lock<(Birth, Exchange)>,
+    exchange: Lock<(ForkGeneration, Exchange)>,
 }
 
 /// Finds the socket behind `fd`, if the library carries its datagrams.
@@ -44,17 +44,18 @@ impl Datagram {
     pub fn new(is_v6: bool, is_ours: bool) -> Self {
         let file = File::new(Arc::default());
         let inbox = Inbox::new(file.source.clone());
-        let exchange = Lock::new((Birth::now(), Exchange::new(inbox.clone(), is_v6, settings().sizes)));
+        let exchange =
+            Lock::new((ForkGeneration::now(), Exchange::new(inbox.clone(), is_v6, settings().sizes)));
         let carrier = AtomicU8::new(if is_ours { OURS } else { UNDECIDED });
         Self { file, is_v6, carrier, reads: AtomicU8::new(0), inbox, exchange }
     }
 
     /// Locks the socket's exchange. A forked child gets a new one, and leaves what had arrived to its parent.
-    pub fn exchange(&self) -> MutexGuard<'_, (Birth, Exchange)> {
+    pub fn exchange(&self) -> MutexGuard<'_, (ForkGeneration, Exchange)> {
         let mut exchange = self.exchange.lock();
         if !exchange.0.is_here() {
             let fresh = Exchange::new(self.inbox.clone(), self.is_v6, exchange.1.sizes);
-            std::mem::forget(std::mem::replace(&mut *exchange, (Birth::now(), fresh)));
+            std::mem::forget(std::mem::replace(&mut *exchange, (ForkGeneration::now(), fresh)));
             self.inbox.queue.lock().clear();
         }
         exchange

@@ -17,8 +17,8 @@ use crate::rdma::{self, Dial, Listener, Protocol, Reservation, Transport};
 use crate::runtime::notify::{ANY, ERROR, Events, READABLE, Source, URGENT, Watcher};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::plan::{CREATION_FLAGS, Policy};
-use crate::status::board::{Card, Facts};
-use crate::status::{Reason, tally};
+use crate::status::connection_table::{RowDetails, StatusRow};
+use crate::status::{Reason, totals};
 use crate::sys::sockaddr::{self, Family};
 use crate::sys::verbs::device_text;
 use crate::sys::{Errno, Lock, Result, kernel, process, tcp};
@@ -56,8 +56,8 @@ pub struct Socket {
     listener: Lock<Option<Arc<Listener>>>,
     pub(super) options: Lock<Options>,
     /// Why the socket is on TCP, and the row of `rsock status` that says so.
-    fallback: OnceLock<(Reason, Card)>,
-    is_tallied: AtomicBool,
+    fallback: OnceLock<(Reason, StatusRow)>,
+    is_in_totals: AtomicBool,
     /// This is held during every change of mode.
     pub(super) control: Lock<Control>,
 }
@@ -101,7 +101,7 @@ pub fn kernel_socket(is_v6: bool, flags: SocketFlags) -> Result<OwnedFd> {
 /// Makes a native socket. `kind` is the type that was given to `socket`, with its flags.
 pub fn create(domain: i32, kind: i32, policy: Policy) -> Outcome<RawFd> {
     guard::run(|| {
-        if process::is_borrowed() {
+        if process::skipped_fork_handlers() {
             return Err(Stop::Pass);
         } else if policy == Policy::Api && !rdma::is_available() {
             return Err(Errno::NODEV.into());
@@ -123,7 +123,7 @@ pub fn create(domain: i32, kind: i32, policy: Policy) -> Outcome<RawFd> {
 pub fn publish_status(fd: RawFd, transport: &dyn Transport) {
     let about = transport.description();
     let (device, path) = (device_text(&about.device), Ok(about.tuning.protocol.transport()));
-    transport.card().show(fd, &Facts { local: about.local, peer: about.peer, device, path });
+    transport.status_row().show(fd, &RowDetails { local: about.local, peer: about.peer, device, path });
 }
 
 /// Sends SIGURG to the socket's owner when urgent data arrives.
@@ -160,7 +160,7 @@ impl Socket {
             listener: Lock::default(),
             options: Lock::new(options),
             fallback: OnceLock::new(),
-            is_tallied: AtomicBool::new(false),
+            is_in_totals: AtomicBool::new(false),
             control: Lock::default(),
         })
     }
@@ -265,9 +265,9 @@ impl Socket {
 
     /// Leaves the socket to the kernel's TCP for good. `peer` is `None` for a listener.
     pub(super) fn fall_back(&self, fd: RawFd, peer: Option<SocketAddr>, reason: Reason) {
-        let (_, card) = self.fallback.get_or_init(|| (reason, Card::default()));
+        let (_, status_row) = self.fallback.get_or_init(|| (reason, StatusRow::default()));
         if let (Some(peer), Ok(local)) = (peer, sockaddr::name_of(fd)) {
-            card.show(fd, &Facts { local, peer, device: "", path: Err(reason) });
+            status_row.show(fd, &RowDetails { local, peer, device: "", path: Err(reason) });
         }
         self.set_mode(Mode::Tcp);
     }
@@ -291,23 +291,23 @@ impl Socket {
     }
 
     /// Adds the socket's bytes to the summary, once.
-    fn tally(&self, fd: RawFd) {
-        if !tally::is_kept() || self.is_tallied.swap(true, Relaxed) {
+    fn add_to_totals(&self, fd: RawFd) {
+        if !totals::are_kept() || self.is_in_totals.swap(true, Relaxed) {
             return;
         }
         match (self.stream.get(), self.fallback.get()) {
             (Some(stream), _) if stream.is_here() => {
-                tally::add(Ok(self.transport()), stream.transport.card().fast().iter().sum());
+                totals::add(Ok(self.transport()), stream.transport.status_row().fast().iter().sum());
             }
             (None, Some((reason, _))) => {
-                tally::add(Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved()))
+                totals::add(Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved()))
             }
             _ => {}
         }
     }
 
     pub fn close_at_exit(&self, fd: RawFd) {
-        self.tally(fd);
+        self.add_to_totals(fd);
         if self.stream.get().is_some() {
             self.close();
         }
@@ -356,7 +356,7 @@ impl FileOps for Socket {
 
     fn release(&self, fd: RawFd) {
         if self.file.fds.lock().len() == 1 {
-            self.tally(fd);
+            self.add_to_totals(fd);
         }
     }
 

@@ -30,7 +30,7 @@ static MAY_BE_FILTERED: AtomicBool = AtomicBool::new(true);
 pub fn may_be_filtered() -> bool {
     let read = || files::number_after(c"/proc/thread-self/status", "Seccomp:", 10);
     // Protecting the program's low descriptor numbers takes system calls that a filter might not allow.
-    if let Ok(mode) = if MAY_BE_FILTERED.load(Relaxed) { read() } else { low_fd::shielded(read) } {
+    if let Ok(mode) = if MAY_BE_FILTERED.load(Relaxed) { read() } else { low_fd::opening_own_fds(read) } {
         MAY_BE_FILTERED.store(mode.is_some_and(|mode| mode != 0), Relaxed);
     }
     MAY_BE_FILTERED.load(Relaxed)

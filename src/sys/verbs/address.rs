@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::super::bindings::*;
-use super::super::own_fd::shielded;
+use super::super::own_fd::opening_own_fds;
 use super::super::{Result, check_pointer};
 use super::Domain;
 
@@ -56,7 +56,7 @@ impl AddressHandle {
         };
         let create = domain.context.library()?.ibv_create_ah;
         // SAFETY: the domain exists, and the new value keeps it alive. A provider may open a netlink socket here.
-        let raw = shielded(|| check_pointer(unsafe { create(domain.raw.as_ptr(), &mut attributes) }))?;
+        let raw = opening_own_fds(|| check_pointer(unsafe { create(domain.raw.as_ptr(), &mut attributes) }))?;
         Ok(Self { domain: domain.clone(), raw })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 
 use super::super::bindings::*;
-use super::super::process::Birth;
+use super::super::process::ForkGeneration;
 use super::super::{Lock, Result, check_pointer};
 use super::{Context, Span};
 
@@ -93,7 +93,7 @@ pub enum PeerAccess {
 pub struct Registered {
     domain: Arc<Domain>,
     /// A copy of the context's, since every access checks it.
-    birth: Birth,
+    generation: ForkGeneration,
     /// `None` only while the block is being made or dropped.
     registration: Option<Registration>,
     start: *mut u8,
@@ -112,7 +112,7 @@ impl Registered {
         let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, protection, flags) }?;
         let mut block = Self {
             domain: domain.clone(),
-            birth: domain.context.birth,
+            generation: domain.context.generation,
             registration: None,
             start: start.cast(),
             len,
@@ -152,7 +152,7 @@ impl Registered {
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.len && len <= self.len - offset && self.birth.is_here());
+        assert!(offset <= self.len && len <= self.len - offset && self.generation.is_here());
         self.start.wrapping_add(offset)
     }
 
@@ -176,7 +176,7 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        if self.birth.is_here() {
+        if self.generation.is_here() {
             self.domain.blocks.lock().retain(|block| block.start != self.start.addr());
             self.registration = None;
             // SAFETY: the mapping is ours, and neither the device nor an inline send can reach it any more.

@@ -21,8 +21,8 @@ pub use transition::{Transition, number_of};
 use super::bindings::*;
 pub use super::library::{DeviceName, device_text};
 use super::library::{Library, device_name, library};
-use super::own_fd::{AtFork, Listing, shielded};
-use super::process::Birth;
+use super::own_fd::{AtFork, Listing, opening_own_fds};
+use super::process::ForkGeneration;
 use super::{Errno, Result, check_pointer, kernel, to_errno};
 
 /// Converts the result of a verbs call, which is an error number, or with some providers -1 and errno.
@@ -38,7 +38,7 @@ fn with_devices<T>(work: impl FnOnce(&[NonNull<ibv_device>]) -> T) -> Result<T> 
     let (library, mut count) = (library()?, 0);
     // SAFETY: the list holds `count` valid devices until it is freed.
     unsafe {
-        let list = check_pointer(shielded(|| (library.ibv_get_device_list)(&mut count)))?.as_ptr();
+        let list = check_pointer(opening_own_fds(|| (library.ibv_get_device_list)(&mut count)))?.as_ptr();
         let result = work(std::slice::from_raw_parts(list.cast(), count as usize));
         (library.ibv_free_device_list)(list);
         Ok(result)
@@ -55,7 +55,7 @@ pub struct Context {
     library: &'static Library,
     raw: NonNull<ibv_context>,
     channel: Option<NonNull<ibv_comp_channel>>,
-    birth: Birth,
+    generation: ForkGeneration,
     listings: Vec<Listing>,
     pub is_iwarp: bool,
     pub max_queue: u32,
@@ -72,7 +72,7 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(name: &DeviceName) -> Result<Arc<Self>> {
         let library = library()?;
-        shielded(|| Self::open_with(library, name))
+        opening_own_fds(|| Self::open_with(library, name))
     }
 
     fn open_with(library: &'static Library, name: &DeviceName) -> Result<Arc<Self>> {
@@ -88,7 +88,7 @@ impl Context {
             library,
             raw,
             channel: None,
-            birth: Birth::now(),
+            generation: ForkGeneration::now(),
             // SAFETY: the context is new, so nothing else uses it or has copied its descriptors.
             listings: unsafe { relocate(raw, AtFork::Close) },
             // SAFETY: an open context points at its device.
@@ -142,7 +142,7 @@ impl Context {
     /// descriptors nor its queues' pages.
     #[inline]
     fn library(&self) -> Result<&'static Library> {
-        self.birth.is_here().then_some(self.library).ok_or(Errno::NODEV)
+        self.generation.is_here().then_some(self.library).ok_or(Errno::NODEV)
     }
 
     #[inline]
@@ -166,7 +166,7 @@ pub(super) unsafe fn relocate(context: NonNull<ibv_context>, at_fork: AtFork) ->
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.birth.is_here() {
+        if self.generation.is_here() {
             // SAFETY: everything made from this context held a reference to it, and is gone.
             unsafe {
                 if let Some(channel) = self.channel {

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 
 use super::super::bindings::*;
-use super::super::own_fd::shielded;
+use super::super::own_fd::opening_own_fds;
 use super::super::{Errno, Result, check};
 use super::{Context, check_code};
 
@@ -55,7 +55,7 @@ impl Port {
 impl Context {
     pub fn ports(&self) -> Result<Vec<Port>> {
         // libibverbs reads some of the answers from files.
-        shielded(|| self.query_ports())
+        opening_own_fds(|| self.query_ports())
     }
 
     fn query_ports(&self) -> Result<Vec<Port>> {

@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{Reason, field};
 use crate::config::Transport;
 use crate::sys::own_fd::{self, OwnFd};
-use crate::sys::process::{Birth, PerProcess};
+use crate::sys::process::{ForkGeneration, PerProcess};
 use crate::sys::shared::{self, Mapping};
 use crate::sys::{Lock, files, seccomp};
 
@@ -123,7 +123,7 @@ pub fn give_back_descriptor() -> bool {
 }
 
 /// The details of a connection that its row shows.
-pub(crate) struct Facts<'a> {
+pub(crate) struct RowDetails<'a> {
     pub local: SocketAddr,
     pub peer: SocketAddr,
     pub device: &'a str,
@@ -132,26 +132,26 @@ pub(crate) struct Facts<'a> {
 
 /// One connection's counts of bytes on the fast path, and its row in the table once it has one.
 #[derive(Default)]
-pub(crate) struct Card {
+pub(crate) struct StatusRow {
     /// The bytes received and the bytes sent.
     fast: [AtomicU64; 2],
     offset: AtomicUsize,
     /// The process whose table holds the row. A forked child needs a row in a table of its own.
-    owner: Lock<Option<Birth>>,
+    owner: Lock<Option<ForkGeneration>>,
 }
 
-impl Card {
+impl StatusRow {
     /// Writes the connection's row, taking one first if need be. If none can be had, the connection is just not
     /// listed.
-    pub fn show(&self, fd: RawFd, facts: &Facts<'_>) {
+    pub fn show(&self, fd: RawFd, facts: &RowDetails<'_>) {
         let mut owner = self.owner.lock();
         if !seccomp::allows_own_calls() {
             return;
         }
-        if *owner != Some(Birth::now()) {
+        if *owner != Some(ForkGeneration::now()) {
             let offset = TABLE.get().allocate_row();
             self.offset.store(offset.unwrap_or(0), Relaxed);
-            *owner = offset.map(|_| Birth::now());
+            *owner = offset.map(|_| ForkGeneration::now());
         }
         let (Some((memory, offset)), Some(_), Ok(file)) =
             (locate(self.offset.load(Relaxed)), *owner, files::status_of(fd))
@@ -193,10 +193,12 @@ impl Card {
     }
 }
 
-impl Drop for Card {
+impl Drop for StatusRow {
     fn drop(&mut self) {
         let offset = *self.offset.get_mut();
-        if let (Some((memory, at)), true) = (locate(offset), *self.owner.lock() == Some(Birth::now())) {
+        if let (Some((memory, at)), true) =
+            (locate(offset), *self.owner.lock() == Some(ForkGeneration::now()))
+        {
             memory.word(at).store(0, Release);
             TABLE.get().rows.lock().free.push(offset);
         }

@@ -35,9 +35,9 @@ pub struct Line {
 }
 
 /// The totals as `rsock run` holds them.
-pub struct Tally(Mapping, OwnedFd);
+pub struct Totals(Mapping, OwnedFd);
 
-impl Tally {
+impl Totals {
     /// Makes the shared memory, with no totals in it.
     pub fn new() -> io::Result<Self> {
         if !seccomp::allows_own_calls() {
@@ -76,7 +76,7 @@ pub(crate) fn join() {
     }
 }
 
-pub(crate) fn is_kept() -> bool {
+pub(crate) fn are_kept() -> bool {
     SHARED.get().is_some()
 }
 
