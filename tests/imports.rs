@@ -214,7 +214,7 @@ fn layer(file: &str) -> usize {
 }
 
 /// Describes each upward import, and each circle with the names that make it.
-fn violations(read: Read) -> Vec<String> {
+fn violations(read: Read, layer: fn(&str) -> usize) -> Vec<String> {
     let mut tree = Crate::default();
     tree.load_file(Path::new(), read);
     let mut upward = BTreeSet::new();
@@ -244,7 +244,15 @@ fn violations(read: Read) -> Vec<String> {
 #[test]
 #[ignore = "the source still has circles"]
 fn imports_point_down_and_make_no_circle() {
-    let found = violations(&|file| std::fs::read_to_string(format!("src/{file}")).ok());
+    let found = violations(&|file| std::fs::read_to_string(format!("src/{file}")).ok(), layer);
+    assert!(found.is_empty(), "\n{}", found.join("\n"));
+}
+
+#[test]
+fn the_command_has_no_circle() {
+    let read =
+        |file: &str| std::fs::read_to_string(format!("cli/src/{}", file.replace("lib.rs", "main.rs"))).ok();
+    let found = violations(&read, |_| 0);
     assert!(found.is_empty(), "\n{}", found.join("\n"));
 }
 
@@ -257,7 +265,7 @@ fn violations_with(file: &str, extra: &str) -> Vec<String> {
         ("net/b.rs", "use super::{A, Shared}; pub struct B;"),
         ("sys.rs", "pub struct Fd;"),
     ]);
-    violations(&|name| Some(format!("{} {}", files.get(name)?, if name == file { extra } else { "" })))
+    violations(&|name| Some(format!("{} {}", files.get(name)?, if name == file { extra } else { "" })), layer)
 }
 
 #[test]

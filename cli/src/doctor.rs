@@ -243,9 +243,9 @@ impl Findings {
         }
     }
 
-    fn transfer(&mut self, contender: BenchTransport, server: SocketAddr, is_local: bool) -> bool {
-        let topic = &format!("{} to {}", contender.name(), server.ip());
-        let error = match bench::try_out(contender, server, is_local) {
+    fn transfer(&mut self, transport: BenchTransport, server: SocketAddr, is_local: bool) -> bool {
+        let topic = &format!("{} to {}", transport.name(), server.ip());
+        let error = match bench::try_out(transport, server, is_local) {
             Ok(figures) => {
                 self.ok(
                     topic,
@@ -262,9 +262,9 @@ impl Findings {
             "RSOCK_LOG=1 rsock bench {}{} --transport {}",
             if is_local { "--local " } else { "" },
             server.ip(),
-            contender.name()
+            transport.name()
         );
-        let fix = match contender {
+        let fix = match transport {
             BenchTransport::Tcp if !is_local => {
                 format!("on that host: rsock bench --server --port {}", server.port())
             }
@@ -330,12 +330,12 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
                 .into_iter()
                 .chain([BenchTransport::Rsocket, BenchTransport::Sdp])
         };
-        for contender in [BenchTransport::Tcp, BenchTransport::Shm] {
-            findings.transfer(contender, (Ipv4Addr::LOCALHOST, 0).into(), true);
+        for transport in [BenchTransport::Tcp, BenchTransport::Shm] {
+            findings.transfer(transport, (Ipv4Addr::LOCALHOST, 0).into(), true);
         }
         for &ip in &own {
-            for contender in over_rdma(ip) {
-                findings.transfer(contender, (ip, 0).into(), true);
+            for transport in over_rdma(ip) {
+                findings.transfer(transport, (ip, 0).into(), true);
             }
         }
         if let Some(server) = arguments.host.map(|host| bench::resolve(&host, arguments.port)).transpose()?
@@ -343,8 +343,8 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
             && !own.is_empty()
             && !server.ip().is_loopback()
         {
-            for contender in over_rdma(server.ip()) {
-                findings.transfer(contender, server, false);
+            for transport in over_rdma(server.ip()) {
+                findings.transfer(transport, server, false);
             }
         }
     }

@@ -22,7 +22,8 @@ pub fn open(path: impl Arg) -> Result<OwnedFd> {
 
 /// The C library's `fstat`, which makes the same system call as the loader's. Rust's own uses `statx`.
 ///
-/// Another preload's `fstat` is passed over: libfaketime's crashes once its destructor has run, and our exit work comes later.
+/// Another preload's `fstat` is skipped, because libfaketime's crashes once its destructor has run, and rsock's work
+/// at exit comes after that.
 pub fn status_of(fd: RawFd) -> Result<libc::stat> {
     type Fstat = unsafe extern "C" fn(RawFd, *mut libc::stat) -> i32;
     static ADDRESS: AtomicUsize = AtomicUsize::new(0);

@@ -135,8 +135,8 @@ impl Library {
     /// takes every registered page, with whatever else the program keeps there, away from its children. The user can
     /// choose that with `RDMAV_FORK_SAFE`. rsock's own buffers are kept from children on every kernel.
     pub fn are_queues_fork_safe(&self) -> bool {
-        // SAFETY: the function takes no arguments.
         let is_arranged = |status: unsafe extern "C" fn() -> u32| {
+            // SAFETY: the function takes no arguments.
             opening_own_fds(|| unsafe { status() }) != IBV_FORK_DISABLED
         };
         // SAFETY: the name is a C string.

@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 
-use super::{BenchTransport, MAX_SECONDS, worker};
+use super::options::{BenchTransport, MAX_SECONDS};
+use super::worker;
 
 const REQUEST_PREFIX: &str = "rsock-bench 1 ";
 const MAX_LINE: u64 = 512;
@@ -24,11 +25,11 @@ fn read_line(from: impl Read) -> Result<String> {
 }
 
 /// Returns the session, which must stay open, and where the server's worker listens.
-pub fn request(mut server: SocketAddr, contender: BenchTransport) -> Result<(TcpStream, SocketAddr)> {
+pub fn request(mut server: SocketAddr, transport: BenchTransport) -> Result<(TcpStream, SocketAddr)> {
     let mut session = TcpStream::connect_timeout(&server, ANSWER_TIMEOUT)
         .with_context(|| format!("cannot reach `rsock bench --server` at {server}"))?;
     session.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    session.write_all(format!("{REQUEST_PREFIX}{}\n", contender.name()).as_bytes())?;
+    session.write_all(format!("{REQUEST_PREFIX}{}\n", transport.name()).as_bytes())?;
     let answer = read_line(&session).context("no answer from the server")?;
     match answer.strip_prefix("port ").and_then(|port| port.parse().ok()) {
         Some(port) => server.set_port(port),
@@ -55,12 +56,12 @@ fn start_worker(session: &TcpStream) -> Result<(Child, u16)> {
     session.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     let request = read_line(session)?;
     let name = request.strip_prefix(REQUEST_PREFIX).context("this is rsock-bench 1")?;
-    let contender = BenchTransport::from_str(name, false).map_err(|_| anyhow!("unknown transport"))?;
+    let transport = BenchTransport::from_str(name, false).map_err(|_| anyhow!("unknown transport"))?;
     let mut address = session.local_addr()?;
     address.set_ip(address.ip().to_canonical());
     address.set_port(0);
     // The worker ends when its standard input does, even if this process is killed.
-    let mut child = contender
+    let mut child = transport
         .worker(address)?
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -4,18 +4,19 @@
 //! transport's preload, and the workers do the measuring.
 
 mod control;
+mod options;
 mod report;
 pub mod worker;
 
 use std::env;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::path::PathBuf;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
-use rsock::config::{STRICT_VARIABLE, Settings, TRANSPORT_VARIABLE, Transport};
+use rsock::config::Settings;
 
+pub use options::BenchTransport;
+use options::parse_seconds;
 use report::Report;
 use worker::Figures;
 
@@ -48,83 +49,27 @@ pub struct Arguments {
 }
 
 pub const PORT: u16 = 18520;
-const MAX_SECONDS: f64 = 600.0;
-
-fn parse_seconds(text: &str) -> Result<f64, String> {
-    let seconds = text.parse().ok().filter(|seconds| (0.01..=MAX_SECONDS).contains(seconds));
-    seconds.ok_or(format!("expected a number from 0.01 to {MAX_SECONDS}"))
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum BenchTransport {
-    /// Kernel TCP
-    Tcp,
-    /// rsock's shared-memory lanes, on one host
-    Shm,
-    /// rsock's RDMA lanes. Both ends need the same key, or RSOCK_TRUST
-    Rdma,
-    /// rsock's native connections
-    Rsocket,
-    /// rsock's native connections in SDP
-    Sdp,
-    /// rdma-core's own librspreload.so
-    Stock,
-}
-
-impl BenchTransport {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => Transport::Tcp.name(),
-            Self::Shm => Transport::Shm.name(),
-            Self::Rdma => Transport::Rdma.name(),
-            Self::Rsocket => Transport::Rsocket.name(),
-            Self::Sdp => Transport::Sdp.name(),
-            Self::Stock => "stock",
-        }
-    }
-
-    /// A worker with this transport's preload and no other.
-    fn worker(self, address: SocketAddr) -> Result<Command> {
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["bench-worker", self.name(), &address.to_string()]).stdin(Stdio::null());
-        match self {
-            Self::Tcp => command.env_remove("LD_PRELOAD"),
-            Self::Stock => command.env("LD_PRELOAD", find_stock()?),
-            Self::Shm | Self::Rdma | Self::Rsocket | Self::Sdp => (command
-                .env("LD_PRELOAD", crate::preload::find()?))
-            .envs([(TRANSPORT_VARIABLE, self.name()), (STRICT_VARIABLE, "1")]),
-        };
-        Ok(command)
-    }
-}
-
-fn find_stock() -> Result<PathBuf> {
-    let folders =
-        [format!("/usr/lib/{}-linux-gnu", env::consts::ARCH), "/usr/lib64".into(), "/usr/lib".into()];
-    let mut places = folders.iter().map(|folder| PathBuf::from(folder).join("rsocket/librspreload.so"));
-    places.find(|path| path.exists()).context("rdma-core's librspreload.so is not installed")
-}
 
 pub fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
     let found = (host, port).to_socket_addrs().with_context(|| format!("cannot resolve {host:?}"))?.next();
     found.with_context(|| format!("{host:?} has no address"))
 }
 
-fn measure(server: SocketAddr, contender: BenchTransport, seconds: f64) -> Result<Figures> {
-    let (_session, address) = control::request(server, contender)?;
-    let output = contender.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
+fn measure(server: SocketAddr, transport: BenchTransport, seconds: f64) -> Result<Figures> {
+    let (_session, address) = control::request(server, transport)?;
+    let output = transport.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
     ensure!(output.status.success(), "{}", worker::failure_message(&output));
     Ok(serde_json::from_slice(&output.stdout)?)
 }
 
 /// Makes one short run. If `is_local` is set, it starts the server too.
-pub fn try_out(contender: BenchTransport, mut server: SocketAddr, is_local: bool) -> Result<Figures> {
+pub fn try_out(transport: BenchTransport, mut server: SocketAddr, is_local: bool) -> Result<Figures> {
     if is_local {
         let listener = TcpListener::bind(server)?;
         server = listener.local_addr()?;
         std::thread::spawn(move || control::serve(&listener, 1));
     }
-    measure(server, contender, 0.05)
+    measure(server, transport, 0.05)
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
@@ -149,14 +94,14 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
     }
     let mut samples: Vec<_> = arguments.transport.iter().map(|_| Vec::new()).collect();
     for _ in 0..arguments.runs {
-        for (contender, samples) in arguments.transport.iter().zip(&mut samples) {
-            samples.push(measure(server, *contender, arguments.seconds));
+        for (transport, samples) in arguments.transport.iter().zip(&mut samples) {
+            samples.push(measure(server, *transport, arguments.seconds));
         }
     }
     if let Some(thread) = local_server {
         let _ = thread.join();
     }
-    let names = arguments.transport.iter().map(|contender| contender.name());
+    let names = arguments.transport.iter().map(|transport| transport.name());
     let report = Report::new(server.ip(), arguments.seconds, arguments.runs, names.zip(samples));
     if arguments.json {
         println!("{}", serde_json::to_string_pretty(&report)?);

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
-use super::BenchTransport;
+use super::options::{BenchTransport, parse_seconds};
 
 const SMALL: usize = 64;
 const LARGE: usize = 64 << 10;
@@ -26,10 +26,10 @@ const MAX_SAMPLES: usize = 1 << 24;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    contender: BenchTransport,
+    transport: BenchTransport,
     address: SocketAddr,
     /// Be the client
-    #[arg(long, value_parser = super::parse_seconds)]
+    #[arg(long, value_parser = parse_seconds)]
     seconds: Option<f64>,
 }
 
@@ -55,7 +55,7 @@ pub fn failure_message(output: &Output) -> String {
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     match arguments.seconds {
         Some(seconds) => {
-            let client = Client { contender: arguments.contender, address: arguments.address };
+            let client = Client { transport: arguments.transport, address: arguments.address };
             println!("{}", serde_json::to_string(&client.measure(Duration::from_secs_f64(seconds))?)?);
         }
         None => serve(arguments.address)?,
@@ -114,7 +114,7 @@ fn answer(mut socket: &Socket, buffer: &mut [u8]) -> std::io::Result<()> {
 }
 
 struct Client {
-    contender: BenchTransport,
+    transport: BenchTransport,
     address: SocketAddr,
 }
 
@@ -156,7 +156,7 @@ impl Client {
         // These are `tcp_info`'s counts of segments with data. Unlike its byte counts, they exclude what a lane
         // carries.
         let on_tcp = || option::<160>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[152..].to_vec());
-        match self.contender {
+        match self.transport {
             BenchTransport::Tcp => Ok(true),
             BenchTransport::Shm | BenchTransport::Rdma => {
                 let before = on_tcp();

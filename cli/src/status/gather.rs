@@ -20,7 +20,7 @@ use rsock::observed::connection_table::{self, Row};
 use rsock::observed::{FallbackCause, Reason, byte_counts, has_rdma, text_of};
 use zerocopy::FromBytes;
 
-use super::Connection;
+use super::connection::Connection;
 
 /// The TCP sockets of one network namespace.
 #[derive(Default)]

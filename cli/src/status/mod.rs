@@ -1,5 +1,6 @@
 //! `rsock status`: the connections of the processes that run rsock.
 
+mod connection;
 mod gather;
 mod prometheus;
 
@@ -9,9 +10,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde::Serialize;
 
 use crate::table;
+use connection::Connection;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -34,39 +35,6 @@ fn parse_interval(text: &str) -> Result<Duration, &'static str> {
         .filter(|seconds| (0.05..=86400.0).contains(seconds))
         .map(Duration::from_secs_f64)
         .ok_or("expected a number from 0.05 to 86400")
-}
-
-/// One row of the output. The fields have the names of the JSON output.
-#[derive(Debug, Default, Serialize)]
-pub struct Connection {
-    pid: u32,
-    program: String,
-    inode: u64,
-    local: String,
-    peer: String,
-    path: String,
-    device: Option<String>,
-    fast_received: u64,
-    fast_sent: u64,
-    /// The TCP counts are unknown for a socket in another network namespace.
-    tcp_received: Option<u64>,
-    tcp_sent: Option<u64>,
-    reason_code: Option<String>,
-    reason: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    fast_bytes_per_second: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tcp_bytes_per_second: Option<u64>,
-}
-
-impl Connection {
-    /// The bytes moved on the fast path, and those moved on TCP.
-    fn totals(&self) -> [u64; 2] {
-        [
-            self.fast_received.saturating_add(self.fast_sent),
-            self.tcp_received.unwrap_or(0) + self.tcp_sent.unwrap_or(0),
-        ]
-    }
 }
 
 fn as_table(connections: &[Connection], has_rates: bool) -> String {

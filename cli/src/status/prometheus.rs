@@ -1,6 +1,6 @@
 //! Prometheus's text format.
 
-use super::Connection;
+use super::connection::Connection;
 
 fn labels(pairs: &[(&str, &str)]) -> String {
     let escape =
