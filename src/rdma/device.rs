@@ -212,7 +212,7 @@ impl Queues {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn dispatch(&self, batch: &[Completion]) {
         for run in batch.chunk_by(|a, b| a.work_id() == b.work_id()) {
             if let Some(Some(Owner { work_id, handler: Some(handler) })) =

@@ -158,9 +158,11 @@ impl RdmaLink {
     /// Discards what comes before our cursor on the connection. Returns true if the next byte is for the program.
     #[inline]
     fn align(&mut self) -> bool {
-        if self.replay.is_aligned() && !self.forwarder.is_discarding.load(SeqCst) {
-            return true;
-        }
+        (self.replay.is_aligned() && !self.forwarder.is_discarding.load(SeqCst)) || self.discard_repeated()
+    }
+
+    #[cold]
+    fn discard_repeated(&mut self) -> bool {
         self.forwarder.is_discarding.store(true, SeqCst);
         let is_aligned = self.replay.align(&*self.connection);
         self.forwarder.is_discarding.store(!is_aligned, SeqCst);

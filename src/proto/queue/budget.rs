@@ -21,6 +21,7 @@ struct Signalled<T> {
 /// `T` is a tag by which the owner recognises the completion of a request that it is waiting for.
 pub struct Budget<T> {
     depth: u16,
+    signal_every: u16,
     in_flight: u16,
     unsignalled: u16,
     signalled_offset: u64,
@@ -31,6 +32,7 @@ impl<T> Budget<T> {
     pub fn new(depth: u16) -> Self {
         Self {
             depth,
+            signal_every: SIGNAL_EVERY.min(depth / 2),
             in_flight: 0,
             unsignalled: 0,
             signalled_offset: 0,
@@ -64,7 +66,7 @@ impl<T> Budget<T> {
         self.in_flight += 1;
         self.unsignalled += 1;
         let signalled = tag.is_some()
-            || self.unsignalled >= SIGNAL_EVERY.min(self.depth / 2)
+            || self.unsignalled >= self.signal_every
             || offset - self.signalled_offset >= ring as u64 / 4;
         if signalled {
             self.signalled_requests.push_back(Signalled {

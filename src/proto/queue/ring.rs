@@ -17,6 +17,8 @@ pub struct Ring<B> {
     pub written: u64,
     /// The offset up to which the device has finished reading.
     completed: u64,
+    /// The offset of the oldest byte in `block` that the device may still read: the later of `completed` and `start`.
+    in_use_from: u64,
     /// The offset from which `block` holds bytes that may be recalled, once [`Self::keep`] has been called.
     kept_from: Option<u64>,
     /// This ends with the kept bytes that come before `kept_from`. They are copied here only when their place is needed.
@@ -27,7 +29,18 @@ impl<B: Block> Ring<B> {
     pub fn new(memory: &mut impl Memory<Block = B>, max_size: usize) -> Option<Self> {
         let block = memory.allocate(FIRST_SIZE, Access::Local)?;
         let (size, (outgrown, kept_from, spilled)) = (block.size(), Default::default());
-        Some(Self { block, size, start: 0, outgrown, max_size, written: 0, completed: 0, kept_from, spilled })
+        Some(Self {
+            block,
+            size,
+            start: 0,
+            outgrown,
+            max_size,
+            written: 0,
+            completed: 0,
+            in_use_from: 0,
+            kept_from,
+            spilled,
+        })
     }
 
     pub fn size(&self) -> usize {
@@ -35,7 +48,7 @@ impl<B: Block> Ring<B> {
     }
 
     pub fn free(&self) -> usize {
-        self.size - self.written.saturating_sub(self.completed.max(self.start)) as usize
+        self.size - (self.written - self.in_use_from) as usize
     }
 
     /// Where in the block the next byte goes. At 0, it is not adjacent to the byte before.
@@ -70,6 +83,7 @@ impl<B: Block> Ring<B> {
             }
             self.size = self.block.size();
             self.start = self.written;
+            self.in_use_from = self.written;
         }
     }
 
@@ -83,6 +97,11 @@ impl<B: Block> Ring<B> {
         self.block.write(at, data);
         self.written += data.len() as u64;
         self.block.local().slice(at, data.len())
+    }
+
+    /// Whether [`Self::keep`] has been called.
+    pub fn is_keeping(&self) -> bool {
+        self.kept_from.is_some()
     }
 
     /// From now on the last `len` bytes can be recalled, and all later ones. `len` cannot reach back further than
@@ -127,6 +146,7 @@ impl<B: Block> Ring<B> {
     /// The device is done with every byte before `offset`.
     pub fn handle_completed(&mut self, offset: u64) {
         self.completed = offset;
+        self.in_use_from = offset.max(self.start);
         self.outgrown.retain(|(end, _)| *end > offset);
     }
 }

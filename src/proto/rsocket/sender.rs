@@ -128,23 +128,29 @@ impl<B: Block> Sender<B> {
         len
     }
 
-    /// Copies all of `data` to the ring as one segment, which counts as posted. It does so only if nothing is queued,
-    /// and neither the ring nor the peer's buffer ends within it.
-    #[inline]
-    pub fn try_write_segment(&mut self, data: &[u8]) -> Option<[Region; 2]> {
+    /// Takes all of `data` as one segment, which counts as posted, and returns its source and target. It does so only if
+    /// nothing is queued, and neither the ring nor the peer's buffer ends within the segment.
+    ///
+    /// Up to `inline` bytes travel in the work request itself. Unless the ring keeps what is sent, they are not copied
+    /// there, and the source has only a length.
+    #[inline(always)]
+    pub fn try_write_segment(&mut self, data: &[u8], inline: usize) -> Option<[Region; 2]> {
         let len = data.len();
-        if !(self.queue.is_empty()
-            && self.has_credit()
-            && (1..=MAX_SEGMENT).contains(&len)
-            && self.ring.fits(len))
-        {
+        if !self.queue.is_empty() || !self.has_credit() || !(1..=MAX_SEGMENT).contains(&len) {
             return None;
         }
         let front = self.targets.front_mut().filter(|front| len < front.len as usize)?;
+        let needs_copy = len > inline || self.ring.is_keeping();
+        if needs_copy && !self.ring.fits(len) {
+            return None;
+        }
         let target = front.slice(0, len);
         *front = front.slice(len, front.len as usize - len);
         self.count = self.count.wrapping_add(1);
         self.window -= len as u64;
+        if !needs_copy {
+            return Some([Region::default().slice(0, len), target]);
+        }
         self.posted += len as u64;
         Some([self.ring.put(data), target])
     }
@@ -203,6 +209,7 @@ impl<B: Block> Sender<B> {
         self.window = 0;
     }
 
+    #[inline(always)]
     pub fn is_writable(&self) -> bool {
         self.window >= self.writable_room && self.has_credit() && self.ring.free() >= self.ring.size() / 4
     }

@@ -305,11 +305,12 @@ pub struct DataPost {
     pub signalled: bool,
 }
 
-// The short paths for plain data. Each does just what the calls of `Machine` would, or else changes nothing.
+// The short paths for plain data. Each sends and reads just what the calls of `Machine` would, or else changes nothing.
 impl<M: Memory> Stream<M> {
-    /// Takes all of `data` as one message, if that can be posted now and nothing has to go before it.
-    #[inline]
-    pub fn try_write_message(&mut self, data: &[u8]) -> Option<DataPost> {
+    /// Takes all of `data` as one message, if that can be posted now and nothing has to go before it. If it has no
+    /// more than `inline` bytes, the caller must send them inline from `data`.
+    #[inline(always)]
+    pub fn try_write_message(&mut self, data: &[u8], inline: usize) -> Option<DataPost> {
         let may_post = self.config.mode == Mode::Immediate && self.may_send && self.budget.has_room(2);
         if !(may_post && self.may_write())
             || self.receiver.owes_credit(true)
@@ -317,7 +318,7 @@ impl<M: Memory> Stream<M> {
         {
             return None;
         }
-        let regions @ [source, target] = self.sender.try_write_segment(data)?;
+        let regions @ [source, target] = self.sender.try_write_segment(data, inline)?;
         let word = Message::Data(source.len).to_word();
         let post =
             self.budget.post(Operation::WriteWithImmediate(word), regions, self.sender.progress(), None);
@@ -544,6 +545,7 @@ impl<M: Memory> Machine for Stream<M> {
         self.may_send
     }
 
+    #[inline(always)]
     fn is_writable(&self) -> bool {
         self.sender.is_writable()
     }

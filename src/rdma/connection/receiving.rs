@@ -10,7 +10,7 @@ use crate::rdma::stream::{Status, Take};
 
 impl Connection {
     /// Fills what it can of `into` after its first `skip` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
         self.read_locked(&mut self.state.lock(), into, skip, take)
     }

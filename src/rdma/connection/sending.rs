@@ -21,7 +21,7 @@ const BYTES_BEFORE_NEXT_ADVERT: u64 = 4 << 20;
 
 impl Connection {
     /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn send_up_to(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
         let mut guard = self.state.lock();
         let state = &mut *guard;
@@ -31,7 +31,7 @@ impl Connection {
             if state.pacer.must_post() {
                 // A request or a reply becomes one work request, with no queue and no look at the clock.
                 if let (Some(queue_pair), false) = (&state.queue_pair, state.has_failed)
-                    && let Some(post) = stream.try_write_message(part)
+                    && let Some(post) = stream.try_write_message(part, queue_pair.inline_size() as usize)
                 {
                     let (source, target) = (post.source.into(), post.target.into());
                     let posted =

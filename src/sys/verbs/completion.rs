@@ -85,7 +85,7 @@ impl CompletionQueue {
         check_code(unsafe { notify(self.raw.as_ptr(), 0) })
     }
 
-    /// Passes one batch to `handle`. Returns true if the batch was full, so that there may be more.
+    /// Passes one batch to `handle`, unless the queue is empty. Returns true if the batch was full, so that there may be more.
     #[inline]
     pub fn poll(&self, handle: impl FnOnce(&[Completion])) -> bool {
         let Some(poll) = self.context.operations().ok().and_then(|operations| operations.poll_cq) else {
@@ -95,7 +95,9 @@ impl CompletionQueue {
         // SAFETY: the queue exists, and the array has room for the count given.
         let count =
             unsafe { poll(self.raw.as_ptr(), BATCH as i32, batch.as_mut_ptr().cast()) }.max(0) as usize;
-        handle(&batch[..count]);
+        if count > 0 {
+            handle(&batch[..count]);
+        }
         count == BATCH
     }
 }

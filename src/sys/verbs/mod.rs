@@ -26,12 +26,14 @@ use super::process::ForkGeneration;
 use super::{Errno, Result, check_pointer, kernel, to_errno};
 
 /// Converts the result of a verbs call, which is an error number, or with some providers -1 and errno.
+#[inline]
 fn check_code(code: i32) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(to_errno(super::errno())),
-        _ => Err(to_errno(code.abs())),
-    }
+    if code == 0 { Ok(()) } else { Err(error_of(code)) }
+}
+
+#[cold]
+fn error_of(code: i32) -> Errno {
+    to_errno(if code == -1 { super::errno() } else { code.abs() })
 }
 
 fn with_devices<T>(work: impl FnOnce(&[NonNull<ibv_device>]) -> T) -> Result<T> {

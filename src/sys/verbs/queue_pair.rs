@@ -180,8 +180,9 @@ impl QueuePair<Datagram> {
 }
 
 impl QueuePair<Connected> {
-    /// Posts one RDMA write with immediate data. `source` must hold a copy of `bytes`, which are sent inline if they fit.
-    #[inline]
+    /// Posts one RDMA write with immediate data. The bytes are sent inline if they fit [`Self::inline_size`], and
+    /// otherwise from `source`, which must then hold a copy of them.
+    #[inline(always)]
     pub fn post_write_with_immediate(
         &self,
         bytes: &[u8],
