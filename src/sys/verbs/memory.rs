@@ -9,7 +9,22 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use super::super::bindings::*;
 use super::super::process::ForkGeneration;
 use super::super::{Lock, Result, check_pointer};
-use super::{Context, Span};
+use super::Context;
+
+/// Registered memory, local or remote. The device checks it against its key, so a wrong one only fails the request.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    pub addr: u64,
+    pub key: u32,
+    pub len: u32,
+}
+
+impl Span {
+    pub(super) fn lies_within(&self, block: &Range<usize>) -> bool {
+        let end = self.addr.checked_add(self.len.into());
+        self.addr >= block.start as u64 && end.is_some_and(|end| end <= block.end as u64)
+    }
+}
 
 pub struct Domain {
     pub(super) context: Arc<Context>,
@@ -244,5 +259,17 @@ impl UserRegistration {
 
     pub fn remote_key(&self) -> u32 {
         self.registration.remote_key
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_span_wholly_inside_a_block_may_be_sent_inline() {
+        let fits = |addr, len| Span { addr, key: 0, len }.lies_within(&(4096..8192));
+        assert!(fits(4096, 4096) && fits(8191, 1));
+        assert!(!fits(4095, 2) && !fits(8191, 2) && !fits(0, 1) && !fits(u64::MAX, 4097));
     }
 }

@@ -13,9 +13,9 @@ use std::sync::Arc;
 
 pub use address::{AddressHandle, Destination, GlobalRoute};
 pub use completion::{Completion, CompletionQueue, Outcome};
-pub use memory::{Domain, PeerAccess, Registered, UserMemory, UserRegistration};
+pub use memory::{Domain, PeerAccess, Registered, Span, UserMemory, UserRegistration};
 pub use port::{GidEntry, Port};
-pub use queue_pair::{Capacity, Datagram, Opcode, QueuePair, SendRequest, Span};
+pub use queue_pair::{Capacity, Datagram, Opcode, QueuePair, SendRequest};
 pub use transition::{Transition, number_of};
 
 use super::bindings::*;

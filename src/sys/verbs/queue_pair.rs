@@ -1,7 +1,6 @@
 //! Queue pairs: reliable connected ones, and those for datagrams.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
@@ -9,28 +8,13 @@ use smallvec::SmallVec;
 
 use super::super::bindings::*;
 use super::super::{Errno, Result, check_pointer};
-use super::{AddressHandle, CompletionQueue, Domain, Transition, check_code};
+use super::{AddressHandle, CompletionQueue, Domain, Span, Transition, check_code};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub sends: u32,
     pub receives: u32,
     pub inline: u32,
-}
-
-/// Registered memory, local or remote. The device checks it against its key, so a wrong one only fails the request.
-#[derive(Clone, Copy, Debug)]
-pub struct Span {
-    pub addr: u64,
-    pub key: u32,
-    pub len: u32,
-}
-
-impl Span {
-    fn lies_within(&self, block: &Range<usize>) -> bool {
-        let end = self.addr.checked_add(self.len.into());
-        self.addr >= block.start as u64 && end.is_some_and(|end| end <= block.end as u64)
-    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -275,17 +259,5 @@ impl<S> Drop for QueuePair<S> {
             // SAFETY: the queue pair exists, and nothing else refers to it.
             unsafe { (library.ibv_destroy_qp)(self.raw.as_ptr()) };
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_span_wholly_inside_a_block_may_be_sent_inline() {
-        let fits = |addr, len| Span { addr, key: 0, len }.lies_within(&(4096..8192));
-        assert!(fits(4096, 4096) && fits(8191, 1));
-        assert!(!fits(4095, 2) && !fits(8191, 2) && !fits(0, 1) && !fits(u64::MAX, 4097));
     }
 }
