@@ -97,8 +97,8 @@ impl Tuning {
 pub struct Placed {
     pub len: usize,
     /// Set if the device reads the bytes straight from the program's memory. They must then stay unchanged until
-    /// [`Placement::is_back`] says that the write of this number is complete.
-    pub loan: Option<u64>,
+    /// [`Placement::is_write_complete`] says that the write of this number is complete.
+    pub zero_copy: Option<u64>,
 }
 
 /// Direct data placement, as in `riomap` and `riowrite`. No call waits. When one has to be tried again, the transport's
@@ -114,7 +114,7 @@ pub trait Placement {
     /// Writes what it can of `data` to the peer's region at `offset`. EINVAL if there is none.
     fn place(&self, data: &[u8], offset: u64) -> Result<Placed>;
     /// Whether the device has finished reading a write from the program's memory.
-    fn is_back(&self, loan: u64) -> Result<bool>;
+    fn is_write_complete(&self, number: u64) -> Result<bool>;
 }
 
 /// A reliable byte stream. No call waits, and every change is announced on [`Self::source`].
@@ -126,9 +126,9 @@ pub trait Transport: Send + Sync {
     fn status(&self) -> Status;
     /// Advertises a copy of the start of a large buffer, for an SDP peer to fetch by RDMA read. Returns false if the
     /// data must be sent in the ordinary way.
-    fn lend(&self, data: &[u8]) -> bool;
+    fn advertise(&self, data: &[u8]) -> bool;
     /// How much of that advert counts as sent, once the peer has answered. If the answer `is_late`, all of it does.
-    fn poll_loan(&self, is_late: bool) -> Option<usize>;
+    fn poll_advert(&self, is_late: bool) -> Option<usize>;
     /// Sends one urgent byte, or returns false if there is no room now. EOPNOTSUPP where the protocol has no urgent data.
     fn send_urgent(&self, byte: u8) -> Result<bool>;
     /// Returns the urgent byte, unless it has been taken or is inline.

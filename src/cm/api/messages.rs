@@ -103,13 +103,13 @@ impl Messages {
     fn wait<T>(
         &self,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut(&mut Inner) -> Option<T>,
+        mut look: impl FnMut(&mut Inner) -> Option<T>,
     ) -> io::Result<T> {
-        let outcome = wait::until(timeout, |turn| {
+        let outcome = wait::until(timeout, |attempt| {
             let inner = &mut *self.inner.lock();
-            turn.watch_fd(inner.context.completion_channel(), libc::POLLIN);
+            attempt.watch_fd(inner.context.completion_channel(), libc::POLLIN);
             inner.reap()?;
-            attempt(inner).map_or(if inner.has_failed { Err(Errno::CONNRESET) } else { Ok(None) }, |found| {
+            look(inner).map_or(if inner.has_failed { Err(Errno::CONNRESET) } else { Ok(None) }, |found| {
                 Ok(Some(found))
             })
         });

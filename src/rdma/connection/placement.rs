@@ -82,8 +82,8 @@ impl Placement for Connection {
             let source = registered(state, data).filter(|_| data.len() >= LEAST_ZERO_COPY);
             let stream = state.stream.rsocket().ok_or(Errno::OPNOTSUPP)?;
             let placed = match source.and_then(|source| stream.place_zero_copy(source, target)) {
-                Some(number) => Placed { len: data.len(), loan: Some(number) },
-                None => Placed { len: stream.place(data, target), loan: None },
+                Some(number) => Placed { len: data.len(), zero_copy: Some(number) },
+                None => Placed { len: stream.place(data, target), zero_copy: None },
             };
             state.wakes_on_completion |= placed.len == 0;
             self.status_row.count(true, placed.len);
@@ -91,7 +91,7 @@ impl Placement for Connection {
         })
     }
 
-    fn is_back(&self, number: u64) -> Result<bool> {
+    fn is_write_complete(&self, number: u64) -> Result<bool> {
         let mut state = self.state.lock();
         let is_complete = state.stream.rsocket().is_some_and(|stream| stream.is_zero_copy_complete(number));
         state.wakes_on_completion |= !is_complete;

@@ -25,11 +25,11 @@ impl Transport for Connection {
         self.state.lock().status()
     }
 
-    fn lend(&self, data: &[u8]) -> bool {
+    fn advertise(&self, data: &[u8]) -> bool {
         self.start_advert(data)
     }
 
-    fn poll_loan(&self, is_late: bool) -> Option<usize> {
+    fn poll_advert(&self, is_late: bool) -> Option<usize> {
         self.finish_advert(is_late)
     }
 

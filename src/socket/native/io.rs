@@ -95,7 +95,7 @@ fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, sent: usize) -> Outcome<
         } else if left >= LARGE
             // Only a call that may block can make an offer, since it has to wait for the peer's answer.
             && call.timeout(socket)?.is_none()
-            && window(data, call.done, usize::MAX).next().is_some_and(|part| stream.transport.lend(part))
+            && window(data, call.done, usize::MAX).next().is_some_and(|part| stream.transport.advertise(part))
         {
             return Ok(Fed::Offered);
         } else {
@@ -160,7 +160,7 @@ fn send_with(
         loop {
             if let Some(start) = offered_at {
                 progress::drive();
-                let Some(len) = stream.transport.poll_loan(start.elapsed() >= OFFER_WAIT) else {
+                let Some(len) = stream.transport.poll_advert(start.elapsed() >= OFFER_WAIT) else {
                     turn.look_again_soon();
                     return Ok(Tried::InProgress);
                 };
@@ -201,7 +201,8 @@ fn send_with(
     // A signal has ended the wait for an answer. The peer may still read what it was offered, so that counts as sent.
     if offered_at.is_some() {
         let _ = call.run(|socket: &Socket, call, _| {
-            call.done += socket.stream.get().and_then(|stream| stream.transport.poll_loan(true)).unwrap_or(0);
+            call.done +=
+                socket.stream.get().and_then(|stream| stream.transport.poll_advert(true)).unwrap_or(0);
             Ok(Tried::Done)
         });
     }

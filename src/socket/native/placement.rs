@@ -62,8 +62,8 @@ pub fn write(fd: RawFd, data: &[u8], offset: u64, flags: i32) -> Outcome<usize> 
             reap(turn);
             let (stream, placement) = placement(socket)?;
             loop {
-                if let Some(Placed { len, loan }) = in_flight {
-                    if !loan.map_or(Ok(true), |loan| placement.is_back(loan))? {
+                if let Some(Placed { len, zero_copy }) = in_flight {
+                    if !zero_copy.map_or(Ok(true), |zero_copy| placement.is_write_complete(zero_copy))? {
                         return Ok(Tried::InProgress);
                     }
                     call.done += len;
