@@ -22,7 +22,7 @@ macro_rules! wrappers {
         pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
             // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
             unsafe {
-                let $real = || rsock::call_next!($name($($arg: $type),*) -> $result);
+                let $real = move || rsock::call_next!($name($($arg: $type),*) -> $result);
                 $body
             }
         }

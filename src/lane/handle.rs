@@ -38,6 +38,11 @@ pub fn for_each(visit: impl FnMut(&Arc<Lane>)) {
     }
 }
 
+/// Waits for the data plane's calls to end. Each lane's next call then takes the general path.
+pub fn pause_data_plane() {
+    for_each(|lane| lane.driver.lock().reclaim());
+}
+
 /// The socket that a lane belongs to.
 pub trait Holder: Send + Sync {
     /// [`Lane::state`] has changed. No lock is held.
@@ -89,11 +94,13 @@ impl Lane {
         self.birth.is_here()
     }
 
-    /// Runs `work` on the driver, and then tells whoever should know of the outcome.
+    /// Runs `work` on the driver while the data plane is kept out, and then tells whoever should know of the outcome.
     #[inline]
     fn with<T>(&self, work: impl FnOnce(&mut Driver) -> T) -> T {
         let mut driver = self.driver.lock();
+        driver.reclaim();
         let result = work(&mut driver);
+        driver.lend();
         if driver.has_news() {
             self.spread_news(driver);
         }
@@ -130,9 +137,10 @@ impl Lane {
     /// Starts looking for the peer, unless that is under way or of no use.
     pub fn find_peer(self: &Arc<Self>) {
         self.with(|driver| {
+            let traffic = driver.tcp.traffic.clone();
             driver.find_peer(|| {
                 REGISTRY.get().add(self.id, self.clone())?;
-                self.path.find_peer(self.ends, self.me.clone())
+                self.path.find_peer(self.ends, self.me.clone(), traffic)
             })
         });
     }
@@ -325,6 +333,10 @@ impl Member for Lane {
 impl Observer for Lane {
     fn handle_data(&self) {
         self.source.notify(READABLE);
+    }
+
+    fn catch_up(&self) {
+        self.with(Driver::catch_up);
     }
 
     fn handle_change(self: Arc<Self>) {

@@ -1,5 +1,6 @@
 //! What a lane needs from shared memory or RDMA. No call blocks.
 
+use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
 use crate::proto::lane::{Notes, SendWindow, View, WINDOW};
@@ -8,25 +9,54 @@ use crate::status::Reason;
 use crate::sys::Lock;
 use crate::sys::shared::Probe;
 
-/// The lane, as its link sees it. The caller holds locks, so these only take note.
+/// The lane, as its link sees it.
 pub trait Observer: Send + Sync {
+    /// Bytes have arrived. The caller may hold locks, so this only wakes those who wait.
     fn handle_data(&self);
-    /// There is room, or something that [`Link::view`] or [`Rendezvous::poll`] would show.
+    /// There is room, or something that [`Link::view`] or [`Rendezvous::poll`] would show. The caller may hold locks,
+    /// so this only has the lane attended to later.
     fn handle_change(self: Arc<Self>);
+    /// Acts on the link's news now. The caller holds no lock.
+    fn catch_up(&self);
 }
 
 pub fn tell_change(observer: &Weak<dyn Observer>) {
-    observer.upgrade().into_iter().for_each(Observer::handle_change);
+    if let Some(observer) = observer.upgrade() {
+        observer.handle_change();
+    }
 }
 
-/// Notes and bytes, both ways. It keeps each byte until the peer has consumed it. Dropping it tells the peer.
+/// The reads that the data plane has served.
+#[derive(Clone, Copy, Default)]
+pub struct Reads {
+    pub has_any: bool,
+    /// One of them got less than it asked for, and so has shown the program an empty socket.
+    pub has_short: bool,
+}
+
+impl Reads {
+    #[inline]
+    pub fn add(&mut self, is_short: bool) {
+        self.has_any = true;
+        self.has_short |= is_short;
+    }
+}
+
+/// Carries statuses and bytes both ways, and keeps each byte until the peer has consumed it. Dropping it tells the peer.
 pub trait Link: Send {
+    /// Lets the data plane serve reads, and writes, on these descriptors. The next call must be [`Self::reclaim`].
+    fn lend(&mut self, _descriptors: [Option<RawFd>; 2]) {}
+    /// Takes both directions back from the data plane, which may mean waiting for a copy to end.
+    fn reclaim(&mut self) -> Reads {
+        Reads::default()
+    }
+
     /// Whether [`Self::view`] may have changed.
     fn has_news(&self) -> bool;
     fn view(&mut self) -> View;
-    /// It has failed and is being set up again. Until then, call [`Self::view`] now and then.
+    /// The link has failed and is being set up again. Until then, call [`Self::view`] now and then.
     fn is_down(&self) -> bool;
-    /// It fails so often that TCP would do better.
+    /// The link fails so often that TCP would do better.
     fn is_unreliable(&self) -> bool;
     fn publish(&mut self, notes: Notes);
     /// The TCP connection shows that the peer has gone.
@@ -35,6 +65,8 @@ pub trait Link: Send {
     fn check_peer(&mut self) {}
     /// Asks to be told once there is more data, or room. Look again afterwards.
     fn want(&self, data: bool, room: bool);
+    /// Asks that arrivals be told to the observer in order with those of other lanes.
+    fn want_order(&self) {}
     /// What to spin on for data, or else for room, where there is such a thing.
     fn probe(&self, _for_data: bool) -> Option<Probe> {
         None

@@ -1,7 +1,10 @@
 //! Lanes: fast paths beside TCP connections, over shared memory or RDMA.
 //!
-//! The socket layer holds a [`Lane`] (`handle`). Its `driver` runs the state machines of `proto::lane` over a `link`,
-//! and sends each call to that link or to the kernel. Ends of stream and errors always come from the kernel, since
+//! `tx` and `rx` are the data plane, which serves a steady write or read with no lock. Everything else goes through the
+//! [`Lane`] that the socket layer holds (`handle`). Its `driver` runs the state machines of `proto::lane` over a
+//! `link`, and sends each call to that link or to the kernel.
+//!
+//! Ends of stream and errors always come from the kernel, since
 //! every way out of a lane leads back to TCP. A lane's lock comes before those of its link.
 
 mod driver;
@@ -13,15 +16,19 @@ pub mod protection;
 mod rdma;
 mod refill;
 mod registry;
+mod rx;
 mod shm;
 mod tcp;
 mod traffic;
+mod tx;
 
 pub use driver::LaneState;
 pub use driver::send::Effort;
 pub use fork_owner::{ForkOwner, ForkOwners, Use, listen_for_contests as answer_other_owners};
-pub use handle::{Holder, Lane, any_is_active, for_each};
+pub use handle::{Holder, Lane, any_is_active, for_each, pause_data_plane};
 pub use path::{Path, prepare};
+pub use rx::try_receive;
 pub use traffic::{Traffic, Way};
+pub use tx::try_send;
 
 pub use crate::proto::lane::Room;

@@ -1,11 +1,12 @@
 //! Which kind of link a connection can have.
 
 use std::os::fd::RawFd;
-use std::sync::{Once, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
 use super::protection;
 use super::shm;
+use super::traffic::Traffic;
 use crate::config::{Transport, settings, site_key};
 use crate::lane::link::{Observer, Rendezvous};
 use crate::proto::lane::handshake::Ends;
@@ -81,10 +82,11 @@ impl Path {
         self,
         ends: Ends,
         observer: Weak<dyn Observer>,
+        traffic: Arc<Traffic>,
     ) -> Result<Box<dyn Rendezvous>, Reason> {
         let deadline = Instant::now() + RENDEZVOUS_LIMIT;
         match self {
-            Self::Shm => shm::find_peer(ends, deadline, observer),
+            Self::Shm => shm::find_peer(ends, deadline, shm::Owner { observer, traffic }),
             Self::Rdma => super::rdma::find_peer(ends, deadline, observer),
         }
     }

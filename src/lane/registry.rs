@@ -11,6 +11,7 @@ use libc::pollfd;
 
 use super::fork_owner;
 use crate::runtime::progress::{self, Backend, Place, PollSet};
+use crate::runtime::shared_clock::Ticker;
 use crate::runtime::timers::Timers;
 use crate::sys::{Lock, Result};
 
@@ -24,11 +25,18 @@ pub struct LaneRegistry<L> {
     timers: Lock<Timers>,
     due: Lock<VecDeque<Arc<L>>>,
     has_due: AtomicBool,
+    ticker: Lock<Ticker>,
 }
 
 impl<L> Default for LaneRegistry<L> {
     fn default() -> Self {
-        Self { lanes: Lock::default(), timers: Lock::default(), due: Lock::default(), has_due: false.into() }
+        Self {
+            lanes: Lock::default(),
+            timers: Lock::default(),
+            due: Lock::default(),
+            has_due: false.into(),
+            ticker: Lock::default(),
+        }
     }
 }
 
@@ -109,6 +117,7 @@ impl<L: Member> Backend for LaneRegistry<L> {
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
         let now = Instant::now();
+        let next_tick = self.ticker.lock().service(now);
         let (is_contested, listener_deadline) = fork_owner::poll_contests(polled, watch, now);
         if is_contested {
             self.for_each(|lane| lane.attend());
@@ -123,7 +132,8 @@ impl<L: Member> Backend for LaneRegistry<L> {
         if self.has_due.load(SeqCst) {
             return Some(now);
         }
-        self.timers.lock().next().into_iter().chain(listener_deadline).min()
+        let next_timer = self.timers.lock().next();
+        [next_timer, listener_deadline, next_tick].into_iter().flatten().min()
     }
 
     fn close_idle_descriptors(&self) {

@@ -1,10 +1,11 @@
 //! The counts of an anchored socket. They start with the connection, since a lane must know what went before it.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, OnceLock};
 
 use super::fork_owner::ForkOwner;
+use crate::runtime::shared_clock::{self, SharedClock};
 use crate::status::connection_table::StatusRow;
 use crate::sys::clock;
 
@@ -33,7 +34,7 @@ pub struct Traffic {
     pub least_totals: [AtomicU64; 2],
     /// Bytes sent that the kernel forgot when the socket was refilled.
     pub forgotten: AtomicU64,
-    /// When bytes last took the lane, by [`clock::coarse_millis`]; or 0.
+    /// When bytes last took the lane, in the milliseconds of [`clock::coarse_millis`]; or 0.
     last_on_lane: [AtomicU64; 2],
     /// O_NONBLOCK, as the kernel last said.
     pub is_nonblocking: AtomicBool,
@@ -65,8 +66,11 @@ impl Traffic {
         }
     }
 
+    /// When bytes last took the lane, on the scale of [`clock::coarse_millis`].
     pub fn last_on_lane(&self, way: Way) -> Option<u64> {
-        Some(self.last_on_lane[way as usize].load(Relaxed)).filter(|time| *time > 0)
+        Some(self.last_on_lane[way as usize].load(Relaxed))
+            .filter(|time| *time > 0)
+            .map(shared_clock::corrected)
     }
 
     /// The stream offset of the next byte that the program writes.
@@ -111,5 +115,32 @@ impl Traffic {
     /// Whether this direction may switch to the lane now.
     pub(super) fn is_clear(&self, way: Way) -> bool {
         self.are_sets_clear.load(SeqCst) && !self.has_visitors(way)
+    }
+}
+
+/// Does [`Traffic::count_on_lane`] for the data plane, without reading the clock or looking up the connection's status row.
+pub(super) struct LaneCounter {
+    pub traffic: Arc<Traffic>,
+    row_count: Option<&'static AtomicU64>,
+    clock: SharedClock,
+}
+
+impl LaneCounter {
+    pub fn new(traffic: Arc<Traffic>) -> Self {
+        Self { traffic, row_count: None, clock: SharedClock::default() }
+    }
+
+    /// A connection may get its row after it has got its lane.
+    #[inline]
+    pub fn find_status_row(&mut self, way: Way) {
+        if self.row_count.is_none() {
+            self.row_count = self.traffic.card.row_count(way == Way::Out);
+        }
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, way: Way, bytes: usize) {
+        self.traffic.card.count_in(self.row_count, way == Way::Out, bytes);
+        self.traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
-use super::lane::ring::{End, HEADER};
+use super::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
 use super::lane::wake_bitmap::{self, WakeBitmap};
 use super::lane::{Action, Control, Report, SendWindow, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
@@ -158,16 +158,56 @@ pub fn parsers(bytes: &[u8]) {
     assert!(!ShmHandshake::read_from_bytes(bytes).is_ok_and(is_handshake) || bytes.starts_with(b"rkM\x01"));
 }
 
+/// One end of a shared-memory lane, with its memory.
+pub struct RingEnd<S> {
+    pub memory: S,
+    pub writer: Writer,
+    pub reader: Reader,
+}
+
+impl<S: Shared> RingEnd<S> {
+    /// The extensions follow the two rings at once.
+    pub fn new(memory: &S, side: Side, ring: usize, extension: usize) -> Self {
+        let sizes = Sizes { ring, extensions_start: HEADER + 2 * ring, extension };
+        Self { memory: memory.clone(), writer: Writer::new(side, sizes), reader: Reader::new(side, sizes) }
+    }
+
+    pub fn both(&mut self) -> End<'_, S> {
+        End { memory: self.memory.clone(), writer: &mut self.writer, reader: &mut self.reader }
+    }
+
+    /// Returns how much was taken, and whether the reader must be woken.
+    pub fn send(&mut self, data: &[u8]) -> (usize, bool) {
+        let is_sure = self.writer.has_room_for(&self.memory, data.len());
+        let len = self.writer.write(&self.memory, data);
+        assert!(len == data.len() || !is_sure);
+        (len, self.writer.commit(&self.memory))
+    }
+
+    /// Returns up to `limit` bytes, and whether the sender must be woken.
+    pub fn receive(&mut self, limit: usize) -> (Vec<u8>, bool) {
+        let mut got = vec![0; self.reader.unread(&self.memory, limit).min(limit)];
+        self.reader.peek(&self.memory, 0, &mut got);
+        let wakes = if got.is_empty() { None } else { self.reader.consume(&self.memory, got.len()) };
+        wakes.map_or((Vec::new(), false), |wakes| (got, wakes))
+    }
+
+    pub fn recall(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.writer.unacknowledged()];
+        self.writer.recall(&self.memory, &mut bytes);
+        bytes
+    }
+}
+
 /// One end of a shared-memory lane, whose peer writes anything to any word.
 pub fn ring(bytes: &[u8]) {
     const SIZE: usize = 256;
     let (mut input, memory, marks) =
         (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(wake_bitmap::LEN));
-    let is_host = input.below(2) == 0;
+    let side = [Side::Host, Side::Guest][input.below(2)];
     let (mut end, wake_bitmap) =
-        (End::new(memory.clone(), is_host, SIZE), WakeBitmap::new(marks.clone(), is_host));
+        (RingEnd::new(&memory, side, SIZE, 0), WakeBitmap { memory: marks.clone(), side });
     let (mut control, now) = (Control::new(std::time::Duration::ZERO), Instant::now());
-    let mut buffer = [0; 2 * SIZE];
     while !input.0.is_empty() {
         match input.below(8) {
             0..=2 => {
@@ -175,14 +215,9 @@ pub fn ring(bytes: &[u8]) {
                 Shared::write(&memory, word + input.below(4) * 2, &input.take::<2>());
             }
             3 if control.sender.sink() == Sink::Lane => {
-                assert!(end.write(&buffer[..input.below(2 * SIZE)]) <= SIZE);
-                end.commit();
+                assert!(end.send(&[0; 2 * SIZE][..input.below(2 * SIZE)]).0 <= SIZE);
             }
-            4 => {
-                let unread = end.unread(SIZE);
-                end.peek(0, &mut buffer[..unread]);
-                end.consume(input.below(unread + 1));
-            }
+            4 => assert!(end.receive(input.below(2 * SIZE)).0.len() <= SIZE),
             5 => match input.below(3) {
                 0 => control.sender.leave(),
                 1 => control.reader.fall_back(now),
@@ -195,20 +230,21 @@ pub fn ring(bytes: &[u8]) {
             }
             _ => {}
         }
-        end.publish(control.status());
+        end.both().publish(control.status());
         control.wake();
         control.reader.handle_read();
-        let window = SendWindow { has_room: end.room(SIZE) > 0, acknowledged: end.acknowledged() };
-        match control.poll(&end.view(), window, now) {
-            Some(Action::Recall) => end.recall(&mut buffer[..end.unacknowledged()]),
+        let window =
+            SendWindow { has_room: end.writer.is_writable(&memory), acknowledged: end.writer.acknowledged() };
+        match control.poll(&end.both().view(), window, now) {
+            Some(Action::Recall) => assert!(end.recall().len() <= SIZE),
             Some(Action::Resend { .. } | Action::CheckKilledPeer) => control.sender.handle_resent(),
-            Some(Action::Skip) => end.skip(),
+            Some(Action::Skip) => end.reader.skip(),
             Some(Action::OfferGrant) => control.reader.grant(),
             Some(Action::Reset | Action::Refill { .. } | Action::End) => return,
             None if control.can_take() => control.sender.take(0, usize::MAX, window.acknowledged),
             _ => {}
         }
-        end.publish(control.status());
+        end.both().publish(control.status());
     }
 }
 

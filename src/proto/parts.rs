@@ -1,5 +1,22 @@
 //! Selects a range of bytes from the several buffers of a call such as `writev`.
 
+/// A call's only buffer. Unlike an array of one, it is passed in registers.
+pub struct One<T>(pub T);
+
+impl<T> AsRef<[T]> for One<T> {
+    #[inline(always)]
+    fn as_ref(&self) -> &[T] {
+        std::slice::from_ref(&self.0)
+    }
+}
+
+impl<T> AsMut<[T]> for One<T> {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut [T] {
+        std::slice::from_mut(&mut self.0)
+    }
+}
+
 /// The parts of `data` that hold up to `limit` bytes, after the first `skip`.
 #[inline]
 pub fn window<'a>(data: &'a [&[u8]], mut skip: usize, mut limit: usize) -> impl Iterator<Item = &'a [u8]> {

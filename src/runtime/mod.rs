@@ -10,10 +10,13 @@ pub mod handlers;
 pub mod heap;
 pub mod notify;
 pub mod progress;
+pub mod shared_clock;
+pub mod short_spin;
 pub mod signals;
 pub mod sleeper;
 pub mod spin;
 pub mod timers;
+pub mod trickle;
 pub mod wait;
 
 use crate::sys::Errno;

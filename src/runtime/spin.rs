@@ -4,7 +4,6 @@
 //! with the machine, so a spin is measured in system calls as well as in time. After its first moments
 //! it offers the CPU between tries, since the peer or a software device may need this very one.
 
-use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
@@ -27,33 +26,6 @@ const CROWDED_PENALTY: u32 = 256;
 const PROBE_LOOKS: u32 = 64;
 /// Once a yield has helped, this many spins yield from the start. Then the thread checks that others did run.
 const YIELDING_SPINS: u32 = 32;
-/// After this many small reads in a row, reads are spaced out by the gap below.
-const TRICKLE_READS: u32 = 8;
-const TRICKLE_GAP: Duration = Duration::from_micros(2);
-
-thread_local! {
-    /// How many small reads the thread has made since it did anything else, and when the last of them began.
-    static TRICKLE: Cell<(u32, Option<Instant>)> = const { Cell::new((0, None)) };
-}
-
-/// Notes a small read, or any other call that moved bytes.
-#[inline]
-pub fn count_read(is_small: bool) {
-    let next = |(reads, last): (u32, _)| if is_small { (reads.saturating_add(1), last) } else { (0, None) };
-    TRICKLE.with(|trickle| trickle.set(next(trickle.get())));
-}
-
-/// Delays a read a little, so that small writes gather. A reader that kept pace with them would take the cursor's cache
-/// line from the writer after each one.
-#[inline]
-pub fn let_trickle_gather() {
-    if let (reads @ TRICKLE_READS.., last) = TRICKLE.get()
-        && !settings().spin.is_zero()
-    {
-        let is_due = |now: &Instant| last.is_none_or(|last| *now - last >= TRICKLE_GAP);
-        TRICKLE.set((reads, std::iter::repeat_with(Instant::now).find(is_due)));
-    }
-}
 
 /// How one thread's recent spins have gone.
 pub(super) struct Spinner {

@@ -184,12 +184,25 @@ impl StatusRow {
     /// the same count.
     #[inline]
     pub fn count(&self, is_sent: bool, bytes: usize) {
-        let (way, offset) = (usize::from(is_sent), self.offset.load(Relaxed));
-        let total = self.fast[way].load(Relaxed) + bytes as u64;
-        self.fast[way].store(total, Relaxed);
-        if let (Some((memory, offset)), 1..) = (locate(offset), offset) {
-            memory.word(offset + offset_of!(Row, received) + way * size_of::<u64>()).store(total, Relaxed);
+        self.count_in(self.row_count(is_sent), is_sent, bytes);
+    }
+
+    /// As [`Self::count`], for a caller that has kept the result of [`Self::row_count`].
+    #[inline]
+    pub fn count_in(&self, row_count: Option<&AtomicU64>, is_sent: bool, bytes: usize) {
+        let count = &self.fast[usize::from(is_sent)];
+        let total = count.load(Relaxed) + bytes as u64;
+        count.store(total, Relaxed);
+        if let Some(row_count) = row_count {
+            row_count.store(total, Relaxed);
         }
+    }
+
+    /// Where the connection's row, if it has one yet, shows a count. The place is the connection's until it is dropped.
+    #[inline]
+    pub fn row_count(&self, is_sent: bool) -> Option<&'static AtomicU64> {
+        let (memory, offset) = locate(Some(self.offset.load(Relaxed)).filter(|offset| *offset > 0)?)?;
+        Some(memory.word(offset + offset_of!(Row, received) + usize::from(is_sent) * size_of::<u64>()))
     }
 }
 

@@ -20,6 +20,7 @@ pub mod event_fd;
 pub mod files;
 pub mod heap;
 pub mod kernel;
+pub mod lease;
 mod library;
 pub mod low_fd;
 pub mod netlink;

@@ -82,6 +82,12 @@ impl Port {
         self.send_fds(message, port.map(|port| port.0.as_fd()).as_slice())
     }
 
+    /// Sends a message of one zero byte, which only wakes the other end.
+    #[inline]
+    pub fn send_byte(&self) -> Result<usize> {
+        net::send(&self.0, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+    }
+
     pub fn send_fds<T: IntoBytes + Immutable>(&self, message: &T, fds: &[BorrowedFd<'_>]) -> Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);

@@ -229,6 +229,92 @@ impl Mapping {
         // SAFETY: the span is mapped, and no slice can point into it.
         unsafe { copy_racing(self.span(at, from.len()), from.as_ptr(), from.len()) }
     }
+
+    /// The memory, for several accesses that need only one check of the process. Panics in a forked child that does
+    /// not have it.
+    #[inline]
+    pub fn pages(&self) -> Pages<'_> {
+        // SAFETY: the span is mapped and aligned for as long as `self` is borrowed, and holds nothing but atomics.
+        Pages(unsafe { std::slice::from_raw_parts(self.span(0, self.len).cast(), self.len / 8) })
+    }
+}
+
+/// A share in a [`Mapping`] of at least a page, which is quicker to reach than through its `Arc`.
+#[derive(Clone)]
+pub struct SharedPages {
+    words: NonNull<[AtomicU64]>,
+    birth: Birth,
+    mapping: Arc<Mapping>,
+}
+
+// SAFETY: the pointer is the mapping's, which may be sent and shared.
+unsafe impl Send for SharedPages {}
+// SAFETY: as above.
+unsafe impl Sync for SharedPages {}
+
+impl SharedPages {
+    const LEAST_WORDS: usize = 4096 / 8;
+
+    pub fn new(mapping: Mapping) -> Self {
+        let words = NonNull::from(mapping.pages().0);
+        assert!(words.len() >= Self::LEAST_WORDS);
+        Self { words, birth: Birth::now(), mapping: Arc::new(mapping) }
+    }
+
+    /// Panics in a forked child.
+    #[inline(always)]
+    pub fn get(&self) -> Pages<'_> {
+        assert!(self.birth.is_here());
+        // SAFETY: `new` has checked this. Knowing it lets the compiler drop the checks on words near the start.
+        unsafe { std::hint::assert_unchecked(self.words.len() >= Self::LEAST_WORDS) };
+        // SAFETY: this value keeps the mapping alive, and this is the process that has it.
+        Pages(unsafe { self.words.as_ref() })
+    }
+
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
+    }
+}
+
+/// A borrowed [`Mapping`]. Each access panics unless it lies inside.
+#[derive(Clone, Copy)]
+pub struct Pages<'a>(&'a [AtomicU64]);
+
+impl Pages<'_> {
+    #[inline]
+    pub fn word(&self, at: usize) -> &AtomicU64 {
+        &self.0[at / 8]
+    }
+
+    #[inline]
+    fn span(&self, at: usize, len: usize) -> *mut u8 {
+        assert!(at.checked_add(len).is_some_and(|end| end <= size_of_val(self.0)));
+        self.0.as_ptr().cast::<u8>().cast_mut().wrapping_add(at)
+    }
+
+    #[inline]
+    pub fn copy_out(&self, at: usize, into: &mut [u8]) {
+        // SAFETY: the span is mapped, no slice of bytes can point into it, and any bytes will do.
+        unsafe { copy_racing(into.as_mut_ptr(), self.span(at, into.len()), into.len()) }
+    }
+
+    #[inline]
+    pub fn copy_in(&self, at: usize, from: &[u8]) {
+        // SAFETY: the span is mapped and made of atomics, and no slice of bytes can point into it.
+        unsafe { copy_racing(self.span(at, from.len()), from.as_ptr(), from.len()) }
+    }
+
+    /// Starts fetching the cache line that holds this byte.
+    #[inline]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub fn prefetch(&self, at: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch touches nothing, whatever its address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.0.as_ptr().cast::<i8>().wrapping_add(at));
+        }
+    }
 }
 
 /// A cursor that a thread can spin on with no lock held. It is only a hint.
@@ -236,22 +322,16 @@ pub struct Probe {
     pub memory: Arc<Mapping>,
     pub word: usize,
     pub seen: u32,
-    /// What will be read once the cursor moves.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    /// What will be read once the cursor moves. Fetching it lets the bytes cross between the cores beside the cursor.
     pub next: usize,
 }
 
 impl Probe {
     #[inline]
     pub fn has_moved(&self) -> bool {
-        // So that the bytes cross between the cores beside the cursor, and not after it.
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch touches nothing.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.memory.span(self.next, 0).cast());
-        }
-        self.memory.word(self.word).load(Relaxed) as u32 != self.seen
+        let memory = self.memory.pages();
+        memory.prefetch(self.next);
+        memory.word(self.word).load(Relaxed) as u32 != self.seen
     }
 }
 

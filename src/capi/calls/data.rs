@@ -1,6 +1,7 @@
 //! The read, write, send and receive families.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
 use libc::{iovec, mmsghdr, msghdr, off64_t, size_t, sockaddr, socklen_t, ssize_t, timespec};
@@ -9,6 +10,8 @@ use smallvec::SmallVec;
 use super::connection::{address_in, address_out};
 use super::convert::{on, slice, slice_mut, to_duration};
 use crate::fd::table::{self, Kind};
+use crate::lane;
+use crate::proto::parts::One;
 use crate::runtime::{Outcome, Stop};
 use crate::socket::file_source::FileSource;
 use crate::socket::{anchored, batch, datagram, io};
@@ -101,6 +104,33 @@ unsafe fn scatter_from(
         wants_sender.then(|| address_out(received.from, from, from_len)).transpose()?;
         Ok((received.len as ssize_t, if received.is_cut { libc::MSG_TRUNC } else { 0 }))
     }
+}
+
+/// The program's buffer, unless it cannot be one.
+#[inline(always)]
+fn buffer_at(start: *mut c_void, len: size_t) -> Option<NonNull<[u8]>> {
+    let start = NonNull::new(start.cast())?;
+    isize::try_from(len).is_ok().then(|| NonNull::slice_from_raw_parts(start, len))
+}
+
+/// `send`, if the data plane can make it. A hook tries this before anything else.
+#[inline(always)]
+pub unsafe fn try_send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+    // SAFETY: the caller's contract.
+    let data = unsafe { buffer_at(buffer.cast_mut(), len)?.as_ref() };
+    lane::try_send(fd, One(data), flags).then_some(len as ssize_t)
+}
+
+/// `recv`, if the data plane can make it. A hook tries this before anything else.
+#[inline(always)]
+pub unsafe fn try_recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+    // With MSG_TRUNC the buffer need not exist.
+    if flags & libc::MSG_TRUNC != 0 {
+        return None;
+    }
+    // SAFETY: the caller's contract.
+    let into = unsafe { buffer_at(buffer, len)?.as_mut() };
+    lane::try_receive(fd, One(into), flags).map(|got| got as ssize_t)
 }
 
 #[inline]

@@ -214,6 +214,27 @@ impl Driver {
         Ok(())
     }
 
+    /// Takes both directions back from the data plane, and tells the state machine what that has done.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        let reads = link.reclaim();
+        if reads.has_any {
+            self.control.reader.handle_read();
+        }
+        self.exhaustion.reads += u64::from(reads.has_short);
+    }
+
+    /// Lends each direction to the data plane if nothing but bytes is going on in it.
+    #[inline]
+    pub fn lend(&mut self) {
+        let Some(link) = &mut self.link else { return };
+        let is_usable = self.hold == Hold::Open && self.refill.is_none() && self.tcp.error.is_none();
+        let is_steady =
+            [self.control.reader.is_steady(self.tcp.traffic.moved(Way::In)), self.control.sender.is_steady()];
+        link.lend(is_steady.map(|is_steady| (is_steady && is_usable).then_some(self.tcp.fd())));
+    }
+
     /// Takes a step if the peer has news, or a round could be granted.
     #[inline]
     pub fn catch_up(&mut self) {

@@ -19,7 +19,8 @@ impl Driver {
         if wanted & READABLE != 0 {
             self.control.reader.handle_interest();
         }
-        if announces {
+        if let (Some(link), true) = (&self.link, announces) {
+            link.want_order();
             self.ask_for_wake_up(wanted);
         }
         self.catch_up();

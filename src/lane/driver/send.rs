@@ -7,6 +7,7 @@ use crate::lane::path::Path;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Burst, LEAST_TCP_ROOM, Room, Sink};
 use crate::runtime::notify::{NOTED, WRITABLE};
+use crate::runtime::trickle;
 use crate::status::Reason;
 use crate::sys::{Errno, Result};
 
@@ -87,6 +88,7 @@ impl Driver {
     #[inline]
     fn write(&mut self, data: &[&[u8]], skip: usize) -> usize {
         let (Some(link), sender) = (&mut self.link, &mut self.control.sender) else { return 0 };
+        trickle::count_write();
         let limit = if sender.has_allowance() { sender.allowed(link.acknowledged()) } else { usize::MAX };
         let sent = link.write(data, skip, limit);
         // The reader may have frozen meanwhile, and counts on this very call to see that.

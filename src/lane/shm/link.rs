@@ -1,17 +1,22 @@
-//! A lane's two rings, and its calls to the peer.
+//! A lane's link over shared memory. It owns the data plane's two halves, and lends them out while the lane is steady.
 
-use std::sync::Arc;
+use std::os::fd::RawFd;
+use std::sync::{Arc, Weak};
 
-use super::peer::WakeSlot;
-use crate::lane::link::Link;
-use crate::proto::lane::ring::{self, End};
+use super::peer::{PeerWaker, WakeSlot};
+use crate::lane::link::{Link, Observer, Reads};
+use crate::lane::rx::{RECEIVERS, Rx};
+use crate::lane::traffic::{LaneCounter, Traffic, Way};
+use crate::lane::tx::{SENDERS, Tx};
+use crate::proto::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
 use crate::proto::lane::{Notes, View, WINDOW};
 use crate::proto::parts::{window, window_mut};
 use crate::rdma::{Description, Take};
-use crate::sys::clock;
-use crate::sys::shared::{Mapping, Probe};
+use crate::runtime::short_spin::ShortSpin;
+use crate::sys::lease::Lease;
+use crate::sys::shared::{Mapping, Pages, Probe, SharedPages};
 
-const RINGS_END: usize = ring::HEADER + 2 * WINDOW;
+const RINGS_END: usize = HEADER + 2 * WINDOW;
 /// Each direction's extension is as large as Linux lets a send buffer grow by default. It takes memory only when used.
 const EXTENSION: usize = 4 << 20;
 /// The extensions start on a page boundary, whatever the size of a page.
@@ -21,53 +26,88 @@ pub const fn mapping_len(has_extensions: bool) -> usize {
     if has_extensions { EXTENSIONS_START + 2 * EXTENSION } else { RINGS_END }
 }
 
+/// The lane that a link is for.
+#[derive(Clone)]
+pub struct Owner {
+    pub observer: Weak<dyn Observer>,
+    pub traffic: Arc<Traffic>,
+}
+
 pub struct ShmLink {
-    end: End<Arc<Mapping>>,
+    tx: Lease<Tx>,
+    rx: Lease<Rx>,
+    memory: SharedPages,
+    side: Side,
     slot: WakeSlot,
-    their_slot: u16,
     /// Room to recall a grown lane's bytes, which the heap's reserve could not give. It is empty until the lane grows.
     for_recall: Vec<u8>,
     has_used_extension: bool,
 }
 
 impl ShmLink {
-    pub fn new(memory: Mapping, is_host: bool, slot: WakeSlot, their_slot: u16) -> Self {
+    pub fn new(memory: Mapping, side: Side, slot: WakeSlot, their_slot: u16, owner: &Owner) -> Self {
         let extension = if memory.size() == mapping_len(true) { EXTENSION } else { 0 };
-        let end = End::new(Arc::new(memory), is_host, WINDOW).with_extensions(EXTENSIONS_START, extension);
-        slot.order_by(end.memory().clone(), end.peer_stamp());
-        Self { end, slot, their_slot, for_recall: Vec::new(), has_used_extension: false }
+        let sizes = Sizes { ring: WINDOW, extensions_start: EXTENSIONS_START, extension };
+        let (memory, waker) = (SharedPages::new(memory), PeerWaker::new(slot.peer.clone(), their_slot));
+        slot.order_by(memory.mapping().clone(), side.other().woken_at());
+        let tx = Tx {
+            ring: Writer::new(side, sizes),
+            memory: memory.clone(),
+            waker: waker.clone(),
+            counter: LaneCounter::new(owner.traffic.clone()),
+            lane: owner.observer.clone(),
+        };
+        let rx = Rx {
+            ring: Reader::new(side, sizes),
+            memory: memory.clone(),
+            waker,
+            counter: LaneCounter::new(owner.traffic.clone()),
+            spin: ShortSpin::new(),
+            reads: Reads::default(),
+        };
+        let (tx, rx) = (Lease::new(tx), Lease::new(rx));
+        Self { tx, rx, memory, side, slot, for_recall: Vec::new(), has_used_extension: false }
     }
 
-    #[inline]
-    fn make_calls(&mut self) {
-        let calls = self.end.poll_calls();
-        if calls.for_data {
-            self.end.stamp_call(clock::nanos());
-            self.slot.peer.call(self.their_slot, false);
-        }
-        if calls.for_attention {
-            self.slot.peer.call(self.their_slot, true);
+    fn end(&mut self) -> End<'_, Pages<'_>> {
+        End {
+            memory: self.memory.get(),
+            writer: &mut self.tx.reclaim().ring,
+            reader: &mut self.rx.reclaim().ring,
         }
     }
 }
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.end.leave();
-        self.make_calls();
+        self.end().leave();
+        self.tx.reclaim().waker.wake_for_attention();
     }
 }
 
 impl Link for ShmLink {
+    fn lend(&mut self, [reads_at, writes_at]: [Option<RawFd>; 2]) {
+        self.tx.reclaim().counter.find_status_row(Way::Out);
+        self.rx.reclaim().counter.find_status_row(Way::In);
+        self.tx.lend(writes_at.and_then(|fd| SENDERS.slot(fd)));
+        self.rx.lend(reads_at.and_then(|fd| RECEIVERS.slot(fd)));
+    }
+
+    fn reclaim(&mut self) -> Reads {
+        self.tx.reclaim();
+        std::mem::take(&mut self.rx.reclaim().reads)
+    }
+
     fn has_news(&self) -> bool {
-        self.end.has_news()
+        let (Some(tx), Some(rx)) = (self.tx.get(), self.rx.get()) else { return true };
+        rx.ring.has_news(&self.memory.get()) || tx.ring.is_spoiled()
     }
 
     fn view(&mut self) -> View {
         if self.slot.peer.is_gone() {
-            self.end.handle_desertion();
+            self.lose();
         }
-        self.end.view()
+        self.end().view()
     }
 
     fn is_down(&self) -> bool {
@@ -78,108 +118,124 @@ impl Link for ShmLink {
         false
     }
 
-    fn publish(&mut self, notes: Notes) {
-        self.end.publish(notes);
-        self.make_calls();
+    fn publish(&mut self, status: Notes) {
+        self.end().publish(status);
+        self.tx.reclaim().waker.wake_for_attention();
     }
 
     fn lose(&mut self) {
-        self.end.handle_desertion();
+        self.rx.reclaim().ring.handle_desertion();
     }
 
     fn check_peer(&mut self) {
         if self.slot.peer.has_hung_up() {
-            self.end.handle_desertion();
+            self.lose();
         }
     }
 
     fn want(&self, data: bool, room: bool) {
-        self.end.want(data, room);
+        self.side.want(&self.memory.get(), data, room);
+    }
+
+    fn want_order(&self) {
+        self.side.want_times(&self.memory.get());
     }
 
     fn probe(&self, for_data: bool) -> Option<Probe> {
-        let (word, seen, next) = if for_data { self.end.next_data() } else { self.end.next_room() };
-        Some(Probe { memory: self.end.memory().clone(), word, seen, next })
+        let (word, seen, next) = if for_data {
+            self.rx.get()?.ring.next_data()
+        } else {
+            let ring = &self.tx.get()?.ring;
+            (ring.room_word(), ring.acknowledged(), ring.room_word())
+        };
+        Some(Probe { memory: self.memory.mapping().clone(), word, seen, next })
     }
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+        let (tx, memory) = (self.tx.reclaim(), self.memory.get());
         let mut sent = 0;
         for part in window(data, skip, limit) {
-            let len = self.end.write(part);
+            let len = tx.ring.write(&memory, part);
             sent += len;
             if len < part.len() {
                 break;
             }
         }
-        if sent > 0 {
-            self.end.commit();
-            self.make_calls();
+        if sent > 0 && tx.ring.commit(&memory) {
+            tx.waker.wake_for_data(&memory, self.side);
         }
         sent
     }
 
     fn is_writable(&mut self) -> bool {
-        let enough = self.end.writable_room();
-        self.end.room(enough) >= enough
+        self.tx.reclaim().ring.is_writable(&self.memory.get())
     }
 
     fn acknowledged(&mut self) -> u32 {
-        self.end.room(usize::MAX);
-        self.end.acknowledged()
+        let ring = &mut self.tx.reclaim().ring;
+        ring.look_for_room(&self.memory.get());
+        ring.acknowledged()
     }
 
     fn has_unconsumed(&mut self) -> Option<bool> {
-        Some(self.end.room(usize::MAX) < self.end.window())
+        self.acknowledged();
+        Some(self.tx.reclaim().ring.unacknowledged() > 0)
     }
 
     fn grow(&mut self, limit: usize) -> usize {
-        let limit = limit.min(self.end.extension().1);
-        if limit > self.end.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
-            self.end.grow(limit);
+        let ring = &mut self.tx.reclaim().ring;
+        let limit = limit.min(ring.extension().1);
+        if limit > ring.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
+            ring.grow(&self.memory.get(), limit);
             self.has_used_extension = true;
         }
-        self.end.window()
+        ring.window()
     }
 
     fn trim(&mut self) -> bool {
         if self.has_used_extension && self.has_unconsumed() == Some(false) {
-            let (start, len) = self.end.extension();
-            self.end.memory().discard(start, len);
-            self.end.shrink();
-            (self.for_recall, self.has_used_extension) = (Vec::new(), false);
+            let ring = &mut self.tx.reclaim().ring;
+            let (start, len) = ring.extension();
+            self.memory.mapping().discard(start, len);
+            ring.shrink();
+            self.for_recall = Vec::new();
+            self.has_used_extension = false;
         }
         !self.has_used_extension
     }
 
     fn recall(&mut self) -> Vec<u8> {
-        let mut bytes = std::mem::take(&mut self.for_recall);
-        bytes.resize(self.end.unacknowledged(), 0);
-        self.end.recall(&mut bytes);
+        let (ring, mut bytes) = (&self.tx.reclaim().ring, std::mem::take(&mut self.for_recall));
+        bytes.resize(ring.unacknowledged(), 0);
+        ring.recall(&self.memory.get(), &mut bytes);
         bytes
     }
 
     fn unread(&mut self) -> usize {
-        self.end.unread(usize::MAX)
+        self.rx.reclaim().ring.unread(&self.memory.get(), usize::MAX)
     }
 
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
+        let (rx, memory) = (self.rx.reclaim(), self.memory.get());
         let wanted = into.iter().map(|part| part.len()).sum::<usize>() - skip;
-        let (mut got, unread) = (0, self.end.unread(wanted));
+        let (mut got, unread) = (0, rx.ring.unread(&memory, wanted));
         for part in window_mut(into, skip, unread) {
             if take.copy {
-                self.end.peek(got, part);
+                rx.ring.peek(&memory, got, part);
             }
             got += part.len();
         }
         if got > 0 && take.consume {
-            got = if self.end.consume(got) { got } else { 0 };
-            self.make_calls();
+            let Some(wakes_sender) = rx.ring.consume(&memory, got) else { return 0 };
+            if wakes_sender {
+                rx.waker.wake_for_attention();
+            }
         }
         got
     }
 
     fn skip(&mut self) {
-        self.end.skip();
+        self.rx.reclaim().ring.skip();
     }
 
     fn description(&self) -> Option<&Description> {

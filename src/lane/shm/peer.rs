@@ -1,4 +1,4 @@
-//! Another process with which this one has lanes: their board, and the socket that wakes either.
+//! The other processes with which this one has lanes. With each it shares a wake bitmap and a wake-up socket.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
@@ -8,94 +8,83 @@ use std::sync::{Arc, Weak};
 use libc::{POLLIN, pollfd};
 use rustix::event::epoll;
 
-use super::ENGINE;
 use crate::lane::link::{Observer, tell_change};
+use crate::proto::lane::ring::Side;
 use crate::proto::lane::wake_bitmap::{MARKS, WakeBitmap};
 use crate::runtime::progress::{self, PollSet};
 use crate::sys::own_fd::OwnFd;
 use crate::sys::packet::{Credentials, Port};
-use crate::sys::shared::Mapping;
-use crate::sys::{Errno, Lock, Result, kernel};
+use crate::sys::process::PerProcess;
+use crate::sys::shared::{Mapping, Pages, SharedPages};
+use crate::sys::{Errno, Lock, Result, clock, kernel};
 
-/// A seat has one mark for data and one for everything else.
+/// Each lane has a slot of two marks. The even one is for data, and the odd one for anything else.
 const WAKE_SLOTS: usize = MARKS / 2;
 
-/// The two sides of a board have different names for it, since one process may be both.
+pub static PEERS: PerProcess<Peers> = PerProcess::new();
+
+/// The two sides of a wake bitmap have different names for it, since one process may be both.
 pub fn other_name(name: u64) -> u64 {
     name ^ 2
 }
 
 pub struct Peer {
-    /// This side's name for the board. See [`other_name`].
+    /// This side's name for the wake bitmap. See [`other_name`].
     pub name: u64,
-    pub credentials: Credentials,
-    wake_bitmap: WakeBitmap<Arc<Mapping>>,
-    port: Port,
+    credentials: Credentials,
+    bitmap: SharedPages,
+    side: Side,
+    socket: Port,
     is_gone: AtomicBool,
     slots: Lock<WakeSlots>,
 }
 
 #[derive(Default)]
 struct WakeSlots {
-    all: Vec<Option<Occupant>>,
+    all: Vec<Option<SlotUser>>,
     free: Vec<u16>,
 }
 
-struct Occupant {
+struct SlotUser {
     observer: Weak<dyn Observer>,
-    /// The word in which the peer notes when it called for this lane's data.
+    /// The word in which the peer notes when it woke us for this lane's data.
     stamp: Option<(Arc<Mapping>, usize)>,
 }
 
-/// Lanes that have new data, each with the time of its sender's call.
+/// Lanes that have new data, each with the time at which its sender woke us.
 type Arrivals = Vec<(u64, Arc<dyn Observer>)>;
 
-/// Passes arrivals on in the order in which they were written, which is the order in which epoll reports them.
-fn announce(arrivals: &mut Arrivals) {
-    arrivals.sort_unstable_by_key(|(time, _)| *time);
-    arrivals.drain(..).for_each(|(_, observer)| observer.handle_data());
-}
-
-/// A lane's place on a board. The peer is forgotten with its last seat.
-pub struct WakeSlot {
-    pub peer: Arc<Peer>,
-    pub index: u16,
-}
-
 impl Peer {
+    /// Whether a sleep has found the peer's process gone.
     pub fn is_gone(&self) -> bool {
         self.is_gone.load(SeqCst)
     }
 
-    /// Asks the kernel, where [`Self::is_gone`] knows only what the last sleep found.
+    /// Asks the kernel whether the peer's process is gone.
     pub fn has_hung_up(&self) -> bool {
-        kernel::events_now(self.port.fd(), 0) & libc::POLLHUP != 0
+        kernel::events_now(self.socket.fd(), 0) & libc::POLLHUP != 0
     }
 
-    /// Sets a mark of the seat that the lane has on the peer's side.
     #[inline]
-    pub fn call(&self, slot: u16, for_attention: bool) {
-        if self.wake_bitmap.mark(usize::from(slot) * 2 + usize::from(for_attention)) {
-            // A full socket will wake the peer anyway.
-            let _ = self.port.send(&0_u8, None);
-        }
+    fn bitmap(&self) -> WakeBitmap<Pages<'_>> {
+        WakeBitmap { memory: self.bitmap.get(), side: self.side }
     }
 
-    fn slot(self: &Arc<Self>, observer: &Weak<dyn Observer>) -> Option<WakeSlot> {
+    fn take_slot(self: &Arc<Self>, observer: &Weak<dyn Observer>) -> Option<WakeSlot> {
         let WakeSlots { all, free } = &mut *self.slots.lock();
         if free.is_empty() && all.len() < WAKE_SLOTS {
             free.push(all.len() as u16);
             all.push(None);
         }
         let index = free.pop()?;
-        all[usize::from(index)] = Some(Occupant { observer: observer.clone(), stamp: None });
+        all[usize::from(index)] = Some(SlotUser { observer: observer.clone(), stamp: None });
         Some(WakeSlot { peer: self.clone(), index })
     }
 
     fn collect(&self, arrivals: &mut Arrivals) {
-        self.wake_bitmap.collect(|mark| {
+        self.bitmap().collect(|mark| {
             let found = self.slots.lock().all.get(mark / 2).and_then(|slot| {
-                let Occupant { observer, stamp } = slot.as_ref()?;
+                let SlotUser { observer, stamp } = slot.as_ref()?;
                 let time = stamp.as_ref().map_or(0, |(memory, word)| memory.word(*word).load(Relaxed));
                 Some((time, observer.upgrade()?))
             });
@@ -108,18 +97,60 @@ impl Peer {
     }
 }
 
+/// Wakes the other end of one lane.
+#[derive(Clone)]
+pub struct PeerWaker {
+    peer: Arc<Peer>,
+    /// The slot that the lane has on the peer's side.
+    slot: u16,
+}
+
+impl PeerWaker {
+    pub fn new(peer: Arc<Peer>, slot: u16) -> Self {
+        Self { peer, slot }
+    }
+
+    /// A reader that waits on several sockets reports them in the order of their bytes, and is told the time for that.
+    #[inline(always)]
+    pub fn wake_for_data(&self, lane: &Pages<'_>, side: Side) {
+        if side.is_asked_for_times(lane) {
+            lane.word(side.woken_at()).store(clock::nanos(), Relaxed);
+        }
+        self.wake(0);
+    }
+
+    #[inline(never)]
+    pub fn wake_for_attention(&self) {
+        self.wake(1);
+    }
+
+    #[inline(always)]
+    fn wake(&self, mark: usize) {
+        if self.peer.bitmap().mark(usize::from(self.slot) * 2 + mark) {
+            // If this fails, the socket is full, and will wake the peer anyway.
+            let _ = self.peer.socket.send_byte();
+        }
+    }
+}
+
+/// A lane's place in a wake bitmap. The peer is forgotten when its last slot is dropped.
+pub struct WakeSlot {
+    pub peer: Arc<Peer>,
+    pub index: u16,
+}
+
 impl WakeSlot {
     /// Names the word by which this lane's arrivals are put in order with those of others.
     pub fn order_by(&self, memory: Arc<Mapping>, word: usize) {
-        if let Some(occupant) = &mut self.peer.slots.lock().all[usize::from(self.index)] {
-            occupant.stamp = Some((memory, word));
+        if let Some(user) = &mut self.peer.slots.lock().all[usize::from(self.index)] {
+            user.stamp = Some((memory, word));
         }
     }
 }
 
 impl Drop for WakeSlot {
     fn drop(&mut self) {
-        let peers = &ENGINE.get().peers;
+        let peers = PEERS.get();
         let mut list = peers.list.lock();
         let WakeSlots { all, free } = &mut *self.peer.slots.lock();
         all[usize::from(self.index)] = None;
@@ -134,10 +165,11 @@ impl Drop for WakeSlot {
 #[derive(Default)]
 pub struct Peers {
     list: Lock<Vec<Arc<Peer>>>,
-    /// An epoll set of every peer's port.
-    completion_channel: Lock<Option<OwnFd>>,
-    has_rung: AtomicBool,
-    /// Empty between uses. It is kept for its memory, and used only under `list`.
+    /// An epoll set of every peer's wake-up socket.
+    sockets: Lock<Option<OwnFd>>,
+    /// A sleep has found that set readable.
+    is_woken: AtomicBool,
+    /// This is empty between uses. It is kept for its memory, and used only under the lock of `list`.
     arrivals: Lock<Arrivals>,
 }
 
@@ -146,7 +178,7 @@ impl Peers {
         self.list.lock().is_empty()
     }
 
-    /// A seat on a board that this process already shares with another: the one of that name, if given.
+    /// A slot in a wake bitmap that this process already shares with another. With a `name`, only that bitmap will do.
     pub fn join(
         &self,
         with: Credentials,
@@ -156,38 +188,35 @@ impl Peers {
         let is_wanted = |peer: &&Arc<Peer>| {
             peer.credentials == with && !peer.is_gone() && name.is_none_or(|name| name == peer.name)
         };
-        self.list.lock().iter().filter(is_wanted).find_map(|peer| peer.slot(observer))
+        self.list.lock().iter().filter(is_wanted).find_map(|peer| peer.take_slot(observer))
     }
 
-    /// Seat 0 on a new board.
-    pub fn found(
+    /// Adds a peer with a new wake bitmap, and returns slot 0 of that.
+    pub fn add(
         &self,
         name: u64,
-        wake_bitmap: WakeBitmap<Arc<Mapping>>,
-        port: Port,
+        (bitmap, side): (Mapping, Side),
+        socket: Port,
         observer: &Weak<dyn Observer>,
     ) -> Result<WakeSlot> {
-        let (credentials, mut list) = (port.credentials()?, self.list.lock());
-        let mut completion_channel = self.completion_channel.lock();
-        let set = completion_channel
-            .take()
-            .map_or_else(|| OwnFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)), Ok)?;
-        epoll::add(
-            completion_channel.insert(set),
-            &port,
-            epoll::EventData::new_u64(port.fd() as u64),
-            epoll::EventFlags::IN,
-        )?;
-        drop(completion_channel);
+        let (credentials, mut list) = (socket.credentials()?, self.list.lock());
+        let mut sockets = self.sockets.lock();
+        let set =
+            sockets.take().map_or_else(|| OwnFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC)), Ok)?;
+        let data = epoll::EventData::new_u64(socket.fd() as u64);
+        epoll::add(sockets.insert(set), &socket, data, epoll::EventFlags::IN)?;
+        drop(sockets);
+        let bitmap = SharedPages::new(bitmap);
         let peer = Arc::new(Peer {
             name,
             credentials,
-            wake_bitmap,
-            port,
+            bitmap,
+            side,
+            socket,
             is_gone: false.into(),
             slots: Lock::default(),
         });
-        let slot = peer.slot(observer).ok_or(Errno::IO)?;
+        let slot = peer.take_slot(observer).ok_or(Errno::IO)?;
         list.push(peer);
         drop(list);
         progress::wake_fds_changed();
@@ -195,73 +224,71 @@ impl Peers {
     }
 
     fn unwatch(&self, peer: &Peer) {
-        if let Some(completion_channel) = &*self.completion_channel.lock() {
-            let _ = epoll::delete(completion_channel, &peer.port);
+        if let Some(sockets) = &*self.sockets.lock() {
+            let _ = epoll::delete(sockets, &peer.socket);
         }
     }
 
     pub fn close_idle_descriptors(&self) {
         let list = self.list.lock();
-        self.completion_channel.lock().take_if(|_| list.is_empty());
+        self.sockets.lock().take_if(|_| list.is_empty());
     }
 
-    fn completion_channel(&self) -> Option<RawFd> {
-        self.completion_channel.lock().as_ref().map(OwnFd::as_raw_fd)
+    fn wake_fd(&self) -> Option<RawFd> {
+        self.sockets.lock().as_ref().map(OwnFd::as_raw_fd)
     }
 
+    /// Tells the lanes that have been marked.
     #[inline]
     pub fn collect(&self) {
-        // It waits for another thread's round, or a mark that the other has just cleared would be missed.
+        // This waits for another thread's collection, or a mark that the other has just cleared would be missed.
         self.collect_from(&self.list.lock());
     }
 
     #[inline]
     fn collect_from(&self, list: &[Arc<Peer>]) {
-        if let Some(first) = list.iter().position(|peer| peer.wake_bitmap.has_marks()) {
-            let mut arrivals = self.arrivals.lock();
-            list[first..]
-                .iter()
-                .filter(|peer| peer.wake_bitmap.has_marks())
-                .for_each(|peer| peer.collect(&mut arrivals));
-            announce(&mut arrivals);
+        let Some(first) = list.iter().position(|peer| peer.bitmap().has_marks()) else { return };
+        let mut arrivals = self.arrivals.lock();
+        for peer in list[first..].iter().filter(|peer| peer.bitmap().has_marks()) {
+            peer.collect(&mut arrivals);
         }
+        // epoll reports sockets in the order in which their bytes were written.
+        arrivals.sort_unstable_by_key(|(time, _)| *time);
+        arrivals.drain(..).for_each(|(_, observer)| observer.handle_data());
     }
 
+    /// Asks every peer for a wake-up, and adds the descriptor that will show one to `wake_fds`.
     pub fn arm(&self, wake_fds: &mut PollSet) {
-        let (list, Some(completion_channel)) = (self.list.lock(), self.completion_channel()) else { return };
-        if self.has_rung.swap(false, SeqCst) {
-            self.silence(&list);
+        let (list, Some(wake_fd)) = (self.list.lock(), self.wake_fd()) else { return };
+        if self.is_woken.swap(false, SeqCst) {
+            self.drain_sockets(&list);
         }
-        list.iter().for_each(|peer| peer.wake_bitmap.fall_asleep());
+        list.iter().for_each(|peer| peer.bitmap().fall_asleep());
         self.collect_from(&list);
-        wake_fds.push(kernel::interest(completion_channel, POLLIN));
+        wake_fds.push(kernel::interest(wake_fd, POLLIN));
     }
 
     /// Drains up to 64 peers' wake-up sockets. Any others stay readable, so the next sleep returns at once.
-    fn silence(&self, list: &[Arc<Peer>]) {
+    fn drain_sockets(&self, list: &[Arc<Peer>]) {
         let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
         // rustix's `epoll::wait` leaves an argument of the system call unset, which valgrind reports.
-        let ready = self
-            .completion_channel
-            .lock()
-            .as_ref()
-            .map(|set| kernel::epoll_now(set.as_raw_fd(), &mut events));
+        let ready = self.sockets.lock().as_ref().map(|set| kernel::epoll_now(set.as_raw_fd(), &mut events));
         let Some(Ok(count)) = ready else { return };
         let peer_of =
-            |event: &libc::epoll_event| list.iter().find(|peer| peer.port.fd() as u64 == { event.u64 });
+            |event: &libc::epoll_event| list.iter().find(|peer| peer.socket.fd() as u64 == { event.u64 });
         for peer in events[..count].iter().filter_map(peer_of) {
-            if !matches!(peer.port.skip(), Ok(()) | Err(Errno::AGAIN)) {
+            if !matches!(peer.socket.skip(), Ok(()) | Err(Errno::AGAIN)) {
                 peer.is_gone.store(true, SeqCst);
                 self.unwatch(peer);
-                peer.slots.lock().all.iter().flatten().for_each(|occupant| tell_change(&occupant.observer));
+                peer.slots.lock().all.iter().flatten().for_each(|user| tell_change(&user.observer));
             }
         }
     }
 
     pub fn acknowledge(&self, polled: &[pollfd]) {
-        let completion_channel = self.completion_channel();
-        if polled.iter().any(|fd| Some(fd.fd) == completion_channel && fd.revents != 0) {
-            self.has_rung.store(true, SeqCst);
+        let wake_fd = self.wake_fd();
+        if polled.iter().any(|fd| Some(fd.fd) == wake_fd && fd.revents != 0) {
+            self.is_woken.store(true, SeqCst);
         }
     }
 }

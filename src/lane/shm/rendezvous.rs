@@ -8,12 +8,12 @@ use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::ENGINE;
-use super::link::{ShmLink, mapping_len};
-use super::peer::{WakeSlot, other_name};
+use super::link::{Owner, ShmLink, mapping_len};
+use super::peer::{PEERS, WakeSlot, other_name};
 use crate::lane::link::{Link, RendezvousResult};
 use crate::proto::lane::handshake::{Ends, Pair, ShmHandshake};
-use crate::proto::lane::wake_bitmap::{self, WakeBitmap};
+use crate::proto::lane::ring::Side;
+use crate::proto::lane::wake_bitmap;
 use crate::status::{FallbackCause, Reason};
 use crate::sys::packet::{Credentials, Port};
 use crate::sys::shared::{self, Mapping};
@@ -22,36 +22,37 @@ use crate::sys::{self, Errno, own_fd, process, tcp};
 /// How soon to try again after a clash over the name, or after the peer has turned a dial away.
 const RETRY: Duration = Duration::from_millis(1);
 const RETRY_WHEN_REFUSED: Duration = Duration::from_millis(100);
-/// Names held at once. A connection beyond them can still dial.
+/// The most names that a process holds at once. A connection beyond them can still dial.
 const MAX_HOSTING: usize = 128;
-/// Dials from strangers that a host turns away before it gives up.
+/// The number of dials from strangers that a host turns away before it gives up.
 const MAX_STRANGERS: u32 = 32;
 
-pub(super) type Slot = Arc<RendezvousResult<Box<dyn Link>>>;
+pub(super) type Outcome = Arc<RendezvousResult<Box<dyn Link>>>;
 
 enum Step {
-    /// Not before this time.
+    /// The search starts, or starts again, at this time.
     Start(Instant),
-    /// Nobody held the name, and there was no room to hold it or even to dial.
-    InLine,
+    /// Nobody held the name, and there was no descriptor to spare for holding it, or even for dialling.
+    Queued,
     Hosting(Port),
     AwaitingRequest(Port),
-    /// Another rendezvous is founding the board that this one will use. Look again at this time.
-    Queued(Port, Credentials, Instant),
+    /// Another rendezvous is setting up the wake bitmap that this one will use. Look again at this time.
+    AwaitingBitmap(Port, Credentials, Instant),
     AwaitingReply(Port, Credentials, Option<WakeSlot>),
 }
 
 /// What a search waits for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
-    InLine,
+    Queued,
     Pausing(Instant),
     Watching(RawFd),
 }
 
 pub(super) struct Search {
     ends: Ends,
-    slot: Slot,
+    owner: Owner,
+    outcome: Outcome,
     step: Step,
     pub deadline: Instant,
     strangers: u32,
@@ -59,31 +60,32 @@ pub(super) struct Search {
     reason: Reason,
 }
 
-/// What the searches hold between them.
+/// The descriptors that the searches hold between them, and how many more they may take.
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct Descriptors {
     hosting: usize,
     pub dialling: usize,
-    founding: Vec<Credentials>,
+    /// The processes with which a new wake bitmap is being set up.
+    adding_peers: Vec<Credentials>,
     /// Descriptors that they may still take, counted when first needed.
     spare: Option<usize>,
 }
 
-impl Room {
+impl Descriptors {
     pub fn of<'a>(searches: impl Iterator<Item = &'a Search>) -> Self {
-        let mut room = Self::default();
+        let mut descriptors = Self::default();
         for search in searches {
             match &search.step {
-                Step::Start(_) | Step::InLine => {}
-                Step::Hosting(_) | Step::AwaitingRequest(_) => room.hosting += 1,
-                Step::Queued(..) | Step::AwaitingReply(.., Some(_)) => room.dialling += 1,
+                Step::Start(_) | Step::Queued => {}
+                Step::Hosting(_) | Step::AwaitingRequest(_) => descriptors.hosting += 1,
+                Step::AwaitingBitmap(..) | Step::AwaitingReply(.., Some(_)) => descriptors.dialling += 1,
                 Step::AwaitingReply(_, host, None) => {
-                    room.dialling += 1;
-                    room.founding.push(*host);
+                    descriptors.dialling += 1;
+                    descriptors.adding_peers.push(*host);
                 }
             }
         }
-        room
+        descriptors
     }
 
     fn spare(&mut self) -> usize {
@@ -99,7 +101,7 @@ impl Room {
         self.hosting + self.dialling == 0
     }
 
-    /// Whether a search that starts now would not have to stand in line.
+    /// Whether a search that starts now would not have to be queued.
     pub fn may_start(&mut self) -> bool {
         self.may_host() || self.is_vacant()
     }
@@ -110,9 +112,9 @@ impl Room {
 }
 
 impl Search {
-    pub fn new(ends: Ends, slot: Slot, deadline: Instant) -> Self {
+    pub fn new(ends: Ends, owner: Owner, outcome: Outcome, deadline: Instant) -> Self {
         let (step, reason) = (Step::Start(Instant::now()), Reason::PeerHasNoRsock);
-        Self { ends, slot, step, deadline, strangers: 0, reason }
+        Self { ends, owner, outcome, step, deadline, strangers: 0, reason }
     }
 
     pub fn pair(&self) -> Pair {
@@ -121,8 +123,8 @@ impl Search {
 
     pub fn state(&self) -> State {
         match &self.step {
-            Step::InLine => State::InLine,
-            Step::Start(at) | Step::Queued(.., at) => State::Pausing(*at),
+            Step::Queued => State::Queued,
+            Step::Start(at) | Step::AwaitingBitmap(.., at) => State::Pausing(*at),
             Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
                 State::Watching(port.fd())
             }
@@ -135,35 +137,36 @@ impl Search {
 
     /// A peer that has just dialled it finds the connection closed, and tries again.
     pub fn give_up_name(self) -> Self {
-        Self { step: Step::InLine, ..self }
+        Self { step: Step::Queued, ..self }
     }
 
-    /// Gives itself back, unless it is over.
-    pub fn advance(mut self, now: Instant, room: &mut Room) -> Option<Self> {
-        let outcome = match self.take_step(now, room).transpose() {
+    /// Takes the next step, and returns the search unless it is over.
+    pub fn advance(mut self, now: Instant, descriptors: &mut Descriptors) -> Option<Self> {
+        let outcome = match self.take_step(now, descriptors).transpose() {
             Some(outcome) => outcome,
             None if now >= self.deadline => Err(self.reason),
             None => return Some(self),
         };
-        self.slot.put(outcome.map(|link| Box::new(link) as _));
+        self.outcome.put(outcome.map(|link| Box::new(link) as _));
         None
     }
 
-    fn take_step(&mut self, now: Instant, room: &mut Room) -> Result<Option<ShmLink>, Reason> {
+    fn take_step(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Option<ShmLink>, Reason> {
         // What breaks off half way starts again.
         self.step = match std::mem::replace(&mut self.step, Step::Start(now + RETRY)) {
-            Step::Start(_) | Step::InLine if now >= self.deadline => return Err(self.reason),
-            Step::Start(_) | Step::InLine => self.start(now, room)?,
-            Step::Hosting(door) => match door.accept() {
+            Step::Start(_) | Step::Queued if now >= self.deadline => return Err(self.reason),
+            Step::Start(_) | Step::Queued => self.start(now, descriptors)?,
+            Step::Hosting(listener) => match listener.accept() {
                 Ok(port) => match self.check(&port) {
                     Ok(_) => Step::AwaitingRequest(port),
                     Err(Reason::FailedProof) if self.strangers < MAX_STRANGERS => {
-                        (self.strangers, self.reason) = (self.strangers + 1, Reason::FailedProof);
-                        Step::Hosting(door)
+                        self.strangers += 1;
+                        self.reason = Reason::FailedProof;
+                        Step::Hosting(listener)
                     }
                     Err(reason) => return Err(reason),
                 },
-                Err(Errno::AGAIN | Errno::CONNABORTED) => Step::Hosting(door),
+                Err(Errno::AGAIN | Errno::CONNABORTED) => Step::Hosting(listener),
                 Err(errno) => return Err(errno.into()),
             },
             Step::AwaitingRequest(port) => match port.receive_fds::<ShmHandshake>() {
@@ -171,9 +174,9 @@ impl Search {
                 Err(Errno::AGAIN) => Step::AwaitingRequest(port),
                 Err(_) => Step::Start(now + RETRY),
             },
-            Step::Queued(port, host, _) => self.request(port, host, now, room),
+            Step::AwaitingBitmap(port, host, _) => self.request(port, host, now, descriptors),
             Step::AwaitingReply(port, host, slot) => match port.receive_fds() {
-                Ok((reply, fds)) => return self.enter(port, slot, reply, &fds).map(Some),
+                Ok((reply, fds)) => return self.join(port, slot, reply, &fds).map(Some),
                 Err(Errno::AGAIN) => Step::AwaitingReply(port, host, slot),
                 Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
             },
@@ -181,10 +184,10 @@ impl Search {
         Ok(None)
     }
 
-    fn start(&mut self, now: Instant, room: &mut Room) -> Result<Step, Reason> {
-        if room.spare() == 0 {
+    fn start(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Step, Reason> {
+        if descriptors.spare() == 0 {
             self.reason = Reason::OutOfDescriptors;
-            return if room.is_vacant() { Err(self.reason) } else { Ok(Step::InLine) };
+            return if descriptors.is_vacant() { Err(self.reason) } else { Ok(Step::Queued) };
         }
         self.reason = Reason::PeerHasNoRsock;
         let name = self.ends.rendezvous_name();
@@ -196,20 +199,20 @@ impl Search {
         match Port::dial(&name) {
             Ok(port) => {
                 let host = self.check(&port)?;
-                room.take_descriptor();
-                room.dialling += 1;
-                return Ok(self.request(port, host, now, room));
+                descriptors.take_descriptor();
+                descriptors.dialling += 1;
+                return Ok(self.request(port, host, now, descriptors));
             }
-            Err(Errno::CONNREFUSED) if room.may_host() => {}
-            Err(Errno::CONNREFUSED) => return Ok(Step::InLine),
+            Err(Errno::CONNREFUSED) if descriptors.may_host() => {}
+            Err(Errno::CONNREFUSED) => return Ok(Step::Queued),
             Err(Errno::AGAIN) => return Ok(Step::Start(now + RETRY_WHEN_REFUSED)),
             Err(errno) => return Err(errno.into()),
         }
         match Port::listen(&name) {
-            Ok(door) => {
-                room.take_descriptor();
-                room.hosting += 1;
-                Ok(Step::Hosting(door))
+            Ok(listener) => {
+                descriptors.take_descriptor();
+                descriptors.hosting += 1;
+                Ok(Step::Hosting(listener))
             }
             // The peer is between bind and listen, unless a stranger holds the name.
             Err(Errno::ADDRINUSE) => {
@@ -224,6 +227,7 @@ impl Search {
         }
     }
 
+    /// Asks the kernel whether the user at the other end of `port` owns the far end of the TCP connection.
     fn check(&self, port: &Port) -> Result<Credentials, Reason> {
         let (other, Ends { local, peer, .. }) = (port.credentials()?, self.ends);
         match tcp::owner(peer, local) {
@@ -235,13 +239,13 @@ impl Search {
         }
     }
 
-    fn request(&self, port: Port, host: Credentials, now: Instant, room: &mut Room) -> Step {
-        let slot = ENGINE.get().peers.join(host, None, &self.slot.observer);
+    fn request(&self, port: Port, host: Credentials, now: Instant, descriptors: &mut Descriptors) -> Step {
+        let slot = PEERS.get().join(host, None, &self.owner.observer);
         if slot.is_none() {
-            if room.founding.contains(&host) {
-                return Step::Queued(port, host, now + RETRY);
+            if descriptors.adding_peers.contains(&host) {
+                return Step::AwaitingBitmap(port, host, now + RETRY);
             }
-            room.founding.push(host);
+            descriptors.adding_peers.push(host);
         }
         let (wake_bitmap, index) =
             slot.as_ref().map_or((0, 0), |slot| (other_name(slot.peer.name), slot.index));
@@ -257,13 +261,15 @@ impl Search {
         if !request.is_from_peer(&self.ends) {
             return Err(Reason::PeerHasNoRsock);
         }
-        let (peers, observer) = (&ENGINE.get().peers, &self.slot.observer);
+        let (peers, observer) = (PEERS.get(), &self.owner.observer);
         let has_extensions = request.new_bitmap.get() == 1 && shared::is_sparse_free();
         let (memory, lane_fd) = Mapping::create(c"rsock", mapping_len(has_extensions))?;
         if let Some(slot) = peers.join(port.credentials()?, Some(request.wake_bitmap.get()), observer) {
             let reply = ShmHandshake::new(&self.ends, slot.peer.name, slot.index, 0);
             let sent = port.send_fds(&reply, &[lane_fd.as_fd()]);
-            return Ok(sent.ok().map(|()| ShmLink::new(memory, true, slot, request.slot.get())));
+            return Ok(sent
+                .ok()
+                .map(|()| ShmLink::new(memory, Side::Host, slot, request.slot.get(), &self.owner)));
         }
         let ((wake_bitmap, bitmap_fd), name) =
             (Mapping::create(c"rsock", wake_bitmap::LEN)?, u64::from_ne_bytes(sys::random()?) | 1);
@@ -273,11 +279,11 @@ impl Search {
         {
             return Ok(None);
         }
-        let slot = peers.found(name, WakeBitmap::new(Arc::new(wake_bitmap), true), port, observer)?;
-        Ok(Some(ShmLink::new(memory, true, slot, 0)))
+        let slot = peers.add(name, (wake_bitmap, Side::Host), port, observer)?;
+        Ok(Some(ShmLink::new(memory, Side::Host, slot, 0, &self.owner)))
     }
 
-    fn enter(
+    fn join(
         &self,
         port: Port,
         slot: Option<WakeSlot>,
@@ -296,15 +302,15 @@ impl Search {
         let slot = match slot.filter(|slot| other_name(slot.peer.name) == reply.wake_bitmap.get()) {
             Some(slot) => slot,
             None => {
-                let wake_bitmap = WakeBitmap::new(Arc::new(Mapping::adopt(fd(1)?, wake_bitmap::LEN)?), false);
-                ENGINE.get().peers.found(
+                let wake_bitmap = (Mapping::adopt(fd(1)?, wake_bitmap::LEN)?, Side::Guest);
+                PEERS.get().add(
                     other_name(reply.new_bitmap.get()),
                     wake_bitmap,
                     port,
-                    &self.slot.observer,
+                    &self.owner.observer,
                 )?
             }
         };
-        Ok(ShmLink::new(memory, false, slot, reply.slot.get()))
+        Ok(ShmLink::new(memory, Side::Guest, slot, reply.slot.get(), &self.owner))
     }
 }

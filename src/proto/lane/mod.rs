@@ -9,7 +9,6 @@ mod burst;
 mod control;
 pub mod handshake;
 mod heartbeat;
-mod layout;
 mod notes;
 mod reader;
 mod replay;

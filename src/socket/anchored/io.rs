@@ -11,10 +11,10 @@ use super::fall_back;
 use crate::config::settings;
 use crate::fd::readiness::Hint;
 use crate::fd::{Handle, table};
-use crate::lane::{Effort, Lane, Path, Room, Way};
+use crate::lane::{self, Effort, Lane, Path, Room, Way};
 use crate::runtime::notify::{READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
-use crate::runtime::{Outcome, Stop, guard, progress, spin};
+use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::blocking::{Blocking, Call, Tried, total_len};
 use crate::socket::file_source::{self, FileSource};
 use crate::status::Reason;
@@ -22,8 +22,6 @@ use crate::sys::{Errno, Result};
 
 /// The longest that a call waits for bytes that the program has been told are there.
 const REPORTED_BYTES_LIMIT: Duration = Duration::from_secs(1);
-/// A read that empties the lane and gets less than this is keeping pace with small writes.
-const TRICKLE: usize = 8 << 10;
 
 impl Blocking for Anchor {
     #[inline]
@@ -35,9 +33,11 @@ impl Blocking for Anchor {
 #[inline]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total = total_len(data);
-    spin::count_read(false);
+    if lane::try_send(fd, data, flags) {
+        return Ok(total);
+    }
     guard::test_cancel();
-    // A write to a steady lane usually fits, and then needs nothing of the blocking loop.
+    // A write to an RDMA lane has no data plane. It usually fits, and then needs nothing of the blocking loop.
     let at_once = guard::run(|| match table::find::<Anchor>(fd) {
         Ok(anchor) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
             Ok(anchor.managing_lane().map_or(0, |lane| lane.send_at_once(data)))
@@ -79,6 +79,8 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
     if flags & (MSG_ERRQUEUE | MSG_OOB) != 0 {
         return Err(Stop::Pass);
+    } else if let Some(got) = lane::try_receive(fd, &mut *into, flags) {
+        return Ok(got);
     }
     let total = total_len(into);
     let mut was_reported_readable = false;
@@ -99,7 +101,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         Err(Stop::Fail(Errno::AGAIN)) if was_reported_readable && await_reported_bytes(fd) => {
             receive(fd, into, flags)
         }
-        result => result.inspect(|got| spin::count_read(*got < total.min(TRICKLE))),
+        result => result,
     }
 }
 
@@ -115,17 +117,13 @@ fn transfer(
     let mut has_begun = call.done > 0;
     loop {
         let outcome = call.run(|anchor: &Anchor, call, turn| {
-            let is_first = !std::mem::replace(&mut has_begun, true);
-            if is_first {
+            if !std::mem::replace(&mut has_begun, true) {
                 begin(anchor, fd)?;
             }
             let lane = anchor.lane().ok_or(Stop::Pass)?;
             anchor.refresh_flags(call.handle.fd);
             let timeout = call.timeout(anchor)?;
             let may_spin = timeout != Some(Duration::ZERO) && lane.path == Path::Shm;
-            if is_first && call.way == Way::In && may_spin {
-                spin::let_trickle_gather();
-            }
             if turn.is_out_of_descriptors() {
                 // The kernel can wait on TCP with no second descriptor, whereas this thread could only poll.
                 lane.fall_back(Reason::OutOfDescriptors);

@@ -6,10 +6,10 @@ use zerocopy::IntoBytes;
 
 use super::super::handshake::*;
 use super::super::notes::{Reading, Sending};
-use super::super::ring::{End, HEADER};
+use super::super::ring::{HEADER, Side};
 use super::super::*;
 use super::TAKEN;
-use crate::proto::fuzz::Plain;
+use crate::proto::fuzz::{Plain, RingEnd};
 
 fn ends(is_client: bool) -> Ends {
     let mut both = ["192.0.2.1:258", "192.0.2.2:80"].map(|text| text.parse().unwrap());
@@ -68,24 +68,19 @@ fn scribbling_never_takes_an_end_outside_its_rings() {
         let extension = [0, 4 * SIZE][seed as usize % 2];
         let memory = Plain::new(HEADER + 2 * (SIZE + extension));
         let mut end =
-            End::new(memory.clone(), rng.bool(), SIZE).with_extensions(HEADER + 2 * SIZE, extension);
-        end.publish(TAKEN);
+            RingEnd::new(&memory, if rng.bool() { Side::Host } else { Side::Guest }, SIZE, extension);
+        end.both().publish(TAKEN);
         for _ in 0..20 {
             let value = if rng.bool() { rng.u64(..) } else { rng.u64(..100) };
-            memory.store(
-                rng.choice([0, 8, 16, 32, 128, 256]).unwrap() + 512 * rng.usize(..2),
-                value,
-                Ordering::SeqCst,
-            );
-            end.peer();
-            assert!(end.write(&[1; 2 * SIZE][..rng.usize(..2 * SIZE)]) <= SIZE);
-            end.commit();
-            let (mut buffer, unread) = (vec![0; SIZE + extension], end.unread(SIZE));
-            end.peek(0, &mut buffer[..unread]);
-            end.consume(rng.usize(..=unread));
-            end.recall(&mut buffer[..end.unacknowledged()]);
+            let word = rng.choice([0, 8, 16, 32, 128, 256]).unwrap() + 512 * rng.usize(..2);
+            memory.store(word, value, Ordering::SeqCst);
+            end.both().view();
+            assert!(end.send(&[1; 2 * SIZE][..rng.usize(..2 * SIZE)]).0 <= SIZE);
+            assert!(end.receive(rng.usize(..8 * SIZE)).0.len() <= SIZE + extension);
+            _ = end.reader.consume(&memory, 0);
+            assert!(end.recall().len() <= SIZE);
         }
-        noticed += usize::from(end.is_spoiled());
+        noticed += usize::from(end.both().view().health == Health::Broken);
     }
     assert!(noticed > 1900, "{noticed}");
 }
@@ -97,37 +92,30 @@ fn a_lane_that_grows_and_shrinks_keeps_every_byte() {
     let mut most_unread = 0;
     for seed in 0..300 {
         let (mut rng, memory) = (fastrand::Rng::with_seed(seed), Plain::new(HEADER + 2 * (SIZE + EXTENSION)));
-        let [mut sender, mut reader] = [true, false].map(|is_host| {
-            let mut end =
-                End::new(memory.clone(), is_host, SIZE).with_extensions(HEADER + 2 * SIZE, EXTENSION);
-            end.publish(TAKEN);
+        let [mut sender, mut reader] = [Side::Host, Side::Guest].map(|side| {
+            let mut end = RingEnd::new(&memory, side, SIZE, EXTENSION);
+            end.both().publish(TAKEN);
             end
         });
         let mut unread = std::collections::VecDeque::<u8>::new();
         for _ in 0..300 {
-            let mut bytes: Vec<u8> =
-                std::iter::repeat_with(|| rng.u8(..)).take(seed as usize % 150 + 1).collect();
-            bytes.truncate(rng.usize(1..=bytes.len()));
+            let len = rng.usize(1..=seed as usize % 150 + 1);
             match rng.u8(..10) {
-                0 => sender.grow(rng.usize(..2 * EXTENSION)),
+                0 => sender.writer.grow(&memory, rng.usize(..2 * EXTENSION)),
                 1..=5 => {
-                    unread.extend(&bytes[..sender.write(&bytes)]);
-                    sender.commit();
+                    let bytes: Vec<u8> = std::iter::repeat_with(|| rng.u8(..)).take(len).collect();
+                    unread.extend(&bytes[..sender.send(&bytes).0]);
                 }
                 _ => {
-                    assert_eq!(reader.unread(usize::MAX), unread.len());
-                    bytes.resize(
-                        if rng.u8(..4) == 0 { unread.len() } else { bytes.len().min(unread.len()) },
-                        0,
-                    );
-                    reader.peek(0, &mut bytes);
-                    assert!(reader.consume(bytes.len()) && unread.drain(..bytes.len()).eq(bytes));
+                    let limit = if rng.u8(..4) == 0 { usize::MAX } else { len };
+                    assert!(unread.drain(..limit.min(unread.len())).eq(reader.receive(limit).0));
                 }
             }
-            sender.room(usize::MAX);
-            let mut recalled = vec![0; sender.unacknowledged()];
-            sender.recall(&mut recalled);
-            assert_eq!(unread, recalled);
+            // In half of the runs the writer sees the reader's cursor only when it asks for that itself.
+            if seed % 2 == 0 {
+                sender.writer.look_for_room(&memory);
+                assert_eq!(unread, sender.recall());
+            }
             most_unread = most_unread.max(unread.len());
         }
     }

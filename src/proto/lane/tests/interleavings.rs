@@ -1,4 +1,4 @@
-//! The ring and the board under loom, which tries every order that the memory model allows.
+//! The ring and the wake bitmap under loom, which tries every order that the memory model allows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,10 +8,11 @@ use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
 use super::super::notes::{Reading, Sending};
-use super::super::ring::{End, HEADER};
+use super::super::ring::{HEADER, Side};
 use super::super::wake_bitmap::WakeBitmap;
 use super::super::*;
 use super::TAKEN;
+use crate::proto::fuzz::RingEnd;
 
 const SIZE: usize = 4;
 
@@ -59,25 +60,13 @@ impl Shared for Cells {
     }
 }
 
-fn open_lane() -> (End<Cells>, End<Cells>) {
+fn open_lane() -> (RingEnd<Cells>, RingEnd<Cells>) {
     let words = [0, 8, 16, 128, 256].into_iter().flat_map(|word| [word, word + 512]);
     let memory = Cells::at(words.chain(HEADER..HEADER + 2 * SIZE));
-    let mut ends = [true, false].map(|is_host| End::new(memory.clone(), is_host, SIZE));
-    ends.iter_mut().for_each(|end| end.publish(TAKEN));
-    ends.iter_mut().for_each(|end| _ = (end.peer(), end.poll_calls()));
+    let mut ends = [Side::Host, Side::Guest].map(|side| RingEnd::new(&memory, side, SIZE, 0));
+    ends.iter_mut().for_each(|end| end.both().publish(TAKEN));
+    ends.iter_mut().for_each(|end| _ = end.both().view());
     ends.into()
-}
-
-fn send(end: &mut End<Cells>, data: &[u8]) -> usize {
-    let len = end.write(data);
-    end.commit();
-    len
-}
-
-fn receive(end: &mut End<Cells>) -> Vec<u8> {
-    let mut got = vec![0; end.unread(SIZE)];
-    end.peek(0, &mut got);
-    if got.is_empty() || end.consume(got.len()) { got } else { Vec::new() }
 }
 
 #[test]
@@ -86,36 +75,35 @@ fn bytes_keep_their_order_through_wraps_and_rewinds() {
         let (mut writer, mut reader) = open_lane();
         let data = [1, 2, 3, 4, 5, 6];
         let writing = thread::spawn(move || {
-            let first = send(&mut writer, &data[..3]);
-            first + send(&mut writer, &data[first..])
+            let first = writer.send(&data[..3]).0;
+            first + writer.send(&data[first..]).0
         });
-        let mut got = [receive(&mut reader), receive(&mut reader)].concat();
+        let mut got = [reader.receive(SIZE).0, reader.receive(SIZE).0].concat();
         let sent = writing.join().unwrap();
-        got.extend(receive(&mut reader));
-        assert_eq!((&got[..], reader.is_spoiled()), (&data[..sent], false));
+        got.extend(reader.receive(SIZE).0);
+        assert_eq!((&got[..], reader.both().view().health), (&data[..sent], Health::Up));
     });
 }
 
 #[test]
-fn a_reader_that_sees_nothing_is_called() {
+fn a_reader_that_sees_nothing_is_woken() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
-        let writing = thread::spawn(move || send(&mut writer, &[1]) == 1 && writer.poll_calls().for_data);
-        reader.want(true, false);
-        let has_seen = reader.unread(1) == 1;
+        let writing = thread::spawn(move || writer.send(&[1]) == (1, true));
+        Side::Guest.want(&reader.memory, true, false);
+        let has_seen = reader.reader.unread(&reader.memory, 1) == 1;
         assert!(writing.join().unwrap() || has_seen);
     });
 }
 
 #[test]
-fn a_writer_that_sees_no_room_is_called() {
+fn a_writer_that_sees_no_room_is_woken() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
-        assert_eq!(send(&mut writer, &[1; SIZE]), SIZE);
-        let reading =
-            thread::spawn(move || !receive(&mut reader).is_empty() && reader.poll_calls().for_attention);
-        writer.want(false, true);
-        let has_room = writer.room(1) > 0;
+        assert_eq!(writer.send(&[1; SIZE]).0, SIZE);
+        let reading = thread::spawn(move || reader.receive(SIZE).1);
+        Side::Host.want(&writer.memory, false, true);
+        let has_room = writer.writer.is_writable(&writer.memory);
         assert!(reading.join().unwrap() || has_room);
     });
 }
@@ -124,24 +112,25 @@ fn a_writer_that_sees_no_room_is_called() {
 fn when_the_sender_freezes_each_byte_is_either_consumed_or_recalled() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
-        send(&mut writer, &[1, 2]);
-        let reading = thread::spawn(move || (receive(&mut reader), reader.is_spoiled()));
-        writer.publish(Notes { sending: Sending { stage: Stage::Leaving, ..TAKEN.sending }, ..TAKEN });
-        assert!(!writer.peer().reading.is_open);
-        let mut recalled = vec![0; writer.unacknowledged()];
-        writer.recall(&mut recalled);
-        let (got, is_spoiled) = reading.join().unwrap();
-        assert_eq!(([got, recalled].concat(), is_spoiled), (vec![1, 2], false));
+        writer.send(&[1, 2]);
+        let reading = thread::spawn(move || (reader.receive(SIZE).0, reader));
+        writer.both().publish(Notes { sending: Sending { stage: Stage::Leaving, ..TAKEN.sending }, ..TAKEN });
+        assert!(!writer.both().view().peer.reading.is_open);
+        let recalled = writer.recall();
+        let (got, mut reader) = reading.join().unwrap();
+        assert_eq!(([got, recalled].concat(), reader.both().view().health), (vec![1, 2], Health::Up));
     });
 }
 
+/// The sender publishes, fences and then tests its attention word, as the data plane does.
 #[test]
 fn when_the_reader_freezes_one_of_the_two_sees_the_other() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
-        let writing = thread::spawn(move || send(&mut writer, &[1]) == 1 && writer.has_news());
-        reader.publish(Notes { reading: Reading { is_open: false, ..TAKEN.reading }, ..TAKEN });
-        let has_seen = reader.unread(1) == 1;
+        let writing =
+            thread::spawn(move || writer.send(&[1]).0 == 1 && Side::Host.has_new_status(&writer.memory));
+        reader.both().publish(Notes { reading: Reading { is_open: false, ..TAKEN.reading }, ..TAKEN });
+        let has_seen = reader.reader.unread(&reader.memory, 1) == 1;
         assert!(writing.join().unwrap() || has_seen);
     });
 }
@@ -151,7 +140,8 @@ fn a_mark_is_collected_or_wakes_the_sleeper() {
     loom::model(|| {
         let side = [0, 128].into_iter().chain((4096..4096 + 64).step_by(8));
         let memory = Cells::at(side.flat_map(|word| [word, word + wake_bitmap::LEN / 2]));
-        let (marker, sleeper) = (WakeBitmap::new(memory.clone(), true), WakeBitmap::new(memory, false));
+        let [marker, sleeper] =
+            [Side::Host, Side::Guest].map(|side| WakeBitmap { memory: memory.clone(), side });
         let marking = thread::spawn(move || marker.mark(70));
         let mut found = Vec::new();
         sleeper.fall_asleep();

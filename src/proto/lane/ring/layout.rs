@@ -3,6 +3,31 @@
 //! They normally go round a small ring, which stays in the cache. When a burst fills that, the sender may *grow*:
 //! the bytes from then on go round a large extension, until the lane is next empty.
 
+use super::header::{HEADER, Side};
+use crate::proto::lane::shared::Shared;
+
+/// The sizes of a lane's memory. After the header come the two rings, and further on the two extensions.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    pub ring: usize,
+    pub extensions_start: usize,
+    pub extension: usize,
+}
+
+impl Sizes {
+    /// The layout of the direction in which this side sends.
+    pub(super) fn layout(self, sender: Side) -> Layout {
+        let area =
+            |start: usize, size: usize| Area { start: start + sender as usize * size, size: size as u32 };
+        Layout {
+            ring: area(HEADER, self.ring),
+            extension: area(self.extensions_start, self.extension),
+            base: 0,
+            grown_at: None,
+        }
+    }
+}
+
 /// A ring in the shared memory. Its size is a power of two, or 0 for an extension that the lane does not have.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Area {
@@ -34,6 +59,12 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// A writer is woken when it has this much room.
+    #[inline]
+    pub fn writable_room(&self) -> usize {
+        self.ring.size as usize / 4
+    }
+
     /// How many of the `len` bytes from `cursor` on lie in the ring.
     #[inline]
     fn in_ring(&self, cursor: u32, len: usize) -> usize {
@@ -65,7 +96,20 @@ impl Layout {
         }
     }
 
+    /// Where the `len` bytes from `cursor` on begin, in the usual case that they lie in the ring in one piece.
+    #[inline]
+    pub fn one_span(&self, cursor: u32, len: usize) -> Option<usize> {
+        let at = (cursor.wrapping_sub(self.base) & (self.ring.size - 1)) as usize;
+        (self.grown_at.is_none() && at + len <= self.ring.size as usize).then_some(self.ring.start + at)
+    }
+
+    #[inline(never)]
+    pub fn read_spans(&self, memory: impl Shared, cursor: u32, into: &mut [u8]) {
+        self.spans(cursor, into.len(), |at, from, to| memory.read(at, &mut into[from..to]));
+    }
+
     /// Where the byte at `cursor` would lie in the ring.
+    #[inline]
     pub fn offset_in_ring(&self, cursor: u32) -> usize {
         self.ring.start + (cursor.wrapping_sub(self.base) & (self.ring.size - 1)) as usize
     }

@@ -1,0 +1,70 @@
+//! The data plane for reads: all that a steady `recv` on a shared-memory lane runs.
+//!
+//! While nothing but bytes is going on, the lane's driver lends its [`Rx`] through the slot of the socket's descriptor.
+//! A read claims it there, copies, and moves the cursor with a compare-and-swap, which fails if the sender has frozen it.
+
+use std::num::NonZero;
+use std::os::fd::RawFd;
+
+use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL};
+
+use super::link::Reads;
+use super::shm::peer::PeerWaker;
+use super::traffic::{LaneCounter, Way};
+use crate::proto::lane::ring::Reader;
+use crate::runtime::short_spin::ShortSpin;
+use crate::runtime::{guard, trickle};
+use crate::sys::lease::{LeaseTable, Slot};
+use crate::sys::shared::SharedPages;
+
+/// The flags that make no difference to a read that finds bytes.
+const PLAIN_FLAGS: i32 = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+
+pub(super) static RECEIVERS: LeaseTable<Rx> = LeaseTable::new();
+
+pub(super) struct Rx {
+    pub ring: Reader,
+    pub memory: SharedPages,
+    pub waker: PeerWaker,
+    pub counter: LaneCounter,
+    pub spin: ShortSpin,
+    /// The control plane is told of these when it takes this value back.
+    pub reads: Reads,
+}
+
+/// Returns the number of bytes read. With `None`, the caller must take the general path.
+#[inline(always)]
+pub fn try_receive<'a>(fd: RawFd, into: impl AsMut<[&'a mut [u8]]>, flags: i32) -> Option<usize> {
+    let slot = if flags & !PLAIN_FLAGS == 0 { RECEIVERS.find(fd) } else { None };
+    receive(slot?, into, flags).map(NonZero::get)
+}
+
+#[inline(never)]
+fn receive<'a>(slot: &Slot<Rx>, mut into: impl AsMut<[&'a mut [u8]]>, flags: i32) -> Option<NonZero<usize>> {
+    guard::briefly(|| {
+        let (rx, into) = (&mut *slot.claim()?, into.as_mut());
+        let (memory, wanted) = (rx.memory.get(), into.iter().map(|part| part.len()).sum());
+        let may_wait = || flags & MSG_DONTWAIT == 0 && !rx.counter.traffic.is_nonblocking();
+        if trickle::is_keeping_pace() && may_wait() {
+            trickle::pause();
+        }
+        let mut unread = rx.ring.unread(&memory, wanted);
+        if unread == 0 && may_wait() && rx.spin.until_moved(memory, rx.ring.next_data()) {
+            unread = rx.ring.unread(&memory, wanted);
+        }
+        let got = NonZero::new(unread.min(wanted)).filter(|_| !rx.ring.has_news(&memory))?;
+        let mut done = 0;
+        for part in into {
+            let len = part.len().min(got.get() - done);
+            rx.ring.peek(&memory, done, &mut part[..len]);
+            done += len;
+        }
+        if rx.ring.consume(&memory, done)? {
+            rx.waker.wake_for_attention();
+        }
+        rx.counter.add(Way::In, done);
+        rx.reads.add(done < wanted);
+        trickle::count_read(done, wanted);
+        Some(got)
+    })
+}

@@ -1,0 +1,55 @@
+//! The exchange of statuses on a shared-memory lane, which concerns both of its directions.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::header::{ATTENTION, HAS_LEFT, HAS_NEW_STATUS, READING, TCP_START};
+use super::reader::Reader;
+use super::writer::Writer;
+use crate::proto::lane::notes::{Notes, OPEN, Sending, Stage};
+use crate::proto::lane::shared::Shared;
+use crate::proto::lane::view::{Health, View};
+
+pub struct End<'a, S> {
+    pub memory: S,
+    pub writer: &'a mut Writer,
+    pub reader: &'a mut Reader,
+}
+
+impl<S: Shared> End<'_, S> {
+    pub fn view(&mut self) -> View {
+        let Self { memory, writer, reader } = self;
+        let attention = writer.side.word(ATTENTION);
+        if memory.load(attention, Acquire) & HAS_NEW_STATUS != 0 {
+            reader.is_deserted |= memory.clear_bits(attention, HAS_NEW_STATUS) & HAS_LEFT != 0;
+        }
+        let word = reader.look_for_data(memory);
+        let sending = Sending::parse(word, memory.load(writer.side.other().word(TCP_START), Relaxed));
+        let peer = Notes { sending: sending.unwrap_or_default(), reading: writer.look_for_room(memory) };
+        reader.is_spoiled |= sending.is_none() || writer.is_spoiled();
+        reader.has_news = false;
+        let health = match (reader.is_spoiled, reader.is_deserted) {
+            (true, _) => Health::Broken,
+            (false, true) => Health::Deserted,
+            (false, false) => Health::Up,
+        };
+        let has_unread = reader.unread(memory, 0) > 0;
+        View { is_delivered: true, peer, health, has_pending: has_unread, has_unread, is_immediate: true }
+    }
+
+    /// The caller must then wake the peer.
+    pub fn publish(&mut self, status: Notes) {
+        let peer = self.writer.side.other();
+        self.writer.publish(&self.memory, status.sending);
+        self.reader.publish(&self.memory, status.reading);
+        // Here a sender needs no answer, because it can freeze the reader itself.
+        if status.sending.stage == Stage::Leaving {
+            self.memory.clear_bits(peer.word(READING), OPEN);
+        }
+        self.memory.set_bits(peer.word(ATTENTION), HAS_NEW_STATUS);
+    }
+
+    /// This end is about to unmap the lane. The caller must then wake the peer.
+    pub fn leave(&mut self) {
+        self.memory.set_bits(self.writer.side.other().word(ATTENTION), HAS_NEW_STATUS | HAS_LEFT);
+    }
+}

@@ -1,0 +1,10 @@
+//! Lends a value to whichever thread next finds it in a table, with no lock and no reference count.
+
+mod slot;
+mod sync;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use slot::{Lease, Slot};
+pub use table::LeaseTable;
