@@ -242,7 +242,6 @@ fn violations(read: Read, layer: fn(&str) -> usize) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "the source still has circles"]
 fn imports_point_down_and_make_no_circle() {
     let found = violations(&|file| std::fs::read_to_string(format!("src/{file}")).ok(), layer);
     assert!(found.is_empty(), "\n{}", found.join("\n"));

@@ -93,7 +93,9 @@ CASE(duplicates_take_turns_on_one_stream, ANCHORED)
     hear(copy.server, "c");
     /* The numbers that were used last now become a pipe's. */
     int ends[2];
-    OK(close(copy.client)), OK(close(copy.server)), OK(pipe(ends));
+    OK(close(copy.client));
+    OK(close(copy.server));
+    OK(pipe(ends));
     say(p.client, "socket");
     EQUAL(write(ends[1], "pipe", 4), 4);
     EQUAL(write(ends[0], "x", 1), -1);

@@ -72,7 +72,7 @@ fn apart(general_path: impl FnOnce() -> ssize_t) -> ssize_t {
     general_path()
 }
 
-wrappers! {
+cancellation_points! {
     fn read | __read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t = |real|
         ours::try_recv(fd, buffer, len, 0).unwrap_or_else(|| apart(move || reading(fd, 0, || ours::read(fd, buffer, len), real)));
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t = |real|
@@ -116,6 +116,9 @@ wrappers! {
         }
         ours::writing_many(fd, messages, flags, || ours::sendmmsg(fd, messages, count, flags), real)
     };
+}
+
+wrappers! {
     fn sendfile | sendfile64(fd: c_int, file: c_int, offset: *mut off64_t, count: size_t) -> ssize_t = |real| {
         ours::fall_back(file, FallbackCause::Splice);
         writing(fd, 0, || ours::sendfile(fd, file, offset, count), real)

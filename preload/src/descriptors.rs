@@ -14,11 +14,11 @@ use rustix::fs::{Mode, OFlags, RawDir};
 use crate::opening::{ioctl_opens, opening};
 
 hooks! {
-    fn close | __close(fd: c_int) -> c_int = ours::close(fd);
     fn close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int = ours::close_range(first, last, flags);
 }
 
 wrappers! {
+    fn close | __close(fd: c_int) -> c_int = |real| ours::closing(fd, real);
     fn dup(fd: c_int) -> c_int = |real| ours::dup(fd, None, real).unwrap_or_else(real);
     fn dup2 | __dup2(fd: c_int, target: c_int) -> c_int = |real|
         ours::note_redirect(ours::dup(fd, Some(target), real).unwrap_or_else(real));

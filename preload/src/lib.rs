@@ -33,6 +33,38 @@ macro_rules! wrappers {
     };
 }
 
+/// As [`wrappers`], for functions that are cancellation points. See `cancel`.
+macro_rules! cancellation_points {
+    (@one $name:ident [($($arg:ident: $type:ty),*) -> $result:ty = |$real:ident| $body:expr]) => {
+        #[unsafe(no_mangle)]
+        pub(crate) unsafe extern "C-unwind" fn $name($($arg: $type),*) -> $result {
+            #[inline(never)]
+            unsafe extern "C-unwind" fn hook($($arg: $type),*) -> $result {
+                // SAFETY: the caller keeps the C function's contract, and the next definition has this type.
+                unsafe {
+                    let $real = move || rsock::call_next!($name($($arg: $type),*) -> $result);
+                    $body
+                }
+            }
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn deferred_hook($($arg: $type),*) -> $result {
+                let kind = $crate::cancel::defer();
+                // SAFETY: the caller keeps the C function's contract.
+                let result = unsafe { hook($($arg),*) };
+                $crate::cancel::restore(kind);
+                result
+            }
+            // SAFETY: the caller keeps the C function's contract.
+            unsafe { if $crate::cancel::may_be_asynchronous() { deferred_hook($($arg),*) } else { hook($($arg),*) } }
+        }
+    };
+    (@all [$($name:ident)+] $definition:tt) => { $(cancellation_points!(@one $name $definition);)+ };
+    ($(fn $($name:ident)|+ ($($parameters:tt)*) -> $result:ty = |$real:ident| $body:expr;)*) => {
+        $(cancellation_points!(@all [$($name)+] [($($parameters)*) -> $result = |$real| $body]);)*
+    };
+}
+
 /// Exports a function as `name@VERSION`, which only a reference to that version can reach, or as `name@@VERSION`,
 /// which is also the default. The version must be in versions.map.
 macro_rules! versioned {
@@ -74,6 +106,7 @@ macro_rules! hidden_wrappers {
 #[macro_use]
 mod detour;
 
+mod cancel;
 mod data;
 mod descriptors;
 mod kernel_only;

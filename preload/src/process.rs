@@ -69,8 +69,6 @@ wrappers! {
     fn prlimit | prlimit64(process: pid_t, resource: c_uint, new: *const rlimit, old: *mut rlimit) -> c_int = |real|
         { before_limit(process, resource, new); real() };
 
-    fn pthread_cancel(thread: libc::pthread_t) -> c_int = |real| { ours::before_cancel(); real() };
-
     fn setuid(user: uid_t) -> c_int = |real| ours::set_credentials(real);
     fn seteuid(user: uid_t) -> c_int = |real| ours::set_credentials(real);
     fn setreuid(user: uid_t, effective: uid_t) -> c_int = |real| ours::set_credentials(real);

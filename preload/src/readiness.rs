@@ -10,7 +10,7 @@ fn fits(count: nfds_t, size: size_t) -> bool {
     count as size_t <= size / size_of::<pollfd>()
 }
 
-wrappers! {
+cancellation_points! {
     fn poll | __poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = |real|
         polling(fds, count, || ours::poll(fds, count, timeout), real);
     fn __poll_chk(fds: *mut pollfd, count: nfds_t, timeout: c_int, size: size_t) -> c_int = |real|

@@ -7,6 +7,9 @@ use rsock::hooks as ours;
 
 wrappers! {
     fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |real| ours::socket(domain, kind, protocol, real);
+}
+
+cancellation_points! {
     fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int = |real|
         ours::accept4(fd, address, len, 0).unwrap_or_else(|| ours::accepting(fd, real));
     fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int = |real|

@@ -26,7 +26,7 @@ unsafe fn offer(number: c_long, arguments: [usize; 6], real: impl Fn() -> c_long
     unsafe {
         match number {
             SYS_futex | SYS_gettid => None,
-            SYS_close => ours::close(fd).and_then(int),
+            SYS_close => int(ours::closing(fd, real_int)),
             SYS_close_range => ours::close_range(a as _, b as _, c as _).and_then(int),
             SYS_dup3 => int(dup3(fd, b as _, c as _)),
             #[cfg(target_arch = "x86_64")]

@@ -48,7 +48,7 @@ api! {
     fn rconnect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
         calls::connect(fd, address, len), else libc::connect(fd, address, len);
     fn rshutdown(fd: c_int, how: c_int) -> c_int = calls::shutdown(fd, how), else libc::shutdown(fd, how);
-    fn rclose(fd: c_int) -> c_int = calls::close(fd), else libc::close(fd);
+    fn rclose(fd: c_int) -> c_int = Some(calls::closing(fd, || libc::close(fd))), else libc::close(fd);
 
     fn rrecv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t =
         calls::recv(fd, buffer, len, flags), else libc::recv(fd, buffer, len, flags);

@@ -30,6 +30,9 @@ pub enum Kind {
     Plain,
     /// The library is offered every call, together with its addresses.
     Datagram,
+    /// A managed file has left the table, and the kernel is about to close the number. Until then a read or write
+    /// must wait, since it would reach the kernel's socket and overtake the bytes of its lane.
+    Closing,
 }
 
 /// Who knows whether a file is ready.

@@ -18,7 +18,7 @@ const ONE_READER: usize = 2;
 /// Each slot has a cache line to itself, so threads that use different descriptors do not contend.
 #[repr(align(64))]
 pub struct Slot<T> {
-    /// A summary of the value that needs no counting to read. It is 0 while the slot is empty.
+    /// A summary of the value that needs no counting to read. It is 0 in a new slot.
     tag: AtomicU8,
     readers: AtomicUsize,
     /// Null, or the address of the value in `owned.current`.
@@ -61,10 +61,9 @@ impl<T> Slot<T> {
         Some(Ref { part: NonNull::new(self.current.load(Acquire))?, reader })
     }
 
-    /// Stores a value with its tag, or empties the slot. Returns the value from before.
-    pub fn replace(&self, new: Option<(T, u8)>) -> Option<Arc<T>> {
-        let tag = new.as_ref().map_or(0, |(_, tag)| *tag);
-        let new = new.map(|(value, _)| Arc::new(value));
+    /// Stores a value, or empties the slot, and sets the tag. Returns the value from before.
+    pub fn replace(&self, new: Option<T>, tag: u8) -> Option<Arc<T>> {
+        let new = new.map(Arc::new);
         let mut owned = self.owned.lock();
         let address = new.as_ref().map_or(std::ptr::null(), Arc::as_ptr);
         self.current.store(address.cast_mut(), Release);
@@ -84,6 +83,11 @@ impl<T> Slot<T> {
         if owned.current.as_deref().is_some_and(is_meant) {
             self.tag.store(tag, Release);
         }
+    }
+
+    /// Sets the tag to 0, if it is this one.
+    pub fn clear_tag(&self, tag: u8) {
+        let _ = self.tag.compare_exchange(tag, 0, AcqRel, Relaxed);
     }
 
     /// Drops the replaced values, unless there is a reader. In that case the last reader calls this again.

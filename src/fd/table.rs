@@ -1,21 +1,24 @@
 //! Which descriptor numbers are ours, and which file stands behind each.
 //!
-//! [`kind`] and [`is_tracked`] may be called anywhere. Everything else must be called inside the guard.
+//! [`kind`], [`is_tracked`], [`finish_closing`] and [`await_close`] may be called anywhere. Everything else must be
+//! called inside the guard.
 
 use std::any::Any;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::time::{Duration, Instant};
 
 pub use super::file::Kind;
-use super::file::{Entry, File, FileOps, downcast};
+use super::file::{Backing, Entry, File, FileOps, downcast};
 use super::slot::{self, Slot};
 use crate::runtime::notify::ANY;
 use crate::runtime::{Outcome, Stop, sleeper};
 use crate::sys::own_fd::{self, OwnFd};
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result, clock, kernel};
 
+const CLOSING_LIMIT: Duration = Duration::from_millis(500);
 const PAGE_LEN: usize = 256;
 /// The table ends at Linux's default ceiling on descriptor numbers.
 const PAGE_COUNT: usize = (1 << 20) / PAGE_LEN;
@@ -113,7 +116,7 @@ pub fn insert(fd: RawFd, entry: Entry) -> Result<()> {
     remove_closed(fd);
     entry.file().fds.lock().push(fd);
     let kind = entry.kind();
-    slot.replace(Some((entry, kind as u8)));
+    slot.replace(Some(entry), kind as u8);
     Ok(())
 }
 
@@ -128,19 +131,45 @@ pub fn remove_closed(fd: RawFd) {
         entry.lose(fd);
         remove(fd);
     }
+    finish_closing(fd);
 }
 
 /// Forgets a descriptor that the program is about to close. As in the kernel, calls that sleep on it go on.
+/// [`finish_closing`] should follow once the kernel has closed it.
 pub fn close(fd: RawFd) {
     if let Some(entry) = get(fd) {
         keep_open_for_sleepers(fd, &entry);
-        remove(fd);
+        let is_managed = entry.is_switchable() && entry.backing() != Backing::Kernel;
+        remove_as(fd, if is_managed { Kind::Closing } else { Kind::Foreign });
     }
 }
 
-/// Forgets a descriptor, and closes its file if it was the last. Every way of losing a descriptor ends here.
+/// The kernel has closed a descriptor that [`close`] was told of.
+#[inline]
+pub fn finish_closing(fd: RawFd) {
+    if let Some(slot) = slot(fd).filter(|slot| slot.tag() == Kind::Closing as u8) {
+        slot.clear_tag(Kind::Closing as u8);
+    }
+}
+
+/// Waits while `fd` is [`Kind::Closing`]. The wait has a limit, since the thread that closes may be this very one,
+/// interrupted by a signal, or may never come back.
+#[cold]
+pub fn await_close(fd: RawFd) {
+    let start = Instant::now();
+    while kind(fd) == Kind::Closing && start.elapsed() < CLOSING_LIMIT {
+        clock::nap(Duration::from_micros(20));
+    }
+    finish_closing(fd);
+}
+
 fn remove(fd: RawFd) {
-    let Some(entry) = slot(fd).and_then(|slot| slot.replace(None)) else { return };
+    remove_as(fd, Kind::Foreign);
+}
+
+/// Forgets a descriptor, and closes its file if it was the last. Every way of losing a descriptor ends here.
+fn remove_as(fd: RawFd, kind: Kind) {
+    let Some(entry) = slot(fd).and_then(|slot| slot.replace(None, kind as u8)) else { return };
     entry.release(fd);
     let file = entry.file();
     let mut fds = file.fds.lock();

@@ -63,7 +63,7 @@ fn race(readers: usize, close: fn(&slot::Slot<File>)) {
     model.preemption_bound = Some(3);
     model.check(move || {
         let (slot, first) = (std::sync::Arc::new(slot::Slot::new()), memory());
-        slot.replace(Some((File(first), 1)));
+        slot.replace(Some(File(first)), 1);
         let spawn = |slot: std::sync::Arc<_>| thread::spawn(move || look_up(&slot));
         let threads: Vec<_> = (0..readers).map(|_| spawn(slot.clone())).collect();
         close(&slot);
@@ -76,15 +76,15 @@ fn race(readers: usize, close: fn(&slot::Slot<File>)) {
 
 #[test]
 fn two_lookups_race_with_a_close() {
-    race(2, |slot| drop(slot.replace(None)));
+    race(2, |slot| drop(slot.replace(None, 0)));
 }
 
 #[test]
 fn a_lookup_races_with_a_number_that_is_reused_and_closed_again() {
     race(1, |slot| {
-        slot.replace(None);
-        slot.replace(Some((File(memory()), 1)));
-        slot.replace(None);
+        slot.replace(None, 0);
+        slot.replace(Some(File(memory())), 1);
+        slot.replace(None, 0);
     });
 }
 
@@ -92,7 +92,7 @@ fn a_lookup_races_with_a_number_that_is_reused_and_closed_again() {
 fn a_thread_closes_the_descriptor_that_it_has_looked_up() {
     race(1, |slot| {
         let file = slot.read().unwrap();
-        slot.replace(None);
+        slot.replace(None, 0);
         slot.retag(2, |_| true);
         assert_eq!((file.0.drops.load(Relaxed), slot.tag()), (0, 0));
     });

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
@@ -38,11 +38,6 @@ pub fn for_each(visit: impl FnMut(&Arc<Lane>)) {
     }
 }
 
-/// Waits for the data plane's calls to end. Each lane's next call then takes the general path.
-pub fn pause_data_plane() {
-    for_each(|lane| lane.driver.lock().reclaim());
-}
-
 /// The socket that a lane belongs to.
 pub trait Holder: Send + Sync {
     /// [`Lane::state`] has changed. No lock is held.
@@ -60,6 +55,8 @@ pub struct Lane {
     holder: Weak<dyn Holder>,
     /// The lane is on the registry's list of those to look at.
     is_due: AtomicBool,
+    /// The descriptors on which the data plane serves reads and writes. They change only under the driver's lock.
+    served_fds: [AtomicI32; 2],
     driver: Lock<Driver>,
 }
 
@@ -84,6 +81,7 @@ impl Lane {
             source,
             holder,
             is_due: AtomicBool::new(false),
+            served_fds: [fd, fd].map(AtomicI32::new),
             driver: Lock::new(Driver::new(Tcp::new(fd, ends.is_client, traffic), ends, path)),
         })
     }
@@ -100,7 +98,7 @@ impl Lane {
         let mut driver = self.driver.lock();
         driver.reclaim();
         let result = work(&mut driver);
-        driver.lend();
+        driver.lend([Way::In, Way::Out].map(|way| self.served_fd(way)));
         if driver.has_news() {
             self.spread_news(driver);
         }
@@ -248,7 +246,20 @@ impl Lane {
 
     /// Another descriptor stands for the socket from now on, or with -1, none does.
     pub fn set_fd(&self, fd: RawFd) {
-        self.with(|driver| driver.tcp.set_fd(fd));
+        self.with(|driver| {
+            driver.tcp.set_fd(fd);
+            self.served_fds.iter().for_each(|served| served.store(fd, Relaxed));
+        });
+    }
+
+    #[inline]
+    pub fn served_fd(&self, way: Way) -> RawFd {
+        self.served_fds[way as usize].load(Relaxed)
+    }
+
+    /// Has the data plane serve one direction on a duplicate. [`Self::set_fd`] must be called before that is closed.
+    pub fn serve_on(&self, fd: RawFd, way: Way) {
+        self.with(|_| self.served_fds[way as usize].store(fd, Relaxed));
     }
 
     /// Whether the socket's descriptor was found closed, and may be another file's.

@@ -25,7 +25,7 @@ mod tx;
 pub use driver::LaneState;
 pub use driver::send::Effort;
 pub use fork_owner::{ForkOwner, ForkOwners, Use, listen_for_contests as answer_other_owners};
-pub use handle::{Holder, Lane, any_is_active, for_each, pause_data_plane};
+pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use rx::try_receive;
 pub use traffic::{Traffic, Way};

@@ -60,7 +60,7 @@ pub struct Tcp {
     inode: Option<(u64, u64)>,
     /// This descriptor stands for the socket once the program has closed its own.
     kept: Option<OwnFd>,
-    /// This one keeps the socket open while bytes are owed, in case the program closes it unseen.
+    /// This one is used in place of `fd` while bytes are owed, in case the program closes that unseen.
     spare: Option<OwnFd>,
     is_client: bool,
     pub traffic: Arc<Traffic>,
@@ -94,7 +94,7 @@ impl Tcp {
     }
 
     pub fn fd(&self) -> RawFd {
-        self.fd
+        self.spare.as_ref().map_or(self.fd, OwnFd::as_raw_fd)
     }
 
     /// False if the descriptor has been closed where no hook saw it. Its number may be another file's by now.
@@ -138,37 +138,37 @@ impl Tcp {
     }
 
     pub fn events(&self) -> Events {
-        Events::from(kernel::events_now(self.fd, (ANY | URGENT) as i16) as u16)
+        Events::from(kernel::events_now(self.fd(), (ANY | URGENT) as i16) as u16)
     }
 
     pub fn unread(&self) -> usize {
-        tcp::unread(self.fd).unwrap_or(0) as usize
+        tcp::unread(self.fd()).unwrap_or(0) as usize
     }
 
     /// Whether so much is unread that the receive window may be closed.
     pub fn is_filling_up(&self) -> bool {
-        kernel::get_int(self.fd, SOL_SOCKET, libc::SO_RCVBUF)
+        kernel::get_int(self.fd(), SOL_SOCKET, libc::SO_RCVBUF)
             .is_ok_and(|size| self.unread() >= size as usize / 4)
     }
 
     /// The kernel's count of the bytes that have arrived.
     pub fn received(&self) -> u64 {
-        tcp::Info::of(self.fd).map_or(0, |info| info.bytes_received)
+        tcp::Info::of(self.fd()).map_or(0, |info| info.bytes_received)
     }
 
     pub fn can_send(&self) -> bool {
-        tcp::Info::of(self.fd).is_ok_and(|info| info.can_send())
+        tcp::Info::of(self.fd()).is_ok_and(|info| info.can_send())
     }
 
     /// False once the peer's FIN has come.
     pub fn can_receive(&self) -> bool {
-        tcp::Info::of(self.fd).is_ok_and(|info| info.can_receive())
+        tcp::Info::of(self.fd()).is_ok_and(|info| info.can_receive())
     }
 
     /// Whether the kernel's count is ours; `None` if it cannot be had.
     pub fn has_seen_all(&self, way: Way) -> Option<bool> {
         let count =
-            if way == Way::In { tcp::consumed(self.fd) } else { tcp::written(self.fd, self.is_client) };
+            if way == Way::In { tcp::consumed(self.fd()) } else { tcp::written(self.fd(), self.is_client) };
         count.map(|count| count == self.traffic.moved(way))
     }
 
@@ -178,7 +178,7 @@ impl Tcp {
             return Err(Errno::PIPE);
         }
         let parts: SmallVec<[IoSlice; 8]> = window(data, skip, usize::MAX).map(IoSlice::new).collect();
-        tcp::send(self.fd, &parts, flags).inspect(|sent| self.traffic.count(Way::Out, *sent))
+        tcp::send(self.fd(), &parts, flags).inspect(|sent| self.traffic.count(Way::Out, *sent))
     }
 
     /// As for [`Self::send`], a call that has moved bytes leaves an error for the next one. It gets 0 in its place.
@@ -189,41 +189,42 @@ impl Tcp {
         }
         let mut parts: SmallVec<[IoSliceMut; 8]> =
             window_mut(into, skip, limit).map(IoSliceMut::new).collect();
-        let got = tcp::receive(self.fd, &mut parts, flags & (libc::MSG_PEEK | libc::MSG_TRUNC))?;
+        let got = tcp::receive(self.fd(), &mut parts, flags & (libc::MSG_PEEK | libc::MSG_TRUNC))?;
         self.traffic.count(Way::In, if flags & libc::MSG_PEEK == 0 { got } else { 0 });
         Ok(got)
     }
 
     pub fn shutdown(&self, read: bool, write: bool) -> Result<()> {
-        tcp::shutdown(self.fd, read, write)
+        tcp::shutdown(self.fd(), read, write)
     }
 
     /// Sends what Nagle's algorithm or a cork holds back, since no later write may come this way.
     pub fn push(&self) {
-        if let Ok(before) = kernel::get_int(self.fd, IPPROTO_TCP, libc::TCP_NODELAY) {
-            let _ = [1, before].map(|value| kernel::set_int(self.fd, IPPROTO_TCP, libc::TCP_NODELAY, value));
+        if let Ok(before) = kernel::get_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY) {
+            let _ =
+                [1, before].map(|value| kernel::set_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY, value));
         }
     }
 
     /// How many bytes [`Self::resend`] could get the kernel to take at once, less its overhead.
     pub fn room(&self) -> usize {
-        tcp::send_buffer(self.fd)
+        tcp::send_buffer(self.fd())
             .map_or(0, |(size, used)| size.max(*LARGEST_BUFFER).saturating_sub(used) / 8 * 7)
     }
 
     /// From now until [`Self::forgive`], the end of this process resets the connection.
     pub fn reset_at_death(&mut self) {
         if self.linger.is_none() {
-            self.linger = by_number::linger(self.fd).ok();
-            let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));
+            self.linger = by_number::linger(self.fd()).ok();
+            let _ = by_number::set_linger(self.fd(), Some(Duration::ZERO));
         }
     }
 
     pub fn start_probing(&mut self) {
         if self.probing.is_none() {
             let swap = |(level, name, ours)| {
-                let own = kernel::get_int(self.fd, level, name).unwrap_or(ours);
-                let _ = kernel::set_int(self.fd, level, name, ours);
+                let own = kernel::get_int(self.fd(), level, name).unwrap_or(ours);
+                let _ = kernel::set_int(self.fd(), level, name, ours);
                 own
             };
             self.probing = Some(PROBING.map(swap));
@@ -233,16 +234,16 @@ impl Tcp {
     pub fn stop_probing(&mut self) {
         let Some(values) = self.probing.take() else { return };
         for ((level, name, _), own) in PROBING.into_iter().zip(values).rev() {
-            let _ = kernel::set_int(self.fd, level, name, own);
+            let _ = kernel::set_int(self.fd(), level, name, own);
         }
     }
 
     pub fn unanswered_probes(&self) -> u8 {
-        tcp::Info::of(self.fd).map_or(0, |info| info.probes)
+        tcp::Info::of(self.fd()).map_or(0, |info| info.probes)
     }
 
     pub fn send_buffer_size(&self) -> usize {
-        tcp::send_buffer(self.fd).map_or(0, |(size, _)| size)
+        tcp::send_buffer(self.fd()).map_or(0, |(size, _)| size)
     }
 
     /// Runs a call of the program's that reads or sets SO_LINGER or one of [`PROBING`]. Probing starts again at the
@@ -250,7 +251,7 @@ impl Tcp {
     pub fn with_own_options<T>(&mut self, call: impl FnOnce() -> T) -> T {
         self.stop_probing();
         let Some(linger) = self.linger.take() else { return call() };
-        let _ = by_number::set_linger(self.fd, linger);
+        let _ = by_number::set_linger(self.fd(), linger);
         let result = call();
         self.reset_at_death();
         result
@@ -259,6 +260,11 @@ impl Tcp {
     /// Takes the bytes that [`Self::resend`] must get the kernel to take.
     pub fn owe(&mut self, bytes: Vec<u8>) {
         if !bytes.is_empty() {
+            if self.kept.is_none() && own_fd::spare() > 0 {
+                self.spare = OwnFd::duplicate(self.fd)
+                    .ok()
+                    .filter(|spare| kernel::inode(spare.as_raw_fd()).ok() == self.inode);
+            }
             self.reset_at_death();
         }
         self.traffic.resent.fetch_add(bytes.len() as u64, Relaxed);
@@ -272,13 +278,12 @@ impl Tcp {
         }
         self.offer_owed();
         // Setting the buffer's size ends its automatic tuning, which older kernels cannot turn on again.
-        if !self.owed.is_empty() && (is_urgent || kernel::get_int(self.fd, SOL_SOCKET, SO_BUF_LOCK).is_ok()) {
+        if !self.owed.is_empty() && (is_urgent || kernel::get_int(self.fd(), SOL_SOCKET, SO_BUF_LOCK).is_ok())
+        {
             self.with_larger_buffer(Self::offer_owed);
         }
         if self.owed.is_empty() {
             self.push();
-        } else if self.kept.is_none() && self.spare.is_none() && own_fd::spare() > 0 {
-            self.spare = OwnFd::duplicate(self.fd).ok();
         }
         self.owed.is_empty()
     }
@@ -296,7 +301,7 @@ impl Tcp {
             Err(errno) => {
                 // With IP_RECVERR it would outlive an ICMP error, and go on without these bytes.
                 if self.events() & HUNG_UP == 0 {
-                    tcp::abort(self.fd);
+                    tcp::abort(self.fd());
                 }
                 self.owed = Vec::new();
                 self.error = self.error.or((errno != Errno::PIPE).then_some(errno));
@@ -306,7 +311,7 @@ impl Tcp {
 
     /// What the kernel has taken, it keeps when the limits are put back.
     fn with_larger_buffer(&mut self, work: fn(&mut Self)) {
-        let fd = self.fd;
+        let fd = self.fd();
         let get = |level, name| kernel::get_int(fd, level, name).ok();
         let set =
             |level, name, value: Option<i32>| value.map(|value| kernel::set_int(fd, level, name, value));
@@ -324,20 +329,20 @@ impl Tcp {
     /// Drops what is owed, and gives the program its own SO_LINGER back.
     pub fn forgive(&mut self) {
         self.owed = Vec::new();
-        self.spare = None;
         if let Some(linger) = self.linger.take() {
-            let _ = by_number::set_linger(self.fd, linger);
+            let _ = by_number::set_linger(self.fd(), linger);
         }
+        self.spare = None;
     }
 
     /// Makes the last close reset the connection, as it does when bytes are unread.
     pub fn reset_at_close(&mut self) {
         self.linger = self.linger.map(|_| Some(Duration::ZERO));
-        let _ = by_number::set_linger(self.fd, Some(Duration::ZERO));
+        let _ = by_number::set_linger(self.fd(), Some(Duration::ZERO));
     }
 
     pub fn abort(&mut self) {
-        tcp::abort(self.fd);
+        tcp::abort(self.fd());
         // A connection that has ended both ways takes no error.
         if self.events() & ERROR == 0 {
             self.error.get_or_insert(Errno::CONNRESET);

@@ -134,13 +134,13 @@ impl LaneCounter {
     #[inline]
     pub fn find_status_row(&mut self, way: Way) {
         if self.row_count.is_none() {
-            self.row_count = self.traffic.card.row_count(way == Way::Out);
+            self.row_count = self.traffic.status_row.row_count(way == Way::Out);
         }
     }
 
     #[inline(always)]
     pub fn add(&mut self, way: Way, bytes: usize) {
-        self.traffic.card.count_in(self.row_count, way == Way::Out, bytes);
+        self.traffic.status_row.count_in(self.row_count, way == Way::Out, bytes);
         self.traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
     }
 }

@@ -134,5 +134,6 @@ impl Drop for Socket {
         let _ = descriptor::close(self.fd);
         // SAFETY: this socket owns the descriptor.
         unsafe { kernel::close(self.fd) };
+        crate::fd::table::finish_closing(self.fd);
     }
 }

@@ -95,14 +95,6 @@ impl Thread {
         self.cancel_state.store(state, Relaxed);
     }
 
-    /// A cancellation point, after which the thread is inside and cannot be cancelled.
-    #[cold]
-    fn step_in_past_cancel(&self) {
-        process::test_cancel();
-        self.step_in();
-        self.bar_cancel();
-    }
-
     #[inline]
     fn restore_cancel(&self) {
         if let state @ 0.. = self.cancel_state.load(Relaxed) {
@@ -194,23 +186,17 @@ pub fn run<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
 /// [`run`] for the data plane, at a fraction of the cost. It gives `None` where [`run`] would not run the work.
 ///
 /// `fork` does not wait for such work, which must therefore take no lock and leave nothing half done that a child would
-/// use. It must leave errno alone, which is not saved.
+/// use. It must leave errno alone, and reach no cancellation point.
 #[inline(always)]
 pub fn briefly<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
     // The work is kept out of the closures of `THREAD.with`, which the compiler would then not inline.
     if THREAD.with(|thread| thread.place.load(Relaxed)) != OUTSIDE {
         return None;
     }
-    let may_be_cancelled = !IS_CANCEL_UNUSED.load(Relaxed);
-    if may_be_cancelled {
-        THREAD.with(Thread::step_in_past_cancel);
-    }
+    test_cancel();
     THREAD.with(|thread| thread.place.store(INSIDE, Relaxed));
     compiler_fence(SeqCst);
     let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or(None);
-    if may_be_cancelled {
-        THREAD.with(Thread::restore_cancel);
-    }
     THREAD.with(|thread| thread.step_out(OUTSIDE));
     result
 }
@@ -315,13 +301,10 @@ pub fn expect_word_of_cancel() {
     IS_CANCEL_UNUSED.store(!HAS_CANCELLED.load(SeqCst), SeqCst);
 }
 
-/// Waits until every thread inside has cancellation turned off. `pause_brief_work` must wait for those in [`briefly`].
-pub fn before_cancel(pause_brief_work: impl FnOnce()) {
+/// Waits until every thread inside has cancellation turned off.
+pub fn before_cancel() {
     if !HAS_CANCELLED.load(SeqCst) && !is_inside() {
-        close(|| {
-            IS_CANCEL_UNUSED.store(false, SeqCst);
-            pause_brief_work();
-        });
+        close(|| IS_CANCEL_UNUSED.store(false, SeqCst));
         reopen(false, || HAS_CANCELLED.store(true, SeqCst));
     }
 }

@@ -91,7 +91,9 @@ pub fn close_range(
     table::within(low, high).for_each(anchored::fall_back::before_close);
     run_as_owner(|| {
         table::within(low, high).filter(|fd| !is_own(*fd)).for_each(table::close);
-        Ok(close_around_ours()?)
+        let closed = close_around_ours();
+        table::within(low, high).for_each(table::finish_closing);
+        Ok(closed?)
     })
 }
 

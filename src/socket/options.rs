@@ -25,7 +25,7 @@ pub fn set(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
 pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> {
     let is_anchored = match table::kind(fd) {
         Kind::Datagram => return datagram::get_option(fd, level, name, into),
-        Kind::Foreign | Kind::Native => false,
+        Kind::Foreign | Kind::Native | Kind::Closing => false,
         Kind::Watched | Kind::Managed | Kind::Plain => true,
     };
     if is_anchored && level != SOL_RDMA {

@@ -243,7 +243,7 @@ impl Mapping {
 #[derive(Clone)]
 pub struct SharedPages {
     words: NonNull<[AtomicU64]>,
-    birth: Birth,
+    birth: ForkGeneration,
     mapping: Arc<Mapping>,
 }
 
@@ -258,7 +258,7 @@ impl SharedPages {
     pub fn new(mapping: Mapping) -> Self {
         let words = NonNull::from(mapping.pages().0);
         assert!(words.len() >= Self::LEAST_WORDS);
-        Self { words, birth: Birth::now(), mapping: Arc::new(mapping) }
+        Self { words, birth: ForkGeneration::now(), mapping: Arc::new(mapping) }
     }
 
     /// Panics in a forked child.

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 
 use super::convert::{checked, finish};
+use crate::fd::table;
 use crate::runtime::guard;
 use crate::socket::{descriptor, lifecycle, limits};
 use crate::sys::{self, low_fd};
@@ -88,6 +89,15 @@ pub fn dup(fd: c_int, target: Option<c_int>, real: impl Fn() -> c_int) -> Option
     })
 }
 
+/// `close`, which `real` makes.
+#[inline]
+pub fn closing(fd: c_int, real: impl FnOnce() -> c_int) -> c_int {
+    let result = close(fd).unwrap_or_else(real);
+    table::finish_closing(fd);
+    result
+}
+
+/// Our part of `close`.
 #[inline]
 pub fn close(fd: c_int) -> Option<c_int> {
     if (0..=2).contains(&fd) {

@@ -21,9 +21,16 @@ fn transfer<R: Copy>(
     let kernel_call = match table::kind(fd) {
         Kind::Foreign | Kind::Plain => return real(),
         Kind::Watched => kernel_call::begin(std::iter::once((fd, ways))),
-        Kind::Native | Kind::Datagram | Kind::Managed => None,
+        Kind::Native | Kind::Datagram | Kind::Managed | Kind::Closing => None,
     };
-    let Some(kernel_call) = kernel_call else { return offer().unwrap_or_else(real) };
+    let Some(kernel_call) = kernel_call else {
+        return offer().unwrap_or_else(|| {
+            if table::kind(fd) == Kind::Closing {
+                table::await_close(fd);
+            }
+            real()
+        });
+    };
     let result = real();
     kernel_call.count(moved(result));
     result

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 
 use super::convert::finish;
-pub use crate::runtime::guard::expect_word_of_cancel;
+pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, handlers, progress};
 use crate::socket::lifecycle;
@@ -59,11 +59,6 @@ pub fn before_vfork() {
     if !sys::process::is_confined() {
         guard::note_vfork();
     }
-}
-
-/// A thread is about to be cancelled, which it must not be in the middle of our work.
-pub fn before_cancel() {
-    guard::before_cancel(crate::lane::pause_data_plane);
 }
 
 pub fn before_exit() {

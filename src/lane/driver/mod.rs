@@ -9,6 +9,7 @@ mod readiness;
 mod receive;
 pub mod send;
 
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use super::link::{Link, Rendezvous};
@@ -217,7 +218,7 @@ impl Driver {
     /// Takes both directions back from the data plane, and tells the state machine what that has done.
     #[inline]
     pub fn reclaim(&mut self) {
-        let Some(link) = &mut self.link else { return };
+        let (Some(link), Path::Shm) = (&mut self.link, self.path) else { return };
         let reads = link.reclaim();
         if reads.has_any {
             self.control.reader.handle_read();
@@ -225,14 +226,17 @@ impl Driver {
         self.exhaustion.reads += u64::from(reads.has_short);
     }
 
-    /// Lends each direction to the data plane if nothing but bytes is going on in it.
+    /// Lends each direction to the data plane, on the descriptor given for it, if nothing but bytes is going on there.
     #[inline]
-    pub fn lend(&mut self) {
-        let Some(link) = &mut self.link else { return };
-        let is_usable = self.hold == Hold::Open && self.refill.is_none() && self.tcp.error.is_none();
-        let is_steady =
-            [self.control.reader.is_steady(self.tcp.traffic.moved(Way::In)), self.control.sender.is_steady()];
-        link.lend(is_steady.map(|is_steady| (is_steady && is_usable).then_some(self.tcp.fd())));
+    pub fn lend(&mut self, [reads_at, writes_at]: [RawFd; 2]) {
+        let (Some(link), Path::Shm) = (&mut self.link, self.path) else { return };
+        let is_usable = self.hold == Hold::Open
+            && self.refill.is_none()
+            && self.tcp.fd() >= 0
+            && self.tcp.error.is_none();
+        let may_read = is_usable && self.control.reader.is_steady(self.tcp.traffic.moved(Way::In));
+        let may_write = is_usable && self.control.sender.is_steady();
+        link.lend([may_read.then_some(reads_at), may_write.then_some(writes_at)]);
     }
 
     /// Takes a step if the peer has news, or a round could be granted.

@@ -40,7 +40,9 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     // A write to an RDMA lane has no data plane. It usually fits, and then needs nothing of the blocking loop.
     let at_once = guard::run(|| match table::find::<Anchor>(fd) {
         Ok(anchor) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
-            Ok(anchor.managing_lane().map_or(0, |lane| lane.send_at_once(data)))
+            let Some(lane) = anchor.managing_lane() else { return Ok(0) };
+            follow_descriptor(&anchor, lane, fd, Way::Out);
+            Ok(lane.send_at_once(data))
         }
         _ => Ok(0),
     })?;
@@ -121,6 +123,7 @@ fn transfer(
                 begin(anchor, fd)?;
             }
             let lane = anchor.lane().ok_or(Stop::Pass)?;
+            follow_descriptor(anchor, lane, call.handle.fd, call.way);
             anchor.refresh_flags(call.handle.fd);
             let timeout = call.timeout(anchor)?;
             let may_spin = timeout != Some(Duration::ZERO) && lane.path == Path::Shm;
@@ -180,6 +183,18 @@ fn begin(anchor: &Anchor, fd: RawFd) -> Outcome<()> {
         anchor.count_call(0);
     }
     Ok(())
+}
+
+/// Moves one direction's data plane to the duplicate that the program is using for it.
+#[inline]
+fn follow_descriptor(anchor: &Anchor, lane: &Lane, fd: RawFd, way: Way) {
+    if lane.served_fd(way) != fd {
+        // Another thread may have closed the number by now. The lock keeps it from doing so after the check.
+        let fds = anchor.file.fds.lock();
+        if fds.contains(&fd) {
+            lane.serve_on(fd, way);
+        }
+    }
 }
 
 /// Runs before each look at a lane.

@@ -89,7 +89,7 @@ pub fn begin(fds: impl Iterator<Item = (RawFd, &'static [Way])>) -> Option<Kerne
     let mut is_kernels = true;
     for (fd, ways) in fds {
         is_kernels &= match table::kind(fd) {
-            Kind::Foreign | Kind::Plain => true,
+            Kind::Foreign | Kind::Plain | Kind::Closing => true,
             Kind::Native | Kind::Datagram | Kind::Managed => false,
             Kind::Watched => loop {
                 match guard::run(|| kernel_call.announce(fd, ways)) {
