@@ -161,6 +161,63 @@ CASE(a_child_waits_in_an_inherited_epoll_set, ANCHORED)
     expect_exit(child, 0);
 }
 
+static void expect_event(int set, uint64_t data)
+{
+    struct epoll_event event;
+    CHECK(epoll_wait(set, &event, 1, PATIENCE_MS) == 1 && event.data.u64 == data);
+}
+
+/* The socket joins the set before the fork, after it, or after the child has begun to wait. */
+CASE(a_shared_epoll_set_reports_sockets_that_only_the_other_process_holds, ANCHORED)
+{
+    for (int when = 0; when < 3; when++) {
+        int set = epoll_create1(0), turns[2];
+        OK(socketpair(AF_UNIX, SOCK_STREAM, 0, turns));
+        pair p = when == 0 ? new_pair() : (pair){-1, -1};
+        struct epoll_event event = {EPOLLIN, {.u64 = 7}};
+        CHECK(when != 0 || !epoll_ctl(set, EPOLL_CTL_ADD, p.server, &event));
+        pid_t child = fork();
+        if (!child) {
+            close(p.client), close(p.server);
+            CHECK(when != 2 || !epoll_wait(set, &event, 1, 0));
+            say(turns[1], "ready");
+            hear(turns[1], "sent");
+            expect_event(set, 7);
+            exit(0);
+        }
+        hear(turns[0], "ready");
+        if (when != 0) {
+            p = new_pair();
+            OK(epoll_ctl(set, EPOLL_CTL_ADD, p.server, &event));
+        }
+        say(p.client, "x");
+        say(turns[0], "sent");
+        expect_exit(child, 0);
+        expect_event(set, 7);
+        hear(p.server, "x");
+    }
+}
+
+CASE(an_epoll_set_that_only_one_process_uses_keeps_its_lanes, LANE_ONLY)
+{
+    for (int is_childs = 0; is_childs < 2; is_childs++) {
+        int set = epoll_create1(0);
+        OK(epoll_wait(set, &(struct epoll_event){0}, 1, 0));
+        pid_t child = fork();
+        if ((child == 0) == is_childs) {
+            pair p = new_pair();
+            OK(epoll_ctl(set, EPOLL_CTL_ADD, p.server, &(struct epoll_event){EPOLLIN, {.u64 = 7}}));
+            say(p.client, "x");
+            expect_event(set, 7);
+            hear(p.server, "x");
+            CHECK(takes_lane(p.client, p.server));
+        }
+        if (!child)
+            exit(0);
+        expect_exit(child, 0);
+    }
+}
+
 static void detach(int fd)
 {
     expect_pattern(fd, 0, READ);

@@ -165,34 +165,6 @@ static void level_skipped_at_path_change(comparison *c)
     }
 }
 
-/* Says whether another process than the caller has added the entry since a fork. */
-static bool is_added_elsewhere(const comparison *c, int entry)
-{
-    bool has_forked = false, is_added = false;
-    for (int i = 0; i < c->call; i++) {
-        const step *s = &c->subject->steps[i].step;
-        has_forked |= is(s, "fork");
-        is_added |= has_forked && is(s, "epoll_add") && s->slot == (entry & ENTRY_SLOT) && s->process != step_of(c)->process;
-    }
-    return is_added;
-}
-
-/*
- * This one is a fault, which docs/limitations.md lists. A process that shares an epoll set through fork is not told of
- * a lane's events if it does not hold the socket, or if the other process added that to the set after the fork.
- */
-static void shared_epoll_set_with_unknown_lane(comparison *c)
-{
-    const observation *seen = &c->subject->steps[c->call];
-    for (int i = c->expected.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && seen->shares_epoll_set; i--) {
-        int entry = EVENT_ENTRY(c->expected.details[i]);
-        if ((!seen->holds[END_OF(entry & ENTRY_SLOT)] || is_added_elsewhere(c, entry)) && !lists_entry(&c->got, entry)) {
-            remove_event(&c->expected, i);
-            c->parts_ways = true;
-        }
-    }
-}
-
 /* Removes POLLOUT, which has the value of EPOLLOUT, from the events of the ends whose lanes are nearly full. */
 static void forget_writability(comparison *c, result *r)
 {
@@ -394,7 +366,6 @@ const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
     RULE(repeated_writable_edge),
     RULE(level_skipped_at_path_change),
-    RULE(shared_epoll_set_with_unknown_lane),
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
     RULE(write_that_crosses_death),

@@ -167,8 +167,6 @@ static void observe_holdings(observation *seen)
         seen->holds[end] = process->fds[FIRST_SLOT(end)] >= 0 || process->fds[TWIN(FIRST_SLOT(end))] >= 0;
         seen->blocks_near_full_lane[end] = !shared->ends[end].is_nonblocking && unread >= NEARLY_FULL_LANE;
     }
-    for (const process_state *other = shared->processes; other < shared->processes + PROCESSES; other++)
-        seen->shares_epoll_set |= other != process && MIN(other->epoll_fd, process->epoll_fd) >= 0 && other->epoll_set == process->epoll_set;
 }
 
 static void take_step(conductor *c, observation *seen, const observation *expected)

@@ -17,7 +17,7 @@ typedef struct {
     /* The rest is not compared. It says what to wait for, which path the bytes took, and what the rules need. */
     kernel_socket sockets[ENDS];
     int epoll_set;
-    bool shares_epoll_set, holds[ENDS]; /* These are of the step's process, as the step began. */
+    bool holds[ENDS]; /* What the process of the step held, as the step began. */
     bool blocks_near_full_lane[ENDS];   /* The end is a blocking socket, and its peer has that much unread. */
     long bytes_written, bytes_on_lane;
     bool took_lane; /* The step wrote, and the kernel sent no data segment. */

@@ -112,6 +112,9 @@ pub trait FileOps: Any + Send + Sync {
         false
     }
 
+    /// Starts giving this switchable file back to the kernel for good, since another process needs its events.
+    fn return_to_kernel(&self) {}
+
     /// Notes that `fd` was closed where no hook saw it, and may be another file's by now. [`Self::release`] follows.
     fn lose(&self, _fd: RawFd) {}
 
@@ -127,6 +130,8 @@ pub trait Registration: Any + Send + Sync {
     /// Moves the item into or out of the kernel's set, to match the file's backing.
     fn follow_backing(self: Arc<Self>);
 
+    /// Records that this process manages a file in the item's set. False if it must not.
+    fn claim_set(&self) -> bool;
     /// Drops every reference to the item, and leaves the kernel's set as it is.
     fn forget(self: Arc<Self>);
 

@@ -8,6 +8,7 @@
 
 pub mod epoll;
 mod file;
+pub mod fork_owner;
 mod handle;
 pub mod poll;
 pub mod readiness;

@@ -8,7 +8,6 @@
 //! every way out of a lane leads back to TCP. A lane's lock comes before those of its link.
 
 mod driver;
-mod fork_owner;
 mod handle;
 pub mod link;
 mod path;
@@ -24,7 +23,6 @@ mod tx;
 
 pub use driver::LaneState;
 pub use driver::send::Effort;
-pub use fork_owner::{ForkOwner, ForkOwners, Use, listen_for_contests as answer_other_owners};
 pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use rx::try_receive;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use libc::pollfd;
 
-use super::fork_owner;
+use crate::fd::{epoll, fork_owner};
 use crate::runtime::progress::{self, Backend, Place, PollSet};
 use crate::runtime::shared_clock::Ticker;
 use crate::runtime::timers::Timers;
@@ -120,6 +120,7 @@ impl<L: Member> Backend for LaneRegistry<L> {
         let next_tick = self.ticker.lock().service(now);
         let (is_contested, listener_deadline) = fork_owner::poll_contests(polled, watch, now);
         if is_contested {
+            epoll::answer_contests();
             self.for_each(|lane| lane.attend());
         }
         let next_expired = || self.timers.lock().pop_due(now);

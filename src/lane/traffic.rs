@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use super::fork_owner::ForkOwner;
+use crate::fd::fork_owner::ForkOwner;
 use crate::runtime::shared_clock::{self, SharedClock};
 use crate::status::connection_table::StatusRow;
 use crate::sys::clock;

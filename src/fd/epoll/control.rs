@@ -47,7 +47,15 @@ pub fn control(
             table::insert(set_fd, Arc::new(Epoll::new(may_wait_in_kernel())))?;
         }
         let set = table::get(set_fd).and_then(downcast).ok_or(Stop::Pass)?;
-        apply(&set, operation, fd, target, events, data)
+        apply(&set, operation, fd, target.clone(), events, data)?;
+        if operation == EPOLL_CTL_ADD
+            && target.is_switchable()
+            && target.backing() != Backing::Kernel
+            && !set.claim()
+        {
+            target.return_to_kernel();
+        }
+        Ok(())
     })
 }
 

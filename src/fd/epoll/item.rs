@@ -15,6 +15,19 @@ use crate::sys::{Errno, Lock, Result};
 
 pub type Epoll = Set<Item>;
 
+impl Epoll {
+    /// Lets a process that contests the set go on, if the kernel has all of the set's sockets again.
+    pub fn finish_answer(&self) {
+        let is_kernels =
+            |item: &Arc<Item>| !item.target.is_switchable() || item.target.backing() == Backing::Kernel;
+        if let Some(owner) = self.owner.get().filter(|_| self.is_contested_here())
+            && self.by_token.lock().values().all(is_kernels)
+        {
+            owner.end();
+        }
+    }
+}
+
 pub struct Item {
     pub set: Weak<Epoll>,
     pub target: Entry,
@@ -101,6 +114,11 @@ impl Registration for Item {
             state.is_removed = true;
             self.disarm();
         }
+        set.finish_answer();
+    }
+
+    fn claim_set(&self) -> bool {
+        self.set.upgrade().is_none_or(|set| set.claim())
     }
 
     fn forget(self: Arc<Self>) {

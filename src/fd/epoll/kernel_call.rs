@@ -9,6 +9,7 @@ use libc::epoll_event;
 use super::control::members;
 use super::item::Epoll;
 use super::mode::{Mark, Mode};
+use super::sharing;
 use crate::fd::file::downcast;
 use crate::fd::table;
 use crate::runtime::{Stop, guard};
@@ -41,9 +42,15 @@ impl KernelCall {
     pub fn begin(fd: RawFd, note_use: impl Fn(RawFd)) -> Option<Self> {
         let mut inherited = Vec::new();
         loop {
+            let mut is_owned_elsewhere = false;
             let kernel_call = guard::run(|| {
                 let set = table::find::<Epoll>(fd)?;
-                if set.is_unused_since_fork.load(Relaxed) && set.is_unused_since_fork.swap(false, Relaxed) {
+                is_owned_elsewhere = sharing::note_wait(&set);
+                if is_owned_elsewhere {
+                    return Ok(None);
+                } else if set.is_unused_since_fork.load(Relaxed)
+                    && set.is_unused_since_fork.swap(false, Relaxed)
+                {
                     inherited = members(fd).into_iter().map(|(fd, _)| fd).collect();
                     return Ok(None);
                 } else if set.mode().is_library() {
@@ -52,7 +59,9 @@ impl KernelCall {
                 let set: Arc<Epoll> = table::get(fd).and_then(downcast).ok_or(Stop::Pass)?;
                 Ok(set.change_mode(Mode::enter_kernel).map(|mark| Self(Some((set, mark)))))
             });
-            if inherited.is_empty() {
+            if is_owned_elsewhere {
+                sharing::await_owner(fd);
+            } else if inherited.is_empty() {
                 return kernel_call.unwrap_or(Some(Self(None)));
             }
             inherited.drain(..).for_each(&note_use);

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, OnceLock};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD};
 use zerocopy::transmute;
 
 use super::mode::Mode;
 use crate::fd::file::File;
+use crate::fd::fork_owner::{self, ForkOwner, Use};
 use crate::runtime::notify::{Events, READABLE};
 use crate::sys::event_fd::EventFd;
 use crate::sys::kernel;
@@ -48,6 +49,8 @@ pub struct Set<Item> {
     pub is_inherited: AtomicBool,
     /// The set is inherited, and this process has not waited on it yet.
     pub is_unused_since_fork: AtomicBool,
+    /// Which process may manage the sockets in the set. It exists from the first fork on.
+    pub owner: OnceLock<ForkOwner>,
     mode: AtomicU64,
     /// It is held for the length of a move, and taken after an item's lock.
     mover: Lock<()>,
@@ -82,6 +85,7 @@ impl<Item> Set<Item> {
             is_inherited: AtomicBool::new(false),
             is_unused_since_fork: AtomicBool::new(false),
             mode: AtomicU64::new(transmute!(Mode::new(may_wait_in_kernel))),
+            owner: OnceLock::new(),
             mover: Lock::default(),
             recall_event: Lock::default(),
             recalled_at: AtomicU64::new(0),
@@ -109,6 +113,22 @@ impl<Item> Set<Item> {
                 return result;
             }
         }
+    }
+
+    /// Records that this process manages a socket in the set. False if it must not, since another uses the set too.
+    pub fn claim(&self) -> bool {
+        self.owner.get().is_none_or(|owner| {
+            if owner.assert() != Use::Mine || fork_owner::listen_for_contests().is_err() {
+                return false;
+            }
+            owner.link();
+            !owner.is_contested()
+        })
+    }
+
+    /// Whether this process owns the set, and another wants its sockets back in the kernel.
+    pub fn is_contested_here(&self) -> bool {
+        self.owner.get().is_some_and(|owner| owner.is_contested() && owner.is_mine())
     }
 
     pub fn begin_move(&self) -> Move<'_, Item> {

@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 
 use super::link::{Link, Rendezvous};
 use super::path::Path;
+use super::protection;
 use super::refill::Refill;
 use super::tcp::{Orphan, Tcp};
 use super::traffic::Way;
-use super::{fork_owner, protection};
+use crate::fd::fork_owner;
 use crate::proto::lane::handshake::Ends;
 use crate::proto::lane::{
     Action, Burst, Control, Heartbeat, Notes, Sample, SendWindow, Sink, Source, Stage, Verdict,

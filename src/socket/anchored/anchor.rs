@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::kernel_options;
 use crate::config::{Transport, settings};
+use crate::fd::fork_owner::ForkOwner;
 use crate::fd::{File, Kind, table};
-use crate::lane::{self, ForkOwner, Lane, Traffic, Way};
+use crate::lane::{self, Lane, Traffic, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::notify::ANY;
 use crate::runtime::signals;

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::anchor::{self, Anchor, Phase};
+use crate::fd::fork_owner::Use;
 use crate::fd::table::{self, Kind};
 use crate::fd::{downcast, epoll};
-use crate::lane::{self, Path, Use};
+use crate::lane::{self, Path};
 use crate::runtime::{guard, progress};
 use crate::socket::process_state::is_in_use;
 use crate::status::{self, Reason};

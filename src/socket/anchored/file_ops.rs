@@ -7,9 +7,10 @@ use libc::pollfd;
 
 use super::anchor::{Anchor, Phase};
 use crate::config::{Transport, settings};
+use crate::fd::fork_owner::ForkOwner;
 use crate::fd::readiness::{Hint, Reported};
 use crate::fd::{Backing, File, FileOps, Kind};
-use crate::lane::{ForkOwner, LaneState};
+use crate::lane::LaneState;
 use crate::runtime::notify::Events;
 use crate::runtime::wait::Turn;
 use crate::status::Reason;
@@ -81,6 +82,10 @@ impl FileOps for Anchor {
 
     fn was_handed_back(&self) -> bool {
         self.lane().is_none() && self.fork_owner().is_some_and(ForkOwner::is_handed_back)
+    }
+
+    fn return_to_kernel(&self) {
+        self.begin_fallback(Reason::SharedWithAnotherProcess);
     }
 
     fn lose(&self, fd: RawFd) {

@@ -1,14 +1,24 @@
 //! What a fork does to anchored sockets. It ends no lane. It only gives each socket a record in shared memory,
 //! where the processes find out later that more than one of them uses the socket.
 
-use super::anchor::{Anchor, Phase};
-use crate::fd::table;
-use crate::lane::{self, ForkOwners, Way};
+use super::anchor::{self, Anchor, Phase};
+use crate::fd::fork_owner::{self, ForkOwners};
+use crate::fd::{epoll, table};
+use crate::lane::Way;
 use crate::status;
+use crate::sys::seccomp;
 
 /// Runs while no other thread is in the library. Returns false if the fork must first wait for lanes that are
 /// falling back to TCP because the child would have had no way to ask for them.
 pub fn before_fork() -> bool {
+    // A process with no TCP socket is spared the trial of its seccomp filter.
+    let may_share_memory = || {
+        !seccomp::may_be_filtered()
+            || (table::all::<Anchor>().next().is_some() && seccomp::allows_own_calls())
+    };
+    if epoll::is_any_open() && anchor::is_enabled() && may_share_memory() {
+        epoll::before_fork();
+    }
     let anchors = || table::all::<Anchor>().filter(|(_, anchor)| anchor.may_have_lane());
     let unshared = anchors().filter(|(_, anchor)| anchor.fork_owner().is_none()).count();
     if unshared > 0
@@ -32,7 +42,7 @@ pub fn before_fork() -> bool {
             (None, Some(Err(errno))) => Err(*errno),
             _ => Ok(()),
         };
-        match shared.and_then(|()| if was_linked { lane::answer_other_owners() } else { Ok(()) }) {
+        match shared.and_then(|()| if was_linked { fork_owner::listen_for_contests() } else { Ok(()) }) {
             Ok(()) => offer_to_child(&anchor),
             Err(errno) => {
                 anchor.begin_fallback(errno.into());

@@ -104,6 +104,10 @@ impl Anchor {
         if self.phase() == Phase::Watched {
             self.file.with_fd(|fd| self.read_flags(fd));
             self.set_phase(Phase::Managed);
+            let items = self.file.items.lock().clone();
+            if let Some(lane) = self.lane().filter(|_| !items.iter().all(|item| item.claim_set())) {
+                lane.fall_back(Reason::SharedWithAnotherProcess);
+            }
             self.check_epoll_sets();
         }
     }

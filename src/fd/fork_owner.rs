@@ -2,6 +2,8 @@
 //!
 //! The first process to use the socket becomes its owner. A use by any other *contests* it: the lane, if there is one,
 //! falls back, and the socket stays on TCP. A process that merely holds the socket, or closes it, changes nothing.
+//!
+//! An epoll set has the same record, in which "a lane" stands for a lane of any socket in the set.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -66,12 +68,12 @@ pub fn listen_for_contests() -> Result<()> {
     Ok(())
 }
 
-pub(super) fn stop_listening() {
+pub fn stop_listening() {
     LISTENER.get().lock().port = None;
 }
 
 /// The progress thread's turn. Returns whether a process has dialled, and when to come back in any case.
-pub(super) fn poll_contests(polled: &[pollfd], watch: &mut PollSet, now: Instant) -> (bool, Option<Instant>) {
+pub fn poll_contests(polled: &[pollfd], watch: &mut PollSet, now: Instant) -> (bool, Option<Instant>) {
     let Listener { port: Some(port), paused_until } = &mut *LISTENER.get().lock() else {
         return (false, None);
     };
@@ -195,7 +197,7 @@ impl ForkOwner {
     }
 
     /// The lane is gone without a word to the peer. To other processes that looks as if this one had been killed.
-    pub(super) fn abandon(&self) {
+    pub fn abandon(&self) {
         self.word().store(LINKED | CONTESTED, SeqCst);
     }
 
@@ -204,7 +206,7 @@ impl ForkOwner {
     }
 
     /// False if another process has used the socket.
-    pub(super) fn link(&self) -> bool {
+    pub fn link(&self) -> bool {
         self.word().compare_exchange(token(), token() | LINKED, SeqCst, SeqCst).is_ok()
     }
 }
