@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use super::file::FileOps;
+use super::file::{File, FileOps};
 use super::table::{self, Ref};
 use crate::runtime::wait::Turn;
 use crate::runtime::{Outcome, Stop};
@@ -24,7 +24,7 @@ impl Handle {
 
     /// Borrows the file for one try, and has a change in it end the coming sleep. The call is the kernel's if the
     /// file is not a `T`. It fails with EBADF if another thread closed the file before the call first slept.
-    #[inline]
+    #[inline(always)]
     pub fn get<T: FileOps>(&mut self, turn: &mut Turn) -> Outcome<Ref<T>> {
         let found = match self.serial {
             None => table::find::<T>(self.fd)?,
@@ -32,11 +32,13 @@ impl Handle {
         };
         let file = found.file();
         self.serial = Some(file.serial);
-        turn.watch(&file.source);
-        turn.hold(|| file.share_hold());
+        if turn.is_before_sleep() {
+            prepare_sleep(file, turn);
+        }
         Ok(found)
     }
 
+    #[inline(never)]
     fn find_again(&mut self, serial: u64) -> Outcome<Ref> {
         let same_file = |fd| table::lookup(fd).filter(|entry| entry.file().serial == serial);
         if let Some(entry) = same_file(self.fd) {
@@ -47,4 +49,10 @@ impl Handle {
         self.fd = fd;
         Ok(entry)
     }
+}
+
+#[inline(never)]
+fn prepare_sleep(file: &File, turn: &mut Turn) {
+    turn.watch(&file.source);
+    turn.hold(|| file.share_hold());
 }

@@ -54,7 +54,7 @@ impl<T> Slot<T> {
         self.tag.load(Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self) -> Option<Ref<'_, T>> {
         self.readers.fetch_add(ONE_READER, AcqRel);
         let reader = Reader(self);
@@ -104,7 +104,7 @@ impl<T> Slot<T> {
 }
 
 impl<T> Drop for Reader<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.0.readers.fetch_sub(ONE_READER, AcqRel) == ONE_READER | HAS_REPLACED {
             self.0.drop_replaced();
@@ -114,7 +114,7 @@ impl<T> Drop for Reader<'_, T> {
 
 impl<'a, T, Part: ?Sized> Ref<'a, T, Part> {
     /// Narrows the borrow to what `pick` finds in it.
-    #[inline]
+    #[inline(always)]
     pub fn narrow<New: ?Sized>(self, pick: impl FnOnce(&Part) -> Option<&New>) -> Option<Ref<'a, T, New>> {
         Some(Ref { part: NonNull::from(pick(&self)?), reader: self.reader })
     }

@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
@@ -32,12 +33,12 @@ static PAGES_USED: AtomicUsize = AtomicUsize::new(0);
 /// A borrow of a file from the table. It stays valid if the descriptor is closed, and must not be kept over a sleep.
 pub type Ref<T = Entry> = slot::Ref<'static, Entry, T>;
 
-#[inline]
+#[inline(always)]
 fn slot(fd: RawFd) -> Option<&'static Slot<Entry>> {
     let index = fd as u32 as usize;
     let page = PAGES.get(index / PAGE_LEN)?.load(Acquire);
     // SAFETY: a page that is not null has `PAGE_LEN` slots, and is never freed.
-    (!page.is_null()).then(|| unsafe { &*page.add(index % PAGE_LEN) })
+    Some(unsafe { NonNull::new(page)?.add(index % PAGE_LEN).as_ref() })
 }
 
 fn make_slot(fd: RawFd) -> Option<&'static Slot<Entry>> {
@@ -55,14 +56,14 @@ fn make_slot(fd: RawFd) -> Option<&'static Slot<Entry>> {
 }
 
 /// Says how to route a call. For a descriptor that is not ours, this is the whole cost of a hook.
-#[inline]
+#[inline(always)]
 pub fn kind(fd: RawFd) -> Kind {
     // SAFETY: a tag is 0, which is `Kind::Foreign`, or was made from a `Kind` in this file.
     unsafe { std::mem::transmute::<u8, Kind>(slot(fd).map_or(0, Slot::tag)) }
 }
 
 /// Whether the descriptor is a socket or an epoll set that we know.
-#[inline]
+#[inline(always)]
 pub fn is_tracked(fd: RawFd) -> bool {
     kind(fd) != Kind::Foreign
 }
@@ -75,19 +76,19 @@ pub fn set_kind(fd: RawFd, file: &File, kind: Kind) {
 }
 
 /// Borrows the file behind `fd`, without taking a lock.
-#[inline]
+#[inline(always)]
 pub fn lookup(fd: RawFd) -> Option<Ref> {
     slot(fd)?.read()
 }
 
 /// Narrows a borrow to the file's own type. A call on a file of another type is the kernel's.
-#[inline]
+#[inline(always)]
 pub fn narrow<T: FileOps>(entry: Ref) -> Outcome<Ref<T>> {
     entry.narrow(|entry| (&**entry as &dyn Any).downcast_ref()).ok_or(Stop::Pass)
 }
 
 /// Borrows the file behind `fd`, if it is a `T`.
-#[inline]
+#[inline(always)]
 pub fn find<T: FileOps>(fd: RawFd) -> Outcome<Ref<T>> {
     narrow(lookup(fd).ok_or(Stop::Pass)?)
 }

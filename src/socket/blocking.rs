@@ -87,7 +87,10 @@ impl Call {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn total_len(parts: &[impl AsRef<[u8]>]) -> usize {
-    parts.iter().map(|part| part.as_ref().len()).sum()
+    match parts {
+        [only] => only.as_ref().len(),
+        _ => parts.iter().map(|part| part.as_ref().len()).sum(),
+    }
 }

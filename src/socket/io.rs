@@ -11,7 +11,7 @@ use crate::sys::heap::LazyPages;
 use crate::sys::{Errno, signal};
 
 /// Returns the kind of a socket that the program is about to send or receive on.
-#[inline]
+#[inline(always)]
 pub(super) fn kind_for_io(fd: RawFd) -> Kind {
     let kind = table::kind(fd);
     if kind == Kind::Native {
@@ -20,7 +20,7 @@ pub(super) fn kind_for_io(fd: RawFd) -> Kind {
     kind
 }
 
-#[inline]
+#[inline(always)]
 fn signal_broken_pipe(result: Outcome<usize>, flags: i32) -> Outcome<usize> {
     if result == Err(Errno::PIPE.into()) && flags & libc::MSG_NOSIGNAL == 0 {
         signal::raise(libc::SIGPIPE);
@@ -28,7 +28,7 @@ fn signal_broken_pipe(result: Outcome<usize>, flags: i32) -> Outcome<usize> {
     result
 }
 
-#[inline]
+#[inline(always)]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let sent = match kind_for_io(fd) {
         Kind::Native => native::io::send(fd, data, flags),
@@ -47,7 +47,7 @@ pub fn send_file(fd: RawFd, file: FileSource) -> Outcome<usize> {
     signal_broken_pipe(sent, 0)
 }
 
-#[inline]
+#[inline(always)]
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
     match kind_for_io(fd) {
         Kind::Native => native::io::receive(fd, into, flags),

@@ -30,7 +30,7 @@ impl Blocking for Anchor {
     }
 }
 
-#[inline]
+#[inline(never)]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total = total_len(data);
     if lane::try_send(fd, data, flags) {
@@ -46,9 +46,13 @@ pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
         }
         _ => Ok(0),
     })?;
-    if at_once == total && total > 0 {
-        return Ok(total);
-    } else if at_once == 0 {
+    if at_once == total && total > 0 { Ok(total) } else { send_the_rest(fd, data, flags, at_once) }
+}
+
+#[inline(never)]
+fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, at_once: usize) -> Outcome<usize> {
+    let total = total_len(data);
+    if at_once == 0 {
         await_lane(fd);
     }
     let mut call = Call::new(fd, Way::Out, flags);
@@ -77,7 +81,7 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     })
 }
 
-#[inline]
+#[inline(never)]
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
     if flags & (MSG_ERRQUEUE | MSG_OOB) != 0 {
         return Err(Stop::Pass);

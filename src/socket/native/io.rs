@@ -68,7 +68,7 @@ fn conclude(call: &Call, outcome: Outcome<bool>) -> Outcome<usize> {
     call.result(outcome)
 }
 
-#[inline]
+#[inline(always)]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total = total_len(data);
     let mut sent = 0;
@@ -209,12 +209,40 @@ fn send_with(
     conclude(&call, outcome)
 }
 
-#[inline]
+#[inline(always)]
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
+    let total = total_len(into);
+    let mut got = 0;
+    // A plain read often finds its bytes waiting, and then needs nothing of the blocking loop.
+    if total > 0 && flags & (MSG_ERRQUEUE | MSG_OOB | MSG_PEEK | MSG_TRUNC | MSG_WAITALL) == 0 {
+        guard::test_cancel();
+        let is_enough = guard::run(|| {
+            let socket = table::find::<Socket>(fd)?;
+            let Some(stream) = socket.usable_stream() else { return Ok(false) };
+            // Reaping completions cannot add to a read that the bytes left by the last one will fill.
+            let reaps = stream.left_unread.load(Relaxed) < total;
+            if reaps {
+                progress::drive();
+            }
+            let (len, status) = stream.transport.receive(into, 0, Take { copy: true, consume: true });
+            stream.left_unread.store(status.unread, Relaxed);
+            got = len;
+            Ok(len == total || (reaps && len >= socket.low_water.load(Relaxed)))
+        })?;
+        if is_enough {
+            return Ok(got);
+        }
+    }
+    receive_the_rest(fd, into, flags, got)
+}
+
+#[inline(never)]
+fn receive_the_rest(fd: RawFd, into: &mut [&mut [u8]], flags: i32, got: usize) -> Outcome<usize> {
     if flags & MSG_ERRQUEUE != 0 {
         return Err(Stop::Pass);
     }
     let mut call = Call::new(fd, Way::In, flags);
+    call.done = got;
     let outcome = call.run(|socket: &Socket, call, turn| match connection(socket, turn)? {
         Connection::Open(stream) if call.flags & MSG_OOB != 0 => receive_urgent(stream, into, call),
         Connection::Open(stream) => try_receive(socket, stream, into, call),
@@ -228,35 +256,23 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
 fn try_receive(socket: &Socket, stream: &Stream, into: &mut [&mut [u8]], call: &mut Call) -> Outcome<Tried> {
     let total = total_len(into);
     let take = Take { copy: call.flags & MSG_TRUNC == 0, consume: call.flags & MSG_PEEK == 0 };
-    // Reaping completions cannot add to a read that the bytes left by the last one will fill.
-    let mut reaps = stream.left_unread.load(Relaxed) < total.max(1);
-    loop {
-        if reaps {
-            progress::drive();
-        }
-        let skip = if take.consume { call.done } else { 0 };
-        let (len, status) = stream.transport.receive(into, skip, take);
-        stream.left_unread.store(status.unread, Relaxed);
-        let got = skip + len;
-        call.done = got;
-        let is_at_mark = || status.mark.is_some_and(|mark| mark.ahead == if take.consume { 0 } else { got });
-        if got > 0 && (got == total || is_at_mark()) {
-            return Ok(Tried::Done);
-        } else if !reaps {
-            // Another thread has taken those bytes.
-            reaps = true;
-            continue;
-        }
-        let enough =
-            if call.flags & MSG_WAITALL != 0 { total } else { socket.low_water.load(Relaxed).min(total) };
-        if got >= enough.max(1) || (total == 0 && status.unread > 0) {
-            return Ok(Tried::Done);
-        } else if !stream.has_read_ended(&status) {
-            return Ok(Tried::WouldBlock);
-        }
-        let error = if got == 0 { stream.take_read_error(&status) } else { None };
-        return error.map_or(Ok(Tried::Done), |errno| Err(errno.into()));
+    progress::drive();
+    let skip = if take.consume { call.done } else { 0 };
+    let (len, status) = stream.transport.receive(into, skip, take);
+    stream.left_unread.store(status.unread, Relaxed);
+    let got = skip + len;
+    call.done = got;
+    let enough =
+        if call.flags & MSG_WAITALL != 0 { total } else { socket.low_water.load(Relaxed).min(total) };
+    let is_at_mark =
+        got > 0 && status.mark.is_some_and(|mark| mark.ahead == if take.consume { 0 } else { got });
+    if got >= enough.max(1) || is_at_mark || (total == 0 && status.unread > 0) {
+        return Ok(Tried::Done);
+    } else if !stream.has_read_ended(&status) {
+        return Ok(Tried::WouldBlock);
     }
+    let error = if got == 0 { stream.take_read_error(&status) } else { None };
+    error.map_or(Ok(Tried::Done), |errno| Err(errno.into()))
 }
 
 #[cold]

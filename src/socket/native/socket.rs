@@ -194,7 +194,7 @@ impl Socket {
     }
 
     /// The socket's stream, unless it has none or a parent process made it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn usable_stream(&self) -> Option<&Stream> {
         self.stream.get().filter(|stream| stream.is_here())
     }
