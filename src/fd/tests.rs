@@ -97,3 +97,16 @@ fn a_thread_closes_the_descriptor_that_it_has_looked_up() {
         assert_eq!((file.0.drops.load(Relaxed), slot.tag()), (0, 0));
     });
 }
+
+#[test]
+fn the_end_of_a_close_leaves_the_tag_of_the_numbers_next_file() {
+    const CLOSING: u8 = 2;
+    race(1, |slot| {
+        slot.replace(None, CLOSING);
+        slot.clear_tag(CLOSING);
+        assert_eq!(slot.tag(), 0);
+        slot.replace(Some(File(memory())), 1);
+        slot.clear_tag(CLOSING);
+        assert_eq!(slot.tag(), 1);
+    });
+}
