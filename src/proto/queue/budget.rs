@@ -55,7 +55,7 @@ impl<T> Budget<T> {
 
     /// Counts a request. With it, the send ring, whose size is `ring`, has been posted up to `offset`. A request with a
     /// tag is signalled, and so are enough others that a full send queue or a full ring always has a completion coming.
-    #[inline]
+    #[inline(always)]
     pub fn post(
         &mut self,
         operation: Operation,

@@ -88,7 +88,7 @@ impl<B: Block> Ring<B> {
     }
 
     /// Copies `data` in, and returns where it is. It must be no longer than [`Self::make_room`] allowed.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, data: &[u8]) -> Region {
         if self.kept_from.is_some_and(|from| (self.written - from) as usize + data.len() > self.size) {
             self.spill();

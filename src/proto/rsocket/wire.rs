@@ -250,6 +250,7 @@ impl Message {
         (word >> PAYLOAD_BITS == 0).then_some(word)
     }
 
+    #[inline(always)]
     pub fn to_word(self) -> u32 {
         let (opcode, payload) = match self {
             Self::Data(len) => (0, len),
