@@ -107,6 +107,7 @@ impl Registration for Item {
             // The kernel cannot be given an entry that has fired, since it would report a hang-up. The token stays.
             state.token_events = ONE_SHOT;
             let _ = set.kernel_ctl(EPOLL_CTL_MOD, self.fd, ONE_SHOT, token);
+            set.silence_token(token);
         } else if is_kernels_one_shot && self.target.is_switchable() {
             // Only the kernel knows whether the entry has fired, so the item moves when it is next armed.
         } else if self.place(&set, &mut state, backing) == Err(Errno::NOENT) {

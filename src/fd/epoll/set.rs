@@ -1,6 +1,6 @@
 //! The state of one epoll set, and its dealings with the kernel's set. It does not look inside its items.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -38,6 +38,8 @@ pub struct Set<Item> {
     /// The key is the descriptor's number and the file's serial number, since the kernel too goes by both.
     pub items: Lock<BTreeMap<(RawFd, u64), Arc<Item>>>,
     pub by_token: Lock<BTreeMap<u64, Arc<Item>>>,
+    /// The tokens of items that have nothing to report, and so need no wait in the library. Lock `by_token` first.
+    silent_tokens: Lock<BTreeSet<u64>>,
     pub ready: Lock<VecDeque<Arc<Item>>>,
     /// The set has held a file that needs somebody to reap completions.
     pub needs_completions: AtomicBool,
@@ -78,6 +80,7 @@ impl<Item> Set<Item> {
             file: File::new(Arc::default()),
             items: Lock::default(),
             by_token: Lock::default(),
+            silent_tokens: Lock::default(),
             ready: Lock::default(),
             needs_completions: AtomicBool::new(false),
             kernel_first: AtomicBool::new(false),
@@ -156,8 +159,17 @@ impl<Item> Set<Item> {
 
     pub fn remove_token(&self, token: u64) {
         let mut tokens = self.by_token.lock();
+        let mut silent = self.silent_tokens.lock();
         tokens.remove(&token);
-        self.change_mode(|mode| mode.set_has_tokens(!tokens.is_empty()));
+        silent.remove(&token);
+        self.change_mode(|mode| mode.set_has_tokens(tokens.len() > silent.len()));
+    }
+
+    /// The token's item will report nothing before the token is removed.
+    pub fn silence_token(&self, token: u64) {
+        let (tokens, mut silent) = (self.by_token.lock(), self.silent_tokens.lock());
+        silent.insert(token);
+        self.change_mode(|mode| mode.set_has_tokens(tokens.len() > silent.len()));
     }
 
     /// Wakes one of the threads that wait in the kernel.
