@@ -10,6 +10,10 @@ fn main() {
     println!("cargo::rerun-if-changed=versions.map");
     let variable = |name| env::var(name).expect("cargo sets it");
     link::pass(&format!("-Wl,--version-script={}/versions.map", variable("CARGO_MANIFEST_DIR")));
+    if variable("CARGO_CFG_TARGET_ARCH") == "x86_64" {
+        // src/tls.rs has the replacement.
+        link::pass("-Wl,--wrap=__tls_get_addr");
+    }
 
     // GNU ld refuses a second version script beside rustc's own. Rust ships LLD, but only some targets default to it.
     let sysroot = Command::new(variable("RUSTC")).arg("--print=sysroot").output().expect("rustc runs").stdout;

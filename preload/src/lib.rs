@@ -118,6 +118,8 @@ mod sanitizers;
 mod sockets;
 mod spawn;
 mod syscall;
+#[cfg(target_arch = "x86_64")]
+mod tls;
 
 rsock::shared_library!();
 
@@ -131,6 +133,8 @@ extern "C" fn rsock_preload_marker() {}
 static ON_LOAD: extern "C" fn() = on_load;
 
 extern "C" fn on_load() {
+    #[cfg(target_arch = "x86_64")]
+    tls::on_load();
     rsock::hooks::is_active();
     rsock::hooks::expect_word_of_cancel();
     sanitizers::on_load();

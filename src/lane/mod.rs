@@ -25,8 +25,8 @@ pub use driver::LaneState;
 pub use driver::send::Effort;
 pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
-pub use rx::try_receive;
+pub use rx::receive_or_else;
 pub use traffic::{Traffic, Way};
-pub use tx::try_send;
+pub use tx::send_or_else;
 
 pub use crate::proto::lane::Room;

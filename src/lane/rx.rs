@@ -14,7 +14,7 @@ use super::traffic::{LaneCounter, Way};
 use crate::proto::lane::ring::Reader;
 use crate::runtime::short_spin::ShortSpin;
 use crate::runtime::{guard, trickle};
-use crate::sys::lease::{LeaseTable, Slot};
+use crate::sys::lease::LeaseTable;
 use crate::sys::shared::SharedPages;
 
 /// The flags that make no difference to a read that finds bytes.
@@ -32,17 +32,18 @@ pub(super) struct Rx {
     pub reads: Reads,
 }
 
-/// Returns the number of bytes read. With `None`, the caller must take the general path.
+/// Reads at least one byte and returns `done` of the count, or reads none and returns `general_path()`.
+///
+/// Each caller gets a copy of this code, which thus runs with no further call but for the copy.
 #[inline(always)]
-pub fn try_receive<'a>(fd: RawFd, into: impl AsMut<[&'a mut [u8]]>, flags: i32) -> Option<usize> {
-    let slot = if flags & !PLAIN_FLAGS == 0 { RECEIVERS.find(fd) } else { None };
-    receive(slot?, into, flags).map(NonZero::get)
-}
-
-#[inline(never)]
-fn receive<'a>(slot: &Slot<Rx>, mut into: impl AsMut<[&'a mut [u8]]>, flags: i32) -> Option<NonZero<usize>> {
-    guard::briefly(|| {
-        let (rx, into) = (&mut *slot.claim()?, into.as_mut());
+pub fn receive_or_else<'a, T>(
+    (fd, mut into, flags): (RawFd, impl AsMut<[&'a mut [u8]]>, i32),
+    done: impl FnOnce(usize) -> T,
+    general_path: impl FnOnce() -> T,
+) -> T {
+    let Some(found) = RECEIVERS.find(fd).filter(|_| flags & !PLAIN_FLAGS == 0) else { return general_path() };
+    let got = guard::briefly(|| {
+        let (rx, into) = (&mut *found.claim()?, into.as_mut());
         let (memory, wanted) = (rx.memory.get(), into.iter().map(|part| part.len()).sum());
         let may_wait = || flags & MSG_DONTWAIT == 0 && !rx.counter.traffic.is_nonblocking();
         if trickle::is_keeping_pace() && may_wait() {
@@ -53,18 +54,19 @@ fn receive<'a>(slot: &Slot<Rx>, mut into: impl AsMut<[&'a mut [u8]]>, flags: i32
             unread = rx.ring.unread(&memory, wanted);
         }
         let got = NonZero::new(unread.min(wanted)).filter(|_| !rx.ring.has_news(&memory))?;
-        let mut done = 0;
+        let mut copied = 0;
         for part in into {
-            let len = part.len().min(got.get() - done);
-            rx.ring.peek(&memory, done, &mut part[..len]);
-            done += len;
+            let len = part.len().min(got.get() - copied);
+            rx.ring.peek(&memory, copied, &mut part[..len]);
+            copied += len;
         }
-        if rx.ring.consume(&memory, done)? {
+        if rx.ring.consume(&memory, copied)? {
             rx.waker.wake_for_attention();
         }
-        rx.counter.add(Way::In, done);
-        rx.reads.add(done < wanted);
-        trickle::count_read(done, wanted);
+        rx.counter.add(Way::In, copied);
+        rx.reads.add(copied < wanted);
+        trickle::count_read(copied, wanted);
         Some(got)
-    })
+    });
+    got.map(NonZero::get).map_or_else(general_path, done)
 }

@@ -13,7 +13,7 @@ use super::shm::peer::PeerWaker;
 use super::traffic::{LaneCounter, Way};
 use crate::proto::lane::ring::Writer;
 use crate::runtime::{guard, trickle};
-use crate::sys::lease::{LeaseTable, Slot};
+use crate::sys::lease::LeaseTable;
 use crate::sys::shared::SharedPages;
 
 /// The flags that make no difference to a write that fits on the lane.
@@ -29,38 +29,41 @@ pub(super) struct Tx {
     pub lane: Weak<dyn Observer>,
 }
 
-/// Sends all of `data` or none of it, and says which. If none, the caller must take the general path.
+/// Sends all of `data` and returns `done` of its length, or sends none of it and returns `general_path()`.
+///
+/// Each caller gets a copy of this code, which thus runs with no further call but for the copy.
 #[inline(always)]
-pub fn try_send<'a>(fd: RawFd, data: impl AsRef<[&'a [u8]]>, flags: i32) -> bool {
-    flags & !PLAIN_FLAGS == 0 && SENDERS.find(fd).is_some_and(|slot| send(slot, data))
-}
-
-#[inline(never)]
-fn send<'a>(slot: &Slot<Tx>, data: impl AsRef<[&'a [u8]]>) -> bool {
+pub fn send_or_else<'a, T>(
+    (fd, data, flags): (RawFd, impl AsRef<[&'a [u8]]>, i32),
+    done: impl FnOnce(usize) -> T,
+    general_path: impl FnOnce() -> T,
+) -> T {
+    let Some(found) = SENDERS.find(fd).filter(|_| flags & !PLAIN_FLAGS == 0) else { return general_path() };
     let mut lane_with_news = None;
     let sent = guard::briefly(|| {
-        let (tx, data) = (&mut *slot.claim()?, data.as_ref());
+        let (tx, data) = (&mut *found.claim()?, data.as_ref());
         let (memory, side, len) = (tx.memory.get(), tx.ring.side(), data.iter().map(|part| part.len()).sum());
-        if len == 0 || side.has_new_status(&memory) || !tx.ring.has_room_for(&memory, len) {
+        if len == 0 || side.attention(&memory).has_new_status() || !tx.ring.has_room_for(&memory, len) {
             return None;
         }
         for part in data {
             tx.ring.write(&memory, part);
         }
-        if tx.ring.commit(&memory) {
-            tx.waker.wake_for_data(&memory, side);
-        }
-        if side.has_new_status(&memory) {
-            lane_with_news = Some(tx.lane.clone());
+        let attention = tx.ring.commit(&memory);
+        if attention.takes_wake_up(&memory, side) {
+            tx.waker.wake_for_data(&memory, side, attention);
         }
         tx.counter.add(Way::Out, len);
         trickle::count_write();
-        Some(())
+        if attention.has_new_status() {
+            lane_with_news = Some(tx.lane.clone());
+        }
+        Some(len)
     });
     if let Some(lane) = lane_with_news {
         catch_up(lane);
     }
-    sent.is_some()
+    sent.map_or_else(general_path, done)
 }
 
 /// The reader may have frozen during the write, and counts on this very call to resend the bytes over TCP.

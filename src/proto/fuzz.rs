@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
 use super::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
-use super::lane::wake_bitmap::{self, WakeBitmap};
+use super::lane::wake_bitmap::{self, Mark, WakeBitmap};
 use super::lane::{Action, Control, Report, SendWindow, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
@@ -181,7 +181,7 @@ impl<S: Shared> RingEnd<S> {
         let is_sure = self.writer.has_room_for(&self.memory, data.len());
         let len = self.writer.write(&self.memory, data);
         assert!(len == data.len() || !is_sure);
-        (len, self.writer.commit(&self.memory))
+        (len, self.writer.commit(&self.memory).takes_wake_up(&self.memory, self.writer.side()))
     }
 
     /// Returns up to `limit` bytes, and whether the sender must be woken.
@@ -225,7 +225,7 @@ pub fn ring(bytes: &[u8]) {
             },
             6 => {
                 Shared::write(&marks, input.below(wake_bitmap::LEN - 1), &input.take::<2>());
-                wake_bitmap.mark(input.below(usize::MAX));
+                wake_bitmap.set(&Mark::new(side.other(), input.below(usize::MAX)));
                 wake_bitmap.collect(|mark| assert!(mark < wake_bitmap::MARKS));
             }
             _ => {}

@@ -113,24 +113,31 @@ fn buffer_at(start: *mut c_void, len: size_t) -> Option<NonNull<[u8]>> {
     isize::try_from(len).is_ok().then(|| NonNull::slice_from_raw_parts(start, len))
 }
 
-/// `send`, if the data plane can make it. A hook tries this before anything else.
+/// Makes a `send` on the data plane if it can, and otherwise by the `general_path`. A hook begins with this.
 #[inline(always)]
-pub unsafe fn try_send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+pub unsafe fn send_or_else(
+    (fd, buffer, len, flags): (c_int, *const c_void, size_t, c_int),
+    general_path: impl FnOnce() -> ssize_t,
+) -> ssize_t {
+    let Some(data) = buffer_at(buffer.cast_mut(), len) else { return general_path() };
     // SAFETY: the caller's contract.
-    let data = unsafe { buffer_at(buffer.cast_mut(), len)?.as_ref() };
-    lane::try_send(fd, One(data), flags).then_some(len as ssize_t)
+    let data = One(unsafe { data.as_ref() });
+    lane::send_or_else((fd, data, flags), |sent| sent as ssize_t, general_path)
 }
 
-/// `recv`, if the data plane can make it. A hook tries this before anything else.
+/// As [`send_or_else`], for `recv`.
 #[inline(always)]
-pub unsafe fn try_recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<ssize_t> {
+pub unsafe fn recv_or_else(
+    (fd, buffer, len, flags): (c_int, *mut c_void, size_t, c_int),
+    general_path: impl FnOnce() -> ssize_t,
+) -> ssize_t {
     // With MSG_TRUNC the buffer need not exist.
-    if flags & libc::MSG_TRUNC != 0 {
-        return None;
-    }
+    let Some(mut into) = buffer_at(buffer, len).filter(|_| flags & libc::MSG_TRUNC == 0) else {
+        return general_path();
+    };
     // SAFETY: the caller's contract.
-    let into = unsafe { buffer_at(buffer, len)?.as_mut() };
-    lane::try_receive(fd, One(into), flags).map(|got| got as ssize_t)
+    let into = One(unsafe { into.as_mut() });
+    lane::receive_or_else((fd, into, flags), |got| got as ssize_t, general_path)
 }
 
 #[inline]

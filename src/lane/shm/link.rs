@@ -161,8 +161,11 @@ impl Link for ShmLink {
                 break;
             }
         }
-        if sent > 0 && tx.ring.commit(&memory) {
-            tx.waker.wake_for_data(&memory, self.side);
+        if sent > 0 {
+            let attention = tx.ring.commit(&memory);
+            if attention.takes_wake_up(&memory, self.side) {
+                tx.waker.wake_for_data(&memory, self.side, attention);
+            }
         }
         sent
     }

@@ -9,8 +9,8 @@ use libc::{POLLIN, pollfd};
 use rustix::event::epoll;
 
 use crate::lane::link::{Observer, tell_change};
-use crate::proto::lane::ring::Side;
-use crate::proto::lane::wake_bitmap::{MARKS, WakeBitmap};
+use crate::proto::lane::ring::{Attention, Side};
+use crate::proto::lane::wake_bitmap::{MARKS, Mark, WakeBitmap};
 use crate::runtime::progress::{self, PollSet};
 use crate::sys::own_fd::OwnFd;
 use crate::sys::packet::{Credentials, Port};
@@ -101,32 +101,35 @@ impl Peer {
 #[derive(Clone)]
 pub struct PeerWaker {
     peer: Arc<Peer>,
-    /// The slot that the lane has on the peer's side.
-    slot: u16,
+    /// The two marks of the slot that the lane has on the peer's side.
+    for_data: Mark,
+    for_attention: Mark,
 }
 
 impl PeerWaker {
     pub fn new(peer: Arc<Peer>, slot: u16) -> Self {
-        Self { peer, slot }
+        let [for_data, for_attention] =
+            [0, 1].map(|kind| Mark::new(peer.side.other(), usize::from(slot) * 2 + kind));
+        Self { peer, for_data, for_attention }
     }
 
     /// A reader that waits on several sockets reports them in the order of their bytes, and is told the time for that.
     #[inline(always)]
-    pub fn wake_for_data(&self, lane: &Pages<'_>, side: Side) {
-        if side.is_asked_for_times(lane) {
+    pub fn wake_for_data(&self, lane: &Pages<'_>, side: Side, attention: Attention) {
+        if attention.wants_times() {
             lane.word(side.woken_at()).store(clock::nanos(), Relaxed);
         }
-        self.wake(0);
+        self.wake(&self.for_data);
     }
 
     #[inline(never)]
     pub fn wake_for_attention(&self) {
-        self.wake(1);
+        self.wake(&self.for_attention);
     }
 
     #[inline(always)]
-    fn wake(&self, mark: usize) {
-        if self.peer.bitmap().mark(usize::from(self.slot) * 2 + mark) {
+    fn wake(&self, mark: &Mark) {
+        if self.peer.bitmap().set(mark) {
             // If this fails, the socket is full, and will wake the peer anyway.
             let _ = self.peer.socket.send_byte();
         }

@@ -17,6 +17,27 @@ const SIDE_LEN: usize = BITS + 64 * GROUP * 8;
 pub const MARKS: usize = 64 * GROUP * 64;
 pub const LEN: usize = 2 * SIDE_LEN;
 
+/// Where one mark lies.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    side: Side,
+    word: usize,
+    bit: u64,
+    summary_bit: u64,
+}
+
+impl Mark {
+    pub fn new(side: Side, number: usize) -> Self {
+        let word = number % MARKS / 64;
+        Self {
+            side,
+            word: side as usize * SIDE_LEN + BITS + word * 8,
+            bit: 1 << (number % 64),
+            summary_bit: 1 << (word / GROUP),
+        }
+    }
+}
+
 /// One side's use of the bitmap.
 pub struct WakeBitmap<S> {
     pub memory: S,
@@ -31,10 +52,10 @@ impl<S: Shared> WakeBitmap<S> {
 
     /// Sets one of the peer's marks. True if the peer must also be woken.
     #[inline(always)]
-    pub fn mark(&self, mark: usize) -> bool {
-        let (theirs, word) = (self.side.other() as usize * SIDE_LEN, mark % MARKS / 64);
-        self.memory.set_bits(theirs + BITS + word * 8, 1 << (mark % 64));
-        self.memory.set_bits(theirs + SUMMARY, 1 << (word / GROUP));
+    pub fn set(&self, mark: &Mark) -> bool {
+        let theirs = mark.side as usize * SIDE_LEN;
+        self.memory.set_bits(mark.word, mark.bit);
+        self.memory.set_bits(theirs + SUMMARY, mark.summary_bit);
         self.memory.load(theirs + ASLEEP, Relaxed) != 0 && self.memory.clear_bits(theirs + ASLEEP, !0) != 0
     }
 

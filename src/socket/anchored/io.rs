@@ -32,10 +32,12 @@ impl Blocking for Anchor {
 
 #[inline(never)]
 pub fn send(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
+    lane::send_or_else((fd, data, flags), Ok, || send_by_driver(fd, data, flags))
+}
+
+#[inline]
+fn send_by_driver(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     let total = total_len(data);
-    if lane::try_send(fd, data, flags) {
-        return Ok(total);
-    }
     guard::test_cancel();
     // A write to an RDMA lane has no data plane. It usually fits, and then needs nothing of the blocking loop.
     let at_once = guard::run(|| match table::find::<Anchor>(fd) {
@@ -85,7 +87,7 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
 pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> {
     if flags & (MSG_ERRQUEUE | MSG_OOB) != 0 {
         return Err(Stop::Pass);
-    } else if let Some(got) = lane::try_receive(fd, &mut *into, flags) {
+    } else if let Some(got) = lane::receive_or_else((fd, &mut *into, flags), Some, || None) {
         return Ok(got);
     }
     let total = total_len(into);

@@ -6,5 +6,5 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-pub use slot::{Lease, Slot};
+pub use slot::Lease;
 pub use table::LeaseTable;

@@ -36,22 +36,31 @@ impl<T> Default for Slot<T> {
 }
 
 impl<T> Slot<T> {
-    /// Whether a claim is likely to succeed.
+    /// Looks whether a value is lent here.
     #[inline]
-    pub fn is_lent(&self) -> bool {
-        self.value.load(Relaxed).addr() > IN_USE
-    }
-
-    /// Takes the value for this thread alone, if it is lent and nobody else is using it. It never waits.
-    #[inline]
-    pub fn claim(&self) -> Option<Claim<'_, T>> {
+    pub fn find(&self) -> Option<Found<'_, T>> {
         let seen = self.value.load(Relaxed);
-        if seen.addr() <= IN_USE || self.is_wanted_back.load(Relaxed) {
+        (seen.addr() > IN_USE).then_some(Found { slot: self, seen })
+    }
+}
+
+/// A value that was lent a moment ago.
+pub struct Found<'a, T> {
+    slot: &'a Slot<T>,
+    seen: *mut T,
+}
+
+impl<'a, T> Found<'a, T> {
+    /// Takes the value for this thread alone, if it is still lent and nobody else is using it. It never waits.
+    #[inline]
+    pub fn claim(self) -> Option<Claim<'a, T>> {
+        let Self { slot, seen } = self;
+        if slot.is_wanted_back.load(Relaxed) {
             return None;
         }
         let value =
-            self.value.compare_exchange(seen, ptr::without_provenance_mut(IN_USE), Acquire, Relaxed).ok()?;
-        Some(Claim { slot: self, value })
+            slot.value.compare_exchange(seen, ptr::without_provenance_mut(IN_USE), Acquire, Relaxed).ok()?;
+        Some(Claim { slot, value })
     }
 }
 
@@ -133,7 +142,7 @@ impl<T> Lease<T> {
     fn await_claim(&self, slot: &Slot<T>) {
         slot.is_wanted_back.store(true, Relaxed);
         let mut tries = 0_u32;
-        while !(slot.is_lent() && self.try_reclaim(slot)) {
+        while !(slot.find().is_some() && self.try_reclaim(slot)) {
             pause(tries);
             tries = tries.saturating_add(1);
         }

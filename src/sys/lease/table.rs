@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use super::slot::Slot;
+use super::slot::{Found, Slot};
 use crate::sys::process::PerProcess;
 
 /// The slots that are allocated together, and how many such pages there can be. Higher numbers have no slot.
@@ -25,11 +25,11 @@ impl<T: Send> LeaseTable<T> {
         Self([const { PerProcess::new() }; PAGES])
     }
 
-    /// The descriptor's slot, if something is lent there.
+    /// Looks whether something is lent in the descriptor's slot.
     #[inline]
-    pub fn find(&self, fd: RawFd) -> Option<&'static Slot<T>> {
+    pub fn find(&self, fd: RawFd) -> Option<Found<'static, T>> {
         let index = fd as u32 as usize;
-        Some(&self.0.get(index / PAGE)?.existing()?.0[index % PAGE]).filter(|slot| slot.is_lent())
+        self.0.get(index / PAGE)?.existing()?.0[index % PAGE].find()
     }
 
     /// The descriptor's slot, to lend something through.

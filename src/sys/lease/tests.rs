@@ -50,7 +50,7 @@ fn new_slot() -> &'static Slot<Direction> {
 
 /// Returns the connection that the write went to, if any.
 fn try_write(slot: &Slot<Direction>) -> Option<u8> {
-    let mut direction = slot.claim()?;
+    let mut direction = slot.find()?.claim()?;
     direction.write();
     Some(direction.connection)
 }

@@ -55,10 +55,9 @@ impl Side {
         self.word(WOKEN_AT)
     }
 
-    /// Whether the peer has published a status that this side has not looked at.
-    #[inline]
-    pub fn has_new_status(self, memory: &impl Shared) -> bool {
-        memory.load(self.word(ATTENTION), Relaxed) & HAS_NEW_STATUS != 0
+    #[inline(always)]
+    pub fn attention(self, memory: &impl Shared) -> Attention {
+        Attention(memory.load(self.word(ATTENTION), Relaxed))
     }
 
     /// Asks the peer for a wake-up once there is more data, or room. The caller must look again afterwards.
@@ -74,22 +73,43 @@ impl Side {
     }
 
     #[inline]
-    pub fn is_asked_for_times(self, memory: &impl Shared) -> bool {
-        memory.load(self.word(ATTENTION), Relaxed) & WANTS_TIMES != 0
-    }
-
-    #[inline]
     fn request(self, memory: &impl Shared, bits: u64) {
         let word = self.other().word(ATTENTION);
         if memory.load(word, Acquire) & bits != bits {
             memory.set_bits(word, bits);
         }
     }
+}
 
-    /// Clears a request for a wake-up, and says whether the peer had made it. A full fence must come first.
+/// The word in which the peer asks for attention, as it was at one moment.
+#[derive(Clone, Copy)]
+pub struct Attention(u64);
+
+impl Attention {
+    /// Whether the peer has published a status that this side has not looked at.
     #[inline(always)]
-    pub(super) fn take_request(self, memory: &impl Shared, request: u64) -> bool {
-        let word = self.word(ATTENTION);
-        memory.load(word, Relaxed) & request != 0 && memory.clear_bits(word, request) & request != 0
+    pub fn has_new_status(self) -> bool {
+        self.0 & HAS_NEW_STATUS != 0
+    }
+
+    #[inline(always)]
+    pub fn wants_times(self) -> bool {
+        self.0 & WANTS_TIMES != 0
+    }
+
+    /// Whether the peer must be woken for new data. If so, this clears its request.
+    #[inline(always)]
+    pub fn takes_wake_up(self, memory: &impl Shared, side: Side) -> bool {
+        self.take_request(memory, side, WANTS_DATA)
+    }
+
+    /// Only this side clears a request, so one that was seen is still there.
+    #[inline(always)]
+    pub(super) fn take_request(self, memory: &impl Shared, side: Side, request: u64) -> bool {
+        let is_requested = self.0 & request != 0;
+        if is_requested {
+            memory.clear_bits(side.word(ATTENTION), request);
+        }
+        is_requested
     }
 }

@@ -13,7 +13,7 @@ mod reader;
 mod writer;
 
 pub use end::End;
-pub use header::{HEADER, Side};
+pub use header::{Attention, HEADER, Side};
 pub use layout::Sizes;
 pub use reader::Reader;
 pub use writer::Writer;

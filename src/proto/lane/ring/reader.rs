@@ -42,7 +42,7 @@ impl Reader {
     /// Whether the control plane has something to look at.
     #[inline]
     pub fn has_news(&self, memory: &impl Shared) -> bool {
-        self.has_news || self.side.has_new_status(memory)
+        self.has_news || self.side.attention(memory).has_new_status()
     }
 
     /// The bytes to read. It looks at the sender's cursor afresh only if fewer than `wanted` are known of.
@@ -116,7 +116,7 @@ impl Reader {
         self.consumed = consumed;
         let unread = self.arrived.wrapping_sub(consumed) as usize;
         let has_room = unread + self.layout.writable_room() <= self.layout.ring.size as usize;
-        Some(has_room && self.side.take_request(memory, WANTS_ROOM))
+        Some(has_room && self.side.attention(memory).take_request(memory, self.side, WANTS_ROOM))
     }
 
     /// Only a sender that died between freezing the lane and resending leaves its bytes to be read here.

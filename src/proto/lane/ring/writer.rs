@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::header::{BASE, GROWN_AT, IS_GROWN, READING, SENDING, Side, TCP_START, WANTS_DATA};
+use super::header::{Attention, BASE, GROWN_AT, IS_GROWN, READING, SENDING, Side, TCP_START};
 use super::layout::{Layout, Sizes};
 use crate::proto::lane::notes::{Reading, Sending};
 use crate::proto::lane::shared::Shared;
@@ -79,16 +79,17 @@ impl Writer {
         data.len()
     }
 
-    /// Publishes what has been written, and returns whether the reader must be woken for it.
+    /// Publishes what has been written, and returns what the reader has asked for, which the caller must act on.
     ///
-    /// A reader that freezes from now on sees those bytes. One that has frozen already shows in
-    /// [`Side::has_new_status`], which the caller must test next.
-    #[inline]
+    /// A reader that freezes or goes to sleep from now on sees those bytes. One that has done so already shows in the
+    /// result.
+    #[inline(always)]
     #[must_use]
-    pub fn commit(&mut self, memory: &impl Shared) -> bool {
+    pub fn commit(&mut self, memory: &impl Shared) -> Attention {
+        let side = self.side;
         self.store_cursor(memory);
         memory.fence();
-        self.side.take_request(memory, WANTS_DATA)
+        side.attention(memory)
     }
 
     #[inline]

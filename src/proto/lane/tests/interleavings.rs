@@ -9,7 +9,7 @@ use loom::thread;
 
 use super::super::notes::{Reading, Sending};
 use super::super::ring::{HEADER, Side};
-use super::super::wake_bitmap::WakeBitmap;
+use super::super::wake_bitmap::{Mark, WakeBitmap};
 use super::super::*;
 use super::TAKEN;
 use crate::proto::fuzz::RingEnd;
@@ -127,8 +127,10 @@ fn when_the_sender_freezes_each_byte_is_either_consumed_or_recalled() {
 fn when_the_reader_freezes_one_of_the_two_sees_the_other() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
-        let writing =
-            thread::spawn(move || writer.send(&[1]).0 == 1 && Side::Host.has_new_status(&writer.memory));
+        let writing = thread::spawn(move || {
+            writer.writer.write(&writer.memory, &[1]) == 1
+                && writer.writer.commit(&writer.memory).has_new_status()
+        });
         reader.both().publish(Notes { reading: Reading { is_open: false, ..TAKEN.reading }, ..TAKEN });
         let has_seen = reader.reader.unread(&reader.memory, 1) == 1;
         assert!(writing.join().unwrap() || has_seen);
@@ -142,7 +144,7 @@ fn a_mark_is_collected_or_wakes_the_sleeper() {
         let memory = Cells::at(side.flat_map(|word| [word, word + wake_bitmap::LEN / 2]));
         let [marker, sleeper] =
             [Side::Host, Side::Guest].map(|side| WakeBitmap { memory: memory.clone(), side });
-        let marking = thread::spawn(move || marker.mark(70));
+        let marking = thread::spawn(move || marker.set(&Mark::new(Side::Guest, 70)));
         let mut found = Vec::new();
         sleeper.fall_asleep();
         if sleeper.has_marks() {
