@@ -218,6 +218,30 @@ CASE(an_epoll_set_that_only_one_process_uses_keeps_its_lanes, LANE_ONLY)
     }
 }
 
+CASE(the_heir_of_both_ends_never_reads_past_a_gap, ANCHORED)
+{
+    int report[2];
+    OK(pipe(report));
+    pid_t parent = fork();
+    if (!parent) {
+        pair p = new_pair();
+        say(p.client, "lost?");
+        pid_t owner = getpid();
+        if (fork())
+            raise(SIGKILL);
+        while (getppid() == owner)
+            sleep_ms(1);
+        char got[6] = "";
+        bool is_whole = send(p.client, "!", 1, MSG_NOSIGNAL) == 1 && recv(p.server, got, 6, MSG_WAITALL) == 6 && !memcmp(got, "lost?!", 6);
+        EQUAL(write(report[1], is_whole || (on_lane && !got[0]) ? "y" : "n", 1), 1);
+        _exit(0);
+    }
+    char verdict;
+    close(report[1]);
+    EQUAL(waitpid(parent, NULL, 0), parent);
+    CHECK(read(report[0], &verdict, 1) == 1 && verdict == 'y');
+}
+
 static void detach(int fd)
 {
     expect_pattern(fd, 0, READ);

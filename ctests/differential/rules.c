@@ -255,13 +255,13 @@ static void full_lane_after_refusal(comparison *c)
 
 /*
  * The kernel cannot be given a one-shot entry that has already fired. So in a set that is kept across exec, one that
- * fired on a lane may report a hang-up.
+ * fired on a lane may report a hang-up, even if the exec fails.
  */
 static void fired_one_shot_after_exec(comparison *c)
 {
     bool has_execed = false;
     for (int i = 0; i < c->call; i++)
-        has_execed |= is(&c->subject->steps[i].step, "exec");
+        has_execed |= is(&c->subject->steps[i].step, "exec") || is(&c->subject->steps[i].step, "failed_exec");
     for (int i = c->got.detail_count - 1; i >= 0 && has(step_of(c), LISTS_EVENTS) && has_execed; i--) {
         int entry = EVENT_ENTRY(c->got.details[i]);
         bool is_hang_up = (c->got.details[i] & ~(long)(EPOLLHUP | EPOLLERR)) == EVENT_DETAIL(entry, 0), is_one_shot = false;
@@ -344,17 +344,30 @@ static void read_that_crosses_death(comparison *c)
     }
 }
 
+/* Says whether a process has died that held both ends of the connection. */
+static bool has_dead_owner_of_both_ends(const comparison *c, int end)
+{
+    bool has_died = false;
+    for (int i = 0; i < c->subject->count; i++) {
+        const observation *seen = &c->subject->steps[i];
+        has_died |= seen->outcome.status == DIED && seen->holds[end] && seen->holds[PEER(end)];
+    }
+    return has_died;
+}
+
 /*
- * This is another fault that docs/limitations.md lists. A writer is killed while another process holds its socket, so
+ * This one is a fault, which docs/limitations.md lists. A writer is killed while another process holds its socket, so
  * the connection lives on. Nobody can then put the writer's unread bytes into the reader's kernel socket. If the
- * reader has to return to TCP before it has read them, the connection is reset.
+ * reader has to return to TCP before it has read them, the connection is reset. So is one whose two
+ * lanes were both the killed process's, since nobody can tell what was left on them.
  */
 static void reset_for_bytes_of_killed_co_owner(comparison *c)
 {
     int newest = c->subject->count - 1;
     for (int end = 0; end < ENDS; end++) {
         bool is_open_on_linux = c->reference->steps[newest].sockets[end].ending == OPEN;
-        if (is_open_on_linux && c->subject->steps[newest].sockets[end].ending == CLOSED && has_dead_lane_writer(c, end)) {
+        if (is_open_on_linux && c->subject->steps[newest].sockets[end].ending == CLOSED &&
+            (has_dead_lane_writer(c, end) || has_dead_owner_of_both_ends(c, end))) {
             c->got = c->expected;
             c->parts_ways = true;
         }

@@ -26,6 +26,8 @@ const CONTESTED: u64 = 2;
 const FLAGS: u64 = LINKED | CONTESTED;
 /// The top bit of the second word says that the owner has put the socket's epoll items back in the kernel.
 const HANDED_BACK: u64 = 1 << 63;
+/// The next bit says that the owner has the other end's lane too, so that its death may lose bytes.
+const HAS_BOTH_ENDS: u64 = 1 << 62;
 
 /// A listener that has no descriptor to accept on stays readable. It is then left alone for this long.
 const LISTENER_PAUSE: Duration = Duration::from_millis(10);
@@ -196,8 +198,18 @@ impl ForkOwner {
         self.changes() & HANDED_BACK != 0
     }
 
+    pub fn note_both_ends(&self) {
+        self.memory.word(self.at + 8).fetch_or(HAS_BOTH_ENDS, SeqCst);
+    }
+
+    pub fn has_both_ends(&self) -> bool {
+        self.changes() & HAS_BOTH_ENDS != 0
+    }
+
     /// The lane is gone without a word to the peer. To other processes that looks as if this one had been killed.
     pub fn abandon(&self) {
+        // The other end's lane is still there, to make up for this one.
+        self.memory.word(self.at + 8).fetch_and(!HAS_BOTH_ENDS, SeqCst);
         self.word().store(LINKED | CONTESTED, SeqCst);
     }
 

@@ -128,6 +128,11 @@ impl Lane {
         self.driver.lock().is_active()
     }
 
+    /// Whether this process has the lane's other end too.
+    pub fn is_within_process(&self) -> bool {
+        self.driver.lock().link.as_ref().is_some_and(|link| link.is_within_process())
+    }
+
     pub fn description(&self) -> Option<Description> {
         self.driver.lock().link.as_ref()?.description().cloned()
     }

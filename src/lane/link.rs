@@ -51,6 +51,10 @@ pub trait Link: Send {
         Reads::default()
     }
 
+    /// Whether the peer is this very process.
+    fn is_within_process(&self) -> bool {
+        false
+    }
     /// Whether [`Self::view`] may have changed.
     fn has_news(&self) -> bool;
     fn view(&mut self) -> View;

@@ -99,6 +99,11 @@ impl Refill {
         }
     }
 
+    /// Whether the program has yet to be told of a reset.
+    pub fn has_error(&self) -> bool {
+        self.has_error
+    }
+
     fn is_reset(&self) -> bool {
         matches!(self.ending, Ending::Reset | Ending::ReportedReset)
     }

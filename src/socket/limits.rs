@@ -62,6 +62,7 @@ pub fn before_new_limit(resource: u32, limit: u64) {
     if resource == libc::RLIMIT_NOFILE && limit < anchored::LEAST_DESCRIPTOR_LIMIT && lifecycle::is_in_use() {
         // Asking another process for a shared socket's lane takes a descriptor, so that too must come first.
         anchored::fall_back::all(Reason::OutOfDescriptors);
+        epoll::before_descriptors_run_out();
         give_back_descriptors();
     } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
         anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));

@@ -73,6 +73,12 @@ pub(super) fn await_owner(fd: RawFd) {
     }
 }
 
+/// Does now what a first wait on each set would, since that takes a descriptor and this process is about to have none.
+pub fn before_descriptors_run_out() {
+    let sets = guard::run(|| Ok(table::all::<Epoll>().map(|(fd, _)| fd).collect::<Vec<_>>()));
+    sets.unwrap_or_default().into_iter().for_each(await_owner);
+}
+
 /// Another process has asked this one to look at the files that they share.
 pub fn answer_contests() {
     for (_, set) in table::all::<Epoll>().filter(|(_, set)| set.is_contested_here()) {

@@ -206,6 +206,8 @@ impl Driver {
             if !owner.link() {
                 self.is_for_good = true;
                 return Err(Reason::SharedWithAnotherProcess);
+            } else if link.is_within_process() {
+                owner.note_both_ends();
             }
         }
         self.control.handle_link(self.tcp.can_send(), Instant::now());

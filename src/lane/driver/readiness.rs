@@ -2,6 +2,7 @@
 
 use super::Driver;
 use crate::fd::readiness::{Hint, Reported};
+use crate::lane::refill::Refill;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Sink, Source};
 use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
@@ -43,7 +44,9 @@ impl Driver {
             Sink::Wait => when(!self.control.sender.is_resending() && self.may_overflow(), WRITABLE),
         };
         self.exhaustion.writes += u64::from(wanted & WRITABLE != 0 && output == 0);
-        input | output | kernel & ERROR | when(self.tcp.error.is_some(), ERROR)
+        // A refill takes the reset from the socket for a moment.
+        let reset = when(self.refill.as_ref().is_some_and(Refill::has_error), ERROR | HUNG_UP | READ_ENDED);
+        input | output | reset | kernel & ERROR | when(self.tcp.error.is_some(), ERROR)
     }
 
     #[inline]
@@ -58,8 +61,10 @@ impl Driver {
 
     #[inline]
     fn depends_on_kernel(&self, wanted: Events) -> bool {
+        // A hang-up is reported whatever is wanted. It can come only once our own direction has ended.
+        let is_about_input = wanted & INPUT != 0 || self.control.sender.has_sent_fin();
         self.link.is_none()
-            || (wanted & INPUT != 0 && !self.reads_only_lane())
+            || (is_about_input && !self.reads_only_lane())
             || (wanted & WRITABLE != 0 && self.control.sender.sink() == Sink::Tcp)
     }
 

@@ -117,7 +117,7 @@ impl Driver {
         }
         self.tcp.has_refused = false;
         self.tcp.push();
-        // What this process has written may die with it, and by then the reader may not be running rsock.
+        // What this process has written may die with it, and whoever reads next must not take the gap for a whole stream.
         if self.path == Path::Rdma {
             self.tcp.reset_at_death();
         }

@@ -98,6 +98,10 @@ impl Link for ShmLink {
         std::mem::take(&mut self.rx.reclaim().reads)
     }
 
+    fn is_within_process(&self) -> bool {
+        self.slot.peer.is_this_process()
+    }
+
     fn has_news(&self) -> bool {
         let (Some(tx), Some(rx)) = (self.tx.get(), self.rx.get()) else { return true };
         rx.ring.has_news(&self.memory.get()) || tx.ring.is_spoiled()

@@ -14,7 +14,7 @@ use crate::proto::lane::wake_bitmap::{MARKS, Mark, WakeBitmap};
 use crate::runtime::progress::{self, PollSet};
 use crate::sys::own_fd::OwnFd;
 use crate::sys::packet::{Credentials, Port};
-use crate::sys::process::PerProcess;
+use crate::sys::process::{self, PerProcess};
 use crate::sys::shared::{Mapping, Pages, SharedPages};
 use crate::sys::{Errno, Lock, Result, clock, kernel};
 
@@ -58,6 +58,10 @@ impl Peer {
     /// Whether a sleep has found the peer's process gone.
     pub fn is_gone(&self) -> bool {
         self.is_gone.load(SeqCst)
+    }
+
+    pub fn is_this_process(&self) -> bool {
+        self.credentials.process as i32 == process::pid()
     }
 
     /// Asks the kernel whether the peer's process is gone.

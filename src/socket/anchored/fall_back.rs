@@ -86,12 +86,14 @@ impl Anchor {
     ///
     /// If that process is gone, the peer still reads what it left on the lane, and resends what it had not read. The
     /// peer is given [`ASK_EVERY`] for that. Where more would be lost, the process had set the socket to reset when
-    /// closed, and the connection is reset here.
+    /// closed, or was its own peer, and the connection is reset here.
     fn ask_owner(&self, waited: Duration) {
         let Some(owner) = self.fork_owner().filter(|_| self.lane().is_none()) else { return };
         if waited > ASK_LIMIT || !owner.ring() {
             let fd = self.file.fds.lock().first().copied();
-            if let Some(fd) = fd.filter(|fd| waited > ASK_LIMIT || tcp::resets_at_close(*fd)) {
+            if let Some(fd) =
+                fd.filter(|fd| waited > ASK_LIMIT || owner.has_both_ends() || tcp::resets_at_close(*fd))
+            {
                 tcp::abort(fd);
                 self.control.lock().tcp_reason = Some(Reason::Reset);
             } else if waited < ASK_EVERY {

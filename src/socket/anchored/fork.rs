@@ -36,7 +36,10 @@ pub fn before_fork() -> bool {
         let was_linked = is_linked();
         let shared = match (anchor.fork_owner(), &mut records) {
             (None, Some(Ok(records))) => {
-                anchor.traffic.fork_owner.get_or_init(|| records.next(was_linked));
+                let owner = anchor.traffic.fork_owner.get_or_init(|| records.next(was_linked));
+                if anchor.lane().is_some_and(|lane| lane.is_within_process()) {
+                    owner.note_both_ends();
+                }
                 Ok(())
             }
             (None, Some(Err(errno))) => Err(*errno),

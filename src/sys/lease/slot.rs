@@ -114,8 +114,11 @@ impl<T> Lease<T> {
     /// The value, unless it is lent.
     #[inline]
     pub fn get(&self) -> Option<&T> {
+        if self.is_lent {
+            return None;
+        }
         // SAFETY: a value that is not lent has no claim on it, and lending it takes `&mut self`.
-        (!self.is_lent).then(|| unsafe { self.value.as_ref() })
+        Some(unsafe { self.value.as_ref() })
     }
 
     /// The value, which is no longer lent afterwards. This waits for a claim to end.
