@@ -37,6 +37,12 @@ pub fn tcp_info(anchor: &Anchor, fd: RawFd, into: &mut [u8]) -> Result<usize> {
         (BYTES_SENT, sent + traffic.forgotten.load(Relaxed), least_sent),
         (BYTES_RECEIVED, received + unread, least_received),
     ];
+    // A refill has connected the socket anew, and so has added a SYN that an accepted socket never sent.
+    if let Some(acked) =
+        field(info, BYTES_ACKED).filter(|_| traffic.is_refilled.load(Relaxed) && !anchor.is_client)
+    {
+        *acked = u64::from_ne_bytes(*acked).saturating_sub(1).to_ne_bytes();
+    }
     for (offset, on_lane, least) in counts {
         if let Some(count) = field(info, offset) {
             *count = (u64::from_ne_bytes(*count) + on_lane).max(least).to_ne_bytes();
