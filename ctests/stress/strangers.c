@@ -82,7 +82,7 @@ CASE(two_users_share_a_lane, LANE_ONLY | SHM_AS_ROOT)
         CHECK(now_ms() < end);
 }
 
-/* The rest play a peer that does hold the other end, has no shim on it, and breaks the rules of the rendezvous. */
+/* The rest play a peer that does hold the other end, does not run rsock on it, and breaks the rules of the rendezvous. */
 static pair pair_with_a_bare_client(void)
 {
     int listener = listener_at(host_v4, 1), client = unseen_socket(AF_INET, SOCK_STREAM);

@@ -136,6 +136,6 @@ extern "C" fn on_load() {
     #[cfg(target_arch = "x86_64")]
     tls::on_load();
     rsock::hooks::is_active();
-    rsock::hooks::expect_word_of_cancel();
+    rsock::hooks::rely_on_cancel_hook();
     sanitizers::on_load();
 }

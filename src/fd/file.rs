@@ -131,7 +131,7 @@ pub trait Registration: Any + Send + Sync {
     fn follow_backing(self: Arc<Self>);
 
     /// Records that this process manages a file in the item's set. False if it must not.
-    fn claim_set(&self) -> bool;
+    fn take_set_ownership(&self) -> bool;
     /// Drops every reference to the item, and leaves the kernel's set as it is.
     fn forget(self: Arc<Self>);
 

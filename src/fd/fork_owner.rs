@@ -145,7 +145,7 @@ impl ForkOwner {
     }
 
     /// This process is about to use the socket.
-    pub fn assert(&self) -> Use {
+    pub fn note_use(&self) -> Use {
         let mine = token();
         let update = |word| match word & !FLAGS {
             0 if word == 0 => Some(mine),
@@ -161,7 +161,7 @@ impl ForkOwner {
     }
 
     /// Asks the process that has the lane to fall back. False if that process has ended without doing so.
-    pub fn ring(&self) -> bool {
+    pub fn ask_to_fall_back(&self) -> bool {
         let word = self.word().load(SeqCst);
         let is_gone = Port::dial(&listener_name(word & !FLAGS)).err() == Some(Errno::CONNREFUSED);
         !is_gone || self.word().load(SeqCst) & LINKED == 0

@@ -226,12 +226,12 @@ impl Lane {
 
     /// Whether a read should find bytes. Either the program has been told of some and has read none since, or some
     /// are on their way back to TCP.
-    pub fn reported_readable(&self) -> bool {
+    pub fn owes_bytes(&self) -> bool {
         self.with(Driver::owes_bytes)
     }
 
     /// Whether those bytes can be read now. If so, or if the caller `is_late`, they are no longer owed.
-    pub fn keep_promise(&self, is_late: bool) -> bool {
+    pub fn has_owed_bytes(&self, is_late: bool) -> bool {
         self.with(|driver| driver.has_owed_bytes(is_late))
     }
 

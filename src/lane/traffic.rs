@@ -108,13 +108,13 @@ impl Traffic {
         self.kernel_calls[way as usize].fetch_sub(1, SeqCst);
     }
 
-    pub fn has_visitors(&self, way: Way) -> bool {
+    pub fn has_kernel_calls(&self, way: Way) -> bool {
         self.kernel_calls[way as usize].load(SeqCst) > 0
     }
 
     /// Whether this direction may switch to the lane now.
     pub(super) fn is_clear(&self, way: Way) -> bool {
-        self.are_sets_clear.load(SeqCst) && !self.has_visitors(way)
+        self.are_sets_clear.load(SeqCst) && !self.has_kernel_calls(way)
     }
 }
 

@@ -1,8 +1,8 @@
-//! The one door into the library.
+//! The one way into the library.
 //!
-//! Inside it, a thread's own hooks pass every call through, its signal handlers wait until it leaves, it
-//! cannot be cancelled, and a panic or a change to errno goes no further. Every lock is taken inside and
-//! nothing sleeps there, so `fork` can close the door and find the process at rest.
+//! While a thread is inside, its own hooks pass every call through, its signal handlers are put off, it cannot be
+//! cancelled, and neither a panic nor a change to errno reaches the program. Every lock is taken inside, and nothing
+//! sleeps there. So `fork` can keep new threads out, wait for those inside to leave, and find the library at rest.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -13,17 +13,17 @@ use super::deferred::Deferred;
 use super::{Outcome, Stop};
 use crate::sys::{self, Errno, process};
 
-// Where a thread is.
+// These say where a thread is.
 const OUTSIDE: u8 = 0;
 const INSIDE: u8 = 1;
-/// Outside, and it has called `vfork`. The child runs on this thread's memory, thread-local variables included, but
+/// The thread is outside, and has called `vfork`. The child runs on this thread's memory, thread-local variables included, but
 /// has descriptors of its own, so it must not act for the library.
 const VFORKED: u8 = 2;
 
 /// Per-thread state. Signal handlers may touch all of it.
 pub(super) struct Thread {
     place: AtomicU8,
-    /// Index into `OCCUPANTS` plus one, or 0 before the first entry.
+    /// The thread's number, which picks its counter in `THREADS_INSIDE`. It is 0 until the thread first enters.
     counter: AtomicUsize,
     cancel_state: AtomicI32,
     pub deferred: Deferred,
@@ -49,16 +49,16 @@ thread_local! {
     };
 }
 
-/// Threads inside, counted on several cache lines so that they do not contend.
+/// The threads that are inside are counted on several cache lines so that they do not contend.
 #[repr(align(128))]
 struct Counter(AtomicU32);
 
-static OCCUPANTS: [Counter; 32] = [const { Counter(AtomicU32::new(0)) }; 32];
-static NEXT_COUNTER: AtomicUsize = AtomicUsize::new(0);
+static THREADS_INSIDE: [Counter; 32] = [const { Counter(AtomicU32::new(0)) }; 32];
+static NEXT_COUNTER: AtomicUsize = AtomicUsize::new(1);
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// Threads that are in [`uninterrupted`] from outside, and whether `fork` keeps more from coming.
-static PASSERS: AtomicU32 = AtomicU32::new(0);
-static CLOSED_TO_PASSERS: AtomicBool = AtomicBool::new(false);
+static THREADS_UNINTERRUPTED: AtomicU32 = AtomicU32::new(0);
+static CLOSED_TO_UNINTERRUPTED: AtomicBool = AtomicBool::new(false);
 /// No thread has been cancelled, and [`before_cancel`] will say when one is.
 static IS_CANCEL_UNUSED: AtomicBool = AtomicBool::new(false);
 static HAS_CANCELLED: AtomicBool = AtomicBool::new(false);
@@ -69,7 +69,7 @@ impl Thread {
         self.place.load(Relaxed) == INSIDE
     }
 
-    /// The parent finds out here that its child has left.
+    /// This is also where the parent finds out that its child has left.
     #[cold]
     fn is_vfork_child(&self) -> bool {
         let has_vforked = self.place.load(Relaxed) == VFORKED;
@@ -80,7 +80,7 @@ impl Thread {
         is_child
     }
 
-    /// Returns where the thread was.
+    /// Marks the thread as inside, and returns where it was.
     #[inline]
     fn step_in(&self) -> u8 {
         let before = self.place.load(Relaxed);
@@ -90,7 +90,7 @@ impl Thread {
     }
 
     #[inline]
-    fn bar_cancel(&self) {
+    fn disable_cancel(&self) {
         let state = if IS_CANCEL_UNUSED.load(SeqCst) { CANCEL_UNTOUCHED } else { process::disable_cancel() };
         self.cancel_state.store(state, Relaxed);
     }
@@ -113,40 +113,64 @@ impl Thread {
         }
     }
 
-    fn occupy(&self) -> &'static AtomicU32 {
+    #[inline]
+    fn count_in(&self) -> &'static AtomicU32 {
         if self.counter.load(Relaxed) == 0 {
-            self.counter.store(NEXT_COUNTER.fetch_add(1, Relaxed) % OCCUPANTS.len() + 1, Relaxed);
+            self.counter.store(NEXT_COUNTER.fetch_add(1, Relaxed), Relaxed);
         }
-        let counter = &OCCUPANTS[self.counter.load(Relaxed) - 1].0;
+        let counter = &THREADS_INSIDE[self.counter.load(Relaxed) % THREADS_INSIDE.len()].0;
         join(counter, &CLOSED);
         counter
     }
 
+    /// Enters the library, and returns what [`Self::leave`] needs.
     #[inline]
-    fn enter<T>(&self, operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    fn enter(&self) -> Stay {
         let errno = sys::errno();
         let place = self.step_in();
-        let counter = self.occupy();
-        self.bar_cancel();
-        let outcome = catch_unwind(AssertUnwindSafe(operation)).unwrap_or_else(|_| Err(Errno::IO.into()));
-        counter.fetch_sub(1, Release);
-        sys::set_errno(errno);
-        self.restore_cancel();
-        self.step_out(place);
-        outcome
+        let counter = self.count_in();
+        self.disable_cancel();
+        Stay { errno, place, counter }
     }
+
+    #[inline]
+    fn leave(&self, stay: Stay) {
+        stay.counter.fetch_sub(1, Release);
+        sys::set_errno(stay.errno);
+        self.restore_cancel();
+        self.step_out(stay.place);
+    }
+}
+
+struct Stay {
+    errno: i32,
+    place: u8,
+    counter: &'static AtomicU32,
+}
+
+/// The operation is kept out of the closures of `THREAD.with`, which the compiler would then not inline.
+#[inline(always)]
+fn run_inside<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    let stay = THREAD.with(Thread::enter);
+    let outcome = catch_unwind(AssertUnwindSafe(operation)).unwrap_or_else(|_| Err(Errno::IO.into()));
+    THREAD.with(|thread| thread.leave(stay));
+    outcome
 }
 
 /// Adds this thread to `counter`, at a moment when the way in is not closed.
 #[inline]
 fn join(counter: &AtomicU32, is_closed: &AtomicBool) {
+    #[cold]
+    fn wait_outside(counter: &AtomicU32, is_closed: &AtomicBool) {
+        counter.fetch_sub(1, Release);
+        wait_until(|| !is_closed.load(Relaxed));
+    }
     loop {
         counter.fetch_add(1, SeqCst);
         if !is_closed.load(SeqCst) {
             return;
         }
-        counter.fetch_sub(1, Release);
-        wait_until(|| !is_closed.load(Relaxed));
+        wait_outside(counter, is_closed);
     }
 }
 
@@ -173,23 +197,20 @@ pub fn is_vfork_child() -> bool {
 
 /// Runs `operation` inside the library. A thread that is already inside gets [`Stop::Pass`], and so does a child of
 /// `vfork`.
-#[inline]
+#[inline(always)]
 pub fn run<T>(operation: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    THREAD.with(|thread| {
-        if thread.place.load(Relaxed) != OUTSIDE && (thread.is_inside() || thread.is_vfork_child()) {
-            return Err(Stop::Pass);
-        }
-        thread.enter(operation)
-    })
+    let is_barred = |thread: &Thread| {
+        thread.place.load(Relaxed) != OUTSIDE && (thread.is_inside() || thread.is_vfork_child())
+    };
+    if THREAD.with(is_barred) { Err(Stop::Pass) } else { run_inside(operation) }
 }
 
-/// [`run`] for the data plane, at a fraction of the cost. It gives `None` where [`run`] would not run the work.
+/// As [`run`], for the data plane and at a fraction of the cost. It gives `None` where [`run`] would not run the work.
 ///
 /// `fork` does not wait for such work, which must therefore take no lock and leave nothing half done that a child would
 /// use. It must leave errno alone, and reach no cancellation point.
 #[inline(always)]
 pub fn briefly<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
-    // The work is kept out of the closures of `THREAD.with`, which the compiler would then not inline.
     if THREAD.with(|thread| thread.place.load(Relaxed)) != OUTSIDE {
         return None;
     }
@@ -201,12 +222,12 @@ pub fn briefly<T>(work: impl FnOnce() -> Option<T>) -> Option<T> {
     result
 }
 
-/// [`run`], for work that is ours to do wherever the thread is.
+/// As [`run`], but the work is done even if the thread is inside already, or is a child of `vfork`.
 pub fn within<T>(operation: impl FnOnce() -> sys::Result<T>) -> sys::Result<T> {
     if is_inside() {
         return operation();
     }
-    let outcome = THREAD.with(|thread| thread.enter(|| Ok(operation()?)));
+    let outcome = run_inside(|| Ok(operation()?));
     outcome.map_err(|stop| if let Stop::Fail(errno) = stop { errno } else { Errno::IO })
 }
 
@@ -221,9 +242,9 @@ pub fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
             return work();
         }
         let place = thread.step_in();
-        join(&PASSERS, &CLOSED_TO_PASSERS);
+        join(&THREADS_UNINTERRUPTED, &CLOSED_TO_UNINTERRUPTED);
         let result = work();
-        PASSERS.fetch_sub(1, Release);
+        THREADS_UNINTERRUPTED.fetch_sub(1, Release);
         thread.step_out(place);
         result
     })
@@ -262,7 +283,7 @@ impl<T> Drop for Guarded<T> {
     }
 }
 
-/// [`run`], for work that has no result.
+/// As [`run`], for work that has no result.
 pub fn enter(work: impl FnOnce()) {
     let _ = run(|| {
         work();
@@ -274,20 +295,20 @@ pub fn enter(work: impl FnOnce()) {
 pub fn close(work: impl FnOnce()) {
     THREAD.with(Thread::step_in);
     wait_until(|| !CLOSED.swap(true, SeqCst));
-    THREAD.with(Thread::bar_cancel);
-    wait_until(|| OCCUPANTS.iter().all(|counter| counter.0.load(SeqCst) == 0));
+    THREAD.with(Thread::disable_cancel);
+    wait_until(|| THREADS_INSIDE.iter().all(|counter| counter.0.load(SeqCst) == 0));
     contain(work);
-    CLOSED_TO_PASSERS.store(true, SeqCst);
-    wait_until(|| PASSERS.load(SeqCst) == 0);
+    CLOSED_TO_UNINTERRUPTED.store(true, SeqCst);
+    wait_until(|| THREADS_UNINTERRUPTED.load(SeqCst) == 0);
 }
 
 /// Undoes [`close`]. In a forked child the other threads are gone, and so are their counts.
 pub fn reopen(in_child: bool, work: impl FnOnce()) {
     if in_child {
-        OCCUPANTS.iter().for_each(|counter| counter.0.store(0, Relaxed));
-        PASSERS.store(0, Relaxed);
+        THREADS_INSIDE.iter().for_each(|counter| counter.0.store(0, Relaxed));
+        THREADS_UNINTERRUPTED.store(0, Relaxed);
     }
-    CLOSED_TO_PASSERS.store(false, SeqCst);
+    CLOSED_TO_UNINTERRUPTED.store(false, SeqCst);
     contain(work);
     CLOSED.store(false, SeqCst);
     THREAD.with(|thread| {
@@ -296,8 +317,8 @@ pub fn reopen(in_child: bool, work: impl FnOnce()) {
     });
 }
 
-/// The preload sees every `pthread_cancel`, so until the first one the door need not turn it off.
-pub fn expect_word_of_cancel() {
+/// The preload sees every `pthread_cancel`, so until the first one, a thread that enters need not disable cancellation.
+pub fn rely_on_cancel_hook() {
     IS_CANCEL_UNUSED.store(!HAS_CANCELLED.load(SeqCst), SeqCst);
 }
 

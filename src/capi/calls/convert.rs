@@ -21,7 +21,7 @@ pub fn finish<T: From<i8>>(outcome: Outcome<T>) -> Option<T> {
 }
 
 /// Runs `call` if `fd` is one of our descriptors, and converts its outcome as [`finish`] does.
-#[inline]
+#[inline(always)]
 pub fn on<T: From<i8>>(fd: c_int, call: impl FnOnce() -> Outcome<T>) -> Option<T> {
     if !table::is_tracked(fd) {
         return None;

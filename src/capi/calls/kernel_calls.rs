@@ -1,5 +1,6 @@
-//! Chooses who makes a read or write: the library, through `offer`, or the C library, through
-//! `real`. A call of the C library's on a watched socket is announced, and its bytes are counted.
+//! Chooses who makes a read or write. `offer` is the library's version of the call, which may decline it, and `real`
+//! is the C library's. When the C library makes a call on a watched socket, the call is announced and its bytes are
+//! counted, since a lane must know of both.
 
 use std::ffi::c_int;
 
@@ -36,13 +37,14 @@ fn transfer<R: Copy>(
     result
 }
 
+/// Whether a read with these flags consumes bytes of the stream.
 #[inline]
-fn counts(flags: c_int) -> bool {
+fn consumes(flags: c_int) -> bool {
     flags & (libc::MSG_PEEK | libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0
 }
 
 #[inline]
-fn mind_urgency(fd: c_int, flags: c_int) {
+fn fall_back_if_urgent(fd: c_int, flags: c_int) {
     if flags & libc::MSG_OOB != 0 {
         fall_back::socket(fd, Reason::Exposed(FallbackCause::UrgentData));
     }
@@ -55,7 +57,7 @@ pub fn reading(
     offer: impl FnOnce() -> Option<ssize_t>,
     real: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    transfer((fd, &[Way::In]), offer, real, |got| if counts(flags) { got.max(0) as usize } else { 0 })
+    transfer((fd, &[Way::In]), offer, real, |got| if consumes(flags) { got.max(0) as usize } else { 0 })
 }
 
 #[inline]
@@ -65,10 +67,11 @@ pub fn writing(
     offer: impl FnOnce() -> Option<ssize_t>,
     real: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    mind_urgency(fd, flags);
+    fall_back_if_urgent(fd, flags);
     transfer((fd, &[Way::Out]), offer, real, |sent| sent.max(0) as usize)
 }
 
+/// The bytes that `sendmmsg` or `recvmmsg` has moved.
 unsafe fn total(messages: *const mmsghdr, count: c_int) -> usize {
     // SAFETY: the kernel has just filled in this many.
     let messages = unsafe { slice(messages, count.max(0) as usize) }.unwrap_or_default();
@@ -83,7 +86,7 @@ pub unsafe fn reading_many(
     real: impl FnOnce() -> c_int,
 ) -> c_int {
     // SAFETY: the caller's contract.
-    let moved = |count| unsafe { total(messages, if counts(flags) { count } else { 0 }) };
+    let moved = |count| unsafe { total(messages, if consumes(flags) { count } else { 0 }) };
     transfer((fd, &[Way::In]), offer, real, moved)
 }
 
@@ -94,7 +97,7 @@ pub unsafe fn writing_many(
     offer: impl FnOnce() -> Option<c_int>,
     real: impl FnOnce() -> c_int,
 ) -> c_int {
-    mind_urgency(fd, flags);
+    fall_back_if_urgent(fd, flags);
     // SAFETY: the caller's contract.
     transfer((fd, &[Way::Out]), offer, real, |count| unsafe { total(messages, count) })
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 
 use super::convert::finish;
-pub use crate::runtime::guard::{before_cancel, expect_word_of_cancel};
+pub use crate::runtime::guard::{before_cancel, rely_on_cancel_hook};
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, handlers, progress};
 use crate::socket::lifecycle;

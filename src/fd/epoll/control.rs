@@ -51,7 +51,7 @@ pub fn control(
         if operation == EPOLL_CTL_ADD
             && target.is_switchable()
             && target.backing() != Backing::Kernel
-            && !set.claim()
+            && !set.take_ownership()
         {
             target.return_to_kernel();
         }

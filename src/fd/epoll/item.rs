@@ -118,8 +118,8 @@ impl Registration for Item {
         set.finish_answer();
     }
 
-    fn claim_set(&self) -> bool {
-        self.set.upgrade().is_none_or(|set| set.claim())
+    fn take_set_ownership(&self) -> bool {
+        self.set.upgrade().is_none_or(|set| set.take_ownership())
     }
 
     fn forget(self: Arc<Self>) {

@@ -119,9 +119,9 @@ impl<Item> Set<Item> {
     }
 
     /// Records that this process manages a socket in the set. False if it must not, since another uses the set too.
-    pub fn claim(&self) -> bool {
+    pub fn take_ownership(&self) -> bool {
         self.owner.get().is_none_or(|owner| {
-            if owner.assert() != Use::Mine || fork_owner::listen_for_contests().is_err() {
+            if owner.note_use() != Use::Mine || fork_owner::listen_for_contests().is_err() {
                 return false;
             }
             owner.link();

@@ -36,7 +36,7 @@ pub fn before_fork() {
         }
         let managed = managed_members(&set);
         match set.owner.get() {
-            Some(_) if !managed.is_empty() && set.claim() => {}
+            Some(_) if !managed.is_empty() && set.take_ownership() => {}
             // Whichever process uses the set first may have it, as when a daemon leaves it to its child.
             Some(owner) if managed.is_empty() => {
                 if !set.mode().has_kernel_waiters() && !set.file.has_sleepers() {
@@ -51,7 +51,7 @@ pub fn before_fork() {
 /// Records that this process waits on the set. True if [`await_owner`] must come first.
 #[inline]
 pub(super) fn note_wait(set: &Epoll) -> bool {
-    set.owner.get().is_some_and(|owner| !owner.is_mine() && owner.assert() == Use::Wait)
+    set.owner.get().is_some_and(|owner| !owner.is_mine() && owner.note_use() == Use::Wait)
 }
 
 /// Asks the set's owner to return its sockets to the kernel, and waits for that. It runs outside the guard.
@@ -61,8 +61,8 @@ pub(super) fn await_owner(fd: RawFd) {
     let mut is_done = || {
         let set = table::find::<Epoll>(fd)?;
         let Some(owner) = set.owner.get().filter(|_| note_wait(&set)) else { return Ok(true) };
-        let gives_up =
-            start.elapsed() >= ANSWER_LIMIT || !(std::mem::replace(&mut has_asked, true) || owner.ring());
+        let gives_up = start.elapsed() >= ANSWER_LIMIT
+            || !(std::mem::replace(&mut has_asked, true) || owner.ask_to_fall_back());
         if gives_up {
             owner.end();
         }

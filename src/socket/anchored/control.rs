@@ -144,7 +144,7 @@ pub fn unread(fd: RawFd) -> Outcome<usize> {
         progress::drive();
         let anchor = find_active(fd)?;
         let lane = anchor.managing_lane().ok_or(Stop::Pass)?;
-        Ok((lane.unread(), lane.reported_readable()))
+        Ok((lane.unread(), lane.owes_bytes()))
     };
     match guard::run(count)? {
         (0, true) if await_reported_bytes(fd) => guard::run(count).map(|(unread, _)| unread),

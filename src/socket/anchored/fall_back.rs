@@ -66,7 +66,7 @@ impl Anchor {
 
     /// Records that this process uses the socket, and says whether another still has its lane.
     fn has_lane_elsewhere(&self) -> bool {
-        self.fork_owner().is_some_and(|owner| owner.assert() == Use::Wait)
+        self.fork_owner().is_some_and(|owner| owner.note_use() == Use::Wait)
     }
 
     /// Starts or carries on a fallback for a child of `vfork`. The child's descriptors are not the ones that the lane
@@ -89,7 +89,7 @@ impl Anchor {
     /// closed, or was its own peer, and the connection is reset here.
     fn ask_owner(&self, waited: Duration) {
         let Some(owner) = self.fork_owner().filter(|_| self.lane().is_none()) else { return };
-        if waited > ASK_LIMIT || !owner.ring() {
+        if waited > ASK_LIMIT || !owner.ask_to_fall_back() {
             let fd = self.file.fds.lock().first().copied();
             if let Some(fd) =
                 fd.filter(|fd| waited > ASK_LIMIT || owner.has_both_ends() || tcp::resets_at_close(*fd))

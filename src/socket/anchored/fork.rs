@@ -60,7 +60,7 @@ pub fn before_fork() -> bool {
 
 /// Lets whichever process first uses the socket own it, unless this one is waiting on it or has begun a lane.
 fn offer_to_child(anchor: &Anchor) {
-    let is_waited_on = [Way::In, Way::Out].into_iter().any(|way| anchor.traffic.has_visitors(way));
+    let is_waited_on = [Way::In, Way::Out].into_iter().any(|way| anchor.traffic.has_kernel_calls(way));
     if !is_waited_on
         && anchor.lane.get().is_none()
         && anchor.file.items.lock().is_empty()

@@ -97,7 +97,7 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         let len =
             if total == 0 { lane.receive_nothing(effort) } else { lane.receive(into, skip, flags, effort) };
         if len.is_err() {
-            was_reported_readable = effort.asks_kernel && lane.reported_readable();
+            was_reported_readable = effort.asks_kernel && lane.owes_bytes();
         }
         let len = len?;
         // A peek never reaches the end of the stream, so it has to ask.
@@ -109,8 +109,16 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         Err(Stop::Fail(Errno::AGAIN)) if was_reported_readable && await_reported_bytes(fd) => {
             receive(fd, into, flags)
         }
+        // Linux ends a read of no bytes with 0 once it has slept, whatever has woken it.
+        Err(Stop::Fail(Errno::AGAIN | Errno::INTR)) if total == 0 && may_block(fd, flags) => Ok(0),
         result => result,
     }
+}
+
+#[cold]
+fn may_block(fd: RawFd, flags: i32) -> bool {
+    let timeout = guard::run(|| Ok(table::find::<Anchor>(fd)?.cached_timeout(Way::In)));
+    flags & libc::MSG_DONTWAIT == 0 && timeout.is_ok_and(|timeout| timeout != Some(Duration::ZERO))
 }
 
 /// Runs a send or receive in the blocking loop. `step` is given the count of bytes so far, and returns the new count
@@ -277,7 +285,7 @@ pub(super) fn await_reported_bytes(fd: RawFd) -> bool {
     fall_back::wait_until(|| {
         let Ok(anchor) = table::find::<Anchor>(fd) else { return true };
         let is_late = start.elapsed() >= REPORTED_BYTES_LIMIT;
-        have_come = anchor.lane().is_some_and(|lane| lane.keep_promise(is_late));
+        have_come = anchor.lane().is_some_and(|lane| lane.has_owed_bytes(is_late));
         have_come || is_late
     });
     have_come

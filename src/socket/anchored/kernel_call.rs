@@ -69,7 +69,7 @@ impl Drop for KernelCall {
 /// EAGAIN while that other process still has the lane.
 fn take_ownership(anchor: &Anchor) -> Outcome<()> {
     let stays_on_tcp = || anchor.control.lock().tcp_reason.is_some();
-    match anchor.fork_owner().filter(|_| anchor.phase() != Phase::Plain).map(|owner| owner.assert()) {
+    match anchor.fork_owner().filter(|_| anchor.phase() != Phase::Plain).map(|owner| owner.note_use()) {
         None => {}
         Some(Use::Wait) => return Err(Errno::AGAIN.into()),
         Some(Use::Mine) if anchor.lane.get().is_none() || anchor.lane().is_some() => {}

@@ -105,7 +105,7 @@ impl Anchor {
             self.file.with_fd(|fd| self.read_flags(fd));
             self.set_phase(Phase::Managed);
             let items = self.file.items.lock().clone();
-            if let Some(lane) = self.lane().filter(|_| !items.iter().all(|item| item.claim_set())) {
+            if let Some(lane) = self.lane().filter(|_| !items.iter().all(|item| item.take_set_ownership())) {
                 lane.fall_back(Reason::SharedWithAnotherProcess);
             }
             self.check_epoll_sets();
