@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use super::driver::send::Effort;
-use super::driver::{Driver, LaneState};
+use super::driver::{Driver, Effort, LaneState};
 use super::link::Observer;
 use super::path::Path;
 use super::registry::{LaneRegistry, Member};

@@ -21,8 +21,7 @@ mod tcp;
 mod traffic;
 mod tx;
 
-pub use driver::LaneState;
-pub use driver::send::Effort;
+pub use driver::{Effort, LaneState};
 pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use rx::receive_or_else;

@@ -20,7 +20,7 @@ pub const ERROR: Events = libc::EPOLLERR as Events;
 pub const URGENT: Events = libc::EPOLLPRI as Events;
 /// Something has changed that only the library's own waits care about, such as a lane's control state. Programs never
 /// see this event.
-pub const NOTED: Events = 1 << 20;
+pub const STATE_CHANGED: Events = 1 << 20;
 pub const ANY: Events = READABLE | WRITABLE | READ_ENDED | HUNG_UP | ERROR;
 
 pub trait Watcher: Send + Sync {

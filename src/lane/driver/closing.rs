@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Driver, Hold};
+use super::state::{Driver, Hold};
 use crate::proto::lane::Source;
 use crate::runtime::notify::ANY;
 use crate::status::Reason;

@@ -1,6 +1,6 @@
 //! What `poll`, `epoll` and FIONREAD report for a connection that has a lane.
 
-use super::Driver;
+use super::state::Driver;
 use crate::fd::readiness::{Hint, Reported};
 use crate::lane::refill::Refill;
 use crate::lane::traffic::Way;

@@ -2,7 +2,7 @@
 
 use libc::{MSG_PEEK, MSG_TRUNC};
 
-use super::Driver;
+use super::state::Driver;
 use crate::lane::traffic::Way;
 use crate::proto::lane::Source;
 use crate::rdma::Take;

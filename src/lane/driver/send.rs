@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use super::Driver;
+use super::state::Driver;
 use crate::lane::path::Path;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Burst, LEAST_TCP_ROOM, Room, Sink};
-use crate::runtime::notify::{NOTED, WRITABLE};
+use crate::runtime::notify::{STATE_CHANGED, WRITABLE};
 use crate::runtime::trickle;
 use crate::status::Reason;
 use crate::sys::{Errno, Result};
@@ -124,7 +124,7 @@ impl Driver {
         self.control.sender.take(self.tcp.traffic.moved(Way::Out), room, link.acknowledged());
         self.publish();
         // Other threads may be waiting for the kernel's socket to have room.
-        self.notify(if self.tcp.events() & WRITABLE == 0 { WRITABLE } else { NOTED });
+        self.notify(if self.tcp.events() & WRITABLE == 0 { WRITABLE } else { STATE_CHANGED });
     }
 
     pub(super) fn is_writable(&mut self) -> bool {

@@ -23,7 +23,7 @@ use crate::cm::deferred::Deferred;
 use crate::cm::endpoints::Endpoints;
 use crate::cm::event_loop::{self, Key};
 use crate::proto::queue::Machine;
-use crate::runtime::notify::{Events, NOTED, READABLE, Source};
+use crate::runtime::notify::{Events, READABLE, STATE_CHANGED, Source};
 use crate::status::{self, connection_table::StatusRow};
 use crate::sys::process::ForkGeneration;
 use crate::sys::verbs::{Capacity, Completion, Domain, Outcome, QueuePair, Transition};
@@ -159,7 +159,7 @@ impl Connection {
     /// The peer's kernel has confirmed our disconnect, which shows that its host can be reached.
     pub fn handle_disconnect_confirmed(&self) {
         self.is_peer_reachable.store(true, SeqCst);
-        self.source.notify(NOTED);
+        self.source.notify(STATE_CHANGED);
     }
 
     pub fn is_peer_reachable(&self) -> bool {
@@ -240,7 +240,7 @@ impl Connection {
             std::mem::take(&mut state.wakes_on_completion)
         });
         if must_wake {
-            self.source.notify(NOTED);
+            self.source.notify(STATE_CHANGED);
         }
     }
 }

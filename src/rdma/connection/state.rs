@@ -6,7 +6,7 @@ use crate::proto::pacer::Pacer;
 use crate::proto::queue::{Arrival, Machine, Operation, Peer, Post};
 use crate::rdma::protocol::AnyStream;
 use crate::rdma::stream::Status;
-use crate::runtime::notify::{ANY, Events, NOTED, READABLE, URGENT, WRITABLE};
+use crate::runtime::notify::{ANY, Events, READABLE, STATE_CHANGED, URGENT, WRITABLE};
 use crate::sys::verbs::{Opcode, Outcome, QueuePair, SendRequest, UserRegistration};
 
 /// The most work requests in one call to the device.
@@ -100,7 +100,7 @@ impl State {
             events |= URGENT | READABLE;
         }
         if now.mailbox_changes != before.mailbox_changes {
-            events |= NOTED;
+            events |= STATE_CHANGED;
         }
         if self.is_blocked && self.stream.is_writable() {
             self.is_blocked = false;

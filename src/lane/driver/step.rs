@@ -1,0 +1,281 @@
+//! Feeds the state machines with what the link and the TCP socket show, and carries out the actions that come back.
+
+use std::time::Instant;
+
+use super::state::Driver;
+use crate::fd::fork_owner;
+use crate::lane::link::Link;
+use crate::lane::path::Path;
+use crate::lane::protection;
+use crate::lane::traffic::Way;
+use crate::proto::lane::{Action, Sample, SendWindow, Sink, Source, Verdict};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READ_ENDED, READABLE, STATE_CHANGED, WRITABLE};
+use crate::status::Reason;
+use crate::sys::Errno;
+
+/// No honest peer makes one step take more actions than this.
+const MAX_ACTIONS: usize = 32;
+
+impl Driver {
+    fn join(&mut self, link: Box<dyn Link>) -> Result<(), Reason> {
+        if let Some(owner) = self.tcp.traffic.fork_owner.get() {
+            fork_owner::listen_for_contests()?;
+            if !owner.link() {
+                self.is_for_good = true;
+                return Err(Reason::SharedWithAnotherProcess);
+            } else if link.is_within_process() {
+                owner.note_both_ends();
+            }
+        }
+        self.control.handle_link(self.tcp.can_send(), Instant::now());
+        // An epoll set may have looked at the socket before there was a link to ask for a wake-up.
+        link.want(true, false);
+        self.link = Some(link);
+        self.is_for_good = true;
+        Ok(())
+    }
+
+    /// Takes a step if the peer has news, or a round could be granted.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        let may_grant = || self.control.wants_to_grant() && self.tcp.traffic.is_clear(Way::In);
+        if self.link.as_ref().is_some_and(|link| link.has_news()) || may_grant() {
+            self.step();
+        }
+    }
+
+    /// Brings everything up to date.
+    pub fn step(&mut self) {
+        self.notify(0);
+        self.orphan.take_if(|orphan| orphan.finish());
+        if let Some(outcome) = self.rendezvous.as_mut().and_then(|rendezvous| rendezvous.poll()) {
+            self.rendezvous = None;
+            if let Err(reason) = outcome.and_then(|link| self.join(link)) {
+                self.reason = Some(reason);
+            }
+            self.notify(STATE_CHANGED);
+        }
+        if self.refill.is_some() {
+            return self.advance_refill();
+        } else if self.link.is_none() {
+            return;
+        }
+        if self.is_contested() {
+            self.begin_leaving(Reason::SharedWithAnotherProcess, true);
+        }
+        let before = self.control;
+        self.run_control();
+        let source = self.control.reader.source();
+        // A grant changes nothing for readers, and they would take it for an edge.
+        if source != before.reader.source() && source != Source::Granted {
+            self.notify(READABLE | READ_ENDED);
+        }
+        if self.control.sender.sink() != before.sender.sink() {
+            self.notify(WRITABLE);
+        }
+        if self.control.states() != before.states() || self.control.peer() != before.peer() {
+            self.notify(STATE_CHANGED);
+        }
+    }
+
+    /// Polls the state machines until they are at rest.
+    fn run_control(&mut self) {
+        self.control.wake();
+        for _ in 0..MAX_ACTIONS {
+            self.publish();
+            let (Some(link), None) = (&mut self.link, &self.refill) else { return };
+            let sender = &mut self.control.sender;
+            if sender.is_blocked() {
+                link.want(false, true);
+            }
+            let view = link.view();
+            let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
+            // This fallback has no time limit, which such a link might miss.
+            if link.is_unreliable() && !sender.status().is_retired {
+                self.reason.get_or_insert(Reason::Unreliable);
+                sender.leave_for_good();
+                continue;
+            }
+            let now = Instant::now();
+            let Some(action) = self.control.poll(&view, window, now) else { return };
+            self.carry_out(action, now);
+        }
+        self.publish();
+    }
+
+    fn carry_out(&mut self, action: Action, now: Instant) {
+        use Action::*;
+        if matches!(action, Reset | Recall | Resend { .. } | Skip | Refill { .. }) && self.has_lost_socket() {
+            return;
+        }
+        let Some(link) = &mut self.link else { return };
+        match action {
+            Publish => {}
+            Reset => self.reset(),
+            GiveUpOnPeer => self.begin_leaving(Reason::PeerHasNoRsock, true),
+            End => self.end(),
+            Recall => {
+                let bytes = link.recall();
+                self.control.sender.handle_recalled(bytes.len());
+                self.keep_totals();
+                self.tcp.owe(bytes);
+            }
+            Resend { is_urgent } => {
+                if self.tcp.resend(is_urgent) {
+                    self.control.sender.handle_resent();
+                }
+            }
+            CheckKilledPeer => self.check_killed_peer(now),
+            CheckReader => {
+                let has_unconsumed = link.has_unconsumed();
+                self.control.sender.handle_unconsumed(has_unconsumed, link.acknowledged(), now);
+                if self.control.sender.is_steady() {
+                    self.heartbeat.start(now);
+                }
+            }
+            WakeWriter => self.notify(WRITABLE),
+            SendFin => self.send_fin(),
+            OfferGrant if !self.tcp.traffic.is_clear(Way::In) => {}
+            OfferGrant => match self.tcp.has_seen_all(Way::In) {
+                Some(true) => self.control.reader.grant(),
+                Some(false) => self.begin_leaving(Reason::Bypassed, true),
+                None => {}
+            },
+            Skip => {
+                self.control.reader.handle_skipped(link.unread());
+                link.skip();
+            }
+            CheckArrival if self.has_resend_arrived() => self.control.reader.handle_arrival(),
+            CheckArrival => {}
+            Refill { tcp_start } => self.start_refill(tcp_start),
+        }
+    }
+
+    /// Tells the peer of a new status.
+    pub(super) fn publish(&mut self) {
+        let status = self.control.status();
+        if let Some(link) = &mut self.link
+            && std::mem::replace(&mut self.published, status) != status
+        {
+            link.publish(status);
+        }
+        if self.control.sender.sink() == Sink::Tcp {
+            self.tcp.forgive();
+        }
+    }
+
+    /// A step for the progress thread, which also does the work that no call of the program's waits for.
+    pub fn review(&mut self) {
+        if let Some(reason) = self.requested_fallback.take() {
+            self.fall_back(reason);
+        } else if self.link.is_none() && self.is_contested() {
+            self.fall_back(Reason::SharedWithAnotherProcess);
+        }
+        self.step();
+        let now = Instant::now();
+        if self.heartbeat.timer.take_expired(now) && !self.has_lost_socket() {
+            self.beat(now);
+        }
+        // TCP may know that the link is down because the peer is dead.
+        if self.link.as_ref().is_some_and(|link| link.is_down()) {
+            self.ask_kernel();
+        }
+    }
+
+    fn beat(&mut self, now: Instant) {
+        let (Some(link), false) = (&mut self.link, self.control.is_leaving()) else { return };
+        let sample = Sample {
+            written: self.tcp.traffic.on_lane(Way::Out),
+            peer_progress: (link.acknowledged(), self.tcp.traffic.on_lane(Way::In)),
+            unanswered_probes: self.tcp.unanswered_probes(),
+        };
+        match self.heartbeat.beat(sample, now) {
+            Verdict::FallBack => return self.fall_back(Reason::AnchorSilent),
+            // The kernel applies a new IPsec policy to a connection when that next sends, as a probe has just done.
+            Verdict::Probe { is_flowing: true }
+                if self.path == Path::Rdma && protection::applies(self.tcp.fd(), &self.ends) =>
+            {
+                return self.fall_back(Reason::Protected);
+            }
+            Verdict::Probe { .. } => self.tcp.start_probing(),
+            Verdict::Rest => {
+                self.tcp.stop_probing();
+                // An idle lane gives back the memory that a burst took, as soon as the reader is done with it.
+                if !link.trim() {
+                    self.heartbeat.start(now);
+                }
+            }
+        }
+        // A firewall may have answered with a reset.
+        self.ask_kernel();
+    }
+
+    fn check_killed_peer(&mut self, now: Instant) {
+        let events = self.tcp.events();
+        // After a shutdown of reading, the kernel reports the end of the stream whether or not a FIN has come.
+        let has_fin = events & READ_ENDED != 0 && !(self.control.reader.is_shut() && self.tcp.can_receive());
+        if events & ERROR != 0 || !has_fin {
+            self.control.sender.handle_no_fin(events & ERROR != 0, now);
+        } else if self.tcp.unread() > 0 {
+            // Aborting would discard what the kernel holds. A refill puts the reset behind those bytes.
+            self.tcp.error = Some(Errno::CONNRESET);
+            self.begin_leaving(Reason::Reset, true);
+            self.give_up(Reason::Reset);
+        } else {
+            self.reset();
+        }
+    }
+
+    /// Returns the kernel's readiness bits for the socket, after acting on any that the peer's status does not explain.
+    pub(super) fn ask_kernel(&mut self) -> Events {
+        const NOT_OPEN: Events = libc::POLLNVAL as Events;
+        if self.refill.is_some() {
+            return 0;
+        }
+        let events = self.tcp.events();
+        if self.link.is_none() || events & (READABLE | HUNG_UP | NOT_OPEN) == 0 {
+            return events;
+        } else if self.has_lost_socket() {
+            return 0;
+        }
+        let sink = self.control.sender.sink();
+        self.step();
+        let (sender, reader) = (self.control.sender, self.control.reader);
+        let has_caught_up = self.has_caught_up();
+        let (Some(link), None, true) = (&mut self.link, &self.refill, sender.sink() == sink) else {
+            return self.ask_kernel();
+        };
+        let is_round_open =
+            matches!(reader.source(), Source::Granted | Source::Lane { .. }) && !reader.is_finishing();
+        if events & HUNG_UP != 0 && (events & ERROR != 0 || !sender.has_sent_fin()) {
+            self.give_up(Reason::PeerLeft);
+        } else if is_round_open && has_caught_up && events & READABLE != 0 && self.tcp.unread() > 0 {
+            // The peer may have resent the bytes since the step, or have died and left its socket to another process.
+            link.check_peer();
+            self.step();
+            if self.has_caught_up() && !self.control.reader.is_finishing() {
+                self.reset();
+            }
+        } else if is_round_open && events & READ_ENDED != 0 {
+            link.lose();
+        } else {
+            return events;
+        }
+        self.step();
+        if self.refill.is_some() { 0 } else { self.tcp.events() }
+    }
+
+    /// Starts returning both directions to TCP for good, unread bytes included.
+    pub fn fall_back(&mut self, reason: Reason) {
+        self.notify(ANY);
+        if self.has_lost_socket() || self.refill.is_some() {
+            return;
+        }
+        if self.link.is_none() && !self.is_for_good {
+            // The reason for which an earlier rendezvous failed is no longer why the connection is on TCP.
+            self.reason = None;
+        }
+        self.begin_leaving(reason, true);
+        if self.link.is_some() { self.step() } else { self.end() }
+    }
+}
