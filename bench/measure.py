@@ -151,6 +151,7 @@ def host_rows(folder: Path) -> dict[str, Row]:
         "postgres": both(lambda launcher: postgres(launcher, folder)),
         "one-core": pairs("trips", client_cpu=0),
         "crowd": both(crowd, "lane"),
+        "steps": {"rsock": pairs("steps")["rsock"]},
         "overhead": {
             "call": partial(program, "overhead", [*RSOCK, "--"], "calls"),
             "start": partial(program, "overhead", [], "start", BUILT / "release/librsock_preload.so"),

@@ -192,6 +192,9 @@ static void print_steps(void)
     long sends[SAMPLES], receives[SAMPLES];
     signal(SIGTRAP, count_step);
     for (int i = 0; i < SAMPLES; i++) {
+        /* A lane in shared memory reads the clock unless it is busy. */
+        for (int trips = address.sin_addr.s_addr == htonl(INADDR_LOOPBACK) ? 50 : 0; trips > 0; trips--)
+            trip();
         sends[i] = steps_of(write_one);
         usleep(3000);
         receives[i] = steps_of(read_one);

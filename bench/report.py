@@ -34,7 +34,7 @@ HOST = {
 }
 GUEST = {
     "trips": ("64 B round trips", "1.1"),
-    "small": ("64 B writes", "10"),
+    "small": ("64 B writes", "15"),
     "large": ("64 KiB writes", "1.2"),
     "connects": ("Connect, request, close", "1 and 20"),
 }
@@ -67,6 +67,8 @@ def host_tables(host: Results) -> str:
         rows.append([title, *map(show, figures), str(target or ""), limit])
     call, start = (value(host["overhead"], column, "added") for column in ("call", "start"))
     cost = f"A hooked call on a file takes {call:.0f} ns longer, and the start of a process {start:.0f} µs.\n"
+    send, receive = (value(host["steps"], "rsock", way) for way in ("send", "receive"))
+    cost += f"On a busy lane, a 64 B write that wakes its reader runs {send:.0f} instructions, and a 64 B read {receive:.0f}.\n"
     return table(["Each second", "TCP", "rsock", "Ratio", "Target", "Of the limit"], rows) + "\n" + cost
 
 

@@ -34,7 +34,8 @@ impl Key {
     }
 
     pub(super) fn parse(text: &str) -> Option<Self> {
-        let mut words = text.split_whitespace();
+        // An editor may have put a second byte order mark before one that it took for text.
+        let mut words = text.trim_start_matches('\u{FEFF}').split_whitespace();
         words.next().filter(|word| word.eq_ignore_ascii_case(FORMAT))?;
         let digits: Vec<u32> =
             words.flat_map(str::chars).map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
@@ -92,6 +93,7 @@ mod tests {
             plain.clone(),
             plain.trim().to_uppercase(),
             format!("\u{FEFF}rsock-key-1\t{digits} \r\n\r\n"),
+            format!("\u{FEFF}\u{FEFF}rsock-key-1 {digits}"),
             format!("rsock-key-1\n{}\n{}\n", &digits[..32], &digits[32..]),
         ];
         for text in saved {
