@@ -36,6 +36,9 @@ static enum verdict compare_outcomes(const trace *reference, const trace *subjec
     } else if (expected->status == RETURNED && got->status == HUNG) {
         c.got = (result){.value = -1, .error = STILL_WAITING};
         c.parts_ways = true;
+    } else if (expected->status == BLOCKED && got->status == RETURNED && !has(&subject->steps[call_step].step, WRITES)) {
+        c.expected = (result){.value = -1, .error = STILL_WAITING};
+        c.parts_ways = true;
     } else if (expected->status != got->status) {
         return DIFFERS;
     }

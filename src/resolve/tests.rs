@@ -156,6 +156,19 @@ fn core(log: &Log, barrier: Arc<Barrier>) -> Core {
 }
 
 #[test]
+fn an_address_file_reads_the_same_however_it_was_saved() {
+    let clean = parse_address_file("# names\nme#1 dev0 1 default\nbroken\n");
+    assert_eq!((clean.0.len(), &clean.1[..]), (1, &[3][..]));
+    for saved in [
+        "# names\r\nme#1 dev0 1 default\r\nbroken\r\n",
+        "# names\rme#1 dev0 1 default\rbroken\r",
+        "# names\n\u{FEFF}me#1 dev0 1 default# ours\nbroken",
+    ] {
+        assert_eq!(parse_address_file(saved), clean, "{saved:?}");
+    }
+}
+
+#[test]
 fn providers_hear_of_each_change_once_and_in_order() {
     let log = Log::default();
     let mut core = core(&log, Arc::new(Barrier::new(1)));
