@@ -164,6 +164,12 @@ impl Lane {
         self.with(Driver::make_room)
     }
 
+    /// Consumes what has arrived, if reads come from the lane and nothing else needs doing.
+    #[inline]
+    pub fn receive_at_once(&self, into: &mut [&mut [u8]], wanted: usize) -> usize {
+        self.with(|driver| driver.receive_at_once(into, wanted))
+    }
+
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
-use crate::proto::lane::{Notes, SendWindow, View, WINDOW};
+use crate::proto::lane::{LaneStatus, SendWindow, View, WINDOW};
 use crate::rdma::{Description, Take};
 use crate::status::Reason;
 use crate::sys::Lock;
@@ -62,7 +62,7 @@ pub trait Link: Send {
     fn is_down(&self) -> bool;
     /// The link fails so often that TCP would do better.
     fn is_unreliable(&self) -> bool;
-    fn publish(&mut self, notes: Notes);
+    fn publish(&mut self, status: LaneStatus);
     /// The TCP connection shows that the peer has gone.
     fn lose(&mut self);
     /// Finds out now whether the peer's process has ended, where the link can tell without waiting.

@@ -7,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 use crate::fd::fork_owner::ForkOwner;
 use crate::runtime::shared_clock::{self, SharedClock};
 use crate::status::connection_table::StatusRow;
-use crate::sys::clock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Way {
@@ -34,7 +33,7 @@ pub struct Traffic {
     pub least_totals: [AtomicU64; 2],
     /// Bytes sent that the kernel forgot when the socket was refilled.
     pub forgotten: AtomicU64,
-    /// When bytes last took the lane, in the milliseconds of [`clock::coarse_millis`]; or 0.
+    /// When bytes last took the lane, in the milliseconds of the coarse clock; or 0.
     last_on_lane: [AtomicU64; 2],
     /// O_NONBLOCK, as the kernel last said.
     pub is_nonblocking: AtomicBool,
@@ -57,16 +56,7 @@ impl Traffic {
         self.status_row.fast()[way as usize]
     }
 
-    /// The caller must be the only thread that is using this direction of the lane.
-    #[inline]
-    pub(super) fn count_on_lane(&self, way: Way, bytes: usize) {
-        if bytes > 0 {
-            self.status_row.count(way == Way::Out, bytes);
-            self.last_on_lane[way as usize].store(clock::coarse_millis(), Relaxed);
-        }
-    }
-
-    /// When bytes last took the lane, on the scale of [`clock::coarse_millis`].
+    /// When bytes last took the lane, in milliseconds of the coarse clock.
     pub fn last_on_lane(&self, way: Way) -> Option<u64> {
         Some(self.last_on_lane[way as usize].load(Relaxed))
             .filter(|time| *time > 0)
@@ -118,7 +108,8 @@ impl Traffic {
     }
 }
 
-/// Does [`Traffic::count_on_lane`] for the data plane, without reading the clock or looking up the connection's status row.
+/// Counts one direction's bytes on the lane, without reading the clock or looking up the status row each time. Only the
+/// thread that has that direction may use it.
 pub(super) struct LaneCounter {
     pub traffic: Arc<Traffic>,
     row_count: Option<&'static AtomicU64>,
@@ -126,6 +117,15 @@ pub(super) struct LaneCounter {
 }
 
 impl LaneCounter {
+    /// [`Self::add`], for a caller that has not looked for the status row, and may have moved nothing.
+    #[inline]
+    pub fn count(&mut self, way: Way, bytes: usize) {
+        if bytes > 0 {
+            self.find_status_row(way);
+            self.add(way, bytes);
+        }
+    }
+
     pub fn new(traffic: Arc<Traffic>) -> Self {
         Self { traffic, row_count: None, clock: SharedClock::default() }
     }

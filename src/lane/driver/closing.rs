@@ -84,7 +84,7 @@ impl Driver {
         self.exhaustion.writes += 1;
         if read {
             self.control.reader.handle_shutdown();
-            if self.link.is_some() && !self.control.reader.status().is_retired {
+            if self.link.is_some() && !self.control.reader.status().is_last_round {
                 self.stop_reading();
             }
         }

@@ -9,6 +9,22 @@ use crate::rdma::Take;
 use crate::sys::{Errno, Result};
 
 impl Driver {
+    /// Consumes what has arrived, if reads come from the lane and nothing else needs doing.
+    #[inline]
+    pub fn receive_at_once(&mut self, into: &mut [&mut [u8]], wanted: usize) -> usize {
+        self.catch_up();
+        let is_steady =
+            self.control.reader.is_steady(self.tcp.traffic.moved(Way::In)) && self.refill.is_none();
+        let (Some(link), true) = (&mut self.link, is_steady) else { return 0 };
+        let got = link.read(into, 0, Take { copy: true, consume: true });
+        if got > 0 {
+            self.bytes_read.count(Way::In, got);
+            self.control.reader.handle_read();
+            self.exhaustion.reads += u64::from(got < wanted);
+        }
+        got
+    }
+
     /// Fills what it can of `into` after its first `skip` bytes, or gives EAGAIN. 0 is the end of the stream.
     #[inline]
     pub fn receive(
@@ -119,7 +135,7 @@ impl Driver {
         if got == ahead {
             let from_lane = self.link.as_mut().map_or(0, |link| link.read(into, skip + got, take));
             if take.consume {
-                self.tcp.traffic.count_on_lane(Way::In, from_lane);
+                self.bytes_read.count(Way::In, from_lane);
             }
             got += from_lane;
         }

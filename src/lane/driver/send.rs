@@ -93,7 +93,7 @@ impl Driver {
         let sent = link.write(data, skip, limit);
         // The reader may have frozen meanwhile, and counts on this very call to see that.
         let has_news = link.has_news();
-        self.tcp.traffic.count_on_lane(Way::Out, sent);
+        self.bytes_written.count(Way::Out, sent);
         if sender.handle_written(sent) {
             let now = Instant::now();
             sender.expect_reading(link.acknowledged(), now);
@@ -150,7 +150,7 @@ impl Driver {
     pub fn is_worth_waiting_for(&mut self) -> bool {
         self.step();
         let status = self.control.sender.status();
-        let may_come = self.rendezvous.is_some() || (self.link.is_some() && !status.is_retired);
+        let may_come = self.rendezvous.is_some() || (self.link.is_some() && !status.is_last_round);
         may_come && status.round == 0 && !self.control.can_take()
     }
 

@@ -7,9 +7,9 @@ use crate::lane::link::{Link, Rendezvous};
 use crate::lane::path::Path;
 use crate::lane::refill::Refill;
 use crate::lane::tcp::{Orphan, Tcp};
-use crate::lane::traffic::Way;
+use crate::lane::traffic::{LaneCounter, Way};
 use crate::proto::lane::handshake::Ends;
-use crate::proto::lane::{Burst, Control, Heartbeat, Notes, Sink, Source};
+use crate::proto::lane::{Burst, Control, Heartbeat, LaneStatus, Sink, Source};
 use crate::runtime::notify::{ERROR, Events, READ_ENDED, READABLE};
 use crate::status::Reason;
 
@@ -67,7 +67,7 @@ pub struct Driver {
     pub link: Option<Box<dyn Link>>,
     pub(super) has_had_link: bool,
     pub(super) control: Control,
-    pub(super) published: Notes,
+    pub(super) published: LaneStatus,
     pub(super) heartbeat: Heartbeat,
     pub(super) burst: Option<Burst>,
     /// Why there is no link, or soon will be none.
@@ -83,12 +83,16 @@ pub struct Driver {
     /// Where reads and writes went when a waiter last asked what to watch the kernel for.
     pub(super) watched: (Source, Sink),
     pub(super) exhaustion: Exhaustion,
+    pub(super) bytes_read: LaneCounter,
+    pub(super) bytes_written: LaneCounter,
     outbox: Outbox,
 }
 
 impl Driver {
     pub fn new(tcp: Tcp, ends: Ends, path: Path) -> Self {
         Self {
+            bytes_read: LaneCounter::new(tcp.traffic.clone()),
+            bytes_written: LaneCounter::new(tcp.traffic.clone()),
             tcp,
             ends,
             path,
@@ -96,7 +100,7 @@ impl Driver {
             link: None,
             has_had_link: false,
             control: Control::new(path.stall_limit()),
-            published: Notes::default(),
+            published: LaneStatus::default(),
             heartbeat: Heartbeat::default(),
             burst: None,
             reason: None,

@@ -91,7 +91,7 @@ impl Driver {
             let view = link.view();
             let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
             // This fallback has no time limit, which such a link might miss.
-            if link.is_unreliable() && !sender.status().is_retired {
+            if link.is_unreliable() && !sender.status().is_last_round {
                 self.reason.get_or_insert(Reason::Unreliable);
                 sender.leave_for_good();
                 continue;

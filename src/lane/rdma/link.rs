@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::rendezvous::Search;
 use crate::lane::link::{Link, Observer, Rendezvous, tell_change};
 use crate::proto::lane::handshake::Ends;
-use crate::proto::lane::{Health, NOTES_LEN, Notes, ReliableStream, ReplayState, Stage, View};
+use crate::proto::lane::{Health, LaneStatus, REPORT_LEN, ReliableStream, ReplayState, Stage, View};
 use crate::rdma::{Connection, Description, Peer, Take, Transport};
 use crate::runtime::notify::{Events, READABLE, Watcher};
 use crate::status::{self, Reason};
@@ -118,11 +118,11 @@ impl ReliableStream for Connection {
         Connection::discard(self, len)
     }
 
-    fn send_report(&self, report: [u8; NOTES_LEN]) {
+    fn send_report(&self, report: [u8; REPORT_LEN]) {
         self.send_to_mailbox(report);
     }
 
-    fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
+    fn reports(&self) -> (bool, Option<[u8; REPORT_LEN]>) {
         self.mailbox()
     }
 }
@@ -179,7 +179,7 @@ impl RdmaLink {
             return;
         }
         let has_left = state != (Peer::Reset { complete: false })
-            || self.replay.peer_notes().sending.stage == Stage::Absent;
+            || self.replay.peer_status().sending.stage == Stage::Absent;
         if has_left || self.connection.device.is_gone() {
             return self.lose();
         }
@@ -193,7 +193,7 @@ impl RdmaLink {
         }
         let Some((search, deadline)) = &mut self.redial else { return self.lose() };
         // TCP tells of a peer's death, unless the peer has sent its FIN already.
-        if self.connection.is_peer_reachable() && self.replay.peer_notes().sending.is_retired {
+        if self.connection.is_peer_reachable() && self.replay.peer_status().sending.is_last_round {
             *deadline = (now + REDIAL_LIMIT_IF_REACHABLE).min(*deadline);
         }
         match search.result.take() {
@@ -251,8 +251,8 @@ impl Link for RdmaLink {
         self.recent_failures >= MAX_FAILURES
     }
 
-    fn publish(&mut self, notes: Notes) {
-        self.replay.publish(&*self.connection, notes);
+    fn publish(&mut self, status: LaneStatus) {
+        self.replay.publish(&*self.connection, status);
     }
 
     fn lose(&mut self) {

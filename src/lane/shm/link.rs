@@ -9,7 +9,7 @@ use crate::lane::rx::{RECEIVERS, Rx};
 use crate::lane::traffic::{LaneCounter, Traffic, Way};
 use crate::lane::tx::{SENDERS, Tx};
 use crate::proto::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
-use crate::proto::lane::{Notes, View, WINDOW};
+use crate::proto::lane::{LaneStatus, View, WINDOW};
 use crate::proto::parts::{window, window_mut};
 use crate::rdma::{Description, Take};
 use crate::runtime::short_spin::ShortSpin;
@@ -122,7 +122,7 @@ impl Link for ShmLink {
         false
     }
 
-    fn publish(&mut self, status: Notes) {
+    fn publish(&mut self, status: LaneStatus) {
         self.end().publish(status);
         self.tx.reclaim().waker.wake_for_attention();
     }

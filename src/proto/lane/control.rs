@@ -9,9 +9,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::notes::{Notes, Stage};
 use super::reader::{self, Reader, Source};
 use super::sender::{self, Sender, Sink};
+use super::status::{LaneStatus, Stage};
 use super::timers::{Delay, Timer};
 use super::view::{Action, Health, SendWindow, View};
 
@@ -23,7 +23,7 @@ pub struct Control {
     pub sender: Sender,
     pub reader: Reader,
     /// The peer's status, as of the last poll.
-    peer: Notes,
+    peer: LaneStatus,
     join: Timer,
     /// Both directions are on their way back to TCP for good.
     is_leaving: bool,
@@ -31,7 +31,7 @@ pub struct Control {
 
 /// The states of both machines without their timers. Compare two to learn whether a transition lay between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct States(Notes, sender::State, (reader::State, bool));
+pub struct States(LaneStatus, sender::State, (reader::State, bool));
 
 impl Control {
     /// A lane that stays full for `stall_limit` gives way to TCP.
@@ -39,7 +39,7 @@ impl Control {
         Self {
             sender: Sender::new(stall_limit),
             reader: Reader::new(),
-            peer: Notes::default(),
+            peer: LaneStatus::default(),
             join: Timer::default(),
             is_leaving: false,
         }
@@ -47,11 +47,11 @@ impl Control {
 
     /// What the peer must be told.
     #[inline]
-    pub fn status(&self) -> Notes {
-        Notes { sending: self.sender.status(), reading: self.reader.status() }
+    pub fn status(&self) -> LaneStatus {
+        LaneStatus { sending: self.sender.status(), reading: self.reader.status() }
     }
 
-    pub fn peer(&self) -> Notes {
+    pub fn peer(&self) -> LaneStatus {
         self.peer
     }
 
@@ -75,7 +75,7 @@ impl Control {
     pub fn can_take(&self) -> bool {
         let (mine, reader) = (self.sender.status(), self.peer.reading);
         self.sender.sink() == Sink::Tcp
-            && !mine.is_retired
+            && !mine.is_last_round
             && reader.is_open
             && reader.round == mine.round.wrapping_add(1)
     }
@@ -150,17 +150,17 @@ impl Control {
     /// A peer that leaves in good order first ends both directions. One that has only stopped sending counts as
     /// orderly too, since its FIN is older than its death, unless it stopped because we had stopped reading.
     fn is_peer_killed(&self, view: &View) -> bool {
-        let has_only_followed = self.reader.has_left_first() && !view.peer.reading.is_retired;
-        view.health == Health::Deserted && (!view.peer.sending.is_retired || has_only_followed)
+        let has_only_followed = self.reader.has_left_first() && !view.peer.reading.is_last_round;
+        view.health == Health::Deserted && (!view.peer.sending.is_last_round || has_only_followed)
     }
 
     fn is_over(&mut self, view: &View, now: Instant) -> bool {
-        let Notes { sending, reading } = self.status();
+        let LaneStatus { sending, reading } = self.status();
         let is_on_tcp = self.sender.sink() == Sink::Tcp && self.reader.source() == Source::Tcp;
         // A status that cannot be delivered is not waited for for ever.
         let is_known =
             view.is_delivered || view.health != Health::Up || self.sender.delay(view, now) == Delay::TooLong;
-        is_on_tcp && sending.is_retired && reading.is_retired && is_known
+        is_on_tcp && sending.is_last_round && reading.is_last_round && is_known
     }
 
     /// When the machines must next be polled, if nothing happens before then.

@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::notes::{Reading, Sending, Stage};
+use super::status::{ReaderStatus, SenderStatus, Stage};
 use super::timers::{Delay, FallbackTimer, Timer};
 use super::view::{Action, Health, View};
 
@@ -41,7 +41,7 @@ pub(super) enum State {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Reader {
-    status: Reading,
+    status: ReaderStatus,
     state: State,
     /// The next reader may not run rsock, so nothing may be left on the lane.
     needs_empty_lane: bool,
@@ -67,7 +67,7 @@ pub struct Reader {
 impl Reader {
     pub(super) fn new() -> Self {
         Self {
-            status: Reading::default(),
+            status: ReaderStatus::default(),
             state: State::Tcp,
             needs_empty_lane: false,
             has_left_first: false,
@@ -84,7 +84,7 @@ impl Reader {
     }
 
     #[inline]
-    pub fn status(&self) -> Reading {
+    pub fn status(&self) -> ReaderStatus {
         self.status
     }
 
@@ -135,10 +135,10 @@ impl Reader {
     }
 
     #[inline]
-    pub(super) fn wants_to_grant(&self, sender: Sending) -> bool {
-        let is_free = self.state == State::Tcp && !self.status.is_retired;
+    pub(super) fn wants_to_grant(&self, sender: SenderStatus) -> bool {
+        let is_free = self.state == State::Tcp && !self.status.is_last_round;
         let is_sender_ready =
-            sender.stage == Stage::Idle && sender.round == self.status.round && !sender.is_retired;
+            sender.stage == Stage::Idle && sender.round == self.status.round && !sender.is_last_round;
         is_free && self.is_program_reading && is_sender_ready
     }
 
@@ -192,8 +192,8 @@ impl Reader {
 
     fn freeze_for_good(&mut self) {
         self.needs_empty_lane = true;
-        self.has_left_first |= !self.status.is_retired;
-        self.status = Reading { is_open: false, is_retired: true, ..self.status };
+        self.has_left_first |= !self.status.is_last_round;
+        self.status = ReaderStatus { is_open: false, is_last_round: true, ..self.status };
         if self.state != State::Tcp && !self.is_finishing() {
             self.state = State::Frozen;
         }
@@ -211,7 +211,7 @@ impl Reader {
     /// The TCP connection is over. With `readable_from`, the lane has unread bytes that follow that offset of TCP's
     /// stream, and everything before them has arrived, so they can still be read.
     pub(super) fn handle_reset(&mut self, readable_from: Option<u64>) {
-        self.status.is_retired = true;
+        self.status.is_last_round = true;
         self.state = readable_from.map_or(State::Tcp, State::Finishing);
     }
 
@@ -242,7 +242,7 @@ impl Reader {
         match self.state {
             State::Tcp => {
                 self.status.is_open = false;
-                self.status.is_retired |= view.health != Health::Up || view.peer.sending.is_retired;
+                self.status.is_last_round |= view.health != Health::Up || view.peer.sending.is_last_round;
                 self.fallback = FallbackTimer::default();
                 None
             }
@@ -269,7 +269,7 @@ impl Reader {
             Stage::Taken | Stage::Leaving if sender.round == round && is_deserted => Some(Stage::Final),
             stage if sender.round == round => Some(stage),
             _ if sender.round != round.wrapping_sub(1) => return Some(Action::Reset),
-            _ => (sender.is_retired || is_deserted).then_some(Stage::Idle),
+            _ => (sender.is_last_round || is_deserted).then_some(Stage::Idle),
         };
         let may_go_unanswered = view.is_immediate || delay >= Delay::Long;
         match (stage, self.state) {

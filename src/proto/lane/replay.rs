@@ -7,7 +7,7 @@
 //! reported consuming it. Each connection starts, both ways, with the cursor of its first byte. The sender then
 //! replays what it has kept, and the reader discards what it has already had.
 
-use super::{Health, NOTES_LEN, Notes, Report, View, WINDOW};
+use super::{Health, LaneStatus, REPORT_LEN, Report, View, WINDOW};
 
 /// A reader reports its cursor after this many bytes.
 const REPORT_EVERY: u32 = WINDOW as u32 / 4;
@@ -27,9 +27,9 @@ pub trait ReliableStream {
     /// Consumes up to `len` bytes without reading them, and returns how many.
     fn discard(&self, len: usize) -> usize;
     /// Sends a report after the bytes already sent. It replaces an earlier report that has not left yet.
-    fn send_report(&self, report: [u8; NOTES_LEN]);
+    fn send_report(&self, report: [u8; REPORT_LEN]);
     /// Returns whether our last report has been delivered, and the peer's latest report.
-    fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>);
+    fn reports(&self) -> (bool, Option<[u8; REPORT_LEN]>);
 }
 
 /// The peer has sent a report that no honest peer could, or a new connection had no room for a cursor.
@@ -92,15 +92,15 @@ impl ReplayState {
         stream.send_report(self.mine.to_bytes());
     }
 
-    pub fn publish(&mut self, stream: &impl ReliableStream, notes: Notes) {
-        self.mine.notes = notes;
-        if !notes.sending.is_on_lane() {
+    pub fn publish(&mut self, stream: &impl ReliableStream, status: LaneStatus) {
+        self.mine.status = status;
+        if !status.sending.is_on_lane() {
             self.acknowledged = self.mine.written;
         }
         self.report(stream);
     }
 
-    /// Whether our notes, and every byte before them, have reached the peer.
+    /// Whether our status, and every byte before it, has reached the peer.
     pub fn is_delivered(&self, stream: &impl ReliableStream) -> bool {
         stream.reports().0 && self.to_replay.is_empty()
     }
@@ -109,8 +109,8 @@ impl ReplayState {
     pub fn take_report(&mut self, stream: &impl ReliableStream) -> Result<(), Broken> {
         let Some(bytes) = stream.reports().1 else { return Ok(()) };
         let report = Report::parse(bytes).ok_or(Broken)?;
-        let (sending, cursor) = (self.mine.notes.sending, report.consumed);
-        if sending.is_on_lane() && report.notes.reading.round == sending.round {
+        let (sending, cursor) = (self.mine.status.sending, report.consumed);
+        if sending.is_on_lane() && report.status.reading.round == sending.round {
             if cursor.wrapping_sub(self.acknowledged) as usize > self.unacknowledged() {
                 return Err(Broken);
             }
@@ -143,7 +143,7 @@ impl ReplayState {
     pub fn view(&self, is_delivered: bool, health: Health, has_unread: bool) -> View {
         View {
             is_delivered,
-            peer: self.peer.notes,
+            peer: self.peer.status,
             health,
             has_pending: has_unread || past(self.peer.written, self.mine.consumed) > 0,
             has_unread,
@@ -151,8 +151,8 @@ impl ReplayState {
         }
     }
 
-    pub fn peer_notes(&self) -> Notes {
-        self.peer.notes
+    pub fn peer_status(&self) -> LaneStatus {
+        self.peer.status
     }
 
     #[inline]

@@ -9,7 +9,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::notes::{Sending, Stage, WINDOW};
+use super::status::{SenderStatus, Stage, WINDOW};
 use super::timers::{Delay, FallbackTimer, Timer};
 use super::view::{Action, Health, SendWindow, View};
 
@@ -57,7 +57,7 @@ impl ProgressTimer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sender {
-    status: Sending,
+    status: SenderStatus,
     state: State,
     /// The program has shut down writing.
     is_shut: bool,
@@ -80,7 +80,7 @@ pub struct Sender {
 impl Sender {
     pub(super) fn new(stall_limit: Duration) -> Self {
         Self {
-            status: Sending { stage: Stage::Idle, ..Sending::default() },
+            status: SenderStatus { stage: Stage::Idle, ..SenderStatus::default() },
             state: State::Tcp,
             is_shut: false,
             has_sent_fin: false,
@@ -96,7 +96,7 @@ impl Sender {
     }
 
     #[inline]
-    pub fn status(&self) -> Sending {
+    pub fn status(&self) -> SenderStatus {
         self.status
     }
 
@@ -160,7 +160,7 @@ impl Sender {
     /// Starts the round that the reader has granted. TCP has had `tcp_start` bytes, and could take `tcp_room` more.
     pub fn take(&mut self, tcp_start: u64, tcp_room: usize, acknowledged: u32) {
         let round = self.status.round.wrapping_add(1);
-        self.status = Sending { round, stage: Stage::Taken, is_retired: false, tcp_start };
+        self.status = SenderStatus { round, stage: Stage::Taken, is_last_round: false, tcp_start };
         self.state = State::Lane;
         self.allowance = (tcp_room < WINDOW).then_some((acknowledged, tcp_room));
     }
@@ -211,7 +211,7 @@ impl Sender {
 
     /// Ends the current round, and takes no other.
     pub fn leave_for_good(&mut self) {
-        self.status.is_retired = true;
+        self.status.is_last_round = true;
         self.leave();
     }
 
@@ -256,7 +256,7 @@ impl Sender {
 
     /// The TCP connection is over, so nothing is owed to the reader any more.
     pub(super) fn handle_reset(&mut self) {
-        self.status.is_retired = true;
+        self.status.is_last_round = true;
         self.state = State::Tcp;
         self.has_sent_fin = true;
         self.peer_fin.stop();
@@ -266,8 +266,8 @@ impl Sender {
     /// Whether the kernel may send a FIN. A reader that has granted a round takes one that it was not told to expect
     /// for a sign that bytes are missing.
     pub fn may_send_fin(&self, view: &View) -> bool {
-        let is_known = view.is_delivered || view.health != Health::Up || view.peer.reading.is_retired;
-        self.state == State::Tcp && self.status.is_retired && is_known
+        let is_known = view.is_delivered || view.health != Health::Up || view.peer.reading.is_last_round;
+        self.state == State::Tcp && self.status.is_last_round && is_known
     }
 
     /// Lets a resend be tried again before its timer expires.
@@ -292,7 +292,7 @@ impl Sender {
     pub(super) fn advance(&mut self, view: &View, is_peer_killed: bool, now: Instant) -> Option<Action> {
         let (reader, delay) = (view.peer.reading, self.delay(view, now));
         let is_hopeless = view.health == Health::Broken || delay == Delay::TooLong;
-        self.status.is_retired |= view.health != Health::Up || reader.is_retired;
+        self.status.is_last_round |= view.health != Health::Up || reader.is_last_round;
         match self.state {
             // A round that was frozen before we took it needs its answer too.
             State::Tcp if !reader.is_open && reader.round == self.status.round.wrapping_add(1) => {
@@ -310,7 +310,7 @@ impl Sender {
                 }
                 return Some(Action::Recall);
             }
-            State::Leaving if delay >= Delay::Long && view.is_delivered && self.status.is_retired => {
+            State::Leaving if delay >= Delay::Long && view.is_delivered && self.status.is_last_round => {
                 self.state = State::Ending;
                 self.status.stage = Stage::Final;
             }

@@ -1,6 +1,6 @@
 //! What a lane's state machines are told about their link, and what they ask their driver to do.
 
-use super::notes::Notes;
+use super::status::LaneStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Health {
@@ -17,7 +17,7 @@ pub enum Health {
 pub struct View {
     /// Our latest status, and every byte before it, is where the peer will find it.
     pub is_delivered: bool,
-    pub peer: Notes,
+    pub peer: LaneStatus,
     pub health: Health,
     /// The peer has written bytes to the lane that we have not consumed.
     pub has_pending: bool,

@@ -91,6 +91,21 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         return Ok(got);
     }
     let total = total_len(into);
+    if total > 0 && flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) == 0 {
+        guard::test_cancel();
+        // An RDMA lane has no data plane, but a read that finds bytes needs nothing of the blocking loop either.
+        let at_once = guard::run(|| {
+            let anchor = table::find::<Anchor>(fd)?;
+            let lane = anchor.managing_lane().filter(|lane| lane.path == Path::Rdma && anchor.is_busy());
+            Ok(lane.map_or(0, |lane| {
+                progress::drive();
+                lane.receive_at_once(into, total)
+            }))
+        })?;
+        if at_once > 0 {
+            return Ok(at_once);
+        }
+    }
     let mut was_reported_readable = false;
     let result = transfer(Call::new(fd, Way::In, flags), |lane, got, effort| {
         let skip = if flags & MSG_PEEK == 0 { got } else { 0 };

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::header::{ATTENTION, HAS_LEFT, HAS_NEW_STATUS, READING, TCP_START};
 use super::reader::Reader;
 use super::writer::Writer;
-use crate::proto::lane::notes::{Notes, OPEN, Sending, Stage};
 use crate::proto::lane::shared::Shared;
+use crate::proto::lane::status::{LaneStatus, OPEN, SenderStatus, Stage};
 use crate::proto::lane::view::{Health, View};
 
 pub struct End<'a, S> {
@@ -23,8 +23,8 @@ impl<S: Shared> End<'_, S> {
             reader.is_deserted |= memory.clear_bits(attention, HAS_NEW_STATUS) & HAS_LEFT != 0;
         }
         let word = reader.look_for_data(memory);
-        let sending = Sending::parse(word, memory.load(writer.side.other().word(TCP_START), Relaxed));
-        let peer = Notes { sending: sending.unwrap_or_default(), reading: writer.look_for_room(memory) };
+        let sending = SenderStatus::parse(word, memory.load(writer.side.other().word(TCP_START), Relaxed));
+        let peer = LaneStatus { sending: sending.unwrap_or_default(), reading: writer.look_for_room(memory) };
         reader.is_spoiled |= sending.is_none() || writer.is_spoiled();
         reader.has_news = false;
         let health = match (reader.is_spoiled, reader.is_deserted) {
@@ -37,7 +37,7 @@ impl<S: Shared> End<'_, S> {
     }
 
     /// The caller must then wake the peer.
-    pub fn publish(&mut self, status: Notes) {
+    pub fn publish(&mut self, status: LaneStatus) {
         let peer = self.writer.side.other();
         self.writer.publish(&self.memory, status.sending);
         self.reader.publish(&self.memory, status.reading);

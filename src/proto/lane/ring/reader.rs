@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::header::{BASE, GROWN_AT, IS_GROWN, READING, SENDING, Side, WANTS_ROOM};
 use super::layout::{Layout, Sizes};
-use crate::proto::lane::notes::{Reading, Sending, Stage};
 use crate::proto::lane::shared::Shared;
+use crate::proto::lane::status::{ReaderStatus, SenderStatus, Stage};
 
 pub struct Reader {
     side: Side,
     layout: Layout,
-    status: Reading,
+    status: ReaderStatus,
     /// The status, in the form that it has beside the cursor.
     status_bits: u64,
     /// The sender's cursor, as of the last look.
@@ -29,7 +29,7 @@ impl Reader {
         Self {
             side,
             layout: sizes.layout(side.other()),
-            status: Reading::default(),
+            status: ReaderStatus::default(),
             status_bits: 0,
             arrived: 0,
             consumed: 0,
@@ -122,7 +122,7 @@ impl Reader {
     /// Only a sender that died between freezing the lane and resending leaves its bytes to be read here.
     #[cold]
     fn may_read_frozen(&mut self, memory: impl Shared) -> bool {
-        let stage = Sending::parse(self.look_for_data(&memory), 0).map(|sending| sending.stage);
+        let stage = SenderStatus::parse(self.look_for_data(&memory), 0).map(|sending| sending.stage);
         self.has_news = true;
         self.is_spoiled |= !matches!(stage, Some(Stage::Leaving | Stage::Idle));
         self.is_deserted && stage == Some(Stage::Leaving)
@@ -144,7 +144,7 @@ impl Reader {
         (self.side.other().word(SENDING), self.arrived, self.layout.offset_in_ring(self.arrived))
     }
 
-    pub(super) fn publish(&mut self, memory: &impl Shared, status: Reading) {
+    pub(super) fn publish(&mut self, memory: &impl Shared, status: ReaderStatus) {
         // The peer may have frozen this round, and that must stand.
         if status.round != self.status.round || !status.is_open {
             self.status = status;

@@ -4,8 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::header::{Attention, BASE, GROWN_AT, IS_GROWN, READING, SENDING, Side, TCP_START};
 use super::layout::{Layout, Sizes};
-use crate::proto::lane::notes::{Reading, Sending};
 use crate::proto::lane::shared::Shared;
+use crate::proto::lane::status::{ReaderStatus, SenderStatus};
 
 /// An empty ring starts again from its beginning, so that small messages touch few pages. The writer checks for that
 /// each time that it has written this many bytes.
@@ -188,7 +188,7 @@ impl Writer {
     }
 
     /// Takes in the reader's cursor, and returns the reader's status.
-    pub fn look_for_room(&mut self, memory: &impl Shared) -> Reading {
+    pub fn look_for_room(&mut self, memory: &impl Shared) -> ReaderStatus {
         let word = memory.load(self.side.other().word(READING), Acquire);
         if self.is_on_lane {
             if (word as u32).wrapping_sub(self.acknowledged) as usize > self.unacknowledged() {
@@ -197,7 +197,7 @@ impl Writer {
                 self.acknowledged = word as u32;
             }
         }
-        Reading::parse(word)
+        ReaderStatus::parse(word)
     }
 
     /// The reader's cursor, as of the last look.
@@ -220,7 +220,7 @@ impl Writer {
         self.side.other().word(READING)
     }
 
-    pub(super) fn publish(&mut self, memory: &impl Shared, status: Sending) {
+    pub(super) fn publish(&mut self, memory: &impl Shared, status: SenderStatus) {
         self.status_bits = status.to_word(0);
         self.is_on_lane = status.is_on_lane();
         if !self.is_on_lane {

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use zerocopy::IntoBytes;
 
 use super::super::handshake::*;
-use super::super::notes::{Reading, Sending};
 use super::super::ring::{HEADER, Side};
+use super::super::status::{ReaderStatus, SenderStatus};
 use super::super::*;
 use super::TAKEN;
 use crate::proto::fuzz::{Plain, RingEnd};
@@ -19,11 +19,16 @@ fn ends(is_client: bool) -> Ends {
 
 #[test]
 fn a_report_has_these_bytes() {
-    let notes = Notes {
-        sending: Sending { round: 0x0102, stage: Stage::Leaving, is_retired: true, tcp_start: 0x0A0B },
-        reading: Reading { round: 0x0304, is_open: true, is_retired: false },
+    let status = LaneStatus {
+        sending: SenderStatus {
+            round: 0x0102,
+            stage: Stage::Leaving,
+            is_last_round: true,
+            tcp_start: 0x0A0B,
+        },
+        reading: ReaderStatus { round: 0x0304, is_open: true, is_last_round: false },
     };
-    let report = Report { notes, written: 5, consumed: 6, question: false, answer: true };
+    let report = Report { status, written: 5, consumed: 6, question: false, answer: true };
     let mut bytes = [1, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 2, 1, 3, 4, 0, 0, 0, 6];
     assert_eq!((report.to_bytes(), Report::parse(bytes)), (bytes, Some(report)));
     bytes[1] = 5;

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::super::notes::{Reading, Sending};
 use super::super::ring::{HEADER, Side};
+use super::super::status::{ReaderStatus, SenderStatus};
 use super::super::wake_bitmap::{Mark, WakeBitmap};
 use super::super::*;
 use super::TAKEN;
@@ -114,7 +114,10 @@ fn when_the_sender_freezes_each_byte_is_either_consumed_or_recalled() {
         let (mut writer, mut reader) = open_lane();
         writer.send(&[1, 2]);
         let reading = thread::spawn(move || (reader.receive(SIZE).0, reader));
-        writer.both().publish(Notes { sending: Sending { stage: Stage::Leaving, ..TAKEN.sending }, ..TAKEN });
+        writer.both().publish(LaneStatus {
+            sending: SenderStatus { stage: Stage::Leaving, ..TAKEN.sending },
+            ..TAKEN
+        });
         assert!(!writer.both().view().peer.reading.is_open);
         let recalled = writer.recall();
         let (got, mut reader) = reading.join().unwrap();
@@ -131,7 +134,9 @@ fn when_the_reader_freezes_one_of_the_two_sees_the_other() {
             writer.writer.write(&writer.memory, &[1]) == 1
                 && writer.writer.commit(&writer.memory).has_new_status()
         });
-        reader.both().publish(Notes { reading: Reading { is_open: false, ..TAKEN.reading }, ..TAKEN });
+        reader
+            .both()
+            .publish(LaneStatus { reading: ReaderStatus { is_open: false, ..TAKEN.reading }, ..TAKEN });
         let has_seen = reader.reader.unread(&reader.memory, 1) == 1;
         assert!(writing.join().unwrap() || has_seen);
     });

@@ -22,7 +22,7 @@ const FALLBACK_TIMERS: [usize; 2] = [3, 5];
 enum Packet {
     Data,
     /// With the cursor of the direction under test.
-    Notes(Notes, usize),
+    Status(LaneStatus, usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,12 +35,12 @@ enum Ending {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Process {
     control: Control,
-    published: Notes,
+    published: LaneStatus,
     /// It has dropped the link. A reader then reads TCP without rsock.
     is_done: bool,
     outgoing: VecDeque<Packet>,
     /// What has been delivered to it.
-    peer: Notes,
+    peer: LaneStatus,
     peer_cursor: usize,
     health: Health,
 }
@@ -117,8 +117,8 @@ impl Lane {
     fn deliver(&self, world: &mut World, from: usize) -> Option<()> {
         match world.ends[from].outgoing.pop_front()? {
             Packet::Data => world.arrived += 1,
-            Packet::Notes(notes, cursor) => {
-                (world.ends[1 - from].peer, world.ends[1 - from].peer_cursor) = (notes, cursor)
+            Packet::Status(status, cursor) => {
+                (world.ends[1 - from].peer, world.ends[1 - from].peer_cursor) = (status, cursor)
             }
         }
         Some(())
@@ -132,11 +132,11 @@ impl Lane {
     }
 
     fn publish(&self, world: &mut World, side: usize) {
-        let notes = world.ends[side].control.status();
-        if !world.ends[side].is_done && std::mem::replace(&mut world.ends[side].published, notes) != notes {
+        let status = world.ends[side].control.status();
+        if !world.ends[side].is_done && std::mem::replace(&mut world.ends[side].published, status) != status {
             let cursor = if side == SENDER { world.lane.len() } else { world.consumed };
-            self.post(world, side, Packet::Notes(notes, cursor));
-            if self.is_shared && side == SENDER && notes.sending.stage == Stage::Leaving {
+            self.post(world, side, Packet::Status(status, cursor));
+            if self.is_shared && side == SENDER && status.sending.stage == Stage::Leaving {
                 world.ends[SENDER].peer.reading.is_open = false;
             }
         }
@@ -330,7 +330,7 @@ impl Lane {
                 self.read(world)?;
             }
             Event::ReaderFallsBack => {
-                require(!reader.is_done && !reader.control.sender.status().is_retired)?;
+                require(!reader.is_done && !reader.control.sender.status().is_last_round)?;
                 reader.control.fall_back(true, self.now);
                 self.publish(world, READER);
             }

@@ -42,11 +42,11 @@ impl ReliableStream for Connection {
         self.borrow_mut().stream.consume(len)
     }
 
-    fn send_report(&self, note: [u8; NOTES_LEN]) {
+    fn send_report(&self, note: [u8; REPORT_LEN]) {
         self.borrow_mut().stream.send_to_mailbox(note);
     }
 
-    fn reports(&self) -> (bool, Option<[u8; NOTES_LEN]>) {
+    fn reports(&self) -> (bool, Option<[u8; REPORT_LEN]>) {
         let end = self.borrow();
         (end.stream.mailbox().is_delivered(), end.stream.mailbox().latest())
     }
@@ -86,7 +86,7 @@ struct Side {
     control: Control,
     replay: ReplayState,
     connection: Connection,
-    published: Notes,
+    published: LaneStatus,
     /// This side's virtual clock.
     now: Instant,
     data: Vec<u8>,
@@ -105,7 +105,7 @@ impl Side {
             control: Control::new(Duration::from_secs(1)),
             replay,
             connection,
-            published: Notes::default(),
+            published: LaneStatus::default(),
             now: Instant::now(),
             data,
             sent: 0,
@@ -382,7 +382,7 @@ fn a_sender_learns_whether_its_bytes_were_read() {
 }
 
 #[test]
-fn notes_are_not_delivered_before_the_bytes_that_a_cut_lost() {
+fn a_status_is_not_delivered_before_the_bytes_that_a_cut_lost() {
     let (mut world, coverage) = (World::with_unread(WINDOW / 2), &mut Coverage::default());
     world.live = connect(world.mode);
     for me in [0, 0, 1, 1] {
@@ -401,7 +401,7 @@ fn notes_are_not_delivered_before_the_bytes_that_a_cut_lost() {
             return;
         }
     }
-    panic!("the notes were never delivered");
+    panic!("the status was never delivered");
 }
 
 #[test]
@@ -412,7 +412,7 @@ fn a_report_with_an_impossible_cursor_is_refused() {
         let mut world = World::with_unread(100);
         let first = world.sides[0].replay.acknowledged();
         let report = Report {
-            notes: world.sides[1].control.status(),
+            status: world.sides[1].control.status(),
             written: first.wrapping_add(written as u32),
             consumed: first.wrapping_add_signed(consumed),
             ..Report::default()

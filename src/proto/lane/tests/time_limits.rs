@@ -18,7 +18,7 @@ fn millis(count: u64) -> Duration {
 struct Pair {
     ends: [Control; 2],
     /// The status of each end, as the other has received it.
-    delivered: [Notes; 2],
+    delivered: [LaneStatus; 2],
     is_running: [bool; 2],
     has_ended: [bool; 2],
     health: Health,
@@ -39,7 +39,7 @@ impl Pair {
         control.handle_link(true, now);
         Self {
             ends: [control; 2],
-            delivered: [Notes::default(); 2],
+            delivered: [LaneStatus::default(); 2],
             is_running: [true; 2],
             has_ended: [false; 2],
             health: Health::Up,
@@ -249,7 +249,7 @@ fn nothing_is_resent_to_a_killed_reader_until_its_socket_has_had_time_to_close()
             // The peer answers by giving up its own sending, which must not make its death look like a close.
             pair.ends[SENDER].reader.fall_back(pair.now);
             pair.settle();
-            assert!(pair.delivered[READER].sending.is_retired);
+            assert!(pair.delivered[READER].sending.is_last_round);
         }
         (pair.is_running[READER], pair.health) = (false, Health::Deserted);
         pair.run_for(millis(1000));

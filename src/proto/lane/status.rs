@@ -1,4 +1,4 @@
-//! What each end of a lane tells the other. A note replaces the one before, so some may go unseen.
+//! What each end of a lane tells the other. A status replaces the one before, so some may go unseen.
 
 use zerocopy::network_endian::U64;
 
@@ -8,69 +8,74 @@ pub const WINDOW: usize = 256 << 10;
 /// How far a sender is in its current round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Stage {
-    /// It has not joined the lane, and owes no word of what it does on TCP.
+    /// The sender has not joined the lane, and owes no word of what it does on TCP.
     #[default]
     Absent,
     /// The round is over. Every byte that the reader had not consumed follows on TCP.
     Idle,
-    /// Its bytes after `tcp_start` are on the lane.
+    /// The sender's bytes after `tcp_start` are on the lane.
     Taken,
-    /// It writes no more to the lane, and asks the reader to freeze.
+    /// The sender writes no more to the lane, and asks the reader to freeze.
     Leaving,
-    /// It got no answer. What is on the lane stays there, and the rest follows on TCP.
+    /// The sender got no answer. What is on the lane stays there, and the rest follows on TCP.
     Final,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Sending {
+pub struct SenderStatus {
     pub round: u16,
     pub stage: Stage,
-    /// It will take no later round.
-    pub is_retired: bool,
+    /// The sender will take no later round.
+    pub is_last_round: bool,
     /// Bytes written to TCP before this round.
     pub tcp_start: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Reading {
+pub struct ReaderStatus {
     pub round: u16,
     /// The round is granted. Once this is false the reader is frozen, and its cursor stands.
     pub is_open: bool,
-    /// It will grant no later round.
-    pub is_retired: bool,
+    /// The reader will grant no later round.
+    pub is_last_round: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Notes {
-    pub sending: Sending,
-    pub reading: Reading,
+pub struct LaneStatus {
+    pub sending: SenderStatus,
+    pub reading: ReaderStatus,
 }
 
-// A note and its cursor share a word, so that they are seen together.
+// A status and its cursor share a word, so that they are seen together.
 const ROUND_SHIFT: u32 = 32;
 const STATE_SHIFT: u32 = 48;
-const RETIRED: u64 = 1 << 56;
+const LAST_ROUND: u64 = 1 << 56;
 const TOGGLE: u64 = 1 << 57;
 pub(super) const OPEN: u64 = 1 << STATE_SHIFT;
 
 #[inline]
-fn word(cursor: u32, round: u16, state: u8, is_retired: bool) -> u64 {
+fn word(cursor: u32, round: u16, state: u8, is_last_round: bool) -> u64 {
     u64::from(cursor)
         | u64::from(round) << ROUND_SHIFT
         | u64::from(state) << STATE_SHIFT
-        | if is_retired { RETIRED } else { 0 }
+        | if is_last_round { LAST_ROUND } else { 0 }
 }
 
-impl Sending {
+impl SenderStatus {
     #[inline]
     pub(super) fn to_word(self, written: u32) -> u64 {
-        word(written, self.round, self.stage as u8, self.is_retired)
+        word(written, self.round, self.stage as u8, self.is_last_round)
     }
 
     pub(super) fn parse(word: u64, tcp_start: u64) -> Option<Self> {
         use Stage::*;
         let stage = *[Absent, Idle, Taken, Leaving, Final].get(usize::from((word >> STATE_SHIFT) as u8))?;
-        Some(Self { round: (word >> ROUND_SHIFT) as u16, stage, is_retired: word & RETIRED != 0, tcp_start })
+        Some(Self {
+            round: (word >> ROUND_SHIFT) as u16,
+            stage,
+            is_last_round: word & LAST_ROUND != 0,
+            tcp_start,
+        })
     }
 
     /// Whether the reader's cursor counts for anything.
@@ -79,27 +84,27 @@ impl Sending {
     }
 }
 
-impl Reading {
+impl ReaderStatus {
     #[inline]
     pub(super) fn to_word(self, consumed: u32) -> u64 {
-        word(consumed, self.round, self.is_open.into(), self.is_retired)
+        word(consumed, self.round, self.is_open.into(), self.is_last_round)
     }
 
     pub(super) fn parse(word: u64) -> Self {
         Self {
             round: (word >> ROUND_SHIFT) as u16,
             is_open: word & OPEN != 0,
-            is_retired: word & RETIRED != 0,
+            is_last_round: word & LAST_ROUND != 0,
         }
     }
 }
 
-pub const NOTES_LEN: usize = 24;
+pub const REPORT_LEN: usize = 24;
 
-/// Notes with their cursors, as they travel over RDMA. Cursors count a lane's bytes, and wrap.
+/// A status with its cursors, as it travels over RDMA. Cursors count a lane's bytes, and wrap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    pub notes: Notes,
+    pub status: LaneStatus,
     pub written: u32,
     pub consumed: u32,
     /// A sender flips its question to ask for the reader's cursor, which comes with an equal answer.
@@ -108,18 +113,21 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn to_bytes(self) -> [u8; NOTES_LEN] {
-        let Notes { sending, reading } = self.notes;
+    pub fn to_bytes(self) -> [u8; REPORT_LEN] {
+        let LaneStatus { sending, reading } = self.status;
         let first = sending.to_word(self.written) | if self.question { TOGGLE } else { 0 };
         let last = reading.to_word(self.consumed) | if self.answer { TOGGLE } else { 0 };
         zerocopy::transmute!([first, sending.tcp_start, last].map(U64::new))
     }
 
-    pub fn parse(bytes: [u8; NOTES_LEN]) -> Option<Self> {
+    pub fn parse(bytes: [u8; REPORT_LEN]) -> Option<Self> {
         let words: [U64; 3] = zerocopy::transmute!(bytes);
         let [sending, tcp_start, reading] = words.map(U64::get);
-        let notes = Notes { sending: Sending::parse(sending, tcp_start)?, reading: Reading::parse(reading) };
+        let status = LaneStatus {
+            sending: SenderStatus::parse(sending, tcp_start)?,
+            reading: ReaderStatus::parse(reading),
+        };
         let [question, answer] = [sending, reading].map(|word| word & TOGGLE != 0);
-        Some(Self { notes, written: sending as u32, consumed: reading as u32, question, answer })
+        Some(Self { status, written: sending as u32, consumed: reading as u32, question, answer })
     }
 }
