@@ -61,7 +61,7 @@ impl Shared for Cells {
 }
 
 fn open_lane() -> (RingEnd<Cells>, RingEnd<Cells>) {
-    let words = [0, 8, 16, 128, 256].into_iter().flat_map(|word| [word, word + 512]);
+    let words = [0, 8, 16, 32, 128, 256].into_iter().flat_map(|word| [word, word + 512]);
     let memory = Cells::at(words.chain(HEADER..HEADER + 2 * SIZE));
     let mut ends = [Side::Host, Side::Guest].map(|side| RingEnd::new(&memory, side, SIZE, 0));
     ends.iter_mut().for_each(|end| end.both().publish(TAKEN));
