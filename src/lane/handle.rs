@@ -19,6 +19,7 @@ use crate::rdma::Description;
 use crate::runtime::notify::{Events, READABLE, Source};
 use crate::runtime::progress;
 use crate::status::Reason;
+use crate::sys::futex::Futex;
 use crate::sys::process::{ForkGeneration, PerProcess};
 use crate::sys::shared::Probe;
 use crate::sys::{Errno, Lock, Result};
@@ -136,13 +137,14 @@ impl Lane {
         self.driver.lock().link.as_ref()?.description().cloned()
     }
 
-    /// Starts looking for the peer, unless that is under way or of no use.
-    pub fn find_peer(self: &Arc<Self>) {
+    /// Starts looking for the peer or goes on with that, unless it is of no use. On one host it looks only in the link
+    /// groups that exist, unless it `may_search`.
+    pub fn find_peer(self: &Arc<Self>, may_search: bool) {
         self.with(|driver| {
-            let traffic = driver.tcp.traffic.clone();
-            driver.find_peer(|| {
+            let (fd, traffic) = (driver.tcp.fd(), driver.tcp.traffic.clone());
+            driver.find_peer(may_search, || {
                 REGISTRY.get().add(self.id, self.clone())?;
-                self.path.find_peer(self.ends, self.me.clone(), traffic)
+                self.path.find_peer(fd, self.ends, self.me.clone(), traffic)
             })
         });
     }
@@ -157,6 +159,11 @@ impl Lane {
     #[inline]
     pub fn send(&self, data: &[&[u8]], skip: usize, flags: i32, effort: Effort) -> Result<usize> {
         self.transfer(effort, |driver| driver.send(data, skip, flags, effort))
+    }
+
+    /// Has the kernel copy up to `limit` bytes from `offset` in a file, if writes go to a lane that can take them so.
+    pub fn send_file_at_once(&self, file: RawFd, offset: u64, limit: usize) -> Option<Result<usize>> {
+        self.with(|driver| driver.send_file_at_once(file, offset, limit))
     }
 
     /// Follows a write that could not block and was not taken whole.
@@ -197,7 +204,12 @@ impl Lane {
     /// What to spin on after a try that found no data, or no room.
     #[inline]
     pub fn probe(&self, way: Way) -> Option<Probe> {
-        self.with(|driver| driver.link.as_ref()?.probe(way == Way::In))
+        self.with(|driver| driver.link.as_ref()?.probe(way))
+    }
+
+    /// Has the peer wake the calling thread through a futex, if nothing but data or room can end its wait.
+    pub fn futex(&self, way: Way) -> Option<Futex> {
+        self.with(|driver| driver.futex(way))
     }
 
     /// Readiness. With `announces`, a later change is notified.
@@ -244,9 +256,14 @@ impl Lane {
         self.with(Driver::take_error)
     }
 
-    /// Whether a first write would do well to wait for the lane. A change is notified.
-    pub fn is_worth_waiting_for(&self) -> bool {
-        self.with(Driver::is_worth_waiting_for)
+    /// Whether a first write would do well to wait for the lane. With `announces`, a change is notified.
+    pub fn is_worth_waiting_for(&self, announces: bool) -> bool {
+        self.with(|driver| driver.is_worth_waiting_for(announces))
+    }
+
+    /// Whether the lane has a link and has yet to carry a byte out, for want of a grant. It says so only once.
+    pub fn is_about_to_start(&self) -> bool {
+        self.with(Driver::is_about_to_start)
     }
 
     /// How much longer a first write may wait for the lane.
@@ -358,6 +375,14 @@ impl Observer for Lane {
 
     fn catch_up(&self) {
         self.with(Driver::catch_up);
+    }
+
+    fn release_buffers(&self) -> bool {
+        let Some(mut driver) = self.driver.try_lock() else { return false };
+        driver.reclaim();
+        let is_done = driver.link.as_mut().is_none_or(|link| link.release_large_buffers());
+        driver.lend([Way::In, Way::Out].map(|way| self.served_fd(way)));
+        is_done
     }
 
     fn handle_change(self: Arc<Self>) {

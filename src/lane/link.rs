@@ -2,12 +2,15 @@
 
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
+use super::traffic::Way;
 use crate::proto::lane::{LaneStatus, SendWindow, View, WINDOW};
 use crate::rdma::{Description, Take};
 use crate::status::Reason;
-use crate::sys::Lock;
+use crate::sys::futex::Futex;
 use crate::sys::shared::Probe;
+use crate::sys::{self, Lock};
 
 /// The lane, as its link sees it.
 pub trait Observer: Send + Sync {
@@ -18,6 +21,8 @@ pub trait Observer: Send + Sync {
     fn handle_change(self: Arc<Self>);
     /// Acts on the link's news now. The caller holds no lock.
     fn catch_up(&self);
+    /// Calls [`Link::release_large_buffers`], unless the lane is in use. The caller may hold another lane's lock.
+    fn release_buffers(&self) -> bool;
 }
 
 pub fn tell_change(observer: &Weak<dyn Observer>) {
@@ -68,16 +73,26 @@ pub trait Link: Send {
     /// Finds out now whether the peer's process has ended, where the link can tell without waiting.
     fn check_peer(&mut self) {}
     /// Asks to be told once there is more data, or room. Look again afterwards.
-    fn want(&self, data: bool, room: bool);
-    /// Asks that arrivals be told to the observer in order with those of other lanes.
-    fn want_order(&self) {}
-    /// What to spin on for data, or else for room, where there is such a thing.
-    fn probe(&self, _for_data: bool) -> Option<Probe> {
+    fn want(&self, _way: Way) {}
+    /// As [`Self::want`], but the peer wakes the calling thread directly, and the observer is not told.
+    fn futex(&self, _way: Way) -> Option<Futex> {
+        None
+    }
+    /// What to spin on for data or room, where there is such a thing.
+    fn probe(&self, _way: Way) -> Option<Probe> {
         None
     }
 
+    /// False if a write could not be taken until other connections have given memory back.
+    fn has_buffer(&mut self) -> bool {
+        true
+    }
     /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize;
+    /// Has the kernel copy up to `limit` bytes from `offset` in a file. `None` if the link cannot do that now.
+    fn write_file(&mut self, _file: RawFd, _offset: u64, _limit: usize) -> Option<sys::Result<usize>> {
+        None
+    }
     fn is_writable(&mut self) -> bool;
     /// The peer's cursor, which moves when it consumes.
     fn acknowledged(&mut self) -> u32;
@@ -87,13 +102,21 @@ pub trait Link: Send {
     /// Whether the peer is known to have bytes that it has not consumed. `None` until it has said, which this
     /// call asks it to.
     fn has_unconsumed(&mut self) -> Option<bool>;
+    /// How many bytes that is, where the link can tell at no cost. Otherwise it is 0.
+    fn unconsumed(&mut self) -> usize {
+        0
+    }
     /// The bytes that the peer had not consumed, as of the last view.
     fn recall(&mut self) -> Vec<u8>;
     /// Lets up to `limit` bytes be unconsumed, for as long as the reader is behind. Returns how many may be.
     fn grow(&mut self, _limit: usize) -> usize {
         WINDOW
     }
-    /// Gives back the memory that growing took. False if that is still in use.
+    /// Gives back the buffers that bulk data took. False if any is still in use.
+    fn release_large_buffers(&mut self) -> bool {
+        true
+    }
+    /// The same, for all its buffers.
     fn trim(&mut self) -> bool {
         true
     }
@@ -108,9 +131,17 @@ pub trait Link: Send {
     fn description(&self) -> Option<&Description>;
 }
 
-/// The search for the other end, on the progress thread. Dropping it gives up.
+/// The attempt to get a link to the other end. Dropping it gives up.
 pub trait Rendezvous: Send {
     fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>>;
+    /// Goes beyond the link groups that exist, if the attempt has kept to those so far.
+    fn search_until(&mut self, _deadline: Instant) -> Result<(), Reason> {
+        Ok(())
+    }
+    /// When to poll, if the observer has not been told of a change before then.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
 }
 
 /// Where the progress thread leaves the result of a rendezvous.

@@ -9,6 +9,7 @@
 
 mod driver;
 mod handle;
+pub mod history;
 pub mod link;
 mod path;
 pub mod protection;
@@ -25,6 +26,7 @@ pub use driver::{Effort, LaneState};
 pub use handle::{Holder, Lane, any_is_active, for_each};
 pub use path::{Path, prepare};
 pub use rx::receive_or_else;
+pub use shm::{has_groups, has_partner};
 pub use traffic::{Traffic, Way};
 pub use tx::send_or_else;
 

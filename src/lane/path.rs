@@ -15,7 +15,7 @@ use crate::status::Reason;
 use crate::sys::{Errno, files, process, seccomp, shared, sockaddr, tcp};
 
 /// How long one end waits for the other to find the connection busy too.
-const RENDEZVOUS_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const RENDEZVOUS_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
@@ -78,16 +78,22 @@ impl Path {
         }
     }
 
+    /// Whether the addresses and the settings alone say that the path is shared memory.
+    pub fn is_surely_shm(ends: &Ends, chosen: Option<Transport>) -> bool {
+        let is_near = ends.peer.ip().is_loopback() || ends.peer.ip() == ends.local.ip();
+        is_near && Self::reaching(ends, chosen) == Ok(Self::Shm)
+    }
+
     pub(super) fn find_peer(
         self,
+        fd: RawFd,
         ends: Ends,
         observer: Weak<dyn Observer>,
         traffic: Arc<Traffic>,
     ) -> Result<Box<dyn Rendezvous>, Reason> {
-        let deadline = Instant::now() + RENDEZVOUS_LIMIT;
         match self {
-            Self::Shm => shm::find_peer(ends, deadline, shm::Owner { observer, traffic }),
-            Self::Rdma => super::rdma::find_peer(ends, deadline, observer),
+            Self::Shm => Ok(Box::new(shm::Join::new(fd, ends, shm::Owner { observer, traffic })?)),
+            Self::Rdma => super::rdma::find_peer(ends, Instant::now() + RENDEZVOUS_LIMIT, observer),
         }
     }
 

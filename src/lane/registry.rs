@@ -23,6 +23,8 @@ pub trait Member: Send + Sync + 'static {
 pub struct LaneRegistry<L> {
     lanes: Lock<BTreeMap<u64, Arc<L>>>,
     timers: Lock<Timers>,
+    /// The progress thread will look at the timers by this time. It changes only under their lock.
+    next_look: Lock<Option<Instant>>,
     due: Lock<VecDeque<Arc<L>>>,
     has_due: AtomicBool,
     ticker: Lock<Ticker>,
@@ -33,6 +35,7 @@ impl<L> Default for LaneRegistry<L> {
         Self {
             lanes: Lock::default(),
             timers: Lock::default(),
+            next_look: Lock::default(),
             due: Lock::default(),
             has_due: false.into(),
             ticker: Lock::default(),
@@ -71,7 +74,9 @@ impl<L: Member> LaneRegistry<L> {
     pub fn set_timer(&self, id: u64, deadline: Option<Instant>) {
         let mut timers = self.timers.lock();
         timers.set(id, deadline);
-        if deadline.is_some() && timers.next() == deadline {
+        let mut next_look = self.next_look.lock();
+        if deadline.is_some_and(|deadline| next_look.is_none_or(|look| deadline < look)) {
+            *next_look = deadline;
             progress::kick();
         }
     }
@@ -133,8 +138,10 @@ impl<L: Member> Backend for LaneRegistry<L> {
         if self.has_due.load(SeqCst) {
             return Some(now);
         }
-        let next_timer = self.timers.lock().next();
-        [next_timer, listener_deadline, next_tick].into_iter().flatten().min()
+        // A look is kept even if its timer has gone, or each of many short connections would wake this thread.
+        let (timers, mut next_look) = (self.timers.lock(), self.next_look.lock());
+        *next_look = next_look.filter(|look| *look > now).into_iter().chain(timers.next()).min();
+        [*next_look, listener_deadline, next_tick].into_iter().flatten().min()
     }
 
     fn close_idle_descriptors(&self) {

@@ -9,9 +9,9 @@ use std::os::fd::RawFd;
 use libc::{MSG_CMSG_CLOEXEC, MSG_DONTWAIT, MSG_NOSIGNAL};
 
 use super::link::Reads;
-use super::shm::peer::PeerWaker;
+use super::shm::waker::PeerWaker;
 use super::traffic::{LaneCounter, Way};
-use crate::proto::lane::ring::Reader;
+use crate::proto::lane::chain::Reader;
 use crate::runtime::short_spin::ShortSpin;
 use crate::runtime::{guard, trickle};
 use crate::sys::lease::LeaseTable;
@@ -23,7 +23,7 @@ const PLAIN_FLAGS: i32 = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
 pub(super) static RECEIVERS: LeaseTable<Rx> = LeaseTable::new();
 
 pub(super) struct Rx {
-    pub ring: Reader,
+    pub chain: Reader,
     pub memory: SharedPages,
     pub waker: PeerWaker,
     pub counter: LaneCounter,
@@ -49,19 +49,20 @@ pub fn receive_or_else<'a, T>(
         if trickle::is_keeping_pace() && may_wait() {
             trickle::pause();
         }
-        let mut unread = rx.ring.unread(&memory, wanted);
-        if unread == 0 && may_wait() && rx.spin.until_moved(memory, rx.ring.next_data()) {
-            unread = rx.ring.unread(&memory, wanted);
+        let mut unread = rx.chain.unread(&memory, wanted);
+        if unread == 0 && may_wait() && rx.spin.until_moved(memory, rx.chain.next_data()) {
+            unread = rx.chain.unread(&memory, wanted);
         }
-        let got = NonZero::new(unread.min(wanted)).filter(|_| !rx.ring.has_news(&memory))?;
-        let mut copied = 0;
+        let got = NonZero::new(unread.min(wanted)).filter(|_| !rx.chain.has_news(&memory))?;
+        let (mut copied, mut place) = (0, rx.chain.place());
         for part in into {
             let len = part.len().min(got.get() - copied);
-            rx.ring.peek(&memory, copied, &mut part[..len]);
+            place.copy(&memory, &mut part[..len]).then_some(())?;
             copied += len;
         }
-        if rx.ring.consume(&memory, copied)? {
-            rx.waker.wake_for_attention();
+        rx.chain.consume(&memory, copied, place).then_some(())?;
+        if let Some(requests) = rx.chain.take_room_requests(&memory) {
+            rx.waker.wake(memory, requests);
         }
         rx.counter.add(Way::In, copied);
         rx.reads.add(copied < wanted);

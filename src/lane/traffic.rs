@@ -35,6 +35,8 @@ pub struct Traffic {
     pub forgotten: AtomicU64,
     /// When bytes last took the lane, in the milliseconds of the coarse clock; or 0.
     last_on_lane: [AtomicU64; 2],
+    /// The calls that have moved them.
+    calls_on_lane: [AtomicU64; 2],
     /// O_NONBLOCK, as the kernel last said.
     pub is_nonblocking: AtomicBool,
     /// The socket has been connected anew to take the lane's last bytes, so the kernel no longer has its addresses.
@@ -54,6 +56,14 @@ impl Traffic {
     /// The bytes that the program has read from the lane, or written to it.
     pub(super) fn on_lane(&self, way: Way) -> u64 {
         self.status_row.fast()[way as usize]
+    }
+
+    /// The calls and the bytes that have taken the lane, in both directions.
+    pub fn use_of_lane(&self) -> (u64, u64) {
+        (
+            self.calls_on_lane.iter().map(|calls| calls.load(Relaxed)).sum(),
+            self.status_row.fast().iter().sum(),
+        )
     }
 
     /// When bytes last took the lane, in milliseconds of the coarse clock.
@@ -141,6 +151,8 @@ impl LaneCounter {
     #[inline(always)]
     pub fn add(&mut self, way: Way, bytes: usize) {
         self.traffic.status_row.count_in(self.row_count, way == Way::Out, bytes);
+        let calls = &self.traffic.calls_on_lane[way as usize];
+        calls.store(calls.load(Relaxed) + 1, Relaxed);
         self.traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
     }
 }

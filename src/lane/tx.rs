@@ -9,9 +9,9 @@ use std::sync::Weak;
 use libc::{MSG_DONTWAIT, MSG_EOR, MSG_MORE, MSG_NOSIGNAL};
 
 use super::link::Observer;
-use super::shm::peer::PeerWaker;
+use super::shm::waker::PeerWaker;
 use super::traffic::{LaneCounter, Way};
-use crate::proto::lane::ring::Writer;
+use crate::proto::lane::chain::{Request, Writer};
 use crate::runtime::{guard, trickle};
 use crate::sys::lease::LeaseTable;
 use crate::sys::shared::SharedPages;
@@ -22,7 +22,7 @@ const PLAIN_FLAGS: i32 = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR;
 pub(super) static SENDERS: LeaseTable<Tx> = LeaseTable::new();
 
 pub(super) struct Tx {
-    pub ring: Writer,
+    pub chain: Writer,
     pub memory: SharedPages,
     pub waker: PeerWaker,
     pub counter: LaneCounter,
@@ -42,16 +42,17 @@ pub fn send_or_else<'a, T>(
     let mut lane_with_news = None;
     let sent = guard::briefly(|| {
         let (tx, data) = (&mut *found.claim()?, data.as_ref());
-        let (memory, side, len) = (tx.memory.get(), tx.ring.side(), data.iter().map(|part| part.len()).sum());
-        if len == 0 || side.attention(&memory).has_new_status() || !tx.ring.has_room_for(&memory, len) {
+        let (memory, header, len) =
+            (tx.memory.get(), tx.chain.header(), data.iter().map(|part| part.len()).sum());
+        if len == 0 || header.attention(&memory).has_new_status() || !tx.chain.has_room_for(&memory, len) {
             return None;
         }
         for part in data {
-            tx.ring.write(&memory, part);
+            tx.chain.write(&memory, part);
         }
-        let attention = tx.ring.commit(&memory);
-        if attention.takes_wake_up(&memory, side) {
-            tx.waker.wake_for_data(&memory, side, attention);
+        let attention = tx.chain.commit(&memory);
+        if let Some(requests) = header.take_requests(&memory, attention, Request::FOR_DATA) {
+            tx.waker.wake(memory, requests);
         }
         tx.counter.add(Way::Out, len);
         trickle::count_write();

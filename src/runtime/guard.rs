@@ -330,6 +330,12 @@ pub fn before_cancel() {
     }
 }
 
+/// Whether the program is known never to have cancelled a thread.
+#[inline]
+pub(super) fn is_cancel_unused() -> bool {
+    IS_CANCEL_UNUSED.load(Relaxed)
+}
+
 /// A cancellation point.
 #[inline]
 pub fn test_cancel() {

@@ -15,6 +15,7 @@ pub mod short_spin;
 pub mod signals;
 pub mod sleeper;
 pub mod spin;
+pub mod spin_budget;
 pub mod timers;
 pub mod trickle;
 pub mod wait;

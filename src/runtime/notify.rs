@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Weak};
 
 use crate::sys::event_fd::EventFd;
+use crate::sys::futex::Futex;
 use crate::sys::process::PerProcess;
 use crate::sys::{Lock, own_fd};
 
@@ -89,6 +90,8 @@ struct WakeFd {
     is_polled: bool,
     /// The thread must close the descriptor when it wakes.
     must_close: bool,
+    /// The thread is sleeping on this instead, or about to.
+    futex: Option<Futex>,
 }
 
 fn for_each_waker(mut work: impl FnMut(&Waker)) {
@@ -101,10 +104,17 @@ pub fn close_wake_fds() {
         let mut slot = waker.wake_fd.lock();
         slot.must_close = slot.is_polled;
         match &slot.eventfd {
-            Some(eventfd) if slot.is_polled => eventfd.signal(),
+            Some(eventfd) if slot.is_polled => {
+                slot.futex.as_ref().map_or_else(|| eventfd.signal(), Futex::signal)
+            }
             _ => slot.eventfd = None,
         }
     });
+}
+
+/// Ends the sleeps on futexes, which are not cancellation points.
+pub fn wake_futex_sleepers() {
+    for_each_waker(Waker::signal_futex);
 }
 
 /// Whether a thread has still to close its wake-up descriptor.
@@ -141,15 +151,29 @@ impl Waker {
             *slot = WakeFd::default();
         }
         slot.is_polled = false;
+        slot.futex = None;
         if let (Some(eventfd), true) = (&slot.eventfd, was_signalled) {
             eventfd.drain();
         }
     }
 
-    /// Makes the wake-up descriptor readable, whatever state the thread is in.
+    /// Until [`Self::end_poll`], the thread is woken through this futex.
+    pub(super) fn use_futex(&self, futex: Futex) {
+        self.wake_fd.lock().futex = Some(futex);
+    }
+
+    pub(super) fn signal_futex(&self) {
+        if let Some(futex) = &self.wake_fd.lock().futex {
+            futex.signal();
+        }
+    }
+
+    /// Ends the thread's sleep or its next one, whatever state the thread is in.
     pub(super) fn signal(&self) {
-        if let Some(eventfd) = &self.wake_fd.lock().eventfd {
-            eventfd.signal();
+        match &*self.wake_fd.lock() {
+            WakeFd { futex: Some(futex), .. } => futex.signal(),
+            WakeFd { eventfd: Some(eventfd), .. } => eventfd.signal(),
+            _ => {}
         }
     }
 

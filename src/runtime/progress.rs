@@ -1,6 +1,6 @@
 //! Decides who reaps the transports' completions, and runs the thread that does so when nobody else will.
 //!
-//! The program's threads reap completions in tsuccessor own calls. Each back end also has *wake-up descriptors*, such
+//! The program's threads reap completions in their own calls. Each back end also has *wake-up descriptors*, such
 //! as a completion channel or a lane's wake-up socket. Of the threads that sleep in a wait, one, the *leader*, polls
 //! those too, so a message wakes the program directly. The progress thread runs connection management and timers. It
 //! polls the wake-up descriptors only when the program has stopped calling.
@@ -47,7 +47,11 @@ pub trait Backend: Sync {
     fn arm(&self, wake_fds: &mut PollSet);
     /// Notes which wake-up descriptors are readable. The next `arm` drains them, when the thread has time to spare.
     fn acknowledge(&self, _polled: &[pollfd]) {}
+    /// The thread that had called `arm` is awake, and nobody polls the wake-up descriptors just now.
+    fn disarm(&self) {}
     fn has_connections(&self) -> bool;
+    /// Ends what it keeps only for connections that have yet to come.
+    fn end_lingering(&self) {}
     /// Whether it could do without the progress thread until it next calls [`start`].
     fn is_idle(&self) -> bool;
     /// Does the progress thread's own work. It lists what to watch, and returns the latest time to be called again.
@@ -201,7 +205,11 @@ pub fn forking<T>(fork: impl FnOnce() -> T) -> T {
 /// Ends the progress thread if it has nothing to do. Some calls are refused to a process with threads.
 pub fn stop_if_idle() {
     let start = Instant::now();
-    while guard::run(|| Ok(is_idle())) == Ok(false) && start.elapsed() < WINDING_DOWN {
+    let is_done = || {
+        end_lingering();
+        Ok(is_idle())
+    };
+    while guard::run(is_done) == Ok(false) && start.elapsed() < WINDING_DOWN {
         kick();
         process::nap(Duration::from_micros(200));
     }
@@ -210,6 +218,19 @@ pub fn stop_if_idle() {
     {
         guard::enter(|| progress.resume());
     }
+}
+
+/// Ends what the back ends keep only for connections that have yet to come.
+pub fn end_lingering() {
+    if let Some(progress) = PROGRESS.existing() {
+        progress.backends().for_each(Backend::end_lingering);
+    }
+}
+
+/// Whether the process has used RDMA.
+#[inline]
+pub(super) fn has_rdma() -> bool {
+    PROGRESS.existing().is_some_and(|progress| progress.backends[Place::Rdma as usize].get().is_some())
 }
 
 /// Whether no back end needs the progress thread.
@@ -320,6 +341,10 @@ pub(super) fn add_sleeper(waker: &Arc<Waker>, wake_fds: &mut PollSet) {
 pub(super) fn remove_sleeper(waker: &Arc<Waker>, polled: &[pollfd]) {
     let Some(progress) = PROGRESS.existing() else { return };
     progress.backends().for_each(|backend| backend.acknowledge(polled));
+    // This is done while the thread is still the leader, so that it cannot undo the next leader's `arm`.
+    if progress.sleepers.lock().leader.as_ref().is_some_and(|leader| Arc::ptr_eq(leader, waker)) {
+        progress.backends().for_each(Backend::disarm);
+    }
     let mut sleepers = progress.sleepers.lock();
     sleepers.followers.retain(|follower| !Arc::ptr_eq(follower, waker));
     sleepers.leader.take_if(|leader| Arc::ptr_eq(leader, waker));

@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::spin_budget;
 use crate::config::settings;
 use crate::sys::shared::Pages;
 
@@ -27,7 +28,7 @@ impl ShortSpin {
     /// will be, so that they can cross between the cores beside the cursor.
     #[inline(never)]
     pub fn until_moved(&mut self, memory: Pages<'_>, (word, seen, next): (usize, u32, usize)) -> bool {
-        if !self.is_enabled || self.skips > 0 {
+        if !self.is_enabled || self.skips > 0 || spin_budget::has_woken_peer() {
             self.skips = self.skips.saturating_sub(1);
             return false;
         }
@@ -36,6 +37,7 @@ impl ShortSpin {
             memory.prefetch(next);
             if memory.word(word).load(Relaxed) as u32 != seen {
                 self.penalty = 0;
+                spin_budget::note_quick_answer();
                 return true;
             }
         }

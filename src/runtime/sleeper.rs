@@ -9,6 +9,7 @@ use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use super::guard::{self, THREAD};
 use super::notify::{Source, Waker};
@@ -27,6 +28,8 @@ pub(super) struct Sleeper {
     /// The thread is one of those that `progress` knows to be waiting for completions.
     pub awaits_completions: bool,
     pub spinner: Spinner,
+    /// How long the thread's next wait may sleep on a futex.
+    pub futex_limit: Duration,
 }
 
 thread_local! {
@@ -56,6 +59,7 @@ impl Sleeper {
         held: None,
         awaits_completions: false,
         spinner: Spinner::NEW,
+        futex_limit: Duration::ZERO,
     };
 
     pub fn waker(&mut self) -> Arc<Waker> {
@@ -87,7 +91,12 @@ impl Sleeper {
 /// Cleans up after a sleep that may never return, as when a signal handler is about to run.
 pub(super) fn stop_sleeping() {
     guard::enter(|| {
-        with_sleeper(|sleeper| sleeper.unsubscribe(&[]));
+        with_sleeper(|sleeper| {
+            if let Some(waker) = &sleeper.waker {
+                waker.signal_futex();
+            }
+            sleeper.unsubscribe(&[]);
+        });
         release_held();
     });
 }

@@ -1,12 +1,15 @@
 //! How long a thread polls before it sleeps.
 //!
-//! Spinning pays while an answer comes sooner than a sleep and a wake-up would take. That cost scales
-//! with the machine, so a spin is measured in system calls as well as in time. After its first moments
-//! it offers the CPU between tries, since the peer or a software device may need this very one.
+//! Spinning pays while an answer comes sooner than a sleep and a wake-up would take. On shared memory, `spin_budget`
+//! keeps the account of that. With RDMA a sleep costs an interrupt as well, which scales with the machine, so there a
+//! spin is measured in system calls as well as in time. After its first moments a spin offers the CPU between tries,
+//! since the peer or a software device may need this very one.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use super::progress;
+use super::spin_budget::SpinBudget;
 use crate::config::settings;
 use crate::sys::process;
 use crate::sys::shared::Probe;
@@ -17,7 +20,7 @@ const WITHOUT_YIELDING: Duration = Duration::from_micros(10);
 const YIELDS: u32 = 64;
 /// A yield that takes this long gave the CPU to a thread that kept it. A sleeper would have been woken.
 const CROWDED: Duration = Duration::from_millis(1);
-/// After spins that found nothing, up to this many waits go straight to sleep.
+/// After spins on RDMA that found nothing, up to this many waits go straight to sleep.
 const MAX_PENALTY: u32 = 32;
 /// After repeated spins on a crowded CPU, this many do.
 const CROWDED_PENALTY: u32 = 256;
@@ -37,10 +40,12 @@ pub(super) struct Spinner {
     yielding_spins: u32,
     /// The thread's count of preemptions before those spins.
     preemptions: u64,
+    pub budget: SpinBudget,
 }
 
 impl Spinner {
-    pub const NEW: Self = Self { failures: 0, skips: 0, yielding_spins: 0, preemptions: 0 };
+    pub const NEW: Self =
+        Self { failures: 0, skips: 0, yielding_spins: 0, preemptions: 0, budget: SpinBudget::NEW };
 
     /// Whether the thread seems to share its CPU with the one that it waits for.
     #[inline]
@@ -65,48 +70,50 @@ impl Spinner {
         mut attempt: impl FnMut(u32, &mut Option<Probe>) -> Option<T>,
     ) -> Option<T> {
         static HAS_OTHER_CPU: LazyLock<bool> = LazyLock::new(|| process::online_cpus() > 1);
-        let limit = settings().spin;
-        if self.skips > 0 || limit.is_zero() {
+        let (most, has_rdma) = (settings().spin, progress::has_rdma());
+        let allowed = if has_rdma { Some(most) } else { self.budget.allowance(most) };
+        let Some(limit) = allowed.filter(|limit| self.skips == 0 && !limit.is_zero()) else {
             self.skips = self.skips.saturating_sub(1);
             return None;
-        }
-        let yields_after =
-            if self.shares_cpu() || !*HAS_OTHER_CPU { Duration::ZERO } else { WITHOUT_YIELDING };
+        };
+        let (least_yields, patience) =
+            if has_rdma { (YIELDS, WITHOUT_YIELDING) } else { (1, self.budget.saving() / 2) };
+        let yields_after = if self.shares_cpu() || !*HAS_OTHER_CPU { Duration::ZERO } else { patience };
         let start = Instant::now();
         let (mut last, mut yields) = (start, 0);
-        for tries in 1.. {
+        let mut tries = 0;
+        let (found, is_crowded) = loop {
             if last - start >= yields_after {
                 std::thread::yield_now();
                 yields += 1;
             } else if let Some(probe) = &probe {
                 (0..PROBE_LOOKS).take_while(|_| !probe.has_moved()).for_each(|_| std::hint::spin_loop());
             }
-            let found = attempt(tries, &mut probe);
-            if found.is_some() && yields == 0 {
-                self.failures = 0;
-                return found;
+            tries += 1;
+            let (found, now) = (attempt(tries, &mut probe), Instant::now());
+            let is_crowded = now - std::mem::replace(&mut last, now) >= CROWDED && yields > 0;
+            let is_over =
+                (now - start >= limit && yields >= least_yields) || deadline.is_some_and(|at| now >= at);
+            if found.is_some() || is_crowded || is_over {
+                break (found, is_crowded);
             }
-            let now = Instant::now();
-            if now - std::mem::replace(&mut last, now) >= CROWDED {
-                self.failures += 1;
-                self.skips = if self.failures > 2 { CROWDED_PENALTY } else { 0 };
-                return found;
-            }
-            if found.is_some() {
-                if self.yielding_spins == 0 && yields <= 2 {
-                    self.yielding_spins = YIELDING_SPINS;
-                    self.preemptions = process::preemptions();
-                }
-                self.failures = 0;
-                return found;
-            }
-            if (now - start >= limit && yields >= YIELDS) || deadline.is_some_and(|deadline| now >= deadline)
-            {
-                break;
-            }
+        };
+        if !has_rdma {
+            self.budget.record(last - start, found.is_some(), most);
         }
-        self.skips = (2_u32.saturating_pow(self.failures) - 1).min(MAX_PENALTY);
-        self.failures = self.failures.saturating_add(1);
-        None
+        if is_crowded {
+            self.failures += 1;
+            self.skips = if self.failures > 2 { CROWDED_PENALTY } else { 0 };
+        } else if found.is_some() {
+            self.failures = 0;
+            if self.yielding_spins == 0 && (1..=2).contains(&yields) {
+                self.yielding_spins = YIELDING_SPINS;
+                self.preemptions = process::preemptions();
+            }
+        } else if has_rdma {
+            self.skips = (2_u32.saturating_pow(self.failures) - 1).min(MAX_PENALTY);
+            self.failures = self.failures.saturating_add(1);
+        }
+        found
     }
 }

@@ -15,13 +15,18 @@ use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
 use super::sleeper::{self, Held, Sleeper, with_sleeper};
 use super::{Outcome, Stop, handlers, signals};
+use crate::sys::futex::{self, Futex};
 use crate::sys::shared::Probe;
-use crate::sys::{self, Errno, kernel, real, signal};
+use crate::sys::{self, Errno, clock, kernel, real, signal};
 
 /// How long a thread sleeps at a time when it could get no descriptor to be woken by.
 const NAP: Duration = Duration::from_millis(2);
 /// While spinning, the kernel's descriptors are looked at once in this many tries.
 const KERNEL_EVERY: u32 = 16;
+
+/// A sleep on a futex is blind to the kernel's descriptors, so a wait sleeps there only for a time. That time grows to
+/// cover the thread's usual waits, between these bounds.
+const FUTEX_LIMITS: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(250)];
 
 /// The result of one try.
 pub enum Step<T> {
@@ -53,6 +58,8 @@ struct Watching<'a> {
     fds: &'a mut PollSet,
     held: &'a mut Option<Held>,
     has_wake_fd: bool,
+    may_use_futex: bool,
+    futex: Option<Futex>,
 }
 
 impl Turn<'_> {
@@ -85,6 +92,17 @@ impl Turn<'_> {
         if !self.is_before_sleep() {
             self.probe = probe();
         }
+    }
+
+    /// Offers a futex to sleep on, for a wait that only one peer is expected to end. If that is taken up, this returns
+    /// true. The sleep then ends only through the futex or a [`Source`], and a later one will watch everything.
+    #[inline]
+    pub fn sleep_on(&mut self, futex: impl FnOnce() -> Option<Futex>) -> bool {
+        let Some(watching) = self.before_sleep.as_mut().filter(|watching| watching.may_use_futex) else {
+            return false;
+        };
+        watching.futex = futex();
+        watching.futex.is_some()
     }
 
     /// Keeps the sleep short, because nothing can be watched for what the wait needs.
@@ -159,6 +177,7 @@ enum Next<T> {
     Return(Option<T>),
     Retry,
     Sleep(Option<Duration>),
+    SleepOnFutex(futex::Sleep, Duration),
 }
 
 type Attempt<'a, T> = dyn FnMut(&mut Turn) -> Outcome<Step<T>> + 'a;
@@ -171,6 +190,11 @@ struct Waiting {
     /// The descriptors of the current sleep. It is empty between sleeps.
     fds: PollSet,
     has_spun: bool,
+    /// When the call must stop sleeping on futexes, once it has begun to.
+    futex_deadline: Option<Instant>,
+    has_slept_on_futex: bool,
+    /// The thread's CPU time before a sleep whose cost is being measured.
+    cpu_before_sleep: Option<u64>,
     /// The call may have left something with the thread's sleeper, which it must release when it ends.
     may_hold: bool,
     /// The kernel ended the last sleep for a signal handler.
@@ -257,6 +281,7 @@ impl Waiting {
             match next {
                 Next::Return(value) => return Ok(value),
                 Next::Retry => {}
+                Next::SleepOnFutex(sleep, timeout) => self.was_interrupted = sleep.run(timeout),
                 Next::Sleep(timeout) => {
                     if added_to_mask.is_none() {
                         added_to_mask = mask.map(AddedToMask::new);
@@ -282,7 +307,12 @@ impl Waiting {
     fn try_again<T>(&mut self, attempt: &mut Attempt<T>) -> Outcome<Next<T>> {
         let mut turn = Turn { has_slept: !self.fds.is_empty(), ..Turn::new(true) };
         if turn.has_slept {
-            with_sleeper(|sleeper| sleeper.unsubscribe(&self.fds));
+            with_sleeper(|sleeper| {
+                sleeper.unsubscribe(&self.fds);
+                if let Some(before) = self.cpu_before_sleep.take() {
+                    sleeper.spinner.budget.record_sleep(clock::thread_cpu_nanos().saturating_sub(before));
+                }
+            });
             self.fds.clear();
         }
         // A program that lets signals in only during this call may look for their effect only after EINTR.
@@ -322,7 +352,7 @@ impl Waiting {
                 return next;
             }
             let next = self.prepare_sleep(sleeper, attempt, time_left);
-            if !matches!(next, Ok(Next::Sleep(_))) {
+            if !matches!(next, Ok(Next::Sleep(_) | Next::SleepOnFutex(..))) {
                 sleeper.unsubscribe(&[]);
                 self.fds.clear();
             }
@@ -354,6 +384,7 @@ impl Waiting {
         self.may_hold = true;
         let wake_fd = waker.begin_poll();
         self.fds.push(kernel::interest(wake_fd.unwrap_or(-1), POLLIN));
+        let futex_time = self.futex_time(sleeper).filter(|_| wake_fd.is_some());
         let mut turn = Turn {
             before_sleep: Some(Watching {
                 waker: &waker,
@@ -361,6 +392,8 @@ impl Waiting {
                 fds: &mut self.fds,
                 held: &mut sleeper.held,
                 has_wake_fd: wake_fd.is_some(),
+                may_use_futex: futex_time.is_some(),
+                futex: None,
             }),
             ..Turn::new(false)
         };
@@ -368,7 +401,14 @@ impl Waiting {
             return Ok(Next::Return(Some(value)));
         }
         let naps = turn.naps || wake_fd.is_none();
-        if turn.needs_completions {
+        let (needs_completions, futex) =
+            (turn.needs_completions, turn.before_sleep.and_then(|watching| watching.futex));
+        let mut next = Next::Sleep(time_left().into_iter().chain(naps.then_some(NAP)).min());
+        if let Some((futex, limit)) = futex.zip(futex_time) {
+            next = Next::SleepOnFutex(futex.sleep(), time_left().map_or(limit, |left| left.min(limit)));
+            waker.use_futex(futex);
+            self.has_slept_on_futex = true;
+        } else if needs_completions {
             sleeper.awaits_completions = true;
             progress::add_sleeper(&waker, &mut self.fds);
         }
@@ -377,7 +417,24 @@ impl Waiting {
             return Ok(Next::Retry);
         }
         THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
-        Ok(Next::Sleep(time_left().into_iter().chain(naps.then_some(NAP)).min()))
+        if needs_completions && sleeper.spinner.budget.wants_measurement() {
+            self.cpu_before_sleep = Some(clock::thread_cpu_nanos());
+        }
+        Ok(next)
+    }
+
+    /// How much longer the call may sleep on futexes.
+    fn futex_time(&mut self, sleeper: &mut Sleeper) -> Option<Duration> {
+        let ([least, most], now) = (FUTEX_LIMITS, Instant::now());
+        let deadline = *self.futex_deadline.get_or_insert_with(|| {
+            sleeper.futex_limit = (sleeper.futex_limit - sleeper.futex_limit / 64).max(least);
+            now + sleeper.futex_limit
+        });
+        let left = deadline.checked_duration_since(now).filter(|left| !left.is_zero());
+        if left.is_none() && std::mem::take(&mut self.has_slept_on_futex) {
+            sleeper.futex_limit = (sleeper.futex_limit * 4).min(most);
+        }
+        left.filter(|_| !self.has_mask && guard::is_cancel_unused())
     }
 }
 

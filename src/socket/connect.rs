@@ -28,6 +28,8 @@ pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {
         _ => {
             if is_disconnect {
                 anchored::before_disconnect(fd);
+            } else if let Ok(server) = sockaddr::parse(address) {
+                anchored::before_connect(fd, server);
             }
             Err(Stop::Pass)
         }

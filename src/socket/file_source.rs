@@ -61,6 +61,24 @@ impl FileSource {
         Ok(chunk)
     }
 
+    /// The most that the call may send.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Has `copy` move some of the bytes after the first `sent`, given the file, their offset and a limit. Returns how
+    /// many, unless it moved none. [`Self::read`] then finds out why.
+    pub fn copy_with(
+        &mut self,
+        sent: usize,
+        copy: impl FnOnce(RawFd, u64, usize) -> Option<Result<usize>>,
+    ) -> Option<usize> {
+        self.start = self.start.or_else(|| by_number::seek(self.file, SeekFrom::Current(0)).ok());
+        copy(self.file, self.start? + sent as u64, (self.count - sent).min(CHUNK))?
+            .ok()
+            .filter(|len| *len > 0)
+    }
+
     /// Notes that `sent` bytes have gone in all, and returns how many more the call asked for.
     pub fn advance(&mut self, sent: usize) -> Result<usize> {
         if let (true, Some(start)) = (self.has_position, self.start) {

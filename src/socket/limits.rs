@@ -31,6 +31,7 @@ pub fn give_back_descriptors() -> bool {
     let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
     anchored::fall_back::lanes(Reason::OutOfDescriptors, None);
     anchored::fall_back::await_leaving_lanes();
+    guard::enter(progress::end_lingering);
     if had_lanes || guard::run(|| Ok(progress::is_idle())) == Ok(true) {
         progress::stop_if_idle();
     }
@@ -65,13 +66,18 @@ pub fn before_new_limit(resource: u32, limit: u64) {
         epoll::before_descriptors_run_out();
         give_back_descriptors();
     } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
-        anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+        give_back_shared_memory();
     }
 }
 
-/// Runs before `mlockall`, which would count the lanes' untouched extensions against its limit, and pin them.
+fn give_back_shared_memory() {
+    anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+    guard::enter(progress::end_lingering);
+}
+
+/// Runs before `mlockall`, which would count the groups' untouched pages against its limit, and pin them.
 pub fn before_locking_memory(flags: i32) {
     if flags & libc::MCL_CURRENT != 0 && lifecycle::is_in_use() {
-        anchored::fall_back::lanes(quota::EXCEEDED.into(), Some(Path::Shm));
+        give_back_shared_memory();
     }
 }

@@ -20,6 +20,10 @@ pub enum Reason {
     OverQuota,
     ClientUsedTcp,
     NotBusy,
+    /// The connection was busy, but those before it ended too soon to make up for their lanes.
+    NotPaying,
+    /// The link group with the peer's process has no slot left.
+    GroupFull,
     Rendezvous,
     Settings,
     BadSettings,
@@ -122,6 +126,8 @@ impl Reason {
             }
             Self::ClientUsedTcp => ("client_used_tcp", "the client connected over TCP"),
             Self::NotBusy => ("not_busy", "not busy yet"),
+            Self::NotPaying => ("not_paying", "recent connections here ended too soon to gain from a lane"),
+            Self::GroupFull => ("out_of_memory", "no room for another lane to this peer process"),
             Self::Rendezvous => ("meeting", "looking for the peer"),
             Self::Settings => ("settings", "the settings say so"),
             Self::BadSettings => ("bad_settings", "a mistake in the settings (see rsock config)"),

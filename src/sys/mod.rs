@@ -18,6 +18,7 @@ pub mod by_number;
 pub mod clock;
 pub mod event_fd;
 pub mod files;
+pub mod futex;
 pub mod heap;
 pub mod kernel;
 pub mod lease;

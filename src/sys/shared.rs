@@ -1,7 +1,7 @@
 //! Memory that other processes map too.
 
 use std::ffi::{CStr, c_void};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -45,27 +45,43 @@ pub fn may_refuse_pages() -> bool {
 
 /// Whether the pages of a mapping that are never touched cost this process nothing, under any of its limits.
 pub fn is_sparse_free() -> bool {
-    let is_unlimited = |resource| rustix::process::getrlimit(resource).current.is_none();
-    [rustix::process::Resource::As, rustix::process::Resource::Fsize].into_iter().all(is_unlimited)
+    rustix::process::getrlimit(rustix::process::Resource::As).current.is_none()
+        && longest_file() == usize::MAX
         && !quota::are_new_mappings_locked()
         && !opening_own_fds(may_refuse_pages)
 }
 
 /// A zeroed memfd whose size cannot change. It takes no memory until it is mapped.
 pub fn create_file(name: &CStr, len: usize) -> Result<OwnedFd> {
-    // The kernel would answer with SIGXFSZ.
-    if rustix::process::getrlimit(rustix::process::Resource::Fsize)
-        .current
-        .is_some_and(|limit| limit <= len as u64)
-    {
+    create_sealable_file(name, len).inspect(|fd| add_last_seal(fd))
+}
+
+/// The longest file that this process may make. The kernel would answer a longer one with SIGXFSZ.
+pub fn longest_file() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    limit.map_or(usize::MAX, |limit| limit.saturating_sub(1) as usize)
+}
+
+/// As [`create_file`], but the file can still be given [`add_last_seal`].
+pub fn create_sealable_file(name: &CStr, len: usize) -> Result<OwnedFd> {
+    if len > longest_file() {
         return Err(Errno::FBIG);
     }
     let fd = opening_own_fds(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
     // A stray write to this descriptor's number then fails on the seal, and cannot reach the memory.
     fs::seek(&fd, SeekFrom::Start(len as u64))?;
     fs::ftruncate(&fd, len as u64)?;
-    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
     Ok(fd)
+}
+
+/// Adds the seal that forbids further seals. Every holder of the file can see it, and none can remove it.
+pub fn add_last_seal(fd: impl AsFd) {
+    let _ = fs::fcntl_add_seals(fd, SealFlags::SEAL);
+}
+
+pub fn has_last_seal(fd: impl AsFd) -> bool {
+    fs::fcntl_get_seals(fd).ok().is_none_or(|seals| seals.contains(SealFlags::SEAL))
 }
 
 /// The length of a file that is safe to map. One that could shrink, or has huge pages, could raise SIGBUS.
@@ -94,15 +110,15 @@ impl Mapping {
     /// Zeroed memory of a size that cannot change, and the descriptor through which to share it.
     pub fn create(name: &CStr, len: usize) -> Result<(Self, OwnedFd)> {
         let fd = create_file(name, len)?;
-        Ok((Self::adopt(&fd, len)?, fd))
+        Ok((Self::start_of(&fd, len)?, fd))
     }
 
-    /// Maps a peer's memfd, which must have this length. Forked children do not get the mapping.
-    pub fn adopt(fd: impl AsFd, len: usize) -> Result<Self> {
-        Self::adopt_for_children(fd, len)?.keep_from_children()
+    /// Maps the first `len` bytes of a memfd, which may be a peer's. Forked children do not get the mapping.
+    pub fn start_of(fd: impl AsFd, len: usize) -> Result<Self> {
+        Self::of_file(fd.as_fd(), 0, len, Some(Charge::new(len, Purpose::Lane)?))?.keep_from_children()
     }
 
-    /// Like [`Self::adopt`], but the children that this process forks get the mapping too.
+    /// Maps a memfd that must have this length. The children that this process forks get the mapping too.
     pub fn adopt_for_children(fd: impl AsFd, len: usize) -> Result<Self> {
         if fixed_len(fd.as_fd())? != len {
             return Err(Errno::PROTO);
@@ -121,10 +137,10 @@ impl Mapping {
         Self::anonymous(len, Some(Charge::new(len, Purpose::Lane)?))
     }
 
-    /// One shared word for the seccomp trial. It is not charged to the quota, whose system calls a filter might
-    /// forbid.
-    pub(super) fn for_trial() -> Result<Self> {
-        Self::anonymous(size_of::<u64>(), None)
+    /// As [`Self::for_children`], for a page or less. It is not charged to the quota, whose system calls a seccomp
+    /// filter might forbid.
+    pub fn uncounted(len: usize) -> Result<Self> {
+        Self::anonymous(len, None)
     }
 
     /// Unlike a memfd, this memory is committed when it is mapped, so no page of it can be refused later.
@@ -271,6 +287,10 @@ impl SharedPages {
         Pages(unsafe { self.words.as_ref() })
     }
 
+    pub fn size(&self) -> usize {
+        self.mapping.size()
+    }
+
     pub fn mapping(&self) -> &Arc<Mapping> {
         &self.mapping
     }
@@ -284,6 +304,11 @@ impl Pages<'_> {
     #[inline]
     pub fn word(&self, at: usize) -> &AtomicU64 {
         &self.0[at / 8]
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        size_of_val(self.0)
     }
 
     #[inline]
@@ -302,6 +327,13 @@ impl Pages<'_> {
     pub fn copy_in(&self, at: usize, from: &[u8]) {
         // SAFETY: the span is mapped and made of atomics, and no slice of bytes can point into it.
         unsafe { copy_racing(self.span(at, from.len()), from.as_ptr(), from.len()) }
+    }
+
+    /// Has the kernel copy up to `len` bytes from `offset` in a file to `at`, and returns how many it has.
+    pub fn read_file(&self, at: usize, len: usize, file: RawFd, offset: u64) -> Result<usize> {
+        // SAFETY: the span is mapped, and to its users this is no different from a peer's writes.
+        let got = unsafe { libc::pread64(file, self.span(at, len).cast(), len, offset as libc::off64_t) };
+        usize::try_from(got).map_err(|_| super::to_errno(super::errno()))
     }
 
     /// Starts fetching the cache line that holds this byte.

@@ -201,9 +201,26 @@ struct DiagReply {
     inode: u32,
 }
 
-/// The user who owns this network namespace's socket at `local` that is connected to `peer`.
-/// ENOENT if there is none, and EAGAIN if no program holds it, as before it is accepted.
+/// What tells one socket from the others that have had its addresses, and whose it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub user: u32,
+    pub cookie: u64,
+}
+
+/// The kernel's number for a socket, which it gives to no other.
+pub fn cookie(fd: RawFd) -> Result<u64> {
+    net::sockopt::socket_cookie(borrowed!(fd))
+}
+
+/// The user who owns a socket. See [`identify`].
 pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
+    identify(&Netlink::socket_diagnostics()?, local, peer).map(|identity| identity.user)
+}
+
+/// Describes this network namespace's socket at `local` that is connected to `peer`.
+/// ENOENT if there is none, and EAGAIN if no program holds it, as before it is accepted.
+pub fn identify(diagnostics: &Netlink, local: SocketAddr, peer: SocketAddr) -> Result<Identity> {
     let octets = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => zerocopy::transmute!([ip.octets(), [0; 4], [0; 4], [0; 4]]),
         IpAddr::V6(ip) => ip.octets(),
@@ -215,7 +232,7 @@ pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
     let ports = [local.port().into(), peer.port().into()];
     let id = SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] };
     let request = DiagRequest::new(family, 0, id);
-    let body = Netlink::socket_diagnostics()?.get(SOCK_DIAG_BY_FAMILY, request.as_bytes(), &[])?;
+    let body = diagnostics.get(SOCK_DIAG_BY_FAMILY, request.as_bytes(), &[])?;
     let (reply, _) = DiagReply::read_from_prefix(&body.ok_or(Errno::NOENT)?).map_err(|_| Errno::NOENT)?;
     if reply.id.ports != ports {
         // Without an exact match, the kernel describes a listener on that port.
@@ -223,7 +240,8 @@ pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
     } else if reply.inode == 0 {
         Err(Errno::AGAIN)
     } else {
-        Ok(reply.user)
+        let [low, high] = reply.id.cookie.map(u64::from);
+        Ok(Identity { user: reply.user, cookie: high << 32 | low })
     }
 }
 
@@ -262,7 +280,11 @@ mod tests {
         let (near, far) = (client.local_addr().unwrap(), client.peer_addr().unwrap());
         assert_eq!(owner(far, near), Err(Errno::AGAIN));
         let (mut server, _) = listener.accept().unwrap();
-        assert_eq!(owner(far, near), Ok(rustix::process::geteuid().as_raw()));
+        let (user, cookie) = (rustix::process::geteuid().as_raw(), cookie(server.as_raw_fd()).unwrap());
+        assert_eq!(
+            identify(&Netlink::socket_diagnostics().unwrap(), far, near),
+            Ok(Identity { user, cookie })
+        );
         assert_eq!(owner(far, "127.0.0.1:1".parse().unwrap()), Err(Errno::NOENT));
         client.write_all(b"hello").unwrap();
         server.read_exact(&mut [0; 3]).unwrap();

@@ -5,9 +5,9 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 
 use super::convert::finish;
-pub use crate::runtime::guard::{before_cancel, rely_on_cancel_hook};
+pub use crate::runtime::guard::rely_on_cancel_hook;
 pub use crate::runtime::progress::forking;
-use crate::runtime::{guard, handlers, progress};
+use crate::runtime::{guard, handlers, notify, progress};
 use crate::socket::lifecycle;
 pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
@@ -52,6 +52,14 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
     sys::set_errno(if result < 0 { errno } else { before });
     result
+}
+
+/// Runs before `pthread_cancel`. From now on threads sleep only at cancellation points.
+pub fn before_cancel() {
+    guard::before_cancel();
+    if lifecycle::is_in_use() {
+        guard::enter(notify::wake_futex_sleepers);
+    }
 }
 
 /// Runs before `vfork`, whose child will run our hooks on this thread's memory.

@@ -1,12 +1,20 @@
 //! The program's ways off a lane: `close`, `shutdown`, and waiting for a fallback.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::state::{Driver, Hold};
+use crate::config::settings;
 use crate::proto::lane::Source;
 use crate::runtime::notify::ANY;
+use crate::runtime::spin_budget;
 use crate::status::Reason;
 use crate::sys::Result;
+
+/// About what it takes to send bytes again over TCP and to read them there: a fixed time, and then a rate.
+const RESEND_TIME: Duration = Duration::from_micros(5);
+const RESENT_PER_NANOSECOND: u64 = 2;
+/// A reader that takes nothing for this long is not at work.
+const READER_PAUSE: Duration = Duration::from_micros(20);
 
 impl Driver {
     /// Leaves a fallback to the progress thread. True if there is no need, since the lane is over.
@@ -26,6 +34,7 @@ impl Driver {
             self.hold = Hold::Exiting;
         }
         if self.is_active() && !self.has_lost_socket() {
+            self.await_reader();
             self.step();
         }
         self.notify(0);
@@ -52,6 +61,25 @@ impl Driver {
         }
         if !self.is_active() {
             self.end();
+        }
+    }
+
+    /// Gives a reader that is at work a moment to take the lane's last bytes, which must otherwise be sent again over
+    /// TCP. It waits no longer than that would take.
+    fn await_reader(&mut self) {
+        let Some(link) = self.link.as_mut().filter(|_| !settings().spin.is_zero()) else { return };
+        let (mut left, start) = (link.unconsumed(), Instant::now());
+        let resend_time = RESEND_TIME + Duration::from_nanos(left as u64 / RESENT_PER_NANOSECOND);
+        if spin_budget::has_woken_peer() && resend_time < READER_PAUSE {
+            return;
+        }
+        let (mut now, mut last_progress) = (start, start);
+        while left > 0 && now < start + resend_time && now < last_progress + READER_PAUSE {
+            std::hint::spin_loop();
+            now = Instant::now();
+            if std::mem::replace(&mut left, link.unconsumed()) != left {
+                last_progress = now;
+            }
         }
     }
 
@@ -89,6 +117,7 @@ impl Driver {
             }
         }
         if write && self.link.is_some() {
+            self.await_reader();
             self.control.sender.leave_for_good();
             self.step();
         }

@@ -79,6 +79,7 @@ impl Driver {
     /// The TCP connection is over. Only the bytes that have already arrived are of any use.
     pub(super) fn give_up(&mut self, reason: Reason) {
         self.reason.get_or_insert(reason);
+        self.has_given_up = true;
         self.tcp.forgive();
         let (reader, peer) = (&self.control.reader, self.control.peer().sending);
         let tcp_start = match reader.source() {

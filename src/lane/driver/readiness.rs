@@ -6,6 +6,7 @@ use crate::lane::refill::Refill;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Sink, Source};
 use crate::runtime::notify::{ERROR, Events, HUNG_UP, READ_ENDED, READABLE, URGENT, WRITABLE};
+use crate::sys::futex::Futex;
 
 const INPUT: Events = READABLE | READ_ENDED | URGENT;
 
@@ -20,8 +21,7 @@ impl Driver {
         if wanted & READABLE != 0 {
             self.control.reader.handle_interest();
         }
-        if let (Some(link), true) = (&self.link, announces) {
-            link.want_order();
+        if announces {
             self.ask_for_wake_up(wanted);
         }
         self.catch_up();
@@ -41,6 +41,8 @@ impl Driver {
             Sink::Tcp => kernel & WRITABLE,
             Sink::Lane if wanted & WRITABLE == 0 => 0,
             Sink::Lane => when(self.is_writable() || self.may_overflow() || self.await_room(), WRITABLE),
+            // Whether or not a killed peer's socket closes, a write will not have to wait for long.
+            Sink::Wait if self.control.sender.awaits_peer_fin() => WRITABLE,
             Sink::Wait => when(!self.control.sender.is_resending() && self.may_overflow(), WRITABLE),
         };
         self.exhaustion.writes += u64::from(wanted & WRITABLE != 0 && output == 0);
@@ -86,8 +88,15 @@ impl Driver {
     #[inline]
     fn ask_for_wake_up(&mut self, wanted: Events) {
         if let (Some(link), true) = (&self.link, wanted & READABLE != 0) {
-            link.want(true, false);
+            link.want(Way::In);
         }
+    }
+
+    /// Has the peer wake the calling thread through a futex, if this direction is steadily on the lane.
+    pub fn futex(&mut self, way: Way) -> Option<Futex> {
+        let is_steady =
+            if way == Way::In { self.reads_only_lane() } else { self.control.sender.sink() == Sink::Lane };
+        self.link.as_ref().filter(|_| is_steady && self.refill.is_none())?.futex(way)
     }
 
     /// What to watch the kernel's socket for, if at all. With `announces`, a change on the lane is notified.

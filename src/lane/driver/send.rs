@@ -1,8 +1,10 @@
 //! A write that the data plane did not take. It goes to the lane or to TCP, or it has to wait.
 
+use std::os::fd::RawFd;
 use std::time::Instant;
 
 use super::state::Driver;
+use crate::lane::link::Link;
 use crate::lane::path::Path;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Burst, LEAST_TCP_ROOM, Room, Sink};
@@ -59,6 +61,12 @@ impl Driver {
             match sender.sink() {
                 Sink::Lane => {
                     let sent = self.write(data, skip);
+                    if sent == 0 && left > 0 && self.link.as_mut().is_some_and(|link| !link.has_buffer()) {
+                        // A connection never waits for the readers of others.
+                        self.control.sender.leave();
+                        self.step();
+                        continue;
+                    }
                     if sent < left && effort.announces && self.control.sender.sink() == Sink::Lane {
                         self.await_room();
                     }
@@ -87,10 +95,29 @@ impl Driver {
 
     #[inline]
     fn write(&mut self, data: &[&[u8]], skip: usize) -> usize {
+        self.write_with(|link, limit| link.write(data, skip, limit))
+    }
+
+    /// Has the kernel copy up to `limit` bytes from `offset` in a file, if writes go to a lane that can take them so.
+    pub fn send_file_at_once(&mut self, file: RawFd, offset: u64, limit: usize) -> Option<Result<usize>> {
+        self.catch_up();
+        let mut result = None;
+        if self.control.sender.sink() == Sink::Lane && self.refill.is_none() {
+            self.write_with(|link, allowed| {
+                result = link.write_file(file, offset, limit.min(allowed));
+                result.and_then(Result::ok).unwrap_or(0)
+            });
+        }
+        result
+    }
+
+    /// Has `write` put up to so many bytes on the link, and tells the state machine how many it has.
+    #[inline]
+    fn write_with(&mut self, write: impl FnOnce(&mut dyn Link, usize) -> usize) -> usize {
         let (Some(link), sender) = (&mut self.link, &mut self.control.sender) else { return 0 };
         trickle::count_write();
         let limit = if sender.has_allowance() { sender.allowed(link.acknowledged()) } else { usize::MAX };
-        let sent = link.write(data, skip, limit);
+        let sent = write(&mut **link, limit);
         // The reader may have frozen meanwhile, and counts on this very call to see that.
         let has_news = link.has_news();
         self.bytes_written.count(Way::Out, sent);
@@ -109,7 +136,8 @@ impl Driver {
     /// Starts the round that the reader has granted, if TCP could take its bytes back.
     #[cold]
     fn take_round(&mut self) {
-        let room = if self.tcp.traffic.is_clear(Way::Out) { self.tcp.room() } else { 0 };
+        let has_buffer = self.link.as_mut().is_some_and(|link| link.has_buffer());
+        let room = if has_buffer && self.tcp.traffic.is_clear(Way::Out) { self.tcp.room() } else { 0 };
         let has_seen_all = if room >= LEAST_TCP_ROOM { self.tcp.has_seen_all(Way::Out) } else { None };
         let (Some(link), Some(has_seen_all)) = (&mut self.link, has_seen_all) else { return };
         if !has_seen_all {
@@ -134,7 +162,7 @@ impl Driver {
     /// A writer has found the lane full. Asks the reader for a wake-up, and returns true if there is room after all.
     pub(super) fn await_room(&mut self) -> bool {
         let (Some(link), sender) = (&mut self.link, &mut self.control.sender) else { return false };
-        link.want(false, true);
+        link.want(Way::Out);
         let window = link.send_window();
         let has_room = sender.is_writable(window);
         if has_room {
@@ -146,12 +174,25 @@ impl Driver {
         has_room
     }
 
-    /// Whether the first write should go on waiting for the lane. It is notified when that changes.
-    pub fn is_worth_waiting_for(&mut self) -> bool {
+    /// Whether the first write should go on waiting for the lane. With `announces`, a change is notified.
+    pub fn is_worth_waiting_for(&mut self, announces: bool) -> bool {
         self.step();
+        if let (Some(link), true) = (&self.link, announces) {
+            link.want(Way::Out);
+            self.step();
+        }
         let status = self.control.sender.status();
         let may_come = self.rendezvous.is_some() || (self.link.is_some() && !status.is_last_round);
         may_come && status.round == 0 && !self.control.can_take()
+    }
+
+    /// Whether the lane has a link and has yet to carry a byte out, for want of a grant. It says so only once.
+    pub fn is_about_to_start(&mut self) -> bool {
+        self.catch_up();
+        let status = self.control.sender.status();
+        let is_waiting =
+            self.link.is_some() && status.round == 0 && !status.is_last_round && !self.control.can_take();
+        is_waiting && self.path == Path::Shm && !std::mem::replace(&mut self.has_awaited_start, true)
     }
 
     /// Whether a write to the full lane would be taken all the same, without blocking for long.

@@ -74,6 +74,10 @@ pub struct Driver {
     pub(super) reason: Option<Reason>,
     /// There will be no further rendezvous.
     pub(super) is_for_good: bool,
+    /// The TCP connection is over, and the state machines have been told.
+    pub(super) has_given_up: bool,
+    /// A large write has waited for the first round.
+    pub(super) has_awaited_start: bool,
     pub(super) hold: Hold,
     /// A child of `vfork` has asked for a fallback, for this reason.
     pub(super) requested_fallback: Option<Reason>,
@@ -105,6 +109,8 @@ impl Driver {
             burst: None,
             reason: None,
             is_for_good: false,
+            has_given_up: false,
+            has_awaited_start: false,
             hold: Hold::Open,
             requested_fallback: None,
             refill: None,
@@ -166,6 +172,9 @@ impl Driver {
         if self.refill.is_some() || self.orphan.is_some() {
             return Some(Instant::now() + KERNEL_RETRY);
         }
+        if let Some(rendezvous) = &self.rendezvous {
+            return rendezvous.deadline();
+        }
         let link_retry = self.link.as_ref()?.is_down().then(|| {
             let now = Instant::now();
             self.outbox
@@ -177,13 +186,12 @@ impl Driver {
     }
 
     /// Starts a rendezvous, unless one is under way or would be of no use.
-    pub fn find_peer(&mut self, start: impl FnOnce() -> Result<Box<dyn Rendezvous>, Reason>) {
+    pub(super) fn start_rendezvous(&mut self, start: impl FnOnce() -> Result<Box<dyn Rendezvous>, Reason>) {
         if self.rendezvous.is_none() && self.link.is_none() && !self.is_for_good {
             let started = start();
             self.reason = started.as_ref().err().copied();
             self.rendezvous = started.ok();
             self.outbox.state = LaneState::Rendezvous;
-            self.notify(0);
         }
     }
 

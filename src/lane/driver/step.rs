@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::state::Driver;
 use crate::fd::fork_owner;
-use crate::lane::link::Link;
-use crate::lane::path::Path;
+use crate::lane::link::{Link, Rendezvous};
+use crate::lane::path::{Path, RENDEZVOUS_LIMIT};
 use crate::lane::protection;
 use crate::lane::traffic::Way;
 use crate::proto::lane::{Action, Sample, SendWindow, Sink, Source, Verdict};
@@ -29,10 +29,26 @@ impl Driver {
         }
         self.control.handle_link(self.tcp.can_send(), Instant::now());
         // An epoll set may have looked at the socket before there was a link to ask for a wake-up.
-        link.want(true, false);
+        link.want(Way::In);
         self.link = Some(link);
         self.is_for_good = true;
         Ok(())
+    }
+
+    /// Starts a rendezvous if need be, and takes it as far as it goes without waiting.
+    pub fn find_peer(
+        &mut self,
+        may_search: bool,
+        start: impl FnOnce() -> Result<Box<dyn Rendezvous>, Reason>,
+    ) {
+        self.start_rendezvous(start);
+        self.step();
+        if let (Some(rendezvous), true) = (&mut self.rendezvous, may_search)
+            && let Err(reason) = rendezvous.search_until(Instant::now() + RENDEZVOUS_LIMIT)
+        {
+            self.rendezvous = None;
+            self.reason = Some(reason);
+        }
     }
 
     /// Takes a step if the peer has news, or a round could be granted.
@@ -86,7 +102,7 @@ impl Driver {
             let (Some(link), None) = (&mut self.link, &self.refill) else { return };
             let sender = &mut self.control.sender;
             if sender.is_blocked() {
-                link.want(false, true);
+                link.want(Way::Out);
             }
             let view = link.view();
             let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
@@ -200,7 +216,7 @@ impl Driver {
             Verdict::Probe { .. } => self.tcp.start_probing(),
             Verdict::Rest => {
                 self.tcp.stop_probing();
-                // An idle lane gives back the memory that a burst took, as soon as the reader is done with it.
+                // An idle lane gives back its buffers, as soon as the reader is done with them.
                 if !link.trim() {
                     self.heartbeat.start(now);
                 }
@@ -247,7 +263,10 @@ impl Driver {
         };
         let is_round_open =
             matches!(reader.source(), Source::Granted | Source::Lane { .. }) && !reader.is_finishing();
-        if events & HUNG_UP != 0 && (events & ERROR != 0 || !sender.has_sent_fin()) {
+        if self.has_given_up {
+            // The lane is kept only for its unread bytes. Acting on the reset again would wake waiters without end.
+            return events;
+        } else if events & HUNG_UP != 0 && (events & ERROR != 0 || !sender.has_sent_fin()) {
             self.give_up(Reason::PeerLeft);
         } else if is_round_open && has_caught_up && events & READABLE != 0 && self.tcp.unread() > 0 {
             // The peer may have resent the bytes since the step, or have died and left its socket to another process.

@@ -261,8 +261,6 @@ impl Link for RdmaLink {
         self.forwarder.has_news.store(true, SeqCst);
     }
 
-    fn want(&self, _: bool, _: bool) {}
-
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
         self.replay.write(&*self.connection, data, skip, limit)
     }

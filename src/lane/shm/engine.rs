@@ -2,15 +2,16 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use libc::pollfd;
 
-use super::link::Owner;
-use super::peer::PEERS;
+use super::group::Group;
+use super::groups::{self, GROUPS};
 use super::queue::RendezvousQueue;
 use super::rendezvous::{Outcome, Search};
-use crate::lane::link::{Link, Rendezvous, RendezvousResult};
+use crate::lane::link::{Observer, RendezvousResult};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::progress::{self, Backend, Place, PollSet};
 use crate::status::Reason;
@@ -24,24 +25,27 @@ struct Engine {
 
 static ENGINE: PerProcess<Engine> = PerProcess::new();
 
-/// Starts looking for the other end, until `deadline`.
-pub fn find_peer(ends: Ends, deadline: Instant, owner: Owner) -> Result<Box<dyn Rendezvous>, Reason> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
-    let (engine, id, outcome) =
-        (ENGINE.get(), NEXT.fetch_add(1, Relaxed), RendezvousResult::new(owner.observer.clone()));
-    progress::start(Place::Shm, engine)?;
-    engine.searches.lock().add(id, Search::new(ends, owner, outcome.clone(), deadline));
-    progress::kick();
-    Ok(Box::new(SearchHandle { id, outcome }))
-}
-
-struct SearchHandle {
+/// A search for the process that has a connection's other end. Dropping it gives up.
+pub struct SearchHandle {
     id: u64,
     outcome: Outcome,
 }
 
-impl Rendezvous for SearchHandle {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
+impl SearchHandle {
+    /// The search goes on until `deadline`.
+    pub fn start(ends: Ends, deadline: Instant, observer: Weak<dyn Observer>) -> Result<Self, Reason> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let (engine, id, outcome) =
+            (ENGINE.get(), NEXT.fetch_add(1, Relaxed), RendezvousResult::new(observer));
+        progress::start(Place::Shm, engine)?;
+        GROUPS.get().forget_ended();
+        engine.searches.lock().add(id, Search::new(ends, outcome.clone(), deadline));
+        progress::kick();
+        Ok(Self { id, outcome })
+    }
+
+    /// Gives the group that this process has with that one, once it is known.
+    pub fn poll(&self) -> Option<Result<Arc<Group>, Reason>> {
         self.outcome.take()
     }
 }
@@ -49,7 +53,7 @@ impl Rendezvous for SearchHandle {
 impl Drop for SearchHandle {
     fn drop(&mut self) {
         // The progress thread's poll would keep the search's socket open.
-        if ENGINE.get().searches.lock().take(self.id).is_some() {
+        if ENGINE.get().searches.lock().give_up(self.id) {
             progress::kick();
         }
     }
@@ -58,31 +62,45 @@ impl Drop for SearchHandle {
 impl Backend for Engine {
     #[inline]
     fn drive(&self) {
-        PEERS.get().collect();
+        GROUPS.get().collect();
     }
 
     fn arm(&self, wake_fds: &mut PollSet) {
-        PEERS.get().arm(wake_fds);
+        GROUPS.get().arm(wake_fds);
     }
 
     fn acknowledge(&self, polled: &[pollfd]) {
-        PEERS.get().acknowledge(polled);
+        GROUPS.get().acknowledge(polled);
+    }
+
+    fn disarm(&self) {
+        GROUPS.get().disarm();
     }
 
     fn has_connections(&self) -> bool {
-        !PEERS.get().is_empty()
+        groups::any_exists()
+    }
+
+    fn end_lingering(&self) {
+        self.searches.lock().end_abandoned();
+        GROUPS.get().end_unused();
     }
 
     fn is_idle(&self) -> bool {
-        PEERS.get().is_empty() && self.searches.lock().is_empty()
+        self.searches.lock().is_empty() && !groups::any_exists()
     }
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
-        PEERS.get().collect();
-        self.searches.lock().service(polled, watch)
+        GROUPS.get().collect();
+        let next_step = self.searches.lock().service(polled, watch);
+        next_step.into_iter().chain(GROUPS.get().tend(Instant::now())).min()
+    }
+
+    fn credentials_changed(&self) {
+        GROUPS.get().follow_credentials();
     }
 
     fn close_idle_descriptors(&self) {
-        PEERS.get().close_idle_descriptors();
+        GROUPS.get().close_idle_descriptors();
     }
 }

@@ -3,28 +3,29 @@
 use std::os::fd::RawFd;
 use std::sync::{Arc, Weak};
 
-use super::peer::{PeerWaker, WakeSlot};
+use super::slot::Slot;
+use super::space::Blocks;
 use crate::lane::link::{Link, Observer, Reads};
 use crate::lane::rx::{RECEIVERS, Rx};
 use crate::lane::traffic::{LaneCounter, Traffic, Way};
 use crate::lane::tx::{SENDERS, Tx};
-use crate::proto::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
+use crate::proto::lane::chain::{Block, End, Place, Reader, Request, Windows, Writer};
+use crate::proto::lane::group::arena::{self, SMALL_BLOCK};
 use crate::proto::lane::{LaneStatus, View, WINDOW};
 use crate::proto::parts::{window, window_mut};
 use crate::rdma::{Description, Take};
 use crate::runtime::short_spin::ShortSpin;
+use crate::sys::Result;
+use crate::sys::futex::Futex;
 use crate::sys::lease::Lease;
-use crate::sys::shared::{Mapping, Pages, Probe, SharedPages};
+use crate::sys::shared::{Pages, Probe};
 
-const RINGS_END: usize = HEADER + 2 * WINDOW;
-/// Each direction's extension is as large as Linux lets a send buffer grow by default. It takes memory only when used.
-const EXTENSION: usize = 4 << 20;
-/// The extensions start on a page boundary, whatever the size of a page.
-const EXTENSIONS_START: usize = RINGS_END.next_multiple_of(64 << 10);
-
-pub const fn mapping_len(has_extensions: bool) -> usize {
-    if has_extensions { EXTENSIONS_START + 2 * EXTENSION } else { RINGS_END }
-}
+/// The largest window is as much as Linux lets a send buffer grow to by default.
+const WINDOWS: Windows = Windows { usual: WINDOW as u32, largest: 4 << 20 };
+/// A write of up to this many bytes is never split, as on loopback.
+const WHOLE_WRITE: usize = 4096;
+/// A lane takes small blocks until it has this many.
+const SMALL_BLOCKS: usize = 2;
 
 /// The lane that a link is for.
 #[derive(Clone)]
@@ -36,52 +37,116 @@ pub struct Owner {
 pub struct ShmLink {
     tx: Lease<Tx>,
     rx: Lease<Rx>,
-    memory: SharedPages,
-    side: Side,
-    slot: WakeSlot,
+    slot: Slot,
+    published: LaneStatus,
+    /// The group has this lane on its list of those with large blocks.
+    is_holder: bool,
     /// Room to recall a grown lane's bytes, which the heap's reserve could not give. It is empty until the lane grows.
     for_recall: Vec<u8>,
-    has_used_extension: bool,
 }
 
 impl ShmLink {
-    pub fn new(memory: Mapping, side: Side, slot: WakeSlot, their_slot: u16, owner: &Owner) -> Self {
-        let extension = if memory.size() == mapping_len(true) { EXTENSION } else { 0 };
-        let sizes = Sizes { ring: WINDOW, extensions_start: EXTENSIONS_START, extension };
-        let (memory, waker) = (SharedPages::new(memory), PeerWaker::new(slot.peer.clone(), their_slot));
-        slot.order_by(memory.mapping().clone(), side.other().woken_at());
+    pub fn new(slot: Slot, owner: &Owner) -> Self {
         let tx = Tx {
-            ring: Writer::new(side, sizes),
-            memory: memory.clone(),
-            waker: waker.clone(),
+            chain: Writer::new(slot.header, WINDOWS),
+            memory: slot.memory.clone(),
+            waker: slot.waker.clone(),
             counter: LaneCounter::new(owner.traffic.clone()),
             lane: owner.observer.clone(),
         };
         let rx = Rx {
-            ring: Reader::new(side, sizes),
-            memory: memory.clone(),
-            waker,
+            chain: Reader::new(slot.header, WINDOWS),
+            memory: slot.memory.clone(),
+            waker: slot.waker.clone(),
             counter: LaneCounter::new(owner.traffic.clone()),
             spin: ShortSpin::new(),
             reads: Reads::default(),
         };
-        let (tx, rx) = (Lease::new(tx), Lease::new(rx));
-        Self { tx, rx, memory, side, slot, for_recall: Vec::new(), has_used_extension: false }
+        let (tx, rx, published) = (Lease::new(tx), Lease::new(rx), LaneStatus::default());
+        Self { tx, rx, slot, published, is_holder: false, for_recall: Vec::new() }
     }
 
     fn end(&mut self) -> End<'_, Pages<'_>> {
-        End {
-            memory: self.memory.get(),
-            writer: &mut self.tx.reclaim().ring,
-            reader: &mut self.rx.reclaim().ring,
+        let (writer, reader) = (&mut self.tx.reclaim().chain, &mut self.rx.reclaim().chain);
+        End { memory: self.slot.memory.get(), writer, reader }
+    }
+
+    /// Moves to the group's largest mapping. False if the lane has that already.
+    #[cold]
+    fn follow_growth(&mut self) -> bool {
+        let memory = self.slot.group.space().memory.clone();
+        let has_grown = memory.size() > self.slot.memory.size();
+        self.tx.reclaim().memory = memory.clone();
+        self.rx.reclaim().memory = memory.clone();
+        self.slot.memory = memory;
+        has_grown
+    }
+
+    /// Takes blocks until there is room for `len` bytes, as far as the window and the group allow. Returns the room.
+    fn provide(&mut self, len: usize) -> usize {
+        let chain = &mut self.tx.reclaim().chain;
+        chain.recycle(&self.slot.memory.get());
+        let wanted = len.min(chain.window_room());
+        loop {
+            let chain = &mut self.tx.reclaim().chain;
+            let missing = wanted.saturating_sub(chain.block_room());
+            let is_large = missing > SMALL_BLOCK || chain.blocks().len() >= SMALL_BLOCKS;
+            let Some(block) = (missing > 0).then(|| self.slot.group.take_block(is_large)).flatten() else {
+                return wanted - missing;
+            };
+            self.add_block(block);
         }
+    }
+
+    fn add_block(&mut self, block: Block) {
+        if block.start as usize >= self.slot.memory.size() {
+            self.follow_growth();
+        }
+        let tx = self.tx.reclaim();
+        tx.chain.add_block(block);
+        if arena::is_large(block) && !std::mem::replace(&mut self.is_holder, true) {
+            self.slot.group.add_holder(tx.lane.clone());
+        }
+    }
+
+    /// Gives the group back the spare blocks for which `is_chosen` holds. Returns whether no such block is left.
+    fn release(&mut self, is_chosen: impl Fn(Block) -> bool) -> bool {
+        let (chain, mut released) = (&mut self.tx.reclaim().chain, Blocks::new());
+        chain.recycle(&self.slot.memory.get());
+        chain.release_spares(|block| is_chosen(block).then(|| released.push(block)).is_some());
+        if chain.window() == WINDOW {
+            self.for_recall = Vec::new();
+        }
+        self.slot.group.free_blocks(released);
+        !chain.blocks().any(is_chosen)
+    }
+
+    fn commit(&mut self) {
+        let (tx, memory) = (self.tx.reclaim(), self.slot.memory.get());
+        let attention = tx.chain.commit(&memory);
+        if let Some(requests) = self.slot.header.take_requests(&memory, attention, Request::FOR_DATA) {
+            tx.waker.wake(memory, requests);
+        }
+    }
+
+    /// Copies out, or passes over, the next `len` bytes. Returns where they end, unless the chain leads out of the memory.
+    fn walk(&mut self, into: &mut [&mut [u8]], skip: usize, len: usize, copies: bool) -> Option<Place> {
+        let (mut place, memory) = (self.rx.reclaim().chain.place(), self.slot.memory.get());
+        let is_whole = if copies {
+            window_mut(into, skip, len).all(|part| place.copy(&memory, part))
+        } else {
+            place.pass(&memory, len)
+        };
+        is_whole.then_some(place)
     }
 }
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.end().leave();
-        self.tx.reclaim().waker.wake_for_attention();
+        self.release(|_| true);
+        self.slot.blocks = self.tx.reclaim().chain.blocks().collect();
+        // Neither half may be in use once the slot has been left.
+        self.rx.reclaim();
     }
 }
 
@@ -99,16 +164,16 @@ impl Link for ShmLink {
     }
 
     fn is_within_process(&self) -> bool {
-        self.slot.peer.is_this_process()
+        self.slot.group.is_this_process()
     }
 
     fn has_news(&self) -> bool {
         let (Some(tx), Some(rx)) = (self.tx.get(), self.rx.get()) else { return true };
-        rx.ring.has_news(&self.memory.get()) || tx.ring.is_spoiled()
+        rx.chain.has_news(&self.slot.memory.get()) || tx.chain.is_spoiled()
     }
 
     fn view(&mut self) -> View {
-        if self.slot.peer.is_gone() {
+        if self.slot.group.is_gone() {
             self.lose();
         }
         self.end().view()
@@ -124,125 +189,162 @@ impl Link for ShmLink {
 
     fn publish(&mut self, status: LaneStatus) {
         self.end().publish(status);
-        self.tx.reclaim().waker.wake_for_attention();
+        if status.only_opens(std::mem::replace(&mut self.published, status)) {
+            self.slot.waker.wake_if_asked(self.slot.memory.get(), Request::FOR_ROOM);
+        } else {
+            self.slot.waker.wake_in_any_case(self.slot.memory.get());
+        }
     }
 
     fn lose(&mut self) {
-        self.rx.reclaim().ring.handle_desertion();
+        self.rx.reclaim().chain.handle_desertion();
     }
 
     fn check_peer(&mut self) {
-        if self.slot.peer.has_hung_up() {
+        if self.slot.group.has_hung_up() {
             self.lose();
         }
     }
 
-    fn want(&self, data: bool, room: bool) {
-        self.side.want(&self.memory.get(), data, room);
+    fn want(&self, way: Way) {
+        let request = if way == Way::In { Request::MARK_FOR_DATA } else { Request::MARK_FOR_ROOM };
+        self.slot.header.request(&self.slot.memory.get(), request);
     }
 
-    fn want_order(&self) {
-        self.side.want_times(&self.memory.get());
+    fn futex(&self, way: Way) -> Option<Futex> {
+        let request = if way == Way::In { Request::FUTEX_FOR_DATA } else { Request::FUTEX_FOR_ROOM };
+        let Slot { header, memory, .. } = &self.slot;
+        let value = header.request(&memory.get(), request);
+        Some(Futex::new(memory.mapping().clone(), header.futexes()[1], value, request.0))
     }
 
-    fn probe(&self, for_data: bool) -> Option<Probe> {
-        let (word, seen, next) = if for_data {
-            self.rx.get()?.ring.next_data()
+    fn probe(&self, way: Way) -> Option<Probe> {
+        let (word, seen, next) = if way == Way::In {
+            self.rx.get()?.chain.next_data()
         } else {
-            let ring = &self.tx.get()?.ring;
-            (ring.room_word(), ring.acknowledged(), ring.room_word())
+            let chain = &self.tx.get()?.chain;
+            (chain.room_word(), chain.acknowledged(), chain.room_word())
         };
-        Some(Probe { memory: self.memory.mapping().clone(), word, seen, next })
+        Some(Probe { memory: self.slot.memory.mapping().clone(), word, seen, next })
+    }
+
+    fn has_buffer(&mut self) -> bool {
+        let chain = &mut self.tx.reclaim().chain;
+        chain.recycle(&self.slot.memory.get());
+        chain.unacknowledged() > 0 || chain.block_room() >= WHOLE_WRITE || self.slot.group.has_free_chunk()
     }
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        let (tx, memory) = (self.tx.reclaim(), self.memory.get());
+        let len = data.iter().map(|part| part.len()).sum::<usize>() - skip;
+        let room = self.provide(len.min(limit));
+        if room == 0 || (room < len && len <= WHOLE_WRITE) {
+            return 0;
+        }
+        let (chain, memory) = (&mut self.tx.reclaim().chain, self.slot.memory.get());
         let mut sent = 0;
-        for part in window(data, skip, limit) {
-            let len = tx.ring.write(&memory, part);
+        for part in window(data, skip, room) {
+            let len = chain.write(&memory, part);
             sent += len;
             if len < part.len() {
                 break;
             }
         }
-        if sent > 0 {
-            let attention = tx.ring.commit(&memory);
-            if attention.takes_wake_up(&memory, self.side) {
-                tx.waker.wake_for_data(&memory, self.side, attention);
-            }
-        }
+        self.commit();
         sent
     }
 
+    fn write_file(&mut self, file: RawFd, offset: u64, limit: usize) -> Option<Result<usize>> {
+        if self.provide(limit) == 0 {
+            return None;
+        }
+        let (chain, memory) = (&mut self.tx.reclaim().chain, self.slot.memory.get());
+        let (at, run) = chain.next_run(&memory)?;
+        let sent = memory.read_file(at, run.min(limit), file, offset).inspect(|len| chain.advance(*len));
+        self.commit();
+        Some(sent)
+    }
+
+    /// A lane with no unconsumed bytes counts as writable even without a buffer, since its next write then goes to TCP.
     fn is_writable(&mut self) -> bool {
-        self.tx.reclaim().ring.is_writable(&self.memory.get())
+        let (chain, memory) = (&mut self.tx.reclaim().chain, self.slot.memory.get());
+        if !chain.is_window_open(&memory) {
+            return false;
+        } else if chain.block_room() < WHOLE_WRITE {
+            chain.recycle(&memory);
+        }
+        chain.block_room() >= WHOLE_WRITE || chain.unacknowledged() == 0 || self.slot.group.has_free_chunk()
     }
 
     fn acknowledged(&mut self) -> u32 {
-        let ring = &mut self.tx.reclaim().ring;
-        ring.look_for_room(&self.memory.get());
-        ring.acknowledged()
+        let chain = &mut self.tx.reclaim().chain;
+        chain.look_for_room(&self.slot.memory.get());
+        chain.acknowledged()
     }
 
     fn has_unconsumed(&mut self) -> Option<bool> {
+        Some(self.unconsumed() > 0)
+    }
+
+    fn unconsumed(&mut self) -> usize {
         self.acknowledged();
-        Some(self.tx.reclaim().ring.unacknowledged() > 0)
+        self.tx.reclaim().chain.unacknowledged()
     }
 
     fn grow(&mut self, limit: usize) -> usize {
-        let ring = &mut self.tx.reclaim().ring;
-        let limit = limit.min(ring.extension().1);
-        if limit > ring.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
-            ring.grow(&self.memory.get(), limit);
-            self.has_used_extension = true;
+        let (chain, limit) = (&mut self.tx.reclaim().chain, limit.min(WINDOWS.largest as usize));
+        if limit > chain.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
+            chain.grow(limit);
         }
-        ring.window()
+        // A window that the group has no blocks for is of no use.
+        if self.slot.group.has_free_chunk() { chain.window() } else { chain.unacknowledged() }
+    }
+
+    fn release_large_buffers(&mut self) -> bool {
+        self.is_holder = !self.release(arena::is_large);
+        !self.is_holder
     }
 
     fn trim(&mut self) -> bool {
-        if self.has_used_extension && self.has_unconsumed() == Some(false) {
-            let ring = &mut self.tx.reclaim().ring;
-            let (start, len) = ring.extension();
-            self.memory.mapping().discard(start, len);
-            ring.shrink();
-            self.for_recall = Vec::new();
-            self.has_used_extension = false;
-        }
-        !self.has_used_extension
+        self.release(|_| true)
     }
 
     fn recall(&mut self) -> Vec<u8> {
-        let (ring, mut bytes) = (&self.tx.reclaim().ring, std::mem::take(&mut self.for_recall));
-        bytes.resize(ring.unacknowledged(), 0);
-        ring.recall(&self.memory.get(), &mut bytes);
+        let (chain, mut bytes) = (&self.tx.reclaim().chain, std::mem::take(&mut self.for_recall));
+        bytes.resize(chain.unacknowledged(), 0);
+        chain.recall(&self.slot.memory.get(), &mut bytes);
         bytes
     }
 
     fn unread(&mut self) -> usize {
-        self.rx.reclaim().ring.unread(&self.memory.get(), usize::MAX)
+        self.rx.reclaim().chain.unread(&self.slot.memory.get(), usize::MAX)
     }
 
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
-        let (rx, memory) = (self.rx.reclaim(), self.memory.get());
         let wanted = into.iter().map(|part| part.len()).sum::<usize>() - skip;
-        let (mut got, unread) = (0, rx.ring.unread(&memory, wanted));
-        for part in window_mut(into, skip, unread) {
-            if take.copy {
-                rx.ring.peek(&memory, got, part);
+        let len = wanted.min(self.rx.reclaim().chain.unread(&self.slot.memory.get(), wanted));
+        let place = loop {
+            match self.walk(into, skip, len, take.copy) {
+                Some(place) => break place,
+                None if self.follow_growth() => {}
+                None => {
+                    self.rx.reclaim().chain.spoil();
+                    return 0;
+                }
             }
-            got += part.len();
-        }
-        if got > 0 && take.consume {
-            let Some(wakes_sender) = rx.ring.consume(&memory, got) else { return 0 };
-            if wakes_sender {
-                rx.waker.wake_for_attention();
+        };
+        let (rx, memory) = (self.rx.reclaim(), self.slot.memory.get());
+        if len > 0 && take.consume {
+            if !rx.chain.consume(&memory, len, place) {
+                return 0;
+            } else if let Some(requests) = rx.chain.take_room_requests(&memory) {
+                rx.waker.wake(memory, requests);
             }
         }
-        got
+        len
     }
 
     fn skip(&mut self) {
-        self.rx.reclaim().ring.skip();
+        self.rx.reclaim().chain.skip(&self.slot.memory.get());
     }
 
     fn description(&self) -> Option<&Description> {

@@ -1,4 +1,4 @@
-//! Gives the rings and the wake bitmap their memory.
+//! Gives a group's formats their memory.
 
 use std::sync::atomic::Ordering::{self, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
@@ -7,6 +7,11 @@ use crate::proto::lane::Shared;
 use crate::sys::shared::Pages;
 
 impl Shared for Pages<'_> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        Pages::size(self)
+    }
+
     #[inline(always)]
     fn load(&self, word: usize, order: Ordering) -> u64 {
         self.word(word).load(order)

@@ -1,14 +1,24 @@
 //! The shared-memory link, between two processes of one host.
 //!
-//! Each lane has a mapping of its own. Two processes also share a wake bitmap and a Unix socket, through which they
-//! wake each other. Locks are taken in this order: the rendezvous queue, the list of peers, one peer's slots.
+//! Two processes set up a *link group* once (`rendezvous`, `queue`), and each of their connections then takes a slot in
+//! it from inside the program's own calls (`join`). A `group` has the memory and the wake-up socket, and `space` divides
+//! the memory among the lanes. `groups` lists those of this process.
+//!
+//! Locks are taken in this order: a lane's, the rendezvous queue, the list of groups, one group's space, the index.
 
 mod engine;
+mod group;
+mod groups;
+mod index;
+mod join;
 mod link;
 mod memory;
-pub(super) mod peer;
 mod queue;
 mod rendezvous;
+mod slot;
+mod space;
+pub(super) mod waker;
 
-pub use engine::find_peer;
+pub use groups::any_exists as has_groups;
+pub use join::{Join, has_partner};
 pub use link::Owner;

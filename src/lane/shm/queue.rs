@@ -40,11 +40,31 @@ impl RendezvousQueue {
         self.active.is_empty() && self.waiting.is_empty()
     }
 
+    /// Takes the search's first step at once if it can, since the connection may not last long.
     pub fn add(&mut self, id: u64, search: Search) {
         self.active.insert(id, search);
+        if self.queue.is_empty() {
+            self.advance(id, Instant::now(), &mut Descriptors::of(self.active.values()));
+        }
     }
 
-    pub fn take(&mut self, id: u64) -> Option<Search> {
+    /// The search's connection has no more use for it. One that has found its peer goes on, so that later connections
+    /// have a group. Returns whether a search has ended.
+    pub fn give_up(&mut self, id: u64) -> bool {
+        match self.active.get_mut(&id) {
+            Some(search) if search.has_found_peer() => {
+                search.is_abandoned = true;
+                false
+            }
+            _ => self.take(id).is_some(),
+        }
+    }
+
+    pub fn end_abandoned(&mut self) {
+        self.active.retain(|_, search| !search.is_abandoned);
+    }
+
+    fn take(&mut self, id: u64) -> Option<Search> {
         let waiting = self.waiting.remove(&id).inspect(|search| _ = self.queue.remove(&(search.pair(), id)));
         waiting.or_else(|| self.active.remove(&id))
     }

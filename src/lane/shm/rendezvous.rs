@@ -1,6 +1,6 @@
-//! How the two ends of a TCP connection on one host find each other.
+//! How the two processes that have the ends of a TCP connection find each other, and set up a link group.
 //!
-//! The first to be busy takes the connection's abstract Unix name and is the host; the other dials it.
+//! The first to look takes the connection's abstract Unix name and is the host; the other dials it.
 //! Anybody can do either, so neither sends a byte until the kernel has said that the other's user owns
 //! the far end of the TCP connection.
 
@@ -8,16 +8,15 @@ use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::link::{Owner, ShmLink, mapping_len};
-use super::peer::{PEERS, WakeSlot, other_name};
-use crate::lane::link::{Link, RendezvousResult};
+use super::group::{self, FILE_LEN, Group, other_name};
+use super::groups::GROUPS;
+use crate::lane::link::RendezvousResult;
+use crate::proto::lane::chain::Side;
 use crate::proto::lane::handshake::{Ends, Pair, ShmHandshake};
-use crate::proto::lane::ring::Side;
-use crate::proto::lane::wake_bitmap;
 use crate::status::{FallbackCause, Reason};
+use crate::sys::own_fd::{self, OwnFd};
 use crate::sys::packet::{Credentials, Port};
-use crate::sys::shared::{self, Mapping};
-use crate::sys::{self, Errno, own_fd, process, tcp};
+use crate::sys::{self, Errno, process, shared, tcp};
 
 /// How soon to try again after a clash over the name, or after the peer has turned a dial away.
 const RETRY: Duration = Duration::from_millis(1);
@@ -27,7 +26,7 @@ const MAX_HOSTING: usize = 128;
 /// The number of dials from strangers that a host turns away before it gives up.
 const MAX_STRANGERS: u32 = 32;
 
-pub(super) type Outcome = Arc<RendezvousResult<Box<dyn Link>>>;
+pub(super) type Outcome = Arc<RendezvousResult<Arc<Group>>>;
 
 enum Step {
     /// The search starts, or starts again, at this time.
@@ -36,9 +35,9 @@ enum Step {
     Queued,
     Hosting(Port),
     AwaitingRequest(Port),
-    /// Another rendezvous is setting up the wake bitmap that this one will use. Look again at this time.
-    AwaitingBitmap(Port, Credentials, Instant),
-    AwaitingReply(Port, Credentials, Option<WakeSlot>),
+    /// Another rendezvous is setting up the group that this one will use. Look again at this time.
+    AwaitingGroup(Port, Credentials, Instant),
+    AwaitingReply(Port, Credentials, Option<Arc<Group>>),
 }
 
 /// What a search waits for.
@@ -51,10 +50,11 @@ pub(super) enum State {
 
 pub(super) struct Search {
     ends: Ends,
-    owner: Owner,
     outcome: Outcome,
     step: Step,
     pub deadline: Instant,
+    /// Its connection no longer waits for it.
+    pub is_abandoned: bool,
     strangers: u32,
     /// What to report if the time runs out.
     reason: Reason,
@@ -65,7 +65,7 @@ pub(super) struct Search {
 pub(super) struct Descriptors {
     hosting: usize,
     pub dialling: usize,
-    /// The processes with which a new wake bitmap is being set up.
+    /// The processes with which a new group is being set up.
     adding_peers: Vec<Credentials>,
     /// Descriptors that they may still take, counted when first needed.
     spare: Option<usize>,
@@ -78,7 +78,7 @@ impl Descriptors {
             match &search.step {
                 Step::Start(_) | Step::Queued => {}
                 Step::Hosting(_) | Step::AwaitingRequest(_) => descriptors.hosting += 1,
-                Step::AwaitingBitmap(..) | Step::AwaitingReply(.., Some(_)) => descriptors.dialling += 1,
+                Step::AwaitingGroup(..) | Step::AwaitingReply(.., Some(_)) => descriptors.dialling += 1,
                 Step::AwaitingReply(_, host, None) => {
                     descriptors.dialling += 1;
                     descriptors.adding_peers.push(*host);
@@ -112,9 +112,9 @@ impl Descriptors {
 }
 
 impl Search {
-    pub fn new(ends: Ends, owner: Owner, outcome: Outcome, deadline: Instant) -> Self {
+    pub fn new(ends: Ends, outcome: Outcome, deadline: Instant) -> Self {
         let (step, reason) = (Step::Start(Instant::now()), Reason::PeerHasNoRsock);
-        Self { ends, owner, outcome, step, deadline, strangers: 0, reason }
+        Self { ends, outcome, step, deadline, is_abandoned: false, strangers: 0, reason }
     }
 
     pub fn pair(&self) -> Pair {
@@ -124,7 +124,7 @@ impl Search {
     pub fn state(&self) -> State {
         match &self.step {
             Step::Queued => State::Queued,
-            Step::Start(at) | Step::AwaitingBitmap(.., at) => State::Pausing(*at),
+            Step::Start(at) | Step::AwaitingGroup(.., at) => State::Pausing(*at),
             Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
                 State::Watching(port.fd())
             }
@@ -133,6 +133,11 @@ impl Search {
 
     pub fn holds_name(&self) -> bool {
         matches!(self.step, Step::Hosting(_))
+    }
+
+    /// Whether the other end's process has passed its check.
+    pub fn has_found_peer(&self) -> bool {
+        matches!(self.step, Step::AwaitingRequest(_) | Step::AwaitingGroup(..) | Step::AwaitingReply(..))
     }
 
     /// A peer that has just dialled it finds the connection closed, and tries again.
@@ -144,14 +149,21 @@ impl Search {
     pub fn advance(mut self, now: Instant, descriptors: &mut Descriptors) -> Option<Self> {
         let outcome = match self.take_step(now, descriptors).transpose() {
             Some(outcome) => outcome,
-            None if now >= self.deadline => Err(self.reason),
+            None if now >= self.deadline || (self.is_abandoned && !self.has_found_peer()) => Err(self.reason),
             None => return Some(self),
         };
-        self.outcome.put(outcome.map(|link| Box::new(link) as _));
+        if let (Ok(group), true) = (&outcome, self.ends.is_client) {
+            GROUPS.get().index().add_server(self.ends.pair()[0], group);
+        }
+        self.outcome.put(outcome);
         None
     }
 
-    fn take_step(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Option<ShmLink>, Reason> {
+    fn take_step(
+        &mut self,
+        now: Instant,
+        descriptors: &mut Descriptors,
+    ) -> Result<Option<Arc<Group>>, Reason> {
         // What breaks off half way starts again.
         self.step = match std::mem::replace(&mut self.step, Step::Start(now + RETRY)) {
             Step::Start(_) | Step::Queued if now >= self.deadline => return Err(self.reason),
@@ -174,10 +186,10 @@ impl Search {
                 Err(Errno::AGAIN) => Step::AwaitingRequest(port),
                 Err(_) => Step::Start(now + RETRY),
             },
-            Step::AwaitingBitmap(port, host, _) => self.request(port, host, now, descriptors),
-            Step::AwaitingReply(port, host, slot) => match port.receive_fds() {
-                Ok((reply, fds)) => return self.join(port, slot, reply, &fds).map(Some),
-                Err(Errno::AGAIN) => Step::AwaitingReply(port, host, slot),
+            Step::AwaitingGroup(port, host, _) => self.request(port, host, now, descriptors),
+            Step::AwaitingReply(port, host, known) => match port.receive_fds() {
+                Ok((reply, mut fds)) => return self.accept_reply(port, known, reply, fds.pop()).map(Some),
+                Err(Errno::AGAIN) => Step::AwaitingReply(port, host, known),
                 Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
             },
         };
@@ -185,6 +197,10 @@ impl Search {
     }
 
     fn start(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Step, Reason> {
+        if descriptors.spare() == 0 {
+            GROUPS.get().end_unused();
+            descriptors.spare = None;
+        }
         if descriptors.spare() == 0 {
             self.reason = Reason::OutOfDescriptors;
             return if descriptors.is_vacant() { Err(self.reason) } else { Ok(Step::Queued) };
@@ -240,77 +256,57 @@ impl Search {
     }
 
     fn request(&self, port: Port, host: Credentials, now: Instant, descriptors: &mut Descriptors) -> Step {
-        let slot = PEERS.get().join(host, None, &self.owner.observer);
-        if slot.is_none() {
+        let known = GROUPS.get().find(host, None);
+        if known.is_none() {
             if descriptors.adding_peers.contains(&host) {
-                return Step::AwaitingBitmap(port, host, now + RETRY);
+                return Step::AwaitingGroup(port, host, now + RETRY);
             }
             descriptors.adding_peers.push(host);
         }
-        let (wake_bitmap, index) =
-            slot.as_ref().map_or((0, 0), |slot| (other_name(slot.peer.name), slot.index));
-        match port
-            .send(&ShmHandshake::new(&self.ends, wake_bitmap, index, shared::is_sparse_free().into()), None)
-        {
-            Ok(()) => Step::AwaitingReply(port, host, slot),
+        let name = known.as_ref().map_or(0, |group| other_name(group.name));
+        match port.send(&ShmHandshake::new(&self.ends, name, shared::is_sparse_free(), false), None) {
+            Ok(()) => Step::AwaitingReply(port, host, known),
             Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
         }
     }
 
-    fn reply(&self, port: Port, request: ShmHandshake) -> Result<Option<ShmLink>, Reason> {
+    fn reply(&self, port: Port, request: ShmHandshake) -> Result<Option<Arc<Group>>, Reason> {
         if !request.is_from_peer(&self.ends) {
             return Err(Reason::PeerHasNoRsock);
         }
-        let (peers, observer) = (PEERS.get(), &self.owner.observer);
-        let has_extensions = request.new_bitmap.get() == 1 && shared::is_sparse_free();
-        let (memory, lane_fd) = Mapping::create(c"rsock", mapping_len(has_extensions))?;
-        if let Some(slot) = peers.join(port.credentials()?, Some(request.wake_bitmap.get()), observer) {
-            let reply = ShmHandshake::new(&self.ends, slot.peer.name, slot.index, 0);
-            let sent = port.send_fds(&reply, &[lane_fd.as_fd()]);
-            return Ok(sent
-                .ok()
-                .map(|()| ShmLink::new(memory, Side::Host, slot, request.slot.get(), &self.owner)));
+        if let Some(group) = GROUPS.get().find(port.credentials()?, Some(request.group.get())) {
+            let sent = port.send(&ShmHandshake::new(&self.ends, group.name, false, false), None);
+            return Ok(sent.ok().map(|()| group));
         }
-        let ((wake_bitmap, bitmap_fd), name) =
-            (Mapping::create(c"rsock", wake_bitmap::LEN)?, u64::from_ne_bytes(sys::random()?) | 1);
-        if port
-            .send_fds(&ShmHandshake::new(&self.ends, 0, 0, name), &[lane_fd.as_fd(), bitmap_fd.as_fd()])
-            .is_err()
-        {
+        let file =
+            OwnFd::open(|| shared::create_sealable_file(c"rsock", FILE_LEN.min(shared::longest_file())))?;
+        let is_sparse = request.is_sparse == 1 && shared::is_sparse_free();
+        // A file that `ulimit -f` has kept too short is refused like one that a peer has made so.
+        let memory = group::map_first(&file, is_sparse)
+            .map_err(|errno| if errno == Errno::PROTO { Errno::FBIG } else { errno })?;
+        let name = u64::from_ne_bytes(sys::random()?) | 1;
+        if port.send_fds(&ShmHandshake::new(&self.ends, name, is_sparse, true), &[file.as_fd()]).is_err() {
             return Ok(None);
         }
-        let slot = peers.add(name, (wake_bitmap, Side::Host), port, observer)?;
-        Ok(Some(ShmLink::new(memory, Side::Host, slot, 0, &self.owner)))
+        Ok(Some(GROUPS.get().add(Group::new(name, Side::Host, port, file, memory)?)?))
     }
 
-    fn join(
+    fn accept_reply(
         &self,
         port: Port,
-        slot: Option<WakeSlot>,
+        known: Option<Arc<Group>>,
         reply: ShmHandshake,
-        fds: &[impl AsFd],
-    ) -> Result<ShmLink, Reason> {
+        file: Option<OwnFd>,
+    ) -> Result<Arc<Group>, Reason> {
+        let name = other_name(reply.group.get());
         if !reply.is_from_peer(&self.ends) {
             return Err(Reason::PeerHasNoRsock);
+        } else if reply.is_new == 0 {
+            return known.filter(|group| group.name == name).ok_or(Reason::PeerHasNoRsock);
         }
-        // The kernel drops the descriptors that it has no room for.
-        let fd = |index: usize| fds.get(index).ok_or(Reason::OutOfDescriptors);
-        let memory = match Mapping::adopt(fd(0)?, mapping_len(false)) {
-            Err(Errno::PROTO) if shared::is_sparse_free() => Mapping::adopt(fd(0)?, mapping_len(true)),
-            memory => memory,
-        }?;
-        let slot = match slot.filter(|slot| other_name(slot.peer.name) == reply.wake_bitmap.get()) {
-            Some(slot) => slot,
-            None => {
-                let wake_bitmap = (Mapping::adopt(fd(1)?, wake_bitmap::LEN)?, Side::Guest);
-                PEERS.get().add(
-                    other_name(reply.new_bitmap.get()),
-                    wake_bitmap,
-                    port,
-                    &self.owner.observer,
-                )?
-            }
-        };
-        Ok(ShmLink::new(memory, Side::Guest, slot, reply.slot.get(), &self.owner))
+        // The kernel drops a descriptor that it has no room for.
+        let file = file.ok_or(Reason::OutOfDescriptors)?;
+        let memory = group::map_first(&file, reply.is_sparse == 1 && shared::is_sparse_free())?;
+        Ok(GROUPS.get().add(Group::new(name, Side::Guest, port, file, memory)?)?)
     }
 }

@@ -7,14 +7,17 @@ use sha2::Sha256;
 use zerocopy::network_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const VERSION: u8 = 1;
+const SHM_VERSION: u8 = 2;
+const RDMA_VERSION: u8 = 1;
 const SHM_MAGIC: [u8; 3] = *b"rkM";
 const RDMA_MAGIC: [u8; 3] = *b"rkL";
 
 pub type Nonce = [u8; 10];
 pub type Proof = [u8; 32];
-/// A TCP connection's two addresses, as both ends give them.
-pub type Pair = [[u8; 18]; 2];
+/// An IPv6 or v4-mapped address, and then a port.
+pub type Address = [u8; 18];
+/// A TCP connection's two addresses, in an order on which both ends agree.
+pub type Pair = [Address; 2];
 
 /// A TCP connection as one end sees it. IPv4 addresses are never in their mapped form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +28,7 @@ pub struct Ends {
     pub is_client: bool,
 }
 
-fn address_bytes(address: SocketAddr) -> [u8; 18] {
+fn address_bytes(address: SocketAddr) -> Address {
     let ip = match address.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
@@ -37,51 +40,53 @@ fn address_bytes(address: SocketAddr) -> [u8; 18] {
 }
 
 impl Ends {
+    pub fn client(&self) -> SocketAddr {
+        if self.is_client { self.local } else { self.peer }
+    }
+
+    /// The server's address, and then the client's.
     pub fn pair(&self) -> Pair {
-        let mut both = [self.local, self.peer].map(address_bytes);
-        both.sort_unstable();
-        both
+        if self.is_client { [self.peer, self.local] } else { [self.local, self.peer] }.map(address_bytes)
     }
 
     /// The abstract Unix name at which the two ends find each other on one host.
     pub fn rendezvous_name(&self) -> String {
         let both = self.pair();
-        let hex = |bytes: [u8; 18]| bytes.map(|byte| format!("{byte:02x}")).concat();
-        format!("rsock/{VERSION}/{}/{}", hex(both[0]), hex(both[1]))
+        let hex = |bytes: Address| bytes.map(|byte| format!("{byte:02x}")).concat();
+        format!("rsock/{SHM_VERSION}/{}/{}", hex(both[0]), hex(both[1]))
     }
 }
 
-/// The request and the reply on one host. The reply carries the lane's memory, and that of a new wake bitmap.
+/// The request and the reply on one host. A reply that makes a new group carries the group's memory.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ShmHandshake {
     magic: [u8; 3],
     version: u8,
     /// The sender's end of the TCP connection.
-    from: [u8; 18],
-    /// The slot of the wake bitmap in which the sender is to be told of this lane.
-    pub slot: U16,
-    /// The host's name for a wake bitmap that the two share; 0 in a request if there is none, and in a reply for a new one.
-    pub wake_bitmap: U64,
-    /// In a reply, the host's name for the new wake bitmap. In a request, 1 if the lane may have extensions.
-    pub new_bitmap: U64,
+    from: Address,
+    /// In a request, 1 if pages that are never touched cost the sender nothing. In a reply, 1 if that is so for both.
+    pub is_sparse: u8,
+    /// In a reply, 1 if the group is a new one.
+    pub is_new: u8,
+    /// The host's name for a group. A request has 0 here if its sender knows of none that the two share.
+    pub group: U64,
 }
 
 impl ShmHandshake {
-    pub fn new(ends: &Ends, wake_bitmap: u64, slot: u16, new_bitmap: u64) -> Self {
-        let (from, slot) = (address_bytes(ends.local), slot.into());
+    pub fn new(ends: &Ends, group: u64, is_sparse: bool, is_new: bool) -> Self {
         Self {
             magic: SHM_MAGIC,
-            version: VERSION,
-            from,
-            slot,
-            wake_bitmap: wake_bitmap.into(),
-            new_bitmap: new_bitmap.into(),
+            version: SHM_VERSION,
+            from: address_bytes(ends.local),
+            is_sparse: is_sparse.into(),
+            is_new: is_new.into(),
+            group: group.into(),
         }
     }
 
     pub fn is_from_peer(&self, ends: &Ends) -> bool {
-        self.magic == SHM_MAGIC && self.version == VERSION && self.from == address_bytes(ends.peer)
+        self.magic == SHM_MAGIC && self.version == SHM_VERSION && self.from == address_bytes(ends.peer)
     }
 }
 
@@ -98,13 +103,13 @@ pub struct RdmaHandshake {
 
 impl RdmaHandshake {
     pub fn new(server_port: u16, nonce: Nonce) -> Self {
-        Self { magic: RDMA_MAGIC, version: VERSION, server_port: server_port.into(), nonce }
+        Self { magic: RDMA_MAGIC, version: RDMA_VERSION, server_port: server_port.into(), nonce }
     }
 
     /// Also returns what follows it.
     pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
         let (handshake, rest) = Self::read_from_prefix(bytes).ok()?;
-        (handshake.magic == RDMA_MAGIC && handshake.version == VERSION).then_some((handshake, rest))
+        (handshake.magic == RDMA_MAGIC && handshake.version == RDMA_VERSION).then_some((handshake, rest))
     }
 }
 
@@ -129,7 +134,7 @@ impl Transcript {
         let mut parties = [(self.ends.local, self.mine), (self.ends.peer, self.theirs)];
         parties.rotate_left(usize::from(!self.ends.is_client));
         mac.update(&RDMA_MAGIC);
-        mac.update(&[VERSION, u8::from(is_mine == self.ends.is_client)]);
+        mac.update(&[RDMA_VERSION, u8::from(is_mine == self.ends.is_client)]);
         for (address, party) in parties {
             mac.update(&address_bytes(address));
             mac.update(&party.nonce);

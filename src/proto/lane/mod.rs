@@ -1,17 +1,19 @@
 //! Lanes: fast paths beside a TCP connection. docs/lanes.md describes the protocol.
 //!
 //! Each direction of the stream moves from TCP to the lane and back in *rounds*. The state machines in `sender` and
-//! `reader` decide when, from the status that each end publishes, and [`Control`] runs the two together. `ring` and
-//! `wake_bitmap` are the shared-memory lane's formats, `replay` is the RDMA lane's bookkeeping, and `handshake` is how
-//! two ends find each other.
+//! `reader` decide when, from the status that each end publishes, and [`Control`] runs the two together. `chain` is
+//! the shared-memory lane, and `group` is what all the lanes between two processes share. `replay` is the RDMA lane's
+//! bookkeeping. `history` decides when two ends look for each other, and `handshake` is how they do.
 
 mod burst;
+pub mod chain;
 mod control;
+pub mod group;
 pub mod handshake;
 mod heartbeat;
+pub mod history;
 mod reader;
 mod replay;
-pub mod ring;
 mod sender;
 mod shared;
 mod status;
@@ -19,7 +21,6 @@ mod status;
 mod tests;
 mod timers;
 mod view;
-pub mod wake_bitmap;
 
 pub use burst::{Burst, Room};
 pub use control::Control;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 /// Memory that another process may write at any time. Words and bytes are named by their byte offset. A clone
 /// stands for the same memory.
 pub trait Shared: Clone {
+    fn size(&self) -> usize;
     fn load(&self, word: usize, order: Ordering) -> u64;
     fn store(&self, word: usize, value: u64, order: Ordering);
     /// The three that follow are full fences, and the first two return the value from before.

@@ -46,6 +46,18 @@ pub struct LaneStatus {
     pub reading: ReaderStatus,
 }
 
+impl LaneStatus {
+    /// Whether all that has happened since `before` is that the end has joined, granted a round or taken one. The
+    /// peer need not hear of that before its next call, or before the round's first bytes.
+    pub fn only_opens(self, before: Self) -> bool {
+        let Self { sending, reading } = self;
+        let has_joined = before.sending.stage == Stage::Absent && sending.round == 0;
+        let is_sender_opening = sending == before.sending
+            || (!sending.is_last_round && (has_joined || sending.stage == Stage::Taken));
+        is_sender_opening && (reading == before.reading || (reading.is_open && !reading.is_last_round))
+    }
+}
+
 // A status and its cursor share a word, so that they are seen together.
 const ROUND_SHIFT: u32 = 32;
 const STATE_SHIFT: u32 = 48;

@@ -10,10 +10,12 @@ use super::kernel_options;
 use crate::config::{Transport, settings};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::{File, Kind, table};
-use crate::lane::{self, Lane, Traffic, Way};
+use crate::lane::history::Key;
+use crate::lane::{self, Lane, Path, Traffic, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::notify::ANY;
-use crate::runtime::signals;
+use crate::runtime::wait::Turn;
+use crate::runtime::{progress, signals};
 use crate::socket::plan::Plan;
 use crate::socket::sockopt;
 use crate::status::{FallbackCause, Reason};
@@ -46,8 +48,12 @@ pub struct Anchor {
     pub(super) traffic: Arc<Traffic>,
     /// The bytes moved so far, plus [`BYTES_PER_CALL`] for each call.
     pub(super) activity: AtomicU64,
-    /// The activity at which to look for the peer, or `u64::MAX` if that is not to be done.
+    /// The part of that which the first call made. No lane could have carried it.
+    pub(super) first_activity: AtomicU64,
+    /// The activity at which to look for the peer again, or `u64::MAX` if that is not to be done.
     pub(super) busy_at: AtomicU64,
+    /// The [`Key`] of the address that the socket has connected to or was accepted on, or 0.
+    pub(super) history_key: AtomicU64,
     /// A forked child inherits this, but must not use it. [`Self::lane`] checks for that.
     pub(super) lane: OnceLock<Arc<Lane>>,
     flags: CachedFlags,
@@ -65,6 +71,13 @@ pub struct Control {
     /// How often this end has looked for its peer, and the earliest time at which it may do so again.
     pub rendezvous_count: u8,
     pub next_rendezvous: Option<Instant>,
+    pub ends: Option<Ends>,
+    /// The activity at which the socket first deserved a lane, and the time.
+    pub deserving_since: Option<(u64, Instant)>,
+    /// A rendezvous is under way that goes beyond the link groups that exist.
+    pub is_searching: bool,
+    /// The socket was in use when the process forked. Had it got a lane by then, the child could not have had one.
+    pub was_used_before_fork: bool,
     pub is_read_shut: bool,
     pub has_had_lane: bool,
     /// The last reason that the user was given.
@@ -108,8 +121,13 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
     } else if !process::skipped_fork_handlers()
         && let Some(anchor) = Anchor::new(fd, listener.is_none(), transport)
     {
-        if let Some(Ok(listener)) = listener.map(table::find::<Anchor>) {
-            anchor.has_hidden_option.store(listener.has_hidden_option.load(Relaxed), Relaxed);
+        if let Some(listener) = listener {
+            let mut key = Key::of_listener(listener as u64);
+            if let Ok(listener) = table::find::<Anchor>(listener) {
+                anchor.has_hidden_option.store(listener.has_hidden_option.load(Relaxed), Relaxed);
+                key = Key(listener.history_key.load(Relaxed));
+            }
+            anchor.consult_history(key);
         }
         let _ = table::insert(fd, anchor);
     }
@@ -144,6 +162,8 @@ impl Anchor {
             phase: AtomicU8::new(Phase::Watched as u8),
             traffic: Arc::default(),
             activity: AtomicU64::new(0),
+            first_activity: AtomicU64::new(0),
+            history_key: AtomicU64::new(0),
             busy_at: AtomicU64::new(settings().upgrade_after * BYTES_PER_CALL),
             lane: OnceLock::new(),
             flags: CachedFlags::default(),
@@ -151,6 +171,17 @@ impl Anchor {
             has_hidden_option: AtomicBool::new(false),
             control: Lock::new(Control { tcp_reason, ..Control::default() }),
         }))
+    }
+
+    /// Has the socket look for its peer from the start, if that may find one and the connection may be worth it. The
+    /// client must offer before its first write, so that the server finds the offer after its first read.
+    pub(super) fn consult_history(&self, key: Key) {
+        self.history_key.store(key.0, Relaxed);
+        if key.record().expects_traffic() || (!self.is_client && lane::has_groups()) {
+            let at = if self.is_client { 0 } else { BYTES_PER_CALL };
+            let _ =
+                self.busy_at.fetch_update(Relaxed, Relaxed, |old| (old != u64::MAX).then_some(old.min(at)));
+        }
     }
 
     #[inline]
@@ -219,6 +250,12 @@ impl Anchor {
         activity > 0 && activity >= settings().upgrade_after * BYTES_PER_CALL
     }
 
+    /// Whether the socket's calls still matter for another rendezvous, or for a report.
+    #[inline]
+    pub(super) fn counts_calls(&self) -> bool {
+        self.busy_at.load(Relaxed) != u64::MAX || self.activity.load(Relaxed) == 0
+    }
+
     /// Lets the lane switch once no thread can be waiting for the socket in the kernel's `epoll_wait`. The caller
     /// must not hold an epoll item's lock.
     #[inline]
@@ -226,6 +263,16 @@ impl Anchor {
         if !self.traffic.are_sets_clear.load(Relaxed) {
             let items = self.file.items.lock().clone();
             self.traffic.are_sets_clear.store(items.iter().all(|item| item.is_managed()), SeqCst);
+        }
+    }
+
+    /// Runs before each look that a waiting call takes at the lane.
+    #[inline]
+    pub(super) fn before_look(&self, lane: &Lane, turn: &mut Turn) {
+        self.check_epoll_sets();
+        turn.needs_completions();
+        if lane.path == Path::Rdma {
+            progress::drive();
         }
     }
 

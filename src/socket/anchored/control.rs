@@ -14,13 +14,14 @@ use super::{fall_back, info, kernel_call};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::table::{self, Ref};
 use crate::lane::Lane;
+use crate::lane::history::Key;
 use crate::proto::route::Route;
 use crate::rdma::{self, RouteQuery};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::sockopt;
 use crate::status::{FallbackCause, Reason};
-use crate::sys::{Result, by_number, kernel, sockaddr, tcp};
+use crate::sys::{Result, by_number, clock, kernel, sockaddr, tcp};
 
 /// Finds the socket behind `fd`, unless its calls are the kernel's for good.
 fn find_active(fd: RawFd) -> Outcome<Ref<Anchor>> {
@@ -46,7 +47,14 @@ pub fn before_control_data(fd: RawFd) {
 
 /// Leaves a socket that is about to listen to the kernel.
 pub fn stop_watching(fd: RawFd) {
-    with(fd, find_active, |anchor| anchor.set_phase(Phase::Plain));
+    with(fd, find_active, |anchor| {
+        anchor.set_phase(Phase::Plain);
+        anchor.history_key.store(Key::of_listener(clock::nanos()).0, Relaxed);
+    });
+}
+
+pub fn before_connect(fd: RawFd, server: SocketAddr) {
+    with(fd, find_active, |anchor| anchor.consult_history(Key::of_server(server)));
 }
 
 pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {

@@ -117,12 +117,19 @@ impl Anchor {
     pub fn finish(&self, is_exiting: bool) {
         let mut control = self.control.lock();
         let may_have_lane = self.transport.is_some() || settings().may_use(Transport::is_anchored);
-        let mut reason =
-            control.tcp_reason.unwrap_or(if may_have_lane { Reason::NotBusy } else { Reason::Settings });
+        let untried = if self.is_busy() && control.deserving_since.is_some() {
+            Reason::NotPaying
+        } else {
+            Reason::NotBusy
+        };
+        let mut reason = control.tcp_reason.unwrap_or(if may_have_lane { untried } else { Reason::Settings });
         if let Some(lane) = self.lane() {
             control.has_had_lane |= lane.state() == LaneState::Linked;
             lane.close(is_exiting);
-            reason = if let LaneState::Over(reason) = lane.state() { reason } else { Reason::Closed };
+            // An offer that was not taken says nothing about the peer.
+            if control.has_had_lane || control.rendezvous_count > 0 {
+                reason = if let LaneState::Over(reason) = lane.state() { reason } else { Reason::Closed };
+            }
             // Another process may go on using an epoll set that we have changed, so the set must be put back.
             if self.is_shared() && !is_exiting && !lane.has_link() {
                 self.set_phase(Phase::Plain);
@@ -133,6 +140,7 @@ impl Anchor {
                 self.report(&mut control, reason);
             }
             self.add_to_totals(&mut control, reason);
+            self.add_to_history(&control);
         }
         self.busy_at.store(u64::MAX, Relaxed);
         if let Some(owner) = self.fork_owner() {

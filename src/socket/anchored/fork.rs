@@ -1,10 +1,12 @@
 //! What a fork does to anchored sockets. It ends no lane. It only gives each socket a record in shared memory,
 //! where the processes find out later that more than one of them uses the socket.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::anchor::{self, Anchor, Phase};
 use crate::fd::fork_owner::{self, ForkOwners};
 use crate::fd::{epoll, table};
-use crate::lane::Way;
+use crate::lane::{Way, history};
 use crate::status;
 use crate::sys::seccomp;
 
@@ -16,6 +18,9 @@ pub fn before_fork() -> bool {
         !seccomp::may_be_filtered()
             || (table::all::<Anchor>().next().is_some() && seccomp::allows_own_calls())
     };
+    if anchor::is_enabled() && !anchor::are_lanes_disabled() {
+        history::before_fork();
+    }
     if epoll::is_any_open() && anchor::is_enabled() && may_share_memory() {
         epoll::before_fork();
     }
@@ -34,6 +39,7 @@ pub fn before_fork() -> bool {
     for (fd, anchor) in anchors() {
         let is_linked = || anchor.lane().is_some_and(|lane| lane.has_link());
         let was_linked = is_linked();
+        anchor.control.lock().was_used_before_fork |= anchor.activity.load(Relaxed) > 0;
         let shared = match (anchor.fork_owner(), &mut records) {
             (None, Some(Ok(records))) => {
                 let owner = anchor.traffic.fork_owner.get_or_init(|| records.next(was_linked));

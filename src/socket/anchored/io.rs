@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
 use super::anchor::{Anchor, Phase};
-use super::fall_back;
-use crate::config::settings;
+use super::{fall_back, first_write};
 use crate::fd::readiness::Hint;
 use crate::fd::{Handle, table};
 use crate::lane::{self, Effort, Lane, Path, Room, Way};
@@ -41,7 +40,7 @@ fn send_by_driver(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
     guard::test_cancel();
     // A write to an RDMA lane has no data plane. It usually fits, and then needs nothing of the blocking loop.
     let at_once = guard::run(|| match table::find::<Anchor>(fd) {
-        Ok(anchor) if anchor.is_busy() && anchor.traffic.are_sets_clear.load(Relaxed) => {
+        Ok(anchor) if !anchor.counts_calls() && anchor.traffic.are_sets_clear.load(Relaxed) => {
             let Some(lane) = anchor.managing_lane() else { return Ok(0) };
             follow_descriptor(&anchor, lane, fd, Way::Out);
             Ok(lane.send_at_once(data))
@@ -52,10 +51,10 @@ fn send_by_driver(fd: RawFd, data: &[&[u8]], flags: i32) -> Outcome<usize> {
 }
 
 #[inline(never)]
-fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, at_once: usize) -> Outcome<usize> {
+fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, mut at_once: usize) -> Outcome<usize> {
     let total = total_len(data);
     if at_once == 0 {
-        await_lane(fd);
+        at_once = first_write::prepare(fd, total, data, flags);
     }
     let mut call = Call::new(fd, Way::Out, flags);
     call.done = at_once;
@@ -65,8 +64,13 @@ fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, at_once: usize) -> Outco
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
-    await_lane(fd);
+    first_write::prepare(fd, file.count(), &[], 0);
     transfer(Call::new(fd, Way::Out, 0), |lane, sent, effort| {
+        if let Some(len) =
+            file.copy_with(sent, |file, offset, limit| lane.send_file_at_once(file, offset, limit))
+        {
+            return file.advance(sent + len).map(|left| (sent + len, left == 0));
+        }
         // The file is read even when there is no room, since that finds its end or a bad descriptor.
         let has_room = lane.events(WRITABLE, Hint::Unchanged, false) & WRITABLE != 0;
         let chunk = match file.read(sent, if has_room { file_source::CHUNK } else { 1 }) {
@@ -96,7 +100,8 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
         // An RDMA lane has no data plane, but a read that finds bytes needs nothing of the blocking loop either.
         let at_once = guard::run(|| {
             let anchor = table::find::<Anchor>(fd)?;
-            let lane = anchor.managing_lane().filter(|lane| lane.path == Path::Rdma && anchor.is_busy());
+            let lane =
+                anchor.managing_lane().filter(|lane| lane.path == Path::Rdma && !anchor.counts_calls());
             Ok(lane.map_or(0, |lane| {
                 progress::drive();
                 lane.receive_at_once(into, total)
@@ -167,14 +172,15 @@ fn transfer(
                     return Err(Stop::Pass);
                 }
             }
-            prepare(anchor, lane, turn);
-            if turn.is_before_sleep() {
+            anchor.before_look(lane, turn);
+            let is_on_futex = call.flags & MSG_PEEK == 0 && turn.sleep_on(|| lane.futex(call.way));
+            if turn.is_before_sleep() && !is_on_futex {
                 watch_kernel(lane, call, turn);
             }
             loop {
                 let effort = Effort {
                     asks_kernel: turn.has_slept || (timeout == Some(Duration::ZERO) && call.done == 0),
-                    announces: timeout.is_some() || turn.is_before_sleep(),
+                    announces: timeout.is_some() || (turn.is_before_sleep() && !is_on_futex),
                     has_moved: call.done > 0,
                 };
                 match step(lane, call.done, effort) {
@@ -207,8 +213,7 @@ fn begin(anchor: &Anchor, fd: RawFd) -> Outcome<()> {
         anchor.route_as(fd, phase);
         return Err(Stop::Pass);
     }
-    // The count now matters only for another rendezvous, or for a report.
-    if anchor.busy_at.load(Relaxed) != u64::MAX || !anchor.is_busy() {
+    if anchor.counts_calls() {
         anchor.count_call(0);
     }
     Ok(())
@@ -223,16 +228,6 @@ fn follow_descriptor(anchor: &Anchor, lane: &Lane, fd: RawFd, way: Way) {
         if fds.contains(&fd) {
             lane.serve_on(fd, way);
         }
-    }
-}
-
-/// Runs before each look at a lane.
-#[inline]
-fn prepare(anchor: &Anchor, lane: &Lane, turn: &mut Turn) {
-    anchor.check_epoll_sets();
-    turn.needs_completions();
-    if lane.path == Path::Rdma {
-        progress::drive();
     }
 }
 
@@ -256,7 +251,7 @@ fn await_room(handle: &mut Handle) -> bool {
         let has_room = wait::block(None, |turn| {
             let anchor = handle.get::<Anchor>(turn)?;
             let lane = anchor.lane().ok_or(Stop::Pass)?;
-            prepare(&anchor, lane, turn);
+            anchor.before_look(lane, turn);
             Ok(match lane.make_room() {
                 Room::Later(time) => {
                     turn.spin_on(|| lane.probe(Way::Out));
@@ -269,27 +264,6 @@ fn await_room(handle: &mut Handle) -> bool {
             return has_room == Ok(Some(true));
         }
     }
-}
-
-/// Under `RSOCK_UPGRADE_AFTER=0`, makes a socket's first write wait for the lane, even if the socket is non-blocking.
-fn await_lane(fd: RawFd) {
-    if settings().upgrade_after > 0 {
-        return;
-    }
-    let mut handle = Handle::new(fd);
-    let mut is_first = false;
-    let _ = wait::block(None, |turn| {
-        let anchor = handle.get::<Anchor>(turn)?;
-        is_first = is_first || !anchor.has_written.swap(true, Relaxed);
-        let lane = anchor.managing_lane().filter(|_| is_first).ok_or(Stop::Pass)?;
-        prepare(&anchor, lane, turn);
-        // The peer may be waiting in just this way, so it is shown that this end would read from the lane.
-        lane.events(READABLE, Hint::Quiet, false);
-        if !lane.is_worth_waiting_for() {
-            return Ok(Step::Done(()));
-        }
-        Ok(Step::Wait { timeout: Some(lane.wait_left()), restarts: true })
-    });
 }
 
 /// Waits for bytes that are on their way back to TCP, and returns true if they have come. Even a call that must not

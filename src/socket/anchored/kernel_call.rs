@@ -3,13 +3,13 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{POLLOUT, POLLWRNORM, pollfd};
 use smallvec::SmallVec;
 
 use super::anchor::{Anchor, Phase};
 use super::fall_back;
-use crate::config::settings;
 use crate::fd::downcast;
 use crate::fd::fork_owner::Use;
 use crate::fd::table::{self, Kind};
@@ -76,7 +76,7 @@ fn take_ownership(anchor: &Anchor) -> Outcome<()> {
         Some(_) if anchor.phase() == Phase::Watched && anchor.lane().is_none() && stays_on_tcp() => {}
         Some(_) => anchor.begin_fallback(Reason::SharedWithAnotherProcess),
     }
-    if settings().upgrade_after == 0 && anchor.phase() == Phase::Watched && !stays_on_tcp() {
+    if anchor.busy_at.load(Relaxed) == 0 && anchor.phase() == Phase::Watched && !stays_on_tcp() {
         anchor.start_rendezvous();
     }
     Ok(())

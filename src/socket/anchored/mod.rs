@@ -1,7 +1,7 @@
 //! Anchored sockets: the program's own TCP connection, which gets a lane once it has proved busy.
 //!
-//! Until then the kernel makes each call, and the library only counts it (`kernel_call`). A busy socket looks for its
-//! peer (`upgrade`), and its calls then go through the lane (`io`). Before anything that only the kernel can carry
+//! Until then the kernel makes each call, and the library only counts it (`kernel_call`). A socket that is busy, or is
+//! expected to be (`forecast`), looks for its peer (`upgrade`), and its calls then go through the lane (`io`). Before anything that only the kernel can carry
 //! out, the stream falls back to TCP (`fall_back`).
 //!
 //! An anchor's `control` lock is taken before the locks of epoll sets and of its lane.
@@ -10,6 +10,8 @@ mod anchor;
 mod control;
 pub mod fall_back;
 mod file_ops;
+mod first_write;
+mod forecast;
 pub mod fork;
 mod info;
 pub mod io;
@@ -20,7 +22,7 @@ mod upgrade;
 
 pub use anchor::{Anchor, are_lanes_disabled, is_enabled, watch};
 pub use control::{
-    before_control_data, before_disconnect, change_flags, get_option, name, route, set_option, shutdown,
-    stop_watching, unread,
+    before_connect, before_control_data, before_disconnect, change_flags, get_option, name, route,
+    set_option, shutdown, stop_watching, unread,
 };
 pub use upgrade::LEAST_DESCRIPTOR_LIMIT;

@@ -5,12 +5,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::anchor::{Anchor, BYTES_PER_CALL, Control, Phase, ends_of};
+use super::forecast::Effort;
 use super::kernel_options;
 use crate::config::settings;
-use crate::lane::{Holder, Lane, LaneState, Path};
-use crate::runtime::signals;
+use crate::lane::{self, Holder, Lane, LaneState, Path};
+use crate::proto::lane::handshake::Ends;
+use crate::runtime::{progress, signals};
 use crate::status::{self, FallbackCause, Reason};
-use crate::sys::{heap, own_fd, tcp};
+use crate::sys::{heap, own_fd, process, tcp};
 
 /// How often one end looks for the other. Between two tries it lets this much time and this many calls pass.
 const MAX_RENDEZVOUS: u8 = 4;
@@ -26,29 +28,52 @@ impl Anchor {
     #[inline]
     pub(super) fn count_call(&self, bytes: usize) {
         let added = BYTES_PER_CALL + bytes as u64;
-        if self.activity.fetch_add(added, Relaxed) + added >= self.busy_at.load(Relaxed) {
+        let before = self.activity.fetch_add(added, Relaxed);
+        if before == 0 {
+            self.first_activity.store(added, Relaxed);
+        }
+        if before + added >= self.busy_at.load(Relaxed) {
             self.start_rendezvous();
         }
     }
 
-    fn postpone_rendezvous(&self) {
-        self.busy_at.store(self.activity.load(Relaxed) + RENDEZVOUS_CALLS * BYTES_PER_CALL, Relaxed);
+    fn postpone_rendezvous(&self, calls: u64) {
+        self.busy_at.store(self.activity.load(Relaxed) + calls * BYTES_PER_CALL, Relaxed);
     }
 
-    /// Starts looking for the peer, if the socket may have a lane and this is a good moment.
+    /// Looks for the peer, if the socket may have a lane and this is a good moment.
     #[cold]
     pub(super) fn start_rendezvous(&self) {
+        // This finds new offers, and lets go of the lanes that have ended since the program last came here.
+        if lane::has_groups() && !process::is_confined() {
+            progress::drive();
+        }
         let mut control = self.control.lock();
         if self.busy_at.load(Relaxed) == u64::MAX || self.phase() == Phase::Plain {
             return;
         }
-        if control.next_rendezvous.is_some_and(|time| Instant::now() < time)
-            || (status::check_seccomp().is_ok() && signals::may_be_in_handler())
-        {
-            self.postpone_rendezvous();
-            return;
+        let is_allowed = status::check_seccomp().is_ok();
+        let effort = match is_allowed && control.tcp_reason.is_none() {
+            true => self.effort_deserved(&mut control),
+            false if self.is_busy() || settings().upgrade_after == 0 => Effort::Search,
+            false => Effort::Nothing { until_busy: true },
+        };
+        let is_new_search = effort == Effort::Search && !control.is_searching;
+        // A search may start a thread, which takes `malloc`.
+        let must_wait = || {
+            control.next_rendezvous.is_some_and(|time| Instant::now() < time)
+                || (is_allowed && is_new_search && signals::may_be_in_handler())
+        };
+        match effort {
+            Effort::NotConnected => return,
+            Effort::Nothing { until_busy: true } => {
+                return self.busy_at.store(settings().upgrade_after * BYTES_PER_CALL, Relaxed);
+            }
+            Effort::Nothing { until_busy: false } => return self.look_again_later(),
+            _ if must_wait() => return self.postpone_rendezvous(RENDEZVOUS_CALLS),
+            Effort::Join | Effort::Search => {}
         }
-        let lane = match control.tcp_reason.map_or_else(|| self.make_lane(), Err) {
+        let lane = match control.tcp_reason.map_or_else(|| self.make_lane(control.ends), Err) {
             Ok(Some(lane)) => lane,
             Ok(None) => return,
             Err(reason) => {
@@ -60,13 +85,20 @@ impl Anchor {
                 return;
             }
         };
-        self.busy_at.store(u64::MAX, Relaxed);
-        control.rendezvous_count += 1;
+        if lane.path == Path::Shm && settings().upgrade_after > 0 {
+            self.look_again_later();
+        } else {
+            self.busy_at.store(u64::MAX, Relaxed);
+        }
         if control.is_read_shut {
             let _ = lane.shutdown(true, false);
         }
-        self.publish_status(Err(Reason::Rendezvous));
-        lane.find_peer();
+        if is_new_search {
+            control.is_searching = true;
+            control.rendezvous_count += 1;
+            self.publish_status(Err(Reason::Rendezvous));
+        }
+        lane.find_peer(effort == Effort::Search);
         if settings().upgrade_after == 0 {
             self.manage();
         }
@@ -74,8 +106,16 @@ impl Anchor {
         self.follow_lane();
     }
 
+    /// An offer and its answer wake nobody, so a socket looks for them in its own calls: in each of the first few, and
+    /// then less and less often.
+    fn look_again_later(&self) {
+        self.postpone_rendezvous(
+            (self.activity.load(Relaxed) / BYTES_PER_CALL / 4).clamp(1, RENDEZVOUS_CALLS),
+        );
+    }
+
     /// Returns the socket's lane, and makes it if need be. Gives `None` if the socket is not connected yet.
-    fn make_lane(&self) -> Result<Option<&Arc<Lane>>, Reason> {
+    fn make_lane(&self, ends: Option<Ends>) -> Result<Option<&Arc<Lane>>, Reason> {
         if let Some(lane) = self.lane.get() {
             return if lane.is_here() { Ok(Some(lane)) } else { Err(Reason::SharedWithAnotherProcess) };
         }
@@ -92,7 +132,7 @@ impl Anchor {
         } else if self.has_hidden_option.load(Relaxed) || kernel_options::needs_kernel(fd) {
             return Err(Reason::Exposed(FallbackCause::Option));
         }
-        let ends = ends_of(fd, self.is_client)?;
+        let ends = ends.map_or_else(|| ends_of(fd, self.is_client), Ok)?;
         let path = Path::choose(fd, &ends, self.transport)?;
         let holder = self.me.clone() as Weak<dyn Holder>;
         let lane = Lane::new(fd, ends, path, self.traffic.clone(), self.file.source.clone(), holder);
@@ -131,6 +171,7 @@ impl Anchor {
             _ if self.phase() == Phase::Plain => {}
             LaneState::Rendezvous => {}
             LaneState::Linked => {
+                self.busy_at.store(u64::MAX, Relaxed);
                 self.manage();
                 if !std::mem::replace(&mut control.has_had_lane, true) {
                     self.report_lane(&mut control, lane);
@@ -140,7 +181,8 @@ impl Anchor {
                 if control.rendezvous_count < MAX_RENDEZVOUS && reason != Reason::FailedProof =>
             {
                 control.next_rendezvous = Some(Instant::now() + RENDEZVOUS_PAUSE);
-                self.postpone_rendezvous();
+                control.is_searching = false;
+                self.postpone_rendezvous(RENDEZVOUS_CALLS);
                 self.publish_status(Err(reason));
                 self.report(&mut control, reason);
             }

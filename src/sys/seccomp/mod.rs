@@ -59,6 +59,11 @@ pub fn allows_own_calls() -> bool {
     allowed().lanes && !process::is_confined()
 }
 
+/// Whether [`allows_own_calls`] has been asked, and would say yes.
+pub fn has_allowed_own_calls() -> bool {
+    ALLOWED.get().is_some() && allows_own_calls()
+}
+
 /// Whether the library may make the calls that writing a line to standard error takes.
 pub fn allows_logging() -> bool {
     let allowed = allowed();

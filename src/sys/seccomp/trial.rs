@@ -100,7 +100,7 @@ fn try_calls(groups: &[&[Call]], progress: &AtomicU64) -> ! {
 
 /// Returns how many of the groups, from the first on, the filter lets through.
 pub fn run(groups: &[&[Call]]) -> usize {
-    let Ok(memory) = Mapping::for_trial() else { return 0 };
+    let Ok(memory) = Mapping::uncounted(size_of::<u64>()) else { return 0 };
     let progress = memory.word(0);
     // SAFETY: the child only makes system calls and stores to `progress`, and then exits.
     let child = match unsafe { fork_silently() } {

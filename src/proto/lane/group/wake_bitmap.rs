@@ -4,14 +4,14 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::ring::Side;
-use super::shared::Shared;
+use crate::proto::lane::chain::Side;
+use crate::proto::lane::shared::Shared;
 
 const SUMMARY: usize = 0;
 const ASLEEP: usize = 128;
 const BITS: usize = 4096;
-/// The number of words under one bit of the summary. They fill a cache line.
-const GROUP: usize = 8;
+/// The number of words under one bit of the summary. They fill two cache lines.
+const GROUP: usize = 16;
 const SIDE_LEN: usize = BITS + 64 * GROUP * 8;
 
 pub const MARKS: usize = 64 * GROUP * 64;
@@ -50,12 +50,18 @@ impl<S: Shared> WakeBitmap<S> {
         self.side as usize * SIDE_LEN + word
     }
 
+    /// Sets one of the peer's marks, for it to find when it next looks.
+    #[inline(always)]
+    pub fn set_quietly(&self, mark: &Mark) {
+        self.memory.set_bits(mark.word, mark.bit);
+        self.memory.set_bits(mark.side as usize * SIDE_LEN + SUMMARY, mark.summary_bit);
+    }
+
     /// Sets one of the peer's marks. True if the peer must also be woken.
     #[inline(always)]
     pub fn set(&self, mark: &Mark) -> bool {
         let theirs = mark.side as usize * SIDE_LEN;
-        self.memory.set_bits(mark.word, mark.bit);
-        self.memory.set_bits(theirs + SUMMARY, mark.summary_bit);
+        self.set_quietly(mark);
         self.memory.load(theirs + ASLEEP, Relaxed) != 0 && self.memory.clear_bits(theirs + ASLEEP, !0) != 0
     }
 
@@ -63,6 +69,13 @@ impl<S: Shared> WakeBitmap<S> {
     pub fn fall_asleep(&self) {
         if self.memory.load(self.mine(ASLEEP), Acquire) == 0 {
             self.memory.set_bits(self.mine(ASLEEP), 1);
+        }
+    }
+
+    /// Withdraws that request.
+    pub fn wake_up(&self) {
+        if self.memory.load(self.mine(ASLEEP), Relaxed) != 0 {
+            self.memory.store(self.mine(ASLEEP), 0, Relaxed);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::header::{ATTENTION, HAS_LEFT, HAS_NEW_STATUS, READING, TCP_START};
+use super::header::{ATTENTION, HAS_LEFT, HAS_NEW_STATUS, Header, READING, SENDING, TCP_START};
 use super::reader::Reader;
 use super::writer::Writer;
 use crate::proto::lane::shared::Shared;
@@ -16,14 +16,26 @@ pub struct End<'a, S> {
 }
 
 impl<S: Shared> End<'_, S> {
+    /// Publishes that this end sends on TCP and would take a round. An offer says so at once, which lets the peer grant
+    /// one as soon as it has joined.
+    pub fn announce(memory: &S, header: Header) {
+        let status = SenderStatus { stage: Stage::Idle, ..SenderStatus::default() };
+        memory.store(header.mine(SENDING), status.to_word(0), Relaxed);
+    }
+
+    /// This end will not use the lane again. The caller must then wake the peer.
+    pub fn leave(memory: &S, header: Header) {
+        memory.set_bits(header.theirs(ATTENTION), HAS_NEW_STATUS | HAS_LEFT);
+    }
+
     pub fn view(&mut self) -> View {
         let Self { memory, writer, reader } = self;
-        let attention = writer.side.word(ATTENTION);
+        let attention = writer.header.mine(ATTENTION);
         if memory.load(attention, Acquire) & HAS_NEW_STATUS != 0 {
             reader.is_deserted |= memory.clear_bits(attention, HAS_NEW_STATUS) & HAS_LEFT != 0;
         }
         let word = reader.look_for_data(memory);
-        let sending = SenderStatus::parse(word, memory.load(writer.side.other().word(TCP_START), Relaxed));
+        let sending = SenderStatus::parse(word, memory.load(writer.header.theirs(TCP_START), Relaxed));
         let peer = LaneStatus { sending: sending.unwrap_or_default(), reading: writer.look_for_room(memory) };
         reader.is_spoiled |= sending.is_none() || writer.is_spoiled();
         reader.has_news = false;
@@ -36,20 +48,15 @@ impl<S: Shared> End<'_, S> {
         View { is_delivered: true, peer, health, has_pending: has_unread, has_unread, is_immediate: true }
     }
 
-    /// The caller must then wake the peer.
+    /// The caller must then wake the peer, unless the status can wait for the peer's next call.
     pub fn publish(&mut self, status: LaneStatus) {
-        let peer = self.writer.side.other();
+        let header = self.writer.header;
         self.writer.publish(&self.memory, status.sending);
         self.reader.publish(&self.memory, status.reading);
         // Here a sender needs no answer, because it can freeze the reader itself.
         if status.sending.stage == Stage::Leaving {
-            self.memory.clear_bits(peer.word(READING), OPEN);
+            self.memory.clear_bits(header.theirs(READING), OPEN);
         }
-        self.memory.set_bits(peer.word(ATTENTION), HAS_NEW_STATUS);
-    }
-
-    /// This end is about to unmap the lane. The caller must then wake the peer.
-    pub fn leave(&mut self) {
-        self.memory.set_bits(self.writer.side.other().word(ATTENTION), HAS_NEW_STATUS | HAS_LEFT);
+        self.memory.set_bits(header.theirs(ATTENTION), HAS_NEW_STATUS);
     }
 }
