@@ -329,9 +329,8 @@ socklen_t rendezvous_name(int fd, struct sockaddr_un *name)
     address both[] = {local_name(fd), peer_name(fd)};
     for (int i = 0; i < 2; i++)
         snprintf(ends[i], sizeof ends[i], "%024x%08x%04x", 0xffff, ntohl(both[i].v4.sin_addr.s_addr), port_of(&both[i]));
-    int low = strcmp(ends[0], ends[1]) > 0;
     *name = (struct sockaddr_un){.sun_family = AF_UNIX};
-    return offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(name->sun_path + 1, "rsock/1/%s/%s", ends[low], ends[!low]);
+    return offsetof(struct sockaddr_un, sun_path) + 1 + sprintf(name->sun_path + 1, "rsock/2/%s/%s", ends[1], ends[0]);
 }
 
 long number_in(const char *path, const char *format)

@@ -316,6 +316,19 @@ impl Lane {
         self.with(|driver| driver.close(is_exiting));
     }
 
+    /// Whether [`Self::close`] would need nothing more of the socket afterwards.
+    pub fn would_end_at_once(&self) -> bool {
+        self.with(Driver::would_end_at_once)
+    }
+
+    /// Whether the peer has died, and the end of the stream is on the lane and nowhere else.
+    pub fn has_last_bytes(&self) -> bool {
+        self.with(|driver| {
+            driver.catch_up();
+            driver.has_last_bytes()
+        })
+    }
+
     /// `connect` with AF_UNSPEC is about to reset the connection.
     pub fn abort(&self) {
         self.with(Driver::abort);

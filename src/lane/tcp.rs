@@ -167,6 +167,12 @@ impl Tcp {
 
     /// Whether the kernel's count is ours; `None` if it cannot be had.
     pub fn has_seen_all(&self, way: Way) -> Option<bool> {
+        // The kernel's count of what has been read lies between ours and its count of what has arrived.
+        let has_read_all =
+            |info: tcp::Info| info.can_receive() && info.bytes_received == self.traffic.moved(way);
+        if way == Way::In && tcp::Info::of(self.fd()).is_ok_and(has_read_all) {
+            return Some(true);
+        }
         let count =
             if way == Way::In { tcp::consumed(self.fd()) } else { tcp::written(self.fd(), self.is_client) };
         count.map(|count| count == self.traffic.moved(way))
@@ -201,15 +207,23 @@ impl Tcp {
     /// Sends what Nagle's algorithm or a cork holds back, since no later write may come this way.
     pub fn push(&self) {
         if let Ok(before) = kernel::get_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY) {
-            let _ =
-                [1, before].map(|value| kernel::set_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY, value));
+            let _ = kernel::set_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY, 1);
+            if before == 0 {
+                let _ = kernel::set_int(self.fd(), IPPROTO_TCP, libc::TCP_NODELAY, 0);
+            }
         }
     }
 
     /// How many bytes [`Self::resend`] could get the kernel to take at once, less its overhead.
     pub fn room(&self) -> usize {
-        tcp::send_buffer(self.fd())
-            .map_or(0, |(size, used)| size.max(*LARGEST_BUFFER).saturating_sub(used) / 8 * 7)
+        self.room_and_backlog().0
+    }
+
+    /// [`Self::room`], and whether the kernel has bytes that the peer's has not acknowledged.
+    pub fn room_and_backlog(&self) -> (usize, bool) {
+        tcp::send_buffer(self.fd()).map_or((0, true), |(size, used)| {
+            (size.max(*LARGEST_BUFFER).saturating_sub(used) / 8 * 7, used > 0)
+        })
     }
 
     /// From now until [`Self::forgive`], the end of this process resets the connection.

@@ -8,9 +8,12 @@ use std::time::Instant;
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::lane::chain::{self, End, HEADER_LEN, Header, OFFER, Reader, Request, Side, Windows, Writer};
+use super::lane::group::arena::CHUNK;
+use super::lane::group::directory::{self, News, SlotId};
+use super::lane::group::offer::Tenancy;
+use super::lane::group::wake_bitmap::{self, MARKS, Mark, WakeBitmap};
 use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
-use super::lane::ring::{End, HEADER, Reader, Side, Sizes, Writer};
-use super::lane::wake_bitmap::{self, Mark, WakeBitmap};
 use super::lane::{Action, Control, Report, SendWindow, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
@@ -50,6 +53,9 @@ impl Plain {
 }
 
 impl Shared for Plain {
+    fn size(&self) -> usize {
+        self.0.borrow().len()
+    }
     fn load(&self, word: usize, _: Ordering) -> u64 {
         u64::from_ne_bytes(Input(&self.0.borrow()[word..word + 8]).take())
     }
@@ -99,7 +105,7 @@ impl Heap {
     fn find(&self, region: Region) -> (Plain, usize) {
         let (number, offset) = (region.addr >> 32, region.addr as u32 as usize);
         let block = Plain(self.0.borrow()[number as usize].upgrade().expect("a freed block"), number << 32);
-        assert!(offset + region.len as usize <= block.size());
+        assert!(offset + region.len as usize <= Block::size(&block));
         (block, offset)
     }
 
@@ -155,21 +161,28 @@ pub fn parsers(bytes: &[u8]) {
     let is_handshake = |handshake: ShmHandshake| {
         handshake.is_from_peer(&Ends { local: address, peer: address, is_client: true })
     };
-    assert!(!ShmHandshake::read_from_bytes(bytes).is_ok_and(is_handshake) || bytes.starts_with(b"rkM\x01"));
+    assert!(!ShmHandshake::read_from_bytes(bytes).is_ok_and(is_handshake) || bytes.starts_with(b"rkM\x02"));
 }
 
 /// One end of a shared-memory lane, with its memory.
-pub struct RingEnd<S> {
+pub struct ChainEnd<S> {
     pub memory: S,
     pub writer: Writer,
     pub reader: Reader,
 }
 
-impl<S: Shared> RingEnd<S> {
-    /// The extensions follow the two rings at once.
-    pub fn new(memory: &S, side: Side, ring: usize, extension: usize) -> Self {
-        let sizes = Sizes { ring, extensions_start: HEADER + 2 * ring, extension };
-        Self { memory: memory.clone(), writer: Writer::new(side, sizes), reader: Reader::new(side, sizes) }
+impl<S: Shared> ChainEnd<S> {
+    /// The header is at the start of the memory.
+    pub fn new(
+        memory: &S,
+        side: Side,
+        windows: Windows,
+        blocks: impl IntoIterator<Item = chain::Block>,
+    ) -> Self {
+        let header = Header::new(0, side);
+        let mut writer = Writer::new(header, windows);
+        blocks.into_iter().for_each(|block| writer.add_block(block));
+        Self { memory: memory.clone(), writer, reader: Reader::new(header, windows) }
     }
 
     pub fn both(&mut self) -> End<'_, S> {
@@ -181,15 +194,20 @@ impl<S: Shared> RingEnd<S> {
         let is_sure = self.writer.has_room_for(&self.memory, data.len());
         let len = self.writer.write(&self.memory, data);
         assert!(len == data.len() || !is_sure);
-        (len, self.writer.commit(&self.memory).takes_wake_up(&self.memory, self.writer.side()))
+        let attention = self.writer.commit(&self.memory);
+        (len, self.writer.header().take_requests(&self.memory, attention, Request::FOR_DATA).is_some())
     }
 
     /// Returns up to `limit` bytes, and whether the sender must be woken.
     pub fn receive(&mut self, limit: usize) -> (Vec<u8>, bool) {
         let mut got = vec![0; self.reader.unread(&self.memory, limit).min(limit)];
-        self.reader.peek(&self.memory, 0, &mut got);
-        let wakes = if got.is_empty() { None } else { self.reader.consume(&self.memory, got.len()) };
-        wakes.map_or((Vec::new(), false), |wakes| (got, wakes))
+        let mut place = self.reader.place();
+        if !place.copy(&self.memory, &mut got) {
+            self.reader.spoil();
+        } else if !got.is_empty() && self.reader.consume(&self.memory, got.len(), place) {
+            return (got, self.reader.take_room_requests(&self.memory).is_some());
+        }
+        (Vec::new(), false)
     }
 
     pub fn recall(&self) -> Vec<u8> {
@@ -199,19 +217,57 @@ impl<S: Shared> RingEnd<S> {
     }
 }
 
+/// The `count` blocks of one side, after a header. Each holds `len` bytes, which must be whole words.
+pub fn blocks_of(side: Side, count: usize, len: usize) -> impl Iterator<Item = chain::Block> {
+    let start = move |index| HEADER_LEN + (side as usize * count + index) * (len + size_of::<u64>());
+    (0..count).map(move |index| chain::Block { start: start(index) as u32, len: len as u32 })
+}
+
+/// The words of a group, whose peer writes anything to them, to the headers that they lead to, and to the marks.
+pub fn group(bytes: &[u8]) {
+    let (mut input, memory) = (Input(bytes), Plain::new(4 * CHUNK));
+    let bitmap = WakeBitmap { memory: memory.clone(), side: Side::Host };
+    while !input.0.is_empty() {
+        let slot = SlotId { owner: Side::Guest, index: input.below(4) as u16 * 127 };
+        match input.below(6) {
+            0 => Shared::write(&memory, input.below(wake_bitmap::LEN + 4096), &input.take::<2>()),
+            1 => directory::publish_chunk(&memory, slot, input.below(6) * CHUNK + input.below(9) / 8),
+            2 => {
+                let word = directory::header_in(input.below(4) * CHUNK, slot) + OFFER + input.below(4) * 8;
+                memory.store(word, input.below(1024) as u64, Ordering::SeqCst);
+            }
+            3 | 4 => bitmap.set_quietly(&Mark::new(
+                Side::Host,
+                slot.mark(News::Other) + input.below(2) * input.below(MARKS),
+            )),
+            _ => bitmap.collect(|mark| {
+                let (slot, news) = SlotId::of_mark(mark);
+                assert_eq!(slot.mark(news), mark);
+                let offer =
+                    directory::find_header(&memory, slot).and_then(|header| Tenancy::read(&memory, header));
+                if let Some((tenancy, _)) = offer {
+                    assert!(tenancy.claim(&memory, 1) && !tenancy.claim(&memory, 2));
+                    assert!(tenancy.header + HEADER_LEN <= Shared::size(&memory));
+                    tenancy.leave(&memory, false);
+                }
+            }),
+        }
+    }
+}
+
 /// One end of a shared-memory lane, whose peer writes anything to any word.
-pub fn ring(bytes: &[u8]) {
+pub fn chain(bytes: &[u8]) {
     const SIZE: usize = 256;
-    let (mut input, memory, marks) =
-        (Input(bytes), Plain::new(HEADER + 2 * SIZE), Plain::new(wake_bitmap::LEN));
+    const BLOCK: usize = 120;
+    let (mut input, memory) = (Input(bytes), Plain::new(HEADER_LEN + 6 * (BLOCK + 8)));
     let side = [Side::Host, Side::Guest][input.below(2)];
-    let (mut end, wake_bitmap) =
-        (RingEnd::new(&memory, side, SIZE, 0), WakeBitmap { memory: marks.clone(), side });
+    let windows = Windows { usual: SIZE as u32, largest: SIZE as u32 };
+    let mut end = ChainEnd::new(&memory, side, windows, blocks_of(side, 3, BLOCK));
     let (mut control, now) = (Control::new(std::time::Duration::ZERO), Instant::now());
     while !input.0.is_empty() {
         match input.below(8) {
             0..=2 => {
-                let word = [0, 8, 16, 128, 256][input.below(5)] + 512 * input.below(2);
+                let word = [0, 8, 16, 128, 192][input.below(5)] + 256 * input.below(2);
                 Shared::write(&memory, word + input.below(4) * 2, &input.take::<2>());
             }
             3 if control.sender.sink() == Sink::Lane => {
@@ -224,21 +280,22 @@ pub fn ring(bytes: &[u8]) {
                 _ => control.sender.leave_for_good(),
             },
             6 => {
-                Shared::write(&marks, input.below(wake_bitmap::LEN - 1), &input.take::<2>());
-                wake_bitmap.set(&Mark::new(side.other(), input.below(usize::MAX)));
-                wake_bitmap.collect(|mark| assert!(mark < wake_bitmap::MARKS));
+                let link = HEADER_LEN + input.below(6) * (BLOCK + 8) + BLOCK;
+                Shared::write(&memory, link + input.below(4) * 2, &input.take::<2>());
             }
             _ => {}
         }
         end.both().publish(control.status());
         control.wake();
         control.reader.handle_read();
-        let window =
-            SendWindow { has_room: end.writer.is_writable(&memory), acknowledged: end.writer.acknowledged() };
+        let window = SendWindow {
+            has_room: end.writer.is_window_open(&memory),
+            acknowledged: end.writer.acknowledged(),
+        };
         match control.poll(&end.both().view(), window, now) {
             Some(Action::Recall) => assert!(end.recall().len() <= SIZE),
             Some(Action::Resend { .. } | Action::CheckKilledPeer) => control.sender.handle_resent(),
-            Some(Action::Skip) => end.reader.skip(),
+            Some(Action::Skip) => end.reader.skip(&memory),
             Some(Action::OfferGrant) => control.reader.grant(),
             Some(Action::Reset | Action::Refill { .. } | Action::End) => return,
             None if control.can_take() => control.sender.take(0, usize::MAX, window.acknowledged),
@@ -283,7 +340,7 @@ pub fn stream(bytes: &[u8]) {
                 len: 16,
             }),
             2 => stream.handle_arrival(Arrival::Send { len: input.below(6) as u32 }),
-            3 => Shared::write(&control, input.below(control.size() / 16) * 16, &input.take::<16>()),
+            3 => Shared::write(&control, input.below(Block::size(&control) / 16) * 16, &input.take::<16>()),
             4 => _ = stream.write(&buffer[..input.below(LIMIT)]),
             5 => {
                 let got = stream.peek(0, &mut buffer[..input.below(LIMIT)]);
@@ -403,6 +460,6 @@ fn every_target_takes_seeded_noise() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let largest = rng.choice([1, 3, 255]).unwrap();
         let bytes: Vec<u8> = (0..rng.usize(..600)).map(|_| rng.u8(..=largest)).collect();
-        [parsers, ring, stream, sdp, acm].into_iter().for_each(|target| target(&bytes));
+        [parsers, chain, group, stream, sdp, acm].into_iter().for_each(|target| target(&bytes));
     }
 }

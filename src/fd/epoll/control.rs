@@ -44,7 +44,9 @@ pub fn control(
             && !table::is_tracked(set_fd)
             && kernel::epoll_ctl(set_fd, EPOLL_CTL_MOD, fd, events & !EXCLUSIVE, data) == Err(Errno::NOENT)
         {
-            table::insert(set_fd, Arc::new(Epoll::new(may_wait_in_kernel())))?;
+            let set = Epoll::new(may_wait_in_kernel());
+            set.has_unknown_users.store(kernel::is_close_on_exec(set_fd) == Ok(false), Relaxed);
+            table::insert(set_fd, Arc::new(set))?;
         }
         let set = table::get(set_fd).and_then(downcast).ok_or(Stop::Pass)?;
         apply(&set, operation, fd, target.clone(), events, data)?;

@@ -49,6 +49,8 @@ pub struct Set<Item> {
     pub has_new_tokens: AtomicBool,
     /// This process got the set through a fork.
     pub is_inherited: AtomicBool,
+    /// The set may have come through `exec`, so nothing says which other processes use it.
+    pub has_unknown_users: AtomicBool,
     /// The set is inherited, and this process has not waited on it yet.
     pub is_unused_since_fork: AtomicBool,
     /// Which process may manage the sockets in the set. It exists from the first fork on.
@@ -86,6 +88,7 @@ impl<Item> Set<Item> {
             kernel_first: AtomicBool::new(false),
             has_new_tokens: AtomicBool::new(false),
             is_inherited: AtomicBool::new(false),
+            has_unknown_users: AtomicBool::new(false),
             is_unused_since_fork: AtomicBool::new(false),
             mode: AtomicU64::new(transmute!(Mode::new(may_wait_in_kernel))),
             owner: OnceLock::new(),
@@ -120,6 +123,9 @@ impl<Item> Set<Item> {
 
     /// Records that this process manages a socket in the set. False if it must not, since another uses the set too.
     pub fn take_ownership(&self) -> bool {
+        if self.has_unknown_users.load(Relaxed) {
+            return false;
+        }
         self.owner.get().is_none_or(|owner| {
             if owner.note_use() != Use::Mine || fork_owner::listen_for_contests().is_err() {
                 return false;

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::state::{Driver, Hold};
 use crate::config::settings;
-use crate::proto::lane::Source;
+use crate::lane::path::Path;
+use crate::proto::lane::{Sink, Source};
 use crate::runtime::notify::ANY;
 use crate::runtime::spin_budget;
 use crate::status::Reason;
@@ -62,6 +63,15 @@ impl Driver {
         if !self.is_active() {
             self.end();
         }
+    }
+
+    /// Whether [`Self::close`] would need nothing more of the socket afterwards.
+    pub fn would_end_at_once(&mut self) -> bool {
+        let is_plain =
+            self.path == Path::Shm && self.tcp.traffic.fork_owner.get().is_none() && self.refill.is_none();
+        let is_sent =
+            self.control.sender.sink() != Sink::Wait && self.control.reader.expected_resend().is_none();
+        is_plain && is_sent && self.link.as_mut().is_some_and(|link| link.unconsumed() == 0)
     }
 
     /// Gives a reader that is at work a moment to take the lane's last bytes, which must otherwise be sent again over

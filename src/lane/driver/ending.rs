@@ -32,7 +32,8 @@ impl Driver {
     /// Finds out whether the socket was closed where no hook saw it, and if so leaves the lane without touching the
     /// descriptor again. The peer then does as if this process had been killed, which in shared memory loses nothing.
     pub fn has_lost_socket(&mut self) -> bool {
-        let is_lost = self.is_active() && !self.tcp.is_still_open();
+        let is_due = self.is_active() && !std::mem::replace(&mut self.has_checked_socket, true);
+        let is_lost = is_due && !self.tcp.is_still_open();
         if is_lost {
             self.orphan = self.tcp.take_orphan();
             self.tcp.let_go();

@@ -137,14 +137,17 @@ impl Driver {
     #[cold]
     fn take_round(&mut self) {
         let has_buffer = self.link.as_mut().is_some_and(|link| link.has_buffer());
-        let room = if has_buffer && self.tcp.traffic.is_clear(Way::Out) { self.tcp.room() } else { 0 };
+        let is_clear = has_buffer && self.tcp.traffic.is_clear(Way::Out);
+        let (room, has_backlog) = if is_clear { self.tcp.room_and_backlog() } else { (0, false) };
         let has_seen_all = if room >= LEAST_TCP_ROOM { self.tcp.has_seen_all(Way::Out) } else { None };
         let (Some(link), Some(has_seen_all)) = (&mut self.link, has_seen_all) else { return };
         if !has_seen_all {
             return self.fall_back(Reason::Bypassed);
         }
         self.tcp.has_refused = false;
-        self.tcp.push();
+        if has_backlog {
+            self.tcp.push();
+        }
         // What this process has written may die with it, and whoever reads next must not take the gap for a whole stream.
         if self.path == Path::Rdma {
             self.tcp.reset_at_death();
@@ -152,7 +155,7 @@ impl Driver {
         self.control.sender.take(self.tcp.traffic.moved(Way::Out), room, link.acknowledged());
         self.publish();
         // Other threads may be waiting for the kernel's socket to have room.
-        self.notify(if self.tcp.events() & WRITABLE == 0 { WRITABLE } else { STATE_CHANGED });
+        self.notify(if has_backlog && self.tcp.events() & WRITABLE == 0 { WRITABLE } else { STATE_CHANGED });
     }
 
     pub(super) fn is_writable(&mut self) -> bool {

@@ -76,6 +76,8 @@ pub struct Driver {
     pub(super) is_for_good: bool,
     /// The TCP connection is over, and the state machines have been told.
     pub(super) has_given_up: bool,
+    /// The descriptor has been found to be the socket's since the lane's lock was last taken.
+    pub(super) has_checked_socket: bool,
     /// A large write has waited for the first round.
     pub(super) has_awaited_start: bool,
     pub(super) hold: Hold,
@@ -110,6 +112,7 @@ impl Driver {
             reason: None,
             is_for_good: false,
             has_given_up: false,
+            has_checked_socket: false,
             has_awaited_start: false,
             hold: Hold::Open,
             requested_fallback: None,
@@ -198,6 +201,7 @@ impl Driver {
     /// Takes both directions back from the data plane, and tells the state machine what that has done.
     #[inline]
     pub fn reclaim(&mut self) {
+        self.has_checked_socket = false;
         let (Some(link), Path::Shm) = (&mut self.link, self.path) else { return };
         let reads = link.reclaim();
         if reads.has_any {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::state::Driver;
+use super::state::{Driver, Hold};
 use crate::fd::fork_owner;
 use crate::lane::link::{Link, Rendezvous};
 use crate::lane::path::{Path, RENDEZVOUS_LIMIT};
@@ -81,6 +81,10 @@ impl Driver {
         }
         let before = self.control;
         self.run_control();
+        if self.tcp.traffic.fork_owner.get().is_some() && self.has_last_bytes() {
+            self.begin_leaving(Reason::PeerLeft, true);
+            self.run_control();
+        }
         let source = self.control.reader.source();
         // A grant changes nothing for readers, and they would take it for an edge.
         if source != before.reader.source() && source != Source::Granted {
@@ -92,6 +96,13 @@ impl Driver {
         if self.control.states() != before.states() || self.control.peer() != before.peer() {
             self.notify(STATE_CHANGED);
         }
+    }
+
+    /// Whether the peer has died, and the end of the stream is on the lane and nowhere else. Other processes that hold
+    /// the socket could not get those bytes once this one had died too.
+    pub fn has_last_bytes(&mut self) -> bool {
+        let is_finishing = self.control.reader.is_finishing() && !self.control.is_leaving();
+        is_finishing && self.path == Path::Shm && self.unread_on_lane() > 0 && !self.tcp.can_receive()
     }
 
     /// Polls the state machines until they are at rest.
@@ -133,7 +144,9 @@ impl Driver {
             Recall => {
                 let bytes = link.recall();
                 self.control.sender.handle_recalled(bytes.len());
-                self.keep_totals();
+                if self.hold == Hold::Open || !bytes.is_empty() {
+                    self.keep_totals();
+                }
                 self.tcp.owe(bytes);
             }
             Resend { is_urgent } => {

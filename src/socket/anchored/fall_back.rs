@@ -113,7 +113,8 @@ impl Anchor {
             }
             return items.iter().any(|item| item.has_token_at(fd)).then_some(CLOSE_LIMIT);
         }
-        self.lane().filter(|lane| lane.has_link() && !self.file.has_sleepers())?;
+        self.lane()
+            .filter(|lane| lane.has_link() && !self.file.has_sleepers() && !lane.would_end_at_once())?;
         // The lane would need a descriptor of its own to keep the socket open.
         if !own_fd::is_any_free() {
             return Some(Duration::MAX);

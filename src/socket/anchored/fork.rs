@@ -7,11 +7,11 @@ use super::anchor::{self, Anchor, Phase};
 use crate::fd::fork_owner::{self, ForkOwners};
 use crate::fd::{epoll, table};
 use crate::lane::{Way, history};
-use crate::status;
+use crate::status::{self, Reason};
 use crate::sys::seccomp;
 
 /// Runs while no other thread is in the library. Returns false if the fork must first wait for lanes that are
-/// falling back to TCP because the child would have had no way to ask for them.
+/// falling back to TCP because the child would have had no way to get their bytes.
 pub fn before_fork() -> bool {
     // A process with no TCP socket is spared the trial of its seccomp filter.
     let may_share_memory = || {
@@ -38,6 +38,10 @@ pub fn before_fork() -> bool {
     let mut is_ready = true;
     for (fd, anchor) in anchors() {
         let is_linked = || anchor.lane().is_some_and(|lane| lane.has_link());
+        if anchor.lane().is_some_and(|lane| lane.has_last_bytes()) {
+            anchor.begin_fallback(Reason::PeerLeft);
+            is_ready &= !is_linked();
+        }
         let was_linked = is_linked();
         anchor.control.lock().was_used_before_fork |= anchor.activity.load(Relaxed) > 0;
         let shared = match (anchor.fork_owner(), &mut records) {

@@ -1,4 +1,4 @@
-//! The ring and the wake bitmap under loom, which tries every order that the memory model allows.
+//! The chain, the offer and the wake bitmap under loom, which tries every order that the memory model allows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use super::super::ring::{HEADER, Side};
+use super::super::chain::{Block, HEADER_LEN, Header, Request, Side, Windows};
+use super::super::group::offer::Tenancy;
+use super::super::group::wake_bitmap::{self, Mark, WakeBitmap};
 use super::super::status::{ReaderStatus, SenderStatus};
-use super::super::wake_bitmap::{Mark, WakeBitmap};
 use super::super::*;
 use super::TAKEN;
-use crate::proto::fuzz::RingEnd;
+use crate::proto::fuzz::ChainEnd;
 
 const SIZE: usize = 4;
 
@@ -34,6 +35,9 @@ impl Cells {
 }
 
 impl Shared for Cells {
+    fn size(&self) -> usize {
+        4096
+    }
     fn load(&self, word: usize, order: Ordering) -> u64 {
         self.0[&word].load(order)
     }
@@ -60,17 +64,24 @@ impl Shared for Cells {
     }
 }
 
-fn open_lane() -> (RingEnd<Cells>, RingEnd<Cells>) {
-    let words = [0, 8, 16, 32, 128, 256].into_iter().flat_map(|word| [word, word + 512]);
-    let memory = Cells::at(words.chain(HEADER..HEADER + 2 * SIZE));
-    let mut ends = [Side::Host, Side::Guest].map(|side| RingEnd::new(&memory, side, SIZE, 0));
+/// Each side has two blocks of two bytes, and so a write may need both of them and their links.
+fn open_lane() -> (ChainEnd<Cells>, ChainEnd<Cells>) {
+    let blocks = |side: Side| {
+        [0, 8].map(|offset| Block { start: (HEADER_LEN + side as usize * 16 + offset) as u32, len: 2 })
+    };
+    let words = [0, 8, 16, 128, 192].into_iter().flat_map(|word| [word, word + 256]);
+    let in_blocks =
+        blocks(Side::Host).into_iter().flat_map(|block| block.start as usize..block.start as usize + 3);
+    let (memory, windows) =
+        (Cells::at(words.chain(in_blocks)), Windows { usual: SIZE as u32, largest: SIZE as u32 });
+    let mut ends = [Side::Host, Side::Guest].map(|side| ChainEnd::new(&memory, side, windows, blocks(side)));
     ends.iter_mut().for_each(|end| end.both().publish(TAKEN));
     ends.iter_mut().for_each(|end| _ = end.both().view());
     ends.into()
 }
 
 #[test]
-fn bytes_keep_their_order_through_wraps_and_rewinds() {
+fn bytes_keep_their_order_through_links_and_reused_blocks() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
         let data = [1, 2, 3, 4, 5, 6];
@@ -90,7 +101,7 @@ fn a_reader_that_sees_nothing_is_woken() {
     loom::model(|| {
         let (mut writer, mut reader) = open_lane();
         let writing = thread::spawn(move || writer.send(&[1]) == (1, true));
-        Side::Guest.want(&reader.memory, true, false);
+        Header::new(0, Side::Guest).request(&reader.memory, Request::FUTEX_FOR_DATA);
         let has_seen = reader.reader.unread(&reader.memory, 1) == 1;
         assert!(writing.join().unwrap() || has_seen);
     });
@@ -102,8 +113,8 @@ fn a_writer_that_sees_no_room_is_woken() {
         let (mut writer, mut reader) = open_lane();
         assert_eq!(writer.send(&[1; SIZE]).0, SIZE);
         let reading = thread::spawn(move || reader.receive(SIZE).1);
-        Side::Host.want(&writer.memory, false, true);
-        let has_room = writer.writer.is_writable(&writer.memory);
+        Header::new(0, Side::Host).request(&writer.memory, Request::MARK_FOR_ROOM);
+        let has_room = writer.writer.is_window_open(&writer.memory);
         assert!(reading.join().unwrap() || has_room);
     });
 }
@@ -143,9 +154,22 @@ fn when_the_reader_freezes_one_of_the_two_sees_the_other() {
 }
 
 #[test]
+fn an_offer_is_either_claimed_or_withdrawn() {
+    loom::model(|| {
+        let (memory, tenancy) = (Cells::at([64, 80].into_iter()), Tenancy { header: 0, generation: 1 });
+        memory.store(64, 1 << 8 | 1, Relaxed);
+        let server = memory.clone();
+        let claiming = thread::spawn(move || tenancy.claim(&server, 7));
+        let is_withdrawn = tenancy.withdraw(&memory);
+        assert_ne!(claiming.join().unwrap(), is_withdrawn);
+        assert_eq!(tenancy.answer(&memory), (!is_withdrawn).then_some(7));
+    });
+}
+
+#[test]
 fn a_mark_is_collected_or_wakes_the_sleeper() {
     loom::model(|| {
-        let side = [0, 128].into_iter().chain((4096..4096 + 64).step_by(8));
+        let side = [0, 128].into_iter().chain((4096..4096 + 128).step_by(8));
         let memory = Cells::at(side.flat_map(|word| [word, word + wake_bitmap::LEN / 2]));
         let [marker, sleeper] =
             [Side::Host, Side::Guest].map(|side| WakeBitmap { memory: memory.clone(), side });

@@ -1,6 +1,8 @@
+mod chains;
 mod formats;
 mod interleavings;
 mod model;
+mod offers;
 mod schedules;
 mod time_limits;
 
