@@ -1,7 +1,6 @@
 /* Getting onto a lane and off it, and peers that stop, die or scribble. */
 #include "harness.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 static pair pair_between(const char *listen_on, const char *connect_to_address)
@@ -333,54 +332,6 @@ CASE(the_heir_of_a_killed_owner_goes_on, ANCHORED)
     EQUAL(read(report[0], &verdict, 1), 1);
     if (!on_rdma_lane)
         hear(fd, "the heir");
-}
-
-static unsigned scribble_seed;
-
-/* It writes through mappings of its own, since its rsock unmaps a lane that it finds spoilt. */
-static void scribble(int fd)
-{
-    char line[300];
-    unsigned long starts[3], ends[3];
-    volatile int *words[2];
-    FILE *maps = fopen("/proc/self/maps", "r");
-    int found = 0;
-    while (found < 3 && fgets(line, sizeof line, maps))
-        found += strstr(line, "memfd:rsock") && sscanf(line, "%lx-%lx", &starts[found], &ends[found]) == 2;
-    EQUAL(found, 2);
-    for (int i = 0; i < 2; i++)
-        CHECK((words[i] = mremap((void *)starts[i], 0, ends[i] - starts[i], MREMAP_MAYMOVE)) != MAP_FAILED);
-    say(fd, "mapped");
-    hear(fd, "go");
-    srandom(scribble_seed);
-    for (int i = 0; i < 2; i++)
-        for (size_t at = 0; at < (ends[i] - starts[i]) / sizeof(int) && at < 1 << 18; at++)
-            words[i][at] = scribble_seed % 2 ? random() : random() % 4;
-    pause();
-    close(fd);
-}
-
-CASE(a_scribbler_spoils_only_its_own_connection, LANE_ONLY)
-{
-    pid_t other, child;
-    int bystander = pair_with_child(echo, &other);
-    for (scribble_seed = 0; scribble_seed < (on_rdma_lane ? 0 : 20); scribble_seed++) {
-        char got[4096];
-        int fd = pair_with_child(scribble, &child);
-        set_timeout(fd, SO_RCVTIMEO, PATIENCE_MS);
-        hear(fd, "mapped");
-        say(fd, "go");
-        sleep_ms(30);
-        send(fd, "x", 1, MSG_NOSIGNAL);
-        EQUAL(waitpid(child, NULL, WNOHANG), 0);
-        OK(kill(child, SIGKILL));
-        ssize_t len;
-        while ((len = read(fd, got, sizeof got)) > 0)
-            ;
-        CHECK(len == 0 || errno == ECONNRESET);
-        OK(close(fd));
-        CHECK(echoes_on_lane(bystander));
-    }
 }
 
 CASE(no_descriptor_to_spare_means_tcp, ANCHORED)

@@ -1,6 +1,7 @@
 #include "control.h"
 
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <poll.h>
 #include <sched.h>
 #include <spawn.h>
@@ -180,7 +181,7 @@ static const char *read_stat(int process)
 
 /*
  * Says whether the process sleeps in its call. While rsock returns a socket to TCP ahead of a call, it naps in a ppoll
- * of no descriptors, or waits for a lock. A signal at that time is one that came before the call.
+ * of no descriptors, or waits for a lock, whose futex is private. A signal at that time is one that came before the call.
  */
 static bool is_asleep_in_call(int process)
 {
@@ -190,7 +191,8 @@ static bool is_asleep_in_call(int process)
         return false;
     if (pread(workers[process].syscall_fd, line, sizeof line - 1, 0) <= 0)
         return true;
-    return sscanf(line, "%ld %*x %lx", &number, &count) == 2 && number != SYS_futex && (number != SYS_ppoll || count > 0);
+    return sscanf(line, "%ld %*x %lx", &number, &count) == 2 && (number != SYS_futex || count == FUTEX_WAIT) &&
+           (number != SYS_ppoll || count > 0);
 }
 
 /* Waits a little for a reply or for the process's death, and says whether either has come. */

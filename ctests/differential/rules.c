@@ -309,14 +309,15 @@ static void byte_counts_in_another_process(comparison *c)
         c->got = c->expected;
 }
 
-/* Says whether a process has died after it wrote to the end over a lane. */
+/* Says whether a process has died, or has closed its socket unseen, after it wrote to the end over a lane. */
 static bool has_dead_lane_writer(const comparison *c, int end)
 {
     bool has_written[PROCESSES] = {false}, has_died = false;
     for (int i = 0; i < c->subject->count; i++) {
         const observation *seen = &c->subject->steps[i];
         has_written[seen->step.process] |= seen->took_lane && END_OF(seen->step.slot) == PEER(end);
-        has_died |= seen->outcome.status == DIED && has_written[seen->step.process];
+        bool is_unseen_close = is(&seen->step, "close_and_open") && END_OF(seen->step.slot) == PEER(end);
+        has_died |= (seen->outcome.status == DIED || is_unseen_close) && has_written[seen->step.process];
     }
     return has_died;
 }

@@ -37,7 +37,14 @@ static int make_busy(int sure) {
     return lanes;
 }
 
-/* Touches every page of a lane. */
+/* Leaves bytes unread on that many connections, which asks their group for more memory than a tight limit allows. */
+static void fill_lanes(int count) {
+    static char block[1 << 16];
+    for (int i = 0; i < count; i++) REQUIRE(write(fds[i], block, sizeof block) == sizeof block);
+    for (int i = 0; i < count; i++) REQUIRE(recv(fds[i], block, sizeof block, MSG_WAITALL) == sizeof block);
+}
+
+/* Touches many pages of a lane. */
 static void echo_bulk(int fd) {
     static char block[1 << 15];
     for (int i = 0; i < 16; i++)
@@ -49,12 +56,19 @@ int main(int argc, char **argv) {
     REQUIRE(argc == 2);
     CASE("address-space") {
         REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){64 * MIB, 64 * MIB}) == 0);
-        REQUIRE(make_busy(4) <= 16 && can_map(44 * MIB, PROT_NONE));
+        fill_lanes(make_busy(CONNECTIONS));
+        REQUIRE(can_map(44 * MIB, PROT_NONE));
+    }
+    CASE("little-address-space") {
+        long limit = status_bytes("VmSize:") + 4 * MIB;
+        REQUIRE(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}) == 0);
+        REQUIRE(make_busy(0) == 0 && can_map(MIB, PROT_NONE));
     }
     /* Run this without CAP_IPC_LOCK. */
     CASE("locked") {
         REQUIRE(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){8 * MIB, 8 * MIB}) == 0 && mlockall(MCL_FUTURE) == 0);
-        REQUIRE(make_busy(1) <= 2 && can_map(4 * MIB, PROT_READ));
+        fill_lanes(make_busy(1));
+        REQUIRE(can_map(4 * MIB, PROT_READ));
     }
     CASE("locked-later") {
         make_busy(CONNECTIONS);

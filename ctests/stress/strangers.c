@@ -92,26 +92,23 @@ static pair pair_with_a_bare_client(void)
 
 static void send_reply(int port, pair p, int version, int memory_len, int seals, int count)
 {
-    unsigned char reply[40] = {'r', 'k', 'M', version, [14] = 0xff, 0xff, [39] = 1};
+    unsigned char reply[32] = {'r', 'k', 'M', version, [14] = 0xff, 0xff, [23] = 1, [31] = 1};
     address client = local_name(p.client);
-    int fds[2];
+    int fd = memfd_create("bad", MFD_ALLOW_SEALING);
     memcpy(reply + 16, &client.v4.sin_addr, 4);
     memcpy(reply + 20, &client.v4.sin_port, 2);
-    for (int i = 0; i < 2; i++) {
-        fds[i] = memfd_create("bad", MFD_ALLOW_SEALING);
-        OK(ftruncate(fds[i], i ? 16384 : memory_len) || fcntl(fds[i], F_ADD_SEALS, seals));
-    }
+    OK(ftruncate(fd, memory_len) || fcntl(fd, F_ADD_SEALS, seals));
     union {
         struct cmsghdr header;
-        char space[CMSG_SPACE(sizeof fds)];
-    } control = {{CMSG_LEN(count * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
-    memcpy(CMSG_DATA(&control.header), fds, sizeof fds);
+        char space[CMSG_SPACE(sizeof fd)];
+    } control = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
     struct msghdr message = {NULL, 0, &(struct iovec){reply, sizeof reply}, 1, &control, count ? control.header.cmsg_len : 0, 0};
     EQUAL(sendmsg(port, &message, 0), sizeof reply);
     sleep_ms(50);
     /* Had it been mapped, the next touch would now raise SIGBUS. */
-    CHECK(ftruncate(fds[0], 0) == 0 || seals & F_SEAL_SHRINK);
-    OK(close(fds[0]) || close(fds[1]));
+    CHECK(ftruncate(fd, 0) == 0 || seals & F_SEAL_SHRINK);
+    OK(close(fd));
 }
 
 static bool has_mapped_bad_memory(void)
@@ -126,11 +123,11 @@ static bool has_mapped_bad_memory(void)
 
 CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
 {
-    enum { LEN = 4096 + 2 * 262144, SHRINK = F_SEAL_SHRINK };
-    /* The last is a good reply from a host that then never joins; before it, one that never replies. */
-    const int replies[][4] = {{2, LEN, SHRINK, 2}, {1, LEN, 0, 2}, {1, LEN - 4096, SHRINK, 2}, {1, LEN, SHRINK | F_SEAL_WRITE, 2},
-                              {1, LEN, SHRINK, 1}, {1, LEN, SHRINK, 0}, {0}, {1, LEN, SHRINK, 2}};
-    for (int i = 0; i < 8; i++) {
+    enum { LEN = 768 << 10, SHRINK = F_SEAL_SHRINK, GOOD = 6 };
+    /* The last is a good reply from a host that then offers no slot; before it, one that never replies. */
+    const int replies[][4] = {{1, LEN, SHRINK, 1}, {2, LEN, 0, 1}, {2, LEN - 4096, SHRINK, 1}, {2, LEN, SHRINK | F_SEAL_WRITE, 1},
+                              {2, LEN, SHRINK, 0}, {0}, {2, LEN, SHRINK, 1}};
+    for (int i = 0; i <= GOOD; i++) {
         struct sockaddr_un name;
         pair p = pair_with_a_bare_client();
         int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
@@ -138,12 +135,12 @@ CASE(a_bad_host_leaves_the_connection_on_tcp, LANE_ONLY | SHM_AS_ROOT)
         OK(bind(listener, (void *)&name, len) || listen(listener, 1));
         events_now(p.server);
         int port = accept(listener, NULL, NULL);
-        EQUAL(read(port, (char[64]){0}, 64), 40);
+        EQUAL(read(port, (char[64]){0}, 64), 32);
         if (replies[i][0])
             send_reply(port, p, replies[i][0], replies[i][1], replies[i][2], replies[i][3]);
-        for (double end = now_ms() + PATIENCE_MS; i == 7 && !has_mapped_bad_memory(); sleep_ms(1))
+        for (double end = now_ms() + PATIENCE_MS; i == GOOD && !has_mapped_bad_memory(); sleep_ms(1))
             CHECK(now_ms() < end);
-        EQUAL(has_mapped_bad_memory(), i == 7);
+        EQUAL(has_mapped_bad_memory(), i == GOOD);
         for (int trip = 0; trip < 20; trip++)
             CHECK(!takes_lane(p.client, p.server) && !takes_lane(p.server, p.client));
         OK(close(p.server) || close(port) || close(listener));

@@ -301,11 +301,13 @@ impl Writer {
     pub(super) fn publish(&mut self, memory: &impl Shared, status: SenderStatus) {
         self.status_bits = status.to_word(0);
         self.is_on_lane = status.is_on_lane();
-        // A reader grants a round only after it has dealt with the last one.
-        self.is_recalled = !self.is_on_lane && (self.is_recalled || self.unacknowledged() > 0);
         if !self.is_on_lane {
+            self.is_recalled |= self.unacknowledged() > 0;
             self.acknowledged = self.written;
             self.run = 0;
+        } else if std::mem::take(&mut self.is_recalled) {
+            // A reader grants a round only after it has skipped the last one's bytes. It then needs a new chain.
+            self.recycle(memory);
         }
         memory.store(self.header.mine(TCP_START), status.tcp_start, Relaxed);
         self.store_cursor(memory);
