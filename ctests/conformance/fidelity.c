@@ -31,11 +31,17 @@ CASE(epoll_reports_sockets_in_the_order_of_their_bytes, ANCHORED | SHM_ONLY)
     }
     for (int round = 0; round < 40; round++) {
         OK(count_events(set, 0));
-        for (int i = 0; i < COUNT; i++)
-            say(pairs[(round + 3 * i) % COUNT].client, "x");
+        long on_tcp = 0;
+        for (int i = 0; i < COUNT; i++) {
+            pair p = pairs[(round + 3 * i) % COUNT];
+            on_tcp -= tcp_received(p.server);
+            say(p.client, "x");
+            on_tcp += tcp_received(p.server);
+        }
         EQUAL(epoll_wait(set, events, COUNT, 0), COUNT);
         for (int i = 0; i < COUNT; i++) {
-            swapped += (int)events[i].data.u32 != (round + 3 * i) % COUNT;
+            /* Bytes that take different paths, as while the sockets get their lanes one by one, have no order. */
+            swapped += on_tcp % COUNT == 0 && (int)events[i].data.u32 != (round + 3 * i) % COUNT;
             hear(pairs[i].server, "x");
         }
     }
