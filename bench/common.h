@@ -1,4 +1,4 @@
-/* What the measured programs have in common: two pinned processes, a clock, and a loop that is timed. */
+/* What the measured programs have in common: pinned processes, whole reads and writes, a clock, a timed loop. */
 #pragma once
 
 #include <sched.h>
@@ -41,6 +41,18 @@ static inline pid_t fork_helper(void)
     pid_t child = fork();
     CHECK(child > 0 || (!child && !prctl(PR_SET_PDEATHSIG, SIGKILL)));
     return child;
+}
+
+static inline void put(int to, const void *from, size_t len)
+{
+    for (ssize_t sent; len; len -= sent, from += sent)
+        CHECK((sent = write(to, from, len)) > 0);
+}
+
+static inline void get(int from, void *into, size_t len)
+{
+    for (ssize_t got; len; len -= got, into += got)
+        CHECK((got = read(from, into, len)) > 0);
 }
 
 /* Repeats `step` for so long, and returns the count. Batches grow until the clock costs nothing. */

@@ -10,6 +10,7 @@
  *   large     64 KiB writes
  *   connects  connect, one request, close
  *   idle      the memory that the client pins for each of IDLE connections
+ *   space     the address space of the client, once its connection is on the fast path
  *   steps     the instructions of one 64 B send, and of a receive that finds its bytes waiting
  *
  * It prints "name value" pairs. With FAST_PATH=lane or native, it fails unless the bytes took that path.
@@ -45,18 +46,6 @@ static int configured(int socket_fd)
     return socket_fd;
 }
 
-static void put(int to, const void *from, size_t len)
-{
-    for (ssize_t sent; len; len -= sent, from += sent)
-        CHECK((sent = write(to, from, len)) > 0);
-}
-
-static void get(int from, void *into, size_t len)
-{
-    for (ssize_t got; len; len -= got, into += got)
-        CHECK((got = read(from, into, len)) > 0);
-}
-
 static int next_ready(void)
 {
     struct epoll_event event;
@@ -83,7 +72,7 @@ static void serve(int listener)
     for (int i = 0; i <= idle_count; i++)
         for (fd = configured(accept(listener, NULL, NULL)); echo(fd);)
             ;
-    while (is("trips") || is("epoll") || is("steps") || is("idle"))
+    while (is("trips") || is("epoll") || is("steps") || is("idle") || is("space"))
         echo(set < 0 ? fd : next_ready());
     long total = 0;
     for (ssize_t got; (got = read(fd, message, LARGE)); total += got)
@@ -146,13 +135,15 @@ static void connect_once(void)
     CHECK(!close(fd));
 }
 
-static long pinned_kib(void)
+/* Reads one of the sizes in /proc/self/status. */
+static long status_kib(const char *name)
 {
     char line[200];
     long kib = -1;
     FILE *status = fopen("/proc/self/status", "r");
     while (fgets(line, sizeof line, status))
-        sscanf(line, "VmPin: %ld", &kib);
+        if (!strncmp(line, name, strlen(name)))
+            kib = atol(line + strlen(name));
     return fclose(status), kib;
 }
 
@@ -246,9 +237,11 @@ int main(int argc, char **argv)
     get(ready[0], &address, sizeof address);
     long first_kib = 0;
     for (int i = 0; i <= idle_count && !is("connects"); i++)
-        open_warm(), first_kib = i ? first_kib : pinned_kib();
+        open_warm(), first_kib = i ? first_kib : status_kib("VmPin:");
     if (is("idle"))
-        printf("kib %.1f\n", (double)(pinned_kib() - first_kib) / idle_count);
+        printf("kib %.1f\n", (double)(status_kib("VmPin:") - first_kib) / idle_count);
+    else if (is("space"))
+        printf("bytes %ld\n", status_kib("VmSize:") * 1024);
     else if (is("steps"))
         print_steps();
     else
