@@ -169,7 +169,7 @@ def rewrite(mark: str, block: str) -> None:
     print(block)
     page = DOCS / "performance.md"
     marked = rf"(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)"
-    text, count = re.subn(marked, lambda _: block, page.read_text(), flags=re.DOTALL)
+    text, count = re.subn(marked, lambda _: block, page.read_text(), count=1, flags=re.DOTALL)
     if not count:
         sys.exit(f"{page} has no mark <!-- {mark} -->")
     page.write_text(text)
