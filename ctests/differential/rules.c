@@ -366,7 +366,7 @@ static void reset_for_bytes_of_killed_co_owner(comparison *c)
 {
     int newest = c->subject->count - 1;
     for (int end = 0; end < ENDS; end++) {
-        bool is_open_on_linux = c->reference->steps[newest].sockets[end].ending == OPEN;
+        bool is_open_on_linux = c->reference->steps[newest].sockets[end].ending != CLOSED;
         if (is_open_on_linux && c->subject->steps[newest].sockets[end].ending == CLOSED &&
             (has_dead_lane_writer(c, end) || has_dead_owner_of_both_ends(c, end))) {
             c->got = c->expected;

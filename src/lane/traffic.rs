@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::fd::fork_owner::ForkOwner;
 use crate::runtime::shared_clock::{self, SharedClock};
+use crate::runtime::spin_budget;
 use crate::status::connection_table::StatusRow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,5 +155,6 @@ impl LaneCounter {
         let calls = &self.traffic.calls_on_lane[way as usize];
         calls.store(calls.load(Relaxed) + 1, Relaxed);
         self.traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
+        spin_budget::note_transfer(bytes);
     }
 }

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use super::progress;
-use super::spin_budget::SpinBudget;
+use super::spin_budget::{self, SpinBudget};
 use crate::config::settings;
 use crate::sys::process;
 use crate::sys::shared::Probe;
@@ -79,11 +79,14 @@ impl Spinner {
         let (least_yields, patience) =
             if has_rdma { (YIELDS, WITHOUT_YIELDING) } else { (1, self.budget.saving() / 2) };
         let yields_after = if self.shares_cpu() || !*HAS_OTHER_CPU { Duration::ZERO } else { patience };
-        let start = Instant::now();
-        let (mut last, mut yields) = (start, 0);
-        let mut tries = 0;
+        // Threads that move bulk do better to take turns than to wake each other, so they pay only for the switch when
+        // a yield lets others run. For requests and replies, that wait is a delay which a sleeper would not have had.
+        let dearest_try =
+            if !has_rdma && spin_budget::is_moving_bulk() { self.budget.saving() / 4 } else { Duration::MAX };
+        let (mut last, mut spent) = (Instant::now(), Duration::ZERO);
+        let (mut tries, mut yields) = (0, 0);
         let (found, is_crowded) = loop {
-            if last - start >= yields_after {
+            if spent >= yields_after {
                 std::thread::yield_now();
                 yields += 1;
             } else if let Some(probe) = &probe {
@@ -91,15 +94,16 @@ impl Spinner {
             }
             tries += 1;
             let (found, now) = (attempt(tries, &mut probe), Instant::now());
-            let is_crowded = now - std::mem::replace(&mut last, now) >= CROWDED && yields > 0;
-            let is_over =
-                (now - start >= limit && yields >= least_yields) || deadline.is_some_and(|at| now >= at);
+            let time = now - std::mem::replace(&mut last, now);
+            spent += time.min(dearest_try);
+            let is_crowded = time >= CROWDED && yields > 0;
+            let is_over = (spent >= limit && yields >= least_yields) || deadline.is_some_and(|at| now >= at);
             if found.is_some() || is_crowded || is_over {
                 break (found, is_crowded);
             }
         };
         if !has_rdma {
-            self.budget.record(last - start, found.is_some(), most);
+            self.budget.record(spent, found.is_some(), most);
         }
         if is_crowded {
             self.failures += 1;

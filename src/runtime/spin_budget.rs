@@ -12,8 +12,10 @@ use std::time::Duration;
 
 /// Until it has been measured, a sleep is taken to cost this many nanoseconds of CPU time.
 const USUAL_SLEEP: u64 = 4000;
-/// The account holds enough for this many full spins.
-const MOST_SPINS: u64 = 8;
+/// The account starts with enough for one full spin, and holds enough for this many.
+const MOST_SPINS: i64 = 8;
+/// A read or write of this many bytes is part of a bulk transfer.
+const BULK: usize = 32 << 10;
 /// Each wait earns this part of what a spin could save. Each long spin that does not pay halves that, this many times.
 const INCOME_SHIFT: u32 = 4;
 const MOST_HALVINGS: u32 = 4;
@@ -27,6 +29,17 @@ thread_local! {
     static HAS_WOKEN_PEER: Cell<bool> = const { Cell::new(false) };
     /// The answers that the data plane's short spins have found since then.
     static QUICK_ANSWERS: Cell<u32> = const { Cell::new(0) };
+    /// The length of this thread's last read or write on a lane.
+    static LAST_TRANSFER: Cell<usize> = const { Cell::new(0) };
+}
+
+#[inline(always)]
+pub fn note_transfer(len: usize) {
+    LAST_TRANSFER.set(len);
+}
+
+pub(super) fn is_moving_bulk() -> bool {
+    LAST_TRANSFER.get() >= BULK
 }
 
 #[inline]
@@ -47,8 +60,8 @@ pub fn note_quick_answer() {
 
 /// One thread's account. All its times are in nanoseconds.
 pub(super) struct SpinBudget {
-    /// How far the account is from being full.
-    spent: u64,
+    /// The thread may spin for long while this is not negative.
+    credit: i64,
     /// A moving average of the CPU time that this thread's sleeps take.
     sleep_cost: u64,
     sleeps: u32,
@@ -61,7 +74,7 @@ pub(super) struct SpinBudget {
 
 impl SpinBudget {
     pub const NEW: Self = Self {
-        spent: 0,
+        credit: 0,
         sleep_cost: USUAL_SLEEP,
         sleeps: 0,
         halvings: 0,
@@ -83,21 +96,26 @@ impl SpinBudget {
     pub fn allowance(&mut self, limit: Duration) -> Option<Duration> {
         let income =
             (self.gain() >> (INCOME_SHIFT + self.halvings)) + u64::from(QUICK_ANSWERS.take()) * self.gain();
-        self.spent = self.spent.saturating_sub(income);
+        self.add_credit(income as i64, limit);
         self.skips = self.skips.saturating_sub(1);
         self.had_woken_peer = HAS_WOKEN_PEER.take();
-        if self.spent <= (MOST_SPINS - 1) * limit.as_nanos() as u64 {
+        if self.credit >= 0 {
             Some(limit)
         } else {
             (!self.had_woken_peer && self.skips == 0).then(|| limit.min(self.saving()))
         }
     }
 
+    fn add_credit(&mut self, change: i64, limit: Duration) {
+        let spin = limit.as_nanos() as i64;
+        self.credit = (self.credit + change).clamp(-spin, (MOST_SPINS - 1) * spin);
+    }
+
     /// Records a spin that took this long.
     pub fn record(&mut self, time: Duration, has_found: bool, limit: Duration) {
         // A thread that was preempted has not been spinning all that time.
         let (cost, saved) = (time.min(2 * limit).as_nanos() as u64, if has_found { self.gain() } else { 0 });
-        self.spent = (self.spent + cost).saturating_sub(saved).min(MOST_SPINS * limit.as_nanos() as u64);
+        self.add_credit(saved as i64 - cost as i64, limit);
         if cost <= saved {
             self.halvings = 0;
             self.penalty /= 2;
