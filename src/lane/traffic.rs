@@ -151,10 +151,11 @@ impl LaneCounter {
 
     #[inline(always)]
     pub fn add(&mut self, way: Way, bytes: usize) {
-        self.traffic.status_row.count_in(self.row_count, way == Way::Out, bytes);
-        let calls = &self.traffic.calls_on_lane[way as usize];
+        let traffic = &*self.traffic;
+        traffic.status_row.count_in(self.row_count, way == Way::Out, bytes);
+        let calls = &traffic.calls_on_lane[way as usize];
         calls.store(calls.load(Relaxed) + 1, Relaxed);
-        self.traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
+        traffic.last_on_lane[way as usize].store(self.clock.millis(), Relaxed);
         spin_budget::note_transfer(bytes);
     }
 }

@@ -1,12 +1,14 @@
 //! Sleeping on a word of shared memory. That costs one system call to sleep and one to wake, and nothing to drain.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use rustix::thread::futex;
+
+use super::Errno;
 use super::shared::Mapping;
-use super::{Errno, Result};
 
 /// The address of a word's low half, which is what the kernel compares.
 fn address_of(word: &AtomicU64) -> usize {
@@ -18,18 +20,12 @@ unsafe extern "C-unwind" {
     fn syscall(number: libc::c_long, ...) -> libc::c_long;
 }
 
-/// Makes the system call, and leaves errno as it was.
-fn call(address: usize, operation: i32, value: u32, timeout: *const libc::timespec) -> Result<()> {
-    let errno = super::errno();
-    // SAFETY: neither operation writes to memory, and the kernel checks both addresses.
-    let result = super::check(unsafe { syscall(libc::SYS_futex, address, operation, value, timeout) } as i32);
-    super::set_errno(errno);
-    result.map(drop)
-}
-
 /// Wakes the threads of every process that sleep on the word.
+#[inline]
 pub fn wake_all(word: &AtomicU64) {
-    let _ = call(address_of(word), libc::FUTEX_WAKE, i32::MAX as u32, std::ptr::null());
+    // SAFETY: this is an aligned half of the word, and the reference is used only for its address.
+    let half = unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(address_of(word))) };
+    let _ = futex::wake(half, futex::Flags::empty(), i32::MAX as u32);
 }
 
 /// A word in which a thread has set a bit to say that it will sleep there. Whoever clears the bit must wake it.
@@ -70,6 +66,12 @@ impl Sleep {
     pub fn run(self, timeout: Duration) -> bool {
         let timeout =
             libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos().into() };
-        call(self.address, libc::FUTEX_WAIT, self.value, &timeout) == Err(Errno::INTR)
+        let errno = super::errno();
+        // SAFETY: the call writes to no memory, and the kernel checks both addresses.
+        let status =
+            unsafe { syscall(libc::SYS_futex, self.address, libc::FUTEX_WAIT, self.value, &timeout) };
+        let was_interrupted = super::check(status as i32) == Err(Errno::INTR);
+        super::set_errno(errno);
+        was_interrupted
     }
 }

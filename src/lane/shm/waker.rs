@@ -26,12 +26,19 @@ impl PeerWaker {
     }
 
     /// Carries out requests that have been taken from the attention word.
-    #[inline(never)]
+    #[inline(always)]
     pub fn wake(&self, memory: Pages<'_>, requests: Request) {
         if requests.has_any_of(Request::FUTEXES) {
             spin_budget::note_peer_woken();
             futex::wake_all(memory.word(self.header.futexes()[0]));
         }
+        if requests.has_any_of(Request::MARKS) {
+            self.set_marks(memory, requests);
+        }
+    }
+
+    #[inline(never)]
+    fn set_marks(&self, memory: Pages<'_>, requests: Request) {
         if requests.has_any_of(Request::MARK_FOR_DATA) {
             // epoll reports sockets in the order in which their bytes were written.
             memory.word(self.header.woken_at()[0]).store(clock::nanos(), Relaxed);

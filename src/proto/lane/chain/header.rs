@@ -39,6 +39,7 @@ impl Request {
 
     pub const FOR_DATA: Self = Self::MARK_FOR_DATA.or(Self::FUTEX_FOR_DATA);
     pub const FOR_ROOM: Self = Self::MARK_FOR_ROOM.or(Self::FUTEX_FOR_ROOM);
+    pub const MARKS: Self = Self::MARK_FOR_DATA.or(Self::MARK_FOR_ROOM);
     pub const FUTEXES: Self = Self::FUTEX_FOR_DATA.or(Self::FUTEX_FOR_ROOM);
 
     pub const fn or(self, other: Self) -> Self {
@@ -68,25 +69,26 @@ impl Side {
 /// Where one end of a lane has its words, and where its peer has them.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    mine: usize,
-    theirs: usize,
+    /// These count words and not bytes, which saves the data plane a division at each access.
+    mine: u32,
+    theirs: u32,
 }
 
 impl Header {
     /// The header that begins at `start`, as `side` uses it.
     pub fn new(start: usize, side: Side) -> Self {
-        let [mine, theirs] = [side, side.other()].map(|side| start + side as usize * SIDE_LEN);
+        let [mine, theirs] = [side, side.other()].map(|side| ((start + side as usize * SIDE_LEN) / 8) as u32);
         Self { mine, theirs }
     }
 
     #[inline(always)]
     pub(super) fn mine(self, word: usize) -> usize {
-        self.mine + word
+        self.mine as usize * 8 + word
     }
 
     #[inline(always)]
     pub(super) fn theirs(self, word: usize) -> usize {
-        self.theirs + word
+        self.theirs as usize * 8 + word
     }
 
     /// The words in which this end and its peer note when they marked the lane for data. A reader puts the arrivals
@@ -136,5 +138,10 @@ impl Attention {
     #[inline(always)]
     pub fn has_new_status(self) -> bool {
         self.0 & HAS_NEW_STATUS != 0
+    }
+
+    #[inline(always)]
+    pub(super) fn has_any_of(self, kinds: Request) -> bool {
+        self.0 & kinds.0 != 0
     }
 }

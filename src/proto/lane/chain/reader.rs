@@ -167,10 +167,11 @@ impl Reader {
     /// After [`Self::consume`], takes the sender's requests to be woken if it has room enough now.
     #[inline(always)]
     pub fn take_room_requests(&self, memory: &impl Shared) -> Option<Request> {
-        let unread = self.arrived.wrapping_sub(self.consumed) as usize;
-        let has_room = unread + self.windows.writable_room() <= self.windows.usual as usize;
-        has_room
-            .then(|| self.header.take_requests(memory, self.header.attention(memory), Request::FOR_ROOM))?
+        let attention = self.header.attention(memory);
+        let unread = || self.arrived.wrapping_sub(self.consumed) as usize;
+        let has_room = || unread() + self.windows.writable_room() <= self.windows.usual as usize;
+        (attention.has_any_of(Request::FOR_ROOM) && has_room())
+            .then(|| self.header.take_requests(memory, attention, Request::FOR_ROOM))?
     }
 
     /// Only a sender that died between freezing the lane and resending leaves its bytes to be read here.
