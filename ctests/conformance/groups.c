@@ -184,6 +184,8 @@ CASE(a_full_group_holds_up_no_connection, ANCHORED | SHM_ONLY)
         on_tcp += tcp_received(pairs[i].server) > before;
     }
     CHECK(on_lane ? on_tcp > PAIRS / 2 && on_tcp < PAIRS : on_tcp == PAIRS);
+    for (int i = 0; i < PAIRS; i++)
+        EQUAL(poll(&(struct pollfd){pairs[i].client, POLLOUT, 0}, 1, 0), 1);
     for (int i = PAIRS - 1; i >= 0; i--)
         expect_pattern(pairs[i].server, 0, SIZE);
     for (int i = 0; i < PAIRS; i++)

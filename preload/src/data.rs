@@ -66,15 +66,24 @@ pub unsafe fn receive_messages(
     }
 }
 
-/// Keeps the general path's code out of the data plane's way.
-#[inline(never)]
-fn apart(general_path: impl FnOnce() -> ssize_t) -> ssize_t {
-    general_path()
+/// Makes a call that the data plane has not served.
+///
+/// A descriptor that is not ours goes straight on to the C library, because one more return after a system call would
+/// be mispredicted. The rest of the general path is kept out of the data plane's way.
+macro_rules! apart {
+    ($fd:ident, $real:ident, $general_path:expr) => {{
+        #[inline(never)]
+        fn out_of_line(general_path: impl FnOnce() -> ssize_t) -> ssize_t {
+            general_path()
+        }
+        #[inline(always)]
+        move || if ours::is_foreign($fd) { $real() } else { out_of_line(move || $general_path) }
+    }};
 }
 
 cancellation_points! {
     fn read | __read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t = |real|
-        ours::recv_or_else((fd, buffer, len, 0), || apart(move || reading(fd, 0, || ours::read(fd, buffer, len), real)));
+        ours::recv_or_else((fd, buffer, len, 0), apart!(fd, real, reading(fd, 0, || ours::read(fd, buffer, len), real)));
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t = |real|
         if len > size { real() } else { read(fd, buffer, len) };
     fn readv(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t = |real|
@@ -82,7 +91,7 @@ cancellation_points! {
     fn preadv2 | preadv64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
         socket_flags(fd, offset, flags).map_or_else(real, |flags| reading(fd, 0, || ours::readv(fd, vectors, count, flags), real));
     fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t = |real|
-        ours::recv_or_else((fd, buffer, len, flags), || apart(move || reading(fd, flags, || ours::recv(fd, buffer, len, flags), real)));
+        ours::recv_or_else((fd, buffer, len, flags), apart!(fd, real, reading(fd, flags, || ours::recv(fd, buffer, len, flags), real)));
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int) -> ssize_t = |real|
         if len > size { real() } else { recv(fd, buffer, len, flags) };
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
@@ -97,13 +106,13 @@ cancellation_points! {
         receive_messages(fd, (messages, count), flags, timeout, real);
 
     fn write | __write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t = |real|
-        ours::send_or_else((fd, buffer, len, 0), || apart(move || writing(fd, 0, || ours::send(fd, buffer, len, 0), real)));
+        ours::send_or_else((fd, buffer, len, 0), apart!(fd, real, writing(fd, 0, || ours::send(fd, buffer, len, 0), real)));
     fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t = |real|
         writing(fd, 0, || ours::writev(fd, vectors, count, 0), real);
     fn pwritev2 | pwritev64v2(fd: c_int, vectors: *const iovec, count: c_int, offset: off64_t, flags: c_int) -> ssize_t = |real|
         socket_flags(fd, offset, flags).map_or_else(real, |flags| writing(fd, 0, || ours::writev(fd, vectors, count, flags), real));
     fn send | __send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t = |real|
-        ours::send_or_else((fd, buffer, len, flags), || apart(move || writing(fd, flags, || ours::send(fd, buffer, len, flags), real)));
+        ours::send_or_else((fd, buffer, len, flags), apart!(fd, real, writing(fd, flags, || ours::send(fd, buffer, len, flags), real)));
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
         -> ssize_t = |real| writing(fd, flags, || ours::sendto(fd, buffer, len, flags, to, to_len), real);
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t = |real| {

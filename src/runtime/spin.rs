@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use super::progress;
-use super::spin_budget::{self, SpinBudget};
+use super::spin_budget::SpinBudget;
 use crate::config::settings;
 use crate::sys::process;
 use crate::sys::shared::Probe;
@@ -20,8 +20,6 @@ const WITHOUT_YIELDING: Duration = Duration::from_micros(10);
 const YIELDS: u32 = 64;
 /// A yield that takes this long gave the CPU to a thread that kept it. A sleeper would have been woken.
 const CROWDED: Duration = Duration::from_millis(1);
-/// Other threads' turns are brief if together they take no longer than this many switches.
-const BRIEF_TURN: u32 = 32;
 /// After spins on RDMA that found nothing, up to this many waits go straight to sleep.
 const MAX_PENALTY: u32 = 32;
 /// After repeated spins on a crowded CPU, this many do.
@@ -81,14 +79,7 @@ impl Spinner {
         let (least_yields, patience) =
             if has_rdma { (YIELDS, WITHOUT_YIELDING) } else { (1, self.budget.saving() / 2) };
         let yields_after = if self.shares_cpu() || !*HAS_OTHER_CPU { Duration::ZERO } else { patience };
-        // While a yield lets others run, this thread spends only the switch. The whole time counts all the same if it is
-        // long, since a sleeper would have been woken sooner. Bulk is not in such a hurry.
-        let switch = self.budget.saving() / 4;
-        let longest_turn = match (has_rdma, spin_budget::is_moving_bulk()) {
-            (true, _) => Duration::ZERO,
-            (false, true) => Duration::MAX,
-            (false, false) => BRIEF_TURN * switch,
-        };
+        let dearest_try = if has_rdma { Duration::MAX } else { self.budget.dearest_try() };
         let (mut last, mut spent) = (Instant::now(), Duration::ZERO);
         let (mut tries, mut yields) = (0, 0);
         let (found, is_crowded) = loop {
@@ -101,7 +92,7 @@ impl Spinner {
             tries += 1;
             let (found, now) = (attempt(tries, &mut probe), Instant::now());
             let time = now - std::mem::replace(&mut last, now);
-            spent += if time < longest_turn { time.min(switch) } else { time };
+            spent += time.min(dearest_try);
             let is_crowded = time >= CROWDED && yields > 0;
             let is_over = (spent >= limit && yields >= least_yields) || deadline.is_some_and(|at| now >= at);
             if found.is_some() || is_crowded || is_over {

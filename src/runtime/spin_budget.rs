@@ -14,6 +14,8 @@ use std::time::Duration;
 const USUAL_SLEEP: u64 = 4000;
 /// The account starts with enough for one full spin, and holds enough for this many.
 const MOST_SPINS: i64 = 8;
+/// Sleeps are brief if they last no longer than this many times their cost.
+const BRIEF_SLEEP: u64 = 32;
 /// A read or write of this many bytes is part of a bulk transfer.
 const BULK: usize = 32 << 10;
 /// Each wait earns this part of what a spin could save. Each long spin that does not pay halves that, this many times.
@@ -38,10 +40,6 @@ pub fn note_transfer(len: usize) {
     LAST_TRANSFER.set(len);
 }
 
-pub(super) fn is_moving_bulk() -> bool {
-    LAST_TRANSFER.get() >= BULK
-}
-
 #[inline]
 pub fn note_peer_woken() {
     HAS_WOKEN_PEER.set(true);
@@ -64,6 +62,8 @@ pub(super) struct SpinBudget {
     credit: i64,
     /// A moving average of the CPU time that this thread's sleeps take.
     sleep_cost: u64,
+    /// The same for how long they last.
+    sleep_length: u64,
     sleeps: u32,
     halvings: u32,
     /// How many more waits may not spin without credit, and how many that was after the last such spin failed.
@@ -76,6 +76,7 @@ impl SpinBudget {
     pub const NEW: Self = Self {
         credit: 0,
         sleep_cost: USUAL_SLEEP,
+        sleep_length: 2 * BRIEF_SLEEP * USUAL_SLEEP,
         sleeps: 0,
         halvings: 0,
         skips: 0,
@@ -90,6 +91,16 @@ impl SpinBudget {
 
     fn gain(&self) -> u64 {
         2 * self.sleep_cost
+    }
+
+    /// The most that one try of a spin is charged.
+    ///
+    /// While a yield lets others run, this thread spends only the switch. Threads that move bulk, or whose answers come
+    /// soon, do better to take turns so than to wake each other. Any other is charged the whole time, because a sleeper
+    /// would have been woken sooner and loses little by it.
+    pub fn dearest_try(&self) -> Duration {
+        let takes_turns = LAST_TRANSFER.get() >= BULK || self.sleep_length <= BRIEF_SLEEP * self.sleep_cost;
+        if takes_turns { Duration::from_nanos(self.sleep_cost / 2) } else { Duration::MAX }
     }
 
     /// How long a new wait may spin, if at all. `limit` is the most that the settings allow.
@@ -134,9 +145,10 @@ impl SpinBudget {
         self.sleeps.is_multiple_of(MEASURE_EVERY)
     }
 
-    pub fn record_sleep(&mut self, cpu_time: u64) {
+    pub fn record_sleep(&mut self, cpu_time: u64, length: u64) {
         // A signal handler or an interrupt may have been counted in.
         self.sleep_cost = (3 * self.sleep_cost + cpu_time.min(2 * self.sleep_cost)).div_ceil(4);
+        self.sleep_length = (3 * self.sleep_length + length.min(4 * self.sleep_length)).div_ceil(4);
     }
 }
 
@@ -170,6 +182,18 @@ mod tests {
             }
             assert!(spun <= saved + WAITS * budget.gain() / 8, "seed {seed}: {spun} for {saved}");
         }
+    }
+
+    #[test]
+    fn only_threads_with_brief_sleeps_or_with_bulk_take_turns() {
+        let mut budget = SpinBudget::NEW;
+        let mut takes_turns_after = |length: u64| {
+            (0..20).for_each(|_| budget.record_sleep(USUAL_SLEEP, length));
+            budget.dearest_try() < LIMIT
+        };
+        assert_eq!([1_000_000, 60_000, 1_000_000].map(&mut takes_turns_after), [false, true, false]);
+        note_transfer(BULK);
+        assert!(takes_turns_after(1_000_000));
     }
 
     #[test]

@@ -193,8 +193,8 @@ struct Waiting {
     /// When the call must stop sleeping on futexes, once it has begun to.
     futex_deadline: Option<Instant>,
     has_slept_on_futex: bool,
-    /// The thread's CPU time before a sleep whose cost is being measured.
-    cpu_before_sleep: Option<u64>,
+    /// The thread's CPU time and the clock before a sleep that is being measured.
+    measured_sleep: Option<(u64, u64)>,
     /// The call may have left something with the thread's sleeper, which it must release when it ends.
     may_hold: bool,
     /// The kernel ended the last sleep for a signal handler.
@@ -309,8 +309,9 @@ impl Waiting {
         if turn.has_slept {
             with_sleeper(|sleeper| {
                 sleeper.unsubscribe(&self.fds);
-                if let Some(before) = self.cpu_before_sleep.take() {
-                    sleeper.spinner.budget.record_sleep(clock::thread_cpu_nanos().saturating_sub(before));
+                if let Some((cpu_time, start)) = self.measured_sleep.take() {
+                    let cost = clock::thread_cpu_nanos().saturating_sub(cpu_time);
+                    sleeper.spinner.budget.record_sleep(cost, clock::nanos().saturating_sub(start));
                 }
             });
             self.fds.clear();
@@ -418,7 +419,7 @@ impl Waiting {
         }
         THREAD.with(|thread| thread.sleeping.store(true, Relaxed));
         if needs_completions && sleeper.spinner.budget.wants_measurement() {
-            self.cpu_before_sleep = Some(clock::thread_cpu_nanos());
+            self.measured_sleep = Some((clock::thread_cpu_nanos(), clock::nanos()));
         }
         Ok(next)
     }

@@ -50,6 +50,12 @@ fn fall_back_if_urgent(fd: c_int, flags: c_int) {
     }
 }
 
+/// Whether the library has nothing to do with reads and writes on this descriptor.
+#[inline(always)]
+pub fn is_foreign(fd: c_int) -> bool {
+    table::kind(fd) == Kind::Foreign
+}
+
 #[inline]
 pub fn reading(
     fd: c_int,

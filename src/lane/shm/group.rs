@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{MutexGuard, Weak};
 
 use super::space::{Blocks, Space};
-use crate::lane::link::{Observer, tell_change};
+use crate::lane::link::Observer;
 use crate::proto::lane::chain::{Block, Side};
 use crate::proto::lane::group::arena::CHUNK;
 use crate::proto::lane::group::directory::{self, News, SlotId};
@@ -228,8 +228,6 @@ impl Group {
         }
         if theirs >= space.memory.size() && space.memory.size() > space.arena.limit() {
             space.arena.extend(space.memory.size());
-            // Some of these may be waiting for room.
-            space.holders.iter().for_each(tell_change);
         }
     }
 

@@ -231,7 +231,9 @@ impl Link for ShmLink {
     fn has_buffer(&mut self) -> bool {
         let chain = &mut self.tx.reclaim().chain;
         chain.recycle(&self.slot.memory.get());
-        chain.unacknowledged() > 0 || chain.block_room() >= WHOLE_WRITE || self.slot.group.has_free_chunk()
+        chain.block_room() >= WHOLE_WRITE
+            || !chain.is_window_open(&self.slot.memory.get())
+            || self.slot.group.has_free_chunk()
     }
 
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
@@ -264,15 +266,9 @@ impl Link for ShmLink {
         Some(sent)
     }
 
-    /// A lane with no unconsumed bytes counts as writable even without a buffer, since its next write then goes to TCP.
+    /// A lane counts as writable even without a buffer, since its next write then goes to TCP.
     fn is_writable(&mut self) -> bool {
-        let (chain, memory) = (&mut self.tx.reclaim().chain, self.slot.memory.get());
-        if !chain.is_window_open(&memory) {
-            return false;
-        } else if chain.block_room() < WHOLE_WRITE {
-            chain.recycle(&memory);
-        }
-        chain.block_room() >= WHOLE_WRITE || chain.unacknowledged() == 0 || self.slot.group.has_free_chunk()
+        self.tx.reclaim().chain.is_window_open(&self.slot.memory.get())
     }
 
     fn acknowledged(&mut self) -> u32 {
@@ -295,8 +291,7 @@ impl Link for ShmLink {
         if limit > chain.window() && self.for_recall.try_reserve_exact(limit).is_ok() {
             chain.grow(limit);
         }
-        // A window that the group has no blocks for is of no use.
-        if self.slot.group.has_free_chunk() { chain.window() } else { chain.unacknowledged() }
+        chain.window()
     }
 
     fn release_large_buffers(&mut self) -> bool {
