@@ -48,6 +48,17 @@ TRUSTING = RDMA | {"TRUST": "192.0.2.0/24"}
 CASES = {
     "host": {
         "not_busy": ({}, "both = pair()"),
+        "not_paying": (
+            {},
+            """listener = socket.create_server((HERE, 0))
+while True:
+    a, b = dial(HERE, listener.getsockname()[1]), listener.accept()[0]
+    if not (child := os.fork()):
+        a.close()
+        while b.send(b.recv(1)): pass
+        os._exit(0)
+    b.close(); busy(a, trips=40); a.close(); os.waitpid(child, 0)""",
+        ),
         "meeting": ({}, "busy(dial(HERE, PLAIN))"),
         "settings": ({"TRANSPORT": "tcp"}, "busy(*pair())"),
         "bad_settings": ({"SPIN_US": "lots"}, "busy(*pair())"),

@@ -153,6 +153,9 @@ impl Driver {
 
     /// Whether the kernel has all that [`Self::stop_reading`] asked for, or with `wholly`, all of both directions.
     pub fn is_settled(&mut self, wholly: bool) -> bool {
+        if let Some(link) = &mut self.link {
+            link.check_peer();
+        }
         self.step();
         let reads_tcp = self.refill.is_none() && self.control.reader.source() == Source::Tcp;
         !self.is_active() || (!wholly && reads_tcp && self.has_resend_arrived())

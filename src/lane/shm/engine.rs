@@ -91,6 +91,7 @@ impl Backend for Engine {
     }
 
     fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
+        GROUPS.get().look_for_hang_ups();
         GROUPS.get().collect();
         let next_step = self.searches.lock().service(polled, watch);
         next_step.into_iter().chain(GROUPS.get().tend(Instant::now())).min()

@@ -264,6 +264,19 @@ impl Groups {
         }
     }
 
+    /// Finds the peers that have gone. A program that keeps calling and never sleeps on the sockets would not.
+    pub fn look_for_hang_ups(&self) {
+        let list = &mut *self.list.lock();
+        let Some(set) = list.sockets.as_ref().filter(|_| !list.groups.is_empty()) else { return };
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 64];
+        let count = kernel::epoll_now(set.as_raw_fd(), &mut events).unwrap_or(0);
+        for event in events[..count].iter().filter(|event| event.events & libc::EPOLLHUP as u32 != 0) {
+            if let Some(group) = list.groups.iter().find(|group| group.fd() as u64 == { event.u64 }) {
+                self.handle_hang_up(group, Some(set));
+            }
+        }
+    }
+
     fn handle_hang_up(&self, group: &Arc<Group>, sockets: Option<&OwnFd>) {
         group.set_gone();
         if let Some(sockets) = sockets {
@@ -275,6 +288,7 @@ impl Groups {
             }
         }
         self.index().remove_group(group);
+        start_tending();
     }
 
     pub fn acknowledge(&self, polled: &[pollfd]) {

@@ -74,6 +74,7 @@ pub struct Control {
     pub ends: Option<Ends>,
     /// The activity at which the socket first deserved a lane, and the time.
     pub deserving_since: Option<(u64, Instant)>,
+    pub is_shown_as_held_back: bool,
     /// A rendezvous is under way that goes beyond the link groups that exist.
     pub is_searching: bool,
     /// The socket was in use when the process forked. Had it got a lane by then, the child could not have had one.

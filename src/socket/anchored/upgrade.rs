@@ -18,6 +18,8 @@ use crate::sys::{heap, own_fd, process, tcp};
 const MAX_RENDEZVOUS: u8 = 4;
 const RENDEZVOUS_PAUSE: Duration = Duration::from_secs(3);
 const RENDEZVOUS_CALLS: u64 = 32;
+/// A row in `rsock status` would cost a connection that is shorter than this too much.
+const WORTH_SHOWING: Duration = Duration::from_millis(20);
 
 /// Below this RLIMIT_NOFILE there are no lanes. The kernel refuses to poll more descriptors than the limit, and a
 /// wait on a lane polls several.
@@ -69,7 +71,10 @@ impl Anchor {
             Effort::Nothing { until_busy: true } => {
                 return self.busy_at.store(settings().upgrade_after * BYTES_PER_CALL, Relaxed);
             }
-            Effort::Nothing { until_busy: false } => return self.look_again_later(),
+            Effort::Nothing { until_busy: false } => {
+                self.show_if_held_back(&mut control);
+                return self.look_again_later();
+            }
             _ if must_wait() => return self.postpone_rendezvous(RENDEZVOUS_CALLS),
             Effort::Join | Effort::Search => {}
         }
@@ -104,6 +109,14 @@ impl Anchor {
         }
         drop(control);
         self.follow_lane();
+    }
+
+    /// Tells `rsock status` of a busy socket that its predecessors keep from looking for a lane.
+    fn show_if_held_back(&self, control: &mut Control) {
+        let is_due = control.deserving_since.is_some_and(|(_, since)| since.elapsed() >= WORTH_SHOWING);
+        if is_due && self.is_busy() && !std::mem::replace(&mut control.is_shown_as_held_back, true) {
+            self.publish_status(Err(Reason::NotPaying));
+        }
     }
 
     /// An offer and its answer wake nobody, so a socket looks for them in its own calls: in each of the first few, and
