@@ -173,7 +173,10 @@ fn transfer(
                 }
             }
             anchor.before_look(lane, turn);
-            let is_on_futex = call.flags & MSG_PEEK == 0 && turn.sleep_on(|| lane.futex(call.way));
+            // The room that ends a blocked write is an edge for epoll too, and a futex would wake only this thread.
+            let is_sole_waiter = || call.way == Way::In || anchor.file.items.lock().is_empty();
+            let is_on_futex = call.flags & MSG_PEEK == 0
+                && turn.sleep_on(|| is_sole_waiter().then(|| lane.futex(call.way))?);
             if turn.is_before_sleep() && !is_on_futex {
                 watch_kernel(lane, call, turn);
             }
