@@ -10,6 +10,7 @@ use super::driver::{Driver, Effort, LaneState};
 use super::link::Observer;
 use super::path::Path;
 use super::registry::{LaneRegistry, Member};
+use super::shm;
 use super::tcp::{PROBING, Tcp};
 use super::traffic::{Traffic, Way};
 use crate::fd::readiness::{Hint, Reported};
@@ -112,6 +113,10 @@ impl Lane {
             REGISTRY.get().set_timer(self.id, deadline);
         }
         drop(driver);
+        // epoll must hear first of the bytes that reached other lanes earlier.
+        if news.events & READABLE != 0 && self.path == Path::Shm {
+            shm::collect_marks();
+        }
         if news.events != 0 {
             self.source.notify(news.events);
         }

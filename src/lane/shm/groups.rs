@@ -41,6 +41,13 @@ pub fn any_exists() -> bool {
     GROUPS.existing().is_some_and(|groups| groups.has_any.load(Relaxed))
 }
 
+/// See [`Groups::collect`].
+pub fn collect_marks() {
+    if let Some(groups) = GROUPS.existing() {
+        groups.collect();
+    }
+}
+
 /// Lanes that have new data, each with the time at which its sender marked it.
 type Arrivals = Vec<(u64, Arc<dyn Observer>)>;
 

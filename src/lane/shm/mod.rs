@@ -20,5 +20,6 @@ mod space;
 pub(super) mod waker;
 
 pub use groups::any_exists as has_groups;
+pub use groups::collect_marks;
 pub use join::{Join, has_partner};
 pub use link::Owner;
