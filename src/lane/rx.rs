@@ -60,7 +60,10 @@ pub fn receive_or_else<'a, T>(
             place.copy(&memory, &mut part[..len]).then_some(())?;
             copied += len;
         }
-        rx.chain.consume(&memory, copied, place).then_some(())?;
+        if !rx.chain.consume(&memory, copied, place) {
+            rx.counter.traffic.note_vain_copy(copied);
+            return None;
+        }
         if let Some(requests) = rx.chain.take_room_requests(&memory) {
             rx.waker.wake(memory, requests);
         }

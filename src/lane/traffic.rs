@@ -38,6 +38,8 @@ pub struct Traffic {
     last_on_lane: [AtomicU64; 2],
     /// The calls that have moved them.
     calls_on_lane: [AtomicU64; 2],
+    /// The stream offset up to which a read has copied from the lane in vain, because the sender froze it meanwhile.
+    copied_in_vain: AtomicU64,
     /// O_NONBLOCK, as the kernel last said.
     pub is_nonblocking: AtomicBool,
     /// The socket has been connected anew to take the lane's last bytes, so the kernel no longer has its addresses.
@@ -57,6 +59,22 @@ impl Traffic {
     /// The bytes that the program has read from the lane, or written to it.
     pub(super) fn on_lane(&self, way: Way) -> u64 {
         self.status_row.fast()[way as usize]
+    }
+
+    fn read(&self) -> u64 {
+        self.moved(Way::In) + self.on_lane(Way::In)
+    }
+
+    /// A read has copied the next `len` bytes into the program's buffer, but must take them from TCP after all.
+    #[cold]
+    pub(super) fn note_vain_copy(&self, len: usize) {
+        self.copied_in_vain.store(self.read() + len as u64, Relaxed);
+    }
+
+    /// Whether that read has yet to get all of those bytes. Linux leaves a buffer alone past the count that it returns.
+    #[inline]
+    pub fn is_behind_vain_copy(&self) -> bool {
+        self.copied_in_vain.load(Relaxed) > self.read()
     }
 
     /// The calls and the bytes that have taken the lane, in both directions.

@@ -330,6 +330,7 @@ impl Link for ShmLink {
         let (rx, memory) = (self.rx.reclaim(), self.slot.memory.get());
         if len > 0 && take.consume {
             if !rx.chain.consume(&memory, len, place) {
+                rx.counter.traffic.note_vain_copy(len);
                 return 0;
             } else if let Some(requests) = rx.chain.take_room_requests(&memory) {
                 rx.waker.wake(memory, requests);

@@ -1,5 +1,6 @@
 //! Sending and receiving on a socket that has a lane.
 
+use std::cell::Cell;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -58,14 +59,14 @@ fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, mut at_once: usize) -> O
     }
     let mut call = Call::new(fd, Way::Out, flags);
     call.done = at_once;
-    transfer(call, |lane, sent, effort| {
+    transfer(call, |_, lane, sent, effort| {
         lane.send(data, sent, flags, effort).map(|len| (sent + len, sent + len == total))
     })
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     first_write::prepare(fd, file.count(), &[], 0);
-    transfer(Call::new(fd, Way::Out, 0), |lane, sent, effort| {
+    transfer(Call::new(fd, Way::Out, 0), |_, lane, sent, effort| {
         if let Some(len) =
             file.copy_with(sent, |file, offset, limit| lane.send_file_at_once(file, offset, limit))
         {
@@ -111,22 +112,38 @@ pub fn receive(fd: RawFd, into: &mut [&mut [u8]], flags: i32) -> Outcome<usize> 
             return Ok(at_once);
         }
     }
-    let mut was_reported_readable = false;
-    let result = transfer(Call::new(fd, Way::In, flags), |lane, got, effort| {
-        let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
-        let len =
-            if total == 0 { lane.receive_nothing(effort) } else { lane.receive(into, skip, flags, effort) };
-        if len.is_err() {
-            was_reported_readable = effort.asks_kernel && lane.owes_bytes();
-        }
-        let len = len?;
-        // A peek never reaches the end of the stream, so it has to ask.
-        let has_ended =
-            || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Ready, false) & READ_ENDED != 0;
-        Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
-    });
+    let (was_reported_readable, is_behind) = (Cell::new(false), Cell::new(false));
+    let mut read_after = |done| {
+        let mut call = Call::new(fd, Way::In, flags);
+        call.done = done;
+        transfer(call, |anchor, lane, got, effort| {
+            let skip = if flags & MSG_PEEK == 0 { got } else { 0 };
+            let len = if total == 0 {
+                lane.receive_nothing(effort)
+            } else {
+                lane.receive(into, skip, flags, effort)
+            };
+            if len.is_err() {
+                was_reported_readable.set(effort.asks_kernel && lane.owes_bytes());
+            }
+            is_behind.set(anchor.traffic.is_behind_vain_copy() && flags & MSG_PEEK == 0);
+            let len = len?;
+            // A peek never reaches the end of the stream, so it has to ask.
+            let has_ended =
+                || flags & MSG_PEEK != 0 && lane.events(READ_ENDED, Hint::Ready, false) & READ_ENDED != 0;
+            Ok((skip + len, len == 0 || skip + len == total || flags & MSG_WAITALL == 0 || has_ended()))
+        })
+    };
+    let mut result = read_after(0);
+    while let Ok(got @ 1..) = result
+        && got < total
+        && is_behind.take()
+        && await_resent_bytes(fd)
+    {
+        result = read_after(got);
+    }
     match result {
-        Err(Stop::Fail(Errno::AGAIN)) if was_reported_readable && await_reported_bytes(fd) => {
+        Err(Stop::Fail(Errno::AGAIN)) if was_reported_readable.get() && await_reported_bytes(fd) => {
             receive(fd, into, flags)
         }
         // Linux ends a read of no bytes with 0 once it has slept, whatever has woken it.
@@ -146,7 +163,7 @@ fn may_block(fd: RawFd, flags: i32) -> bool {
 #[inline]
 fn transfer(
     mut call: Call,
-    mut step: impl FnMut(&Lane, usize, Effort) -> Result<(usize, bool)>,
+    mut step: impl FnMut(&Anchor, &Lane, usize, Effort) -> Result<(usize, bool)>,
 ) -> Outcome<usize> {
     let fd = call.handle.fd;
     // A call that has begun on the lane also ends here, even if the lane does not last.
@@ -186,7 +203,7 @@ fn transfer(
                     announces: timeout.is_some() || (turn.is_before_sleep() && !is_on_futex),
                     has_moved: call.done > 0,
                 };
-                match step(lane, call.done, effort) {
+                match step(anchor, lane, call.done, effort) {
                     Ok((done, true)) => {
                         call.done = done;
                         return Ok(Tried::Done);
@@ -267,6 +284,20 @@ fn await_room(handle: &mut Handle) -> bool {
             return has_room == Ok(Some(true));
         }
     }
+}
+
+/// Waits for more of the bytes that a read has copied in vain, and returns true if some have come.
+#[cold]
+fn await_resent_bytes(fd: RawFd) -> bool {
+    let (start, mut have_come) = (Instant::now(), false);
+    fall_back::wait_until(|| {
+        let Ok(anchor) = table::find::<Anchor>(fd) else { return true };
+        let Some(lane) = anchor.lane() else { return true };
+        have_come = lane.unread() > 0;
+        let has_ended = || lane.events(READ_ENDED, Hint::Ready, false) & READ_ENDED != 0;
+        have_come || has_ended() || start.elapsed() >= REPORTED_BYTES_LIMIT
+    });
+    have_come
 }
 
 /// Waits for bytes that are on their way back to TCP, and returns true if they have come. Even a call that must not
