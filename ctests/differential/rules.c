@@ -150,17 +150,29 @@ static void remove_event(result *r, int index)
     r->value--;
 }
 
+/* Says whether an end's peer was closed where no hook saw it, after the step `since`. */
+static bool has_lost_peer_since(const comparison *c, int end, int since)
+{
+    for (int i = since + 1; i < c->call; i++)
+        if (is(&c->subject->steps[i].step, "close_and_open") && END_OF(c->subject->steps[i].step.slot) == PEER(end))
+            return true;
+    return false;
+}
+
 /*
  * A wait that has other events may leave out an entry that is just changing path, as one with little room would. The
- * rule takes only level-triggered entries that the wait before has reported.
+ * rule takes only level-triggered entries that the wait before has reported, or whose peer has been lost since then.
  */
 static void level_skipped_at_path_change(comparison *c)
 {
-    int since = has(step_of(c), LISTS_EVENTS) && c->got.value > 0 ? previous_wait(c) : -1;
-    for (int i = c->expected.detail_count - 1; i >= 0 && since >= 0; i--) {
-        int entry = EVENT_ENTRY(c->expected.details[i]);
-        bool was_listed = lists_entry(&c->subject->steps[since].outcome.result, entry);
-        if (!(entry & ENTRY_IS_EDGE) && was_listed && !lists_entry(&c->got, entry) && may_have_changed_path(c, END_OF(entry & ENTRY_SLOT)))
+    if (!has(step_of(c), LISTS_EVENTS) || c->got.value <= 0)
+        return;
+    int since = previous_wait(c);
+    for (int i = c->expected.detail_count - 1; i >= 0; i--) {
+        int entry = EVENT_ENTRY(c->expected.details[i]), end = END_OF(entry & ENTRY_SLOT);
+        bool was_listed = since >= 0 && lists_entry(&c->subject->steps[since].outcome.result, entry);
+        bool is_changing = was_listed ? may_have_changed_path(c, end) : has_lost_peer_since(c, end, since);
+        if (!(entry & ENTRY_IS_EDGE) && is_changing && !lists_entry(&c->got, entry))
             remove_event(&c->expected, i);
     }
 }
