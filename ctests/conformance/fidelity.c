@@ -159,26 +159,35 @@ CASE(flags_that_a_child_sets_hold_for_its_parent, ANCHORED)
     }
 }
 
+/* Sends half of a send buffer's worth without EAGAIN, and says whether TCP carried none of it. */
+static bool burst_takes_lane(pair p, bool polls)
+{
+    enum { PIECE = 4096 };
+    long before = tcp_received(p.server);
+    char piece[PIECE];
+    int burst = get_int(p.client, SOL_SOCKET, SO_SNDBUF) / 2 / PIECE * PIECE;
+    set_nonblocking(p.client);
+    for (int sent = 0; sent < burst; sent += PIECE) {
+        copy_pattern(pattern_sent_by(p.client), sent, piece, PIECE);
+        CHECK(!polls || events_now(p.client) & POLLOUT);
+        EQUAL(write(p.client, piece, PIECE), PIECE);
+    }
+    bool took_lane = tcp_received(p.server) == before;
+    expect_pattern(p.server, 0, burst);
+    return took_lane;
+}
+
 /* A publisher that drops a subscriber at the first EAGAIN. */
 CASE(a_burst_that_fits_the_send_buffer_is_never_refused, ANCHORED)
 {
-    enum { PIECE = 4096 };
     for (int way = 0; way < (on_rdma_lane ? 2 : 4); way++) {
         /* Under any limit on the address space, a lane cannot grow. */
         bool polls = way % 2, may_grow = way < 2;
         OK(may_grow ? 0 : setrlimit(RLIMIT_AS, &(struct rlimit){1L << 40, 1L << 40}));
-        pair p = new_pair();
-        long before = tcp_received(p.server);
-        char piece[PIECE];
-        int burst = get_int(p.client, SOL_SOCKET, SO_SNDBUF) / 2 / PIECE * PIECE;
-        set_nonblocking(p.client);
-        for (int sent = 0; sent < burst; sent += PIECE) {
-            copy_pattern(pattern_sent_by(p.client), sent, piece, PIECE);
-            CHECK(!polls || events_now(p.client) & POLLOUT);
-            EQUAL(write(p.client, piece, PIECE), PIECE);
-        }
-        CHECK(!on_lane || on_rdma_lane || !may_grow || tcp_received(p.server) == before);
-        expect_pattern(p.server, 0, burst);
+        /* A burst that outruns the growth of its link group goes on over TCP. A later one finds the memory there. */
+        double end = now_ms() + PATIENCE_MS;
+        while (!burst_takes_lane(new_pair(), polls) && on_lane && !on_rdma_lane && may_grow)
+            CHECK(now_ms() < end);
     }
 }
 

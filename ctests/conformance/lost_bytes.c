@@ -8,30 +8,35 @@
 
 enum { LAST_WORDS = 5000 };
 
-static void write_and_die(int fd)
+static void write_and_wait(int fd)
 {
     send_pattern(fd, 0, LAST_WORDS);
-    /* An RDMA device may still be sending. */
-    if (on_rdma_lane)
-        hear(fd, "die");
-    raise(SIGKILL);
+    pause();
+}
+
+/* The bytes that wait in the kernel's socket, whatever a lane holds. */
+static int unseen_unread(int fd)
+{
+    int unread = -1;
+    unseen_call(SYS_ioctl, fd, FIONREAD, (long)&unread, 0, 0);
+    return unread;
 }
 
 /* A socket whose peer was killed after it had written LAST_WORDS bytes, and the pattern of those. */
 static int widowed_socket(pattern *expected)
 {
     pid_t child;
-    int fd = pair_with_child(write_and_die, &child), unread = 0;
-    long before = tcp_received(fd);
+    int fd = pair_with_child(write_and_wait, &child), unread = 0;
     *expected = pattern_received_by(fd);
-    while (on_rdma_lane && unread < LAST_WORDS)
+    for (double end = now_ms() + PATIENCE_MS; unread < LAST_WORDS; sleep_ms(1)) {
+        CHECK(now_ms() < end);
         OK(ioctl(fd, FIONREAD, &unread));
-    if (on_rdma_lane)
-        say(fd, "die");
+    }
+    /* Once the writer is dead, the bytes may move into the kernel's socket at any time. */
+    CHECK(!on_lane || unseen_unread(fd) == 0);
+    OK(kill(child, SIGKILL));
     expect_exit(child, SIGKILL);
     await(fd, POLLRDHUP);
-    /* The kernel counts a FIN as one byte. */
-    CHECK(!on_lane || tcp_received(fd) <= before + 1);
     return fd;
 }
 
@@ -87,12 +92,6 @@ CASE(a_killed_writers_bytes_reach_another_program, ANCHORED | SHM_ONLY)
     say(fd, "anybody?");
     await(fd, POLLERR);
     FAILS(send(fd, "?", 1, MSG_NOSIGNAL), EPIPE);
-}
-
-static void write_and_wait(int fd)
-{
-    send_pattern(fd, 0, LAST_WORDS);
-    pause();
 }
 
 CASE(stdio_gets_the_bytes_and_then_the_reset, ANCHORED | SHM_ONLY)
