@@ -26,11 +26,11 @@ mod sys;
 pub use proto::route::{Path, Route, RouteError};
 
 /// The fuzz targets.
-#[cfg(fuzzing)]
+#[cfg(any(test, fuzzing))]
 #[allow(missing_docs)]
 pub mod fuzz {
     pub use crate::config::fuzz as settings;
-    pub use crate::proto::fuzz::{acm, parsers, ring, sdp, stream};
+    pub use crate::proto::fuzz::{acm, chain, group, parsers, sdp, stream};
     pub use crate::resolve::fuzz as acm_files;
     pub use crate::sys::netlink::route::fuzz as netlink;
 }
