@@ -42,8 +42,6 @@ pub use crate::sys::verbs::{GidEntry, Port};
 pub fn fuzz(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (names, skipped) = parse_address_file(&text);
-    assert!(
-        names.len() + skipped.len() <= text.lines().count()
-            && Hosts::parse(&text).1.len() <= text.lines().count()
-    );
+    let lines = text.split(['\n', '\r']).count();
+    assert!(names.len() + skipped.len() <= lines && Hosts::parse(&text).1.len() <= lines);
 }
