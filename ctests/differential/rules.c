@@ -177,6 +177,26 @@ static void level_skipped_at_path_change(comparison *c)
     }
 }
 
+/*
+ * Linux goes on reporting a closed descriptor for as long as another process holds its socket. After a close that no hook
+ * saw, rsock has no descriptor through which to put the entry back, and does not report it. The process could not use it.
+ */
+static void entry_of_descriptor_closed_unseen(comparison *c)
+{
+    if (!has(step_of(c), LISTS_EVENTS) || c->got.value < 0)
+        return;
+    for (int i = c->expected.detail_count - 1; i >= 0; i--) {
+        int entry = EVENT_ENTRY(c->expected.details[i]), end = END_OF(entry & ENTRY_SLOT);
+        bool was_closed_unseen = false;
+        for (int j = 0; j < c->call; j++) {
+            const step *s = &c->subject->steps[j].step;
+            was_closed_unseen |= is(s, "close_and_open") && s->slot == (entry & ENTRY_SLOT) && s->process == step_of(c)->process;
+        }
+        if (was_closed_unseen && !c->subject->steps[c->call].holds[end] && !lists_entry(&c->got, entry))
+            remove_event(&c->expected, i);
+    }
+}
+
 /* Removes POLLOUT, which has the value of EPOLLOUT, from the events of the ends whose lanes are nearly full. */
 static void forget_writability(comparison *c, result *r)
 {
@@ -392,6 +412,7 @@ const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
     RULE(repeated_writable_edge),
     RULE(level_skipped_at_path_change),
+    RULE(entry_of_descriptor_closed_unseen),
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
     RULE(write_that_crosses_death),

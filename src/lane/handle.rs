@@ -326,11 +326,11 @@ impl Lane {
         self.with(Driver::would_end_at_once)
     }
 
-    /// Whether the peer has died, and the end of the stream is on the lane and nowhere else.
-    pub fn has_last_bytes(&self) -> bool {
+    /// Whether the connection is over, and only this process has its last bytes or its reset.
+    pub fn holds_ending(&self) -> bool {
         self.with(|driver| {
             driver.catch_up();
-            driver.has_last_bytes()
+            driver.has_last_bytes() || driver.tcp.error == Some(Errno::CONNRESET)
         })
     }
 

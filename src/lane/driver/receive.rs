@@ -141,7 +141,9 @@ impl Driver {
         }
         if self.control.reader.is_finishing() {
             self.step();
-            if !take.consume && ahead == 0 && got > 0 && self.tcp.unread() > 0 {
+            let is_tcp_next =
+                if take.consume { self.control.reader.source() == Source::Tcp } else { ahead == 0 };
+            if is_tcp_next && got > 0 && self.refill.is_none() && self.tcp.unread() > 0 {
                 got += self.tcp.receive(into, skip + got, usize::MAX, flags).unwrap_or(0);
             }
         }

@@ -38,7 +38,7 @@ pub fn before_fork() -> bool {
     let mut is_ready = true;
     for (fd, anchor) in anchors() {
         let is_linked = || anchor.lane().is_some_and(|lane| lane.has_link());
-        if anchor.lane().is_some_and(|lane| lane.has_last_bytes()) {
+        if anchor.lane().is_some_and(|lane| lane.holds_ending()) {
             anchor.begin_fallback(Reason::PeerLeft);
             is_ready &= !is_linked();
         }
