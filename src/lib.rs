@@ -31,6 +31,7 @@ pub use proto::route::{Path, Route, RouteError};
 pub mod fuzz {
     pub use crate::config::fuzz as settings;
     pub use crate::proto::fuzz::{acm, chain, group, parsers, sdp, stream};
+    pub use crate::proto::fuzz_remote::{handshake, mux};
     pub use crate::resolve::fuzz as acm_files;
     pub use crate::sys::netlink::route::fuzz as netlink;
 }

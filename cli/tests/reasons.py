@@ -1,6 +1,6 @@
 """Provokes each reason for staying on TCP, and reads it back from `rsock status --json`.
 
-reasons.py host | guest | pair [CODE...]
+reasons.py host | guest | iwarp | pair [CODE...]
 
 `guest` needs Soft-RoCE (see scripts/rxe-vm), and `pair` a second guest with a plain echo server on port 7005 and
 no RDMA device. `rsock` must be on the PATH.
@@ -80,7 +80,6 @@ while True:
         "bound_to_interface": (RSOCKET, "a = dial(V4, PLAIN, options=[(socket.SO_BINDTODEVICE, b'eth0')])"),
         "error": (RSOCKET, "os.system(f'rdma_server -p {PLAIN} >&2 &')\nwhile True: a = dial(V4, PLAIN); time.sleep(2)"),
         "no_key": (RDMA | {"KEY_FILE": "/dev/null/key"}, "busy(*pair(V4))"),
-        "not_on_link": (RDMA, "busy(*pair('198.51.100.1', V4))"),
         "protected": (RDMA, "a, b = pair(V4); a.setsockopt(0, 17, bytes(40) + bytes([2]) + bytes(127)); busy(a, b)"),
         "out_of_memory": (
             RSOCKET,
@@ -100,14 +99,15 @@ a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
         ),
         "no_socket_diagnostics": ({}, "os.system('rmmod tcp_diag inet_diag'); busy(*pair())"),
     },
+    "iwarp": {"iwarp_port": (RSOCKET, "a = dial(V4, PLAIN); a.send(b'x'); assert a.recv(99) == b'x'")},
     "pair": {
         "no_answer": (RSOCKET, "a = dial('192.0.2.2', 7005)"),
         "recently_no_answer": (RSOCKET, "both = dial('192.0.2.2', 7005), dial('192.0.2.2', 7005)"),
         "other_host": ({"TRANSPORT": "shm"}, "busy(dial('192.0.2.2', 7005))"),
     },
 }
-# tests/guest/lane-tests reads this one while it breaks a path again and again.
-ELSEWHERE = {"unreliable"}
+# tests/guest/fabric.py provokes these between two hosts.
+ELSEWHERE = {"unreliable", "not_on_link", "control_blocked", "translated", "peer_declined", "no_route", "path_mtu"}
 
 
 def echo(client):
@@ -146,8 +146,8 @@ def provoke(code, variables, program, port):
 
 
 source = (Path(__file__).resolve().parents[2] / "src/status/reason.rs").read_text()
-assert set(re.findall(r'\("([a-z_]+)", "', source)) == ELSEWHERE.union(*CASES.values()), "a reason has no test"
-plain = socket.create_server(("0.0.0.0" if sys.argv[1] == "guest" else "127.0.0.1", 0))
+assert set(re.findall(r'\(\s*"([a-z_]+)",\s+"', source)) == ELSEWHERE.union(*CASES.values()), "a reason has no test"
+plain = socket.create_server(("0.0.0.0" if sys.argv[1] in ("guest", "iwarp") else "127.0.0.1", 0))
 threading.Thread(target=serve, args=[plain], daemon=True).start()
 if sys.argv[1] == "guest":
     subprocess.run("ip link add other up type dummy; ip address add 198.51.100.1/32 dev other", shell=True, check=True)

@@ -197,7 +197,7 @@ CASE(killed_peer, 0)
     hear(server, "alive");
     OK(kill(child, SIGKILL));
     await(server, POLLIN);
-    if (on_rdma || on_rdma_lane)
+    if (on_rdma)
         FAILS(read(server, &byte, 1), ECONNRESET);
     EQUAL(read(server, &byte, 1), 0);
 }

@@ -206,7 +206,7 @@ CASE(a_close_past_the_hooks_ends_the_stream, ANCHORED)
 {
     pair p = new_pair();
     OK(unseen_call(SYS_close, p.client, 0, 0, 0, 0));
-    CHECK(read(p.server, &(char){0}, 1) == 0 || (on_rdma_lane && errno == ECONNRESET));
+    EQUAL(read(p.server, &(char){0}, 1), 0);
 }
 
 /* The child does something to itself with unread bytes waiting, and then echoes. */

@@ -311,16 +311,11 @@ static void fork_and_die(int fd)
         raise(SIGKILL);
     while (getppid() == owner)
         sleep_ms(10);
-    if (on_rdma_lane) {
-        FAILS(read(fd, &(char){0}, 1), ECONNRESET);
-    } else {
-        hear(fd, "unread");
-        say(fd, "the heir");
-    }
+    hear(fd, "unread");
+    say(fd, "the heir");
     say(report[1], "r");
 }
 
-/* Over RDMA it is unknown which bytes the owner had read. */
 CASE(the_heir_of_a_killed_owner_goes_on, ANCHORED)
 {
     pid_t child;
@@ -330,8 +325,7 @@ CASE(the_heir_of_a_killed_owner_goes_on, ANCHORED)
     say(fd, "unread");
     OK(close(report[1]));
     EQUAL(read(report[0], &verdict, 1), 1);
-    if (!on_rdma_lane)
-        hear(fd, "the heir");
+    hear(fd, "the heir");
 }
 
 CASE(no_descriptor_to_spare_means_tcp, ANCHORED)
@@ -350,7 +344,7 @@ CASE(the_route_is_known_with_or_without_a_lane, LANE_ONLY)
     OK(getsockopt(server, SOL_RDMA, RDMA_ROUTE, before, &before_len));
     reach_lane((pair){client, server});
     OK(getsockopt(server, SOL_RDMA, RDMA_ROUTE, after, &after_len));
-    CHECK(before_len == after_len && (after_len > 0) == on_rdma_lane);
+    CHECK(before_len == after_len && (after_len > 0) == (on_rdma_lane && !is_iwarp()));
     /* The two GIDs. The flow label goes with the port. */
     CHECK(!after_len || !memcmp(before + 16, after + 16, 32));
     after_len = sizeof after;

@@ -40,15 +40,12 @@ static int widowed_socket(pattern *expected)
     return fd;
 }
 
-/* The kernel of a killed RDMA peer resets the connection, since it cannot know what has arrived. */
 static void expect_last_words(int fd, pattern expected)
 {
     char got[2 * LAST_WORDS];
     EQUAL(recv(fd, got, sizeof got, MSG_WAITALL), LAST_WORDS);
     check_pattern(expected, 0, got, LAST_WORDS);
-    if (on_rdma_lane)
-        FAILS(read(fd, got, 1), ECONNRESET);
-    OK(read(fd, got, 1));
+    EQUAL(read(fd, got, 1), 0);
 }
 
 CASE(a_killed_writers_bytes_outlast_shutdown, ANCHORED)
@@ -67,7 +64,7 @@ CASE(a_killed_writers_bytes_reach_stdio, ANCHORED)
     FILE *stream = fdopen(fd, "r");
     EQUAL(fread(got, 1, sizeof got, stream), LAST_WORDS);
     check_pattern(expected, 0, got, LAST_WORDS);
-    EQUAL(ferror(stream), on_rdma_lane);
+    EQUAL(ferror(stream), 0);
 }
 
 CASE(a_killed_writers_bytes_reach_a_forked_child, ANCHORED)

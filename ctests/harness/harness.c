@@ -345,9 +345,17 @@ long number_in(const char *path, const char *format)
     return number;
 }
 
-/* Soft-RoCE acknowledges each message and keepalive. Set-up packets are sends, which have a counter of their own. */
+int is_iwarp(void)
+{
+    return !access("/sys/class/infiniband/siw0", F_OK);
+}
+
+/* Soft-RoCE acknowledges each message and keepalive. Set-up packets are sends, which have a counter of their own.
+ * Soft-iWARP has no counters, and its packets are TCP's. */
 long rdma_messages(void)
 {
+    if (is_iwarp())
+        return number_in("/proc/net/snmp", "Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld");
     sleep_ms(15); /* the counters are cached for 10 ms */
     return rxe_counter("sent_pkts") - rxe_counter("rdma_sends");
 }

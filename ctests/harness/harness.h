@@ -200,5 +200,6 @@ int count_descriptors(void);
 /* Returns the number that the scanf format finds on a line of the file. */
 long number_in(const char *path, const char *format);
 /* Returns how many packets Soft-RoCE has sent, not counting those that set up connections. */
+int is_iwarp(void);
 long rdma_messages(void);
 #define FD(argument) ((int)(long)(argument))

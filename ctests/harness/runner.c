@@ -121,7 +121,7 @@ static const char *problem_of(const struct test_case *test, int status)
         return WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "failed";
     if (on_rdma && !(test->flags & NO_DATA) && rdma_messages() <= test->rdma_messages)
         return "sent nothing over RDMA";
-    if (on_rdma && !(test->flags & HAS_ORACLE) && (tcp_connects() > test->tcp_connects) != !!(test->flags & USES_TCP))
+    if (on_rdma && !is_iwarp() && !(test->flags & HAS_ORACLE) && (tcp_connects() > test->tcp_connects) != !!(test->flags & USES_TCP))
         return test->flags & USES_TCP ? "made no TCP connection" : "fell back to TCP";
     return NULL;
 }

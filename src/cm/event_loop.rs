@@ -91,9 +91,14 @@ impl<H: Handler + Default + 'static> HandlerCell<H> {
 
     /// Locks the handler, and makes sure that the loop knows it.
     pub fn lock(&self) -> MutexGuard<'static, H> {
+        self.register().lock()
+    }
+
+    /// Makes sure that the loop knows the handler, without waiting for its lock.
+    pub fn register(&self) -> &'static Lock<H> {
         let handler = self.1.get();
         EVENT_LOOP.get().handlers[self.0 as usize].get_or_init(|| handler);
-        handler.lock()
+        handler
     }
 }
 
@@ -236,6 +241,9 @@ impl Backend for CmEventLoop {
         self.with_each_handler(|handler| unlocked.extend(handler.finish_pass(polled, watch)));
         for work in unlocked {
             work();
+        }
+        if let Some(devices) = self.devices.get() {
+            devices.service(polled, watch);
         }
         self.close_unused_channel();
         watch.extend(self.channel.lock().as_ref().map(|channel| kernel::interest(channel.fd(), POLLIN)));

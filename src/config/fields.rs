@@ -1,8 +1,9 @@
 //! Every setting: its names, and how its value is read and shown. Files and variables share the parsers.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::value::{MAX_ENTRIES, NO_MEMORY, Parsed, switch};
+use super::value::{MAX_ENTRIES, NO_MEMORY, Parsed, ports, switch};
 use super::{BadSetting, Origin, Settings, Sizes};
 
 /// The variable that names the transport.
@@ -57,6 +58,8 @@ pub const FIELDS: &[Field] = &[
     field!("strict", STRICT_VARIABLE, strict, switch),
     field!("log", "RSOCK_LOG", log, switch),
     field!("trust", TRUST_VARIABLE, trusted, subnets, show_subnets),
+    field!("rdma_subnets", "RSOCK_RDMA_SUBNETS", rdma_subnets, subnets, show_subnets),
+    field!("control_ports", "RSOCK_CONTROL_PORTS", control_ports, control_ports, show_ports),
     field!("key_file", KEY_VARIABLE, key_file, path, show_path),
     field!("upgrade_after", UPGRADE_VARIABLE, upgrade_after, number),
     field!("spin_us", "RSOCK_SPIN_US", spin, micros, |time: &Duration| time.as_micros().to_string()),
@@ -125,6 +128,22 @@ fn subnets(text: &str) -> Parsed<Vec<super::Subnet>> {
 
 fn show_subnets(subnets: &[super::Subnet]) -> String {
     subnets.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
+fn control_ports(text: &str) -> Parsed<Option<RangeInclusive<u16>>> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let ports = ports(text)?;
+    if *ports.start() == 0 || ports.len() > 256 {
+        Err("expected up to 256 ports, from 1 on")
+    } else {
+        Ok(Some(ports))
+    }
+}
+
+fn show_ports(ports: &Option<RangeInclusive<u16>>) -> String {
+    ports.as_ref().map_or_else(String::new, |ports| format!("{}-{}", ports.start(), ports.end()))
 }
 
 fn path(text: &str) -> Parsed<Option<std::path::PathBuf>> {

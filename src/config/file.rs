@@ -118,7 +118,7 @@ impl File<'_> {
 
     fn apply_setting(&mut self, at: usize) -> Result<(), BadSetting> {
         let Some(field) = fields::named(&self.key) else { return Err(self.bad_pair(at, "no such setting")) };
-        if self.key != "trust" && self.value.len() > MAX_NAME {
+        if !["trust", "rdma_subnets"].contains(&&*self.key) && self.value.len() > MAX_NAME {
             return Err(self.bad_pair(at, "longer than 4096 bytes"));
         }
         if self.key == "key_file" && !self.value.is_empty() {

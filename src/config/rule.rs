@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::value::{Parsed, switch};
+use super::value::{Parsed, ports, switch};
 use super::{Origin, Subnet, Transport};
 
 /// The properties that rules give the RDMA paths to a destination.
@@ -44,13 +44,7 @@ impl Rule {
             }
             "program" => self.program = Some(text.to_lowercase()),
             "address" => self.address = Some(text.parse()?),
-            "port" => {
-                let (first, last) = text.split_once('-').unwrap_or((text, text));
-                let ports =
-                    first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
-                let ports = ports.filter(|ports| !ports.is_empty());
-                self.ports = Some(ports.ok_or("expected a port, or a range such as \"7000-7010\"")?);
-            }
+            "port" => self.ports = Some(ports(text)?),
             "protocol" if text.eq_ignore_ascii_case("tcp") => {}
             "protocol" if text.eq_ignore_ascii_case("udp") => self.is_udp = true,
             "protocol" => return Err("expected tcp or udp"),

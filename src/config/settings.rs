@@ -1,6 +1,7 @@
 //! The settings of one process, and what they decide for a connection.
 
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,6 +26,10 @@ pub struct Settings {
     pub upgrade_after: u64,
     /// Peers in these subnets need no key for an RDMA lane.
     pub trusted: Vec<Subnet>,
+    /// Peers in these subnets may get an RDMA lane, as those that are on-link or have private addresses may.
+    pub rdma_subnets: Vec<Subnet>,
+    /// The ports on which a client waits for control connections, in place of its connections' own ports.
+    pub control_ports: Option<RangeInclusive<u16>>,
     /// The path of the site key, or `None` if there is no home folder to keep it in.
     pub key_file: Option<PathBuf>,
     /// For each question, the first matching rule that answers it counts. The user's rules come before the system's.
@@ -77,6 +82,8 @@ impl Settings {
         connect_timeout: Duration::from_secs(2),
         upgrade_after: 32,
         trusted: Vec::new(),
+        rdma_subnets: Vec::new(),
+        control_ports: None,
         key_file: None,
         rules: Vec::new(),
         files: Vec::new(),
@@ -113,6 +120,13 @@ impl Settings {
     /// The transport of a TCP connection with this peer, or a listener at this address. The port is the server's.
     pub fn transport_for(&self, address: IpAddr, port: u16) -> Transport {
         self.first_choice(false, address, port).unwrap_or(self.transport)
+    }
+
+    /// Whether the rule that chooses a TCP connection's transport names its port.
+    pub(crate) fn names_port(&self, address: IpAddr, port: u16) -> bool {
+        let is_choosing =
+            |rule: &&Rule| !rule.is_udp && rule.transport.is_some() && rule.matches(address, port);
+        self.rules.iter().find(is_choosing).is_some_and(|rule| rule.ports.is_some())
     }
 
     /// Whether some TCP connection could get a transport of this kind.

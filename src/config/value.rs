@@ -14,3 +14,10 @@ pub fn switch(text: &str) -> Parsed<bool> {
         _ => Err("expected true or false"),
     }
 }
+
+/// One port, or a range of them.
+pub fn ports(text: &str) -> Parsed<std::ops::RangeInclusive<u16>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let ports = first.trim().parse().ok().zip(last.trim().parse().ok()).map(|(first, last)| first..=last);
+    ports.filter(|ports| !ports.is_empty()).ok_or("expected a port, or a range such as \"7000-7010\"")
+}

@@ -139,7 +139,7 @@ impl Lane {
     }
 
     pub fn description(&self) -> Option<Description> {
-        self.driver.lock().link.as_ref()?.description().cloned()
+        self.driver.lock().link.as_ref()?.description()
     }
 
     /// Starts looking for the peer or goes on with that, unless it is of no use. On one host it looks only in the link
@@ -152,6 +152,11 @@ impl Lane {
                 self.path.find_peer(fd, self.ends, self.me.clone(), traffic)
             })
         });
+    }
+
+    /// Goes on with a search. One that has just failed is not started again, since its reason has yet to be read.
+    pub fn continue_search(&self) {
+        self.with(Driver::step);
     }
 
     /// Takes what it can of `data`, if writes go to the lane and nothing else needs doing.

@@ -1,15 +1,16 @@
-//! Keeps the records of how connections have gone, for each address that this process connects to or listens on.
+//! Keeps the records of how connections have gone, for each address that this process connects to or listens on, and
+//! of the hosts that it has dialled.
 //!
 //! A process shares them with the children that it forks, since a server that forks for each connection could not learn
 //! otherwise. They are only hints, so two processes may overwrite each other's updates.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::config::settings;
-use crate::proto::lane::history::{Outcome, Record};
+use crate::proto::lane::history::{HostRecord, Outcome, Record, Standing};
 use crate::sys::shared::Mapping;
 use crate::sys::{clock, seccomp};
 
@@ -26,8 +27,8 @@ pub struct Key(pub u64);
 impl Key {
     pub fn of_server(address: SocketAddr) -> Self {
         let ip = match address.ip().to_canonical() {
-            std::net::IpAddr::V4(ip) => ip.to_bits().into(),
-            std::net::IpAddr::V6(ip) => ip.to_bits(),
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
         };
         Self::mixed((ip ^ ip >> 64) as u64 ^ u64::from(address.port()) << 32)
     }
@@ -50,22 +51,55 @@ impl Key {
             .map_or(&PRIVATE[index], |shared| shared.word(index * size_of::<u64>()))
     }
 
+    fn load(self) -> Option<u64> {
+        Some(self.word().load(Relaxed)).filter(|word| (word ^ self.0) >> Record::BITS == 0)
+    }
+
+    fn store(self, bits: u64) {
+        self.word().store(self.0 >> Record::BITS << Record::BITS | bits, Relaxed);
+    }
+
     pub fn record(self) -> Record {
-        match self.word().load(Relaxed) {
-            word if (word ^ self.0) >> Record::BITS == 0 => Record::from_bits(word, seconds()),
-            _ => Record::default(),
-        }
+        self.load().map_or_else(Record::default, |bits| Record::from_bits(bits, seconds() as u16))
+    }
+
+    /// Whether a connection with traffic has ended there.
+    pub fn is_known(self) -> bool {
+        self.load().is_some()
     }
 
     pub fn add(self, outcome: Outcome) {
         let mut record = self.record();
-        record.add(outcome, settings().upgrade_after.max(1), seconds());
-        self.word().store(self.0 >> Record::BITS << Record::BITS | record.to_bits(), Relaxed);
+        record.add(outcome, settings().upgrade_after.max(1), seconds() as u16);
+        self.store(record.to_bits());
     }
 }
 
-fn seconds() -> u16 {
-    (clock::coarse_millis() / 1000) as u16
+/// A client's host, as a server remembers it.
+#[derive(Clone, Copy)]
+pub struct Host(pub IpAddr);
+
+impl Host {
+    /// No server has port 0.
+    fn key(self) -> Key {
+        Key::of_server((self.0, 0).into())
+    }
+
+    fn record(self) -> HostRecord {
+        self.key().load().map(HostRecord::from_bits).unwrap_or_default()
+    }
+
+    pub fn standing(self) -> Standing {
+        self.record().standing(seconds())
+    }
+
+    pub fn remember(self, standing: Standing) {
+        self.key().store(self.record().after(standing, seconds()).to_bits());
+    }
+}
+
+fn seconds() -> u32 {
+    (clock::coarse_millis() / 1000) as u32
 }
 
 /// Moves the records to memory that the child will share. No other thread is in the library.

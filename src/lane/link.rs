@@ -47,6 +47,13 @@ impl Reads {
     }
 }
 
+/// The peer's host acknowledges nothing, over RDMA or TCP.
+pub struct Silence {
+    pub since: Instant,
+    /// Bytes of this lane are among those that it has not acknowledged.
+    pub has_lost_bytes: bool,
+}
+
 /// Carries statuses and bytes both ways, and keeps each byte until the peer has consumed it. Dropping it tells the peer.
 pub trait Link: Send {
     /// Lets the data plane serve reads, and writes, on these descriptors. The next call must be [`Self::reclaim`].
@@ -56,6 +63,9 @@ pub trait Link: Send {
         Reads::default()
     }
 
+    /// Sends what has been published, which may have been waiting for bytes to travel with. Each call of the lane's ends so.
+    fn flush(&mut self) {}
+
     /// Whether the peer is this very process.
     fn is_within_process(&self) -> bool {
         false
@@ -63,11 +73,30 @@ pub trait Link: Send {
     /// Whether [`Self::view`] may have changed.
     fn has_news(&self) -> bool;
     fn view(&mut self) -> View;
-    /// The link has failed and is being set up again. Until then, call [`Self::view`] now and then.
-    fn is_down(&self) -> bool;
-    /// The link fails so often that TCP would do better.
-    fn is_unreliable(&self) -> bool;
+    /// Why the link had no path at the last view.
+    fn obstacle(&self) -> Option<Reason> {
+        None
+    }
+    /// Whether the path of our round had failed at the last view. Until the round ends, ask for [`Self::silence`] now and then.
+    fn is_cut(&self) -> bool {
+        false
+    }
+    fn silence(&self) -> Option<Silence> {
+        None
+    }
+    /// Whether the link was about to end at the last view, so that there must be no further round.
+    fn is_ending(&self) -> bool {
+        false
+    }
     fn publish(&mut self, status: LaneStatus);
+    /// The TCP connection has brought a FIN that the peer's status does not explain.
+    fn handle_fin(&mut self) {
+        self.lose();
+    }
+    /// Whether, at the last view, the peer's next word was about to explain what the TCP connection shows.
+    fn awaits_explanation(&self) -> bool {
+        false
+    }
     /// The TCP connection shows that the peer has gone.
     fn lose(&mut self);
     /// Finds out now whether the peer's process has ended, where the link can tell without waiting.
@@ -106,6 +135,8 @@ pub trait Link: Send {
     fn unconsumed(&mut self) -> usize {
         0
     }
+    /// The program has closed the socket, which nobody else holds, so at most a FIN will follow on TCP.
+    fn handle_close(&mut self) {}
     /// The bytes that the peer had not consumed, as of the last view.
     fn recall(&mut self) -> Vec<u8>;
     /// Lets up to `limit` bytes be unconsumed, for as long as the reader is behind. Returns how many may be.
@@ -127,21 +158,19 @@ pub trait Link: Send {
     /// Discards all that the peer had written, as of the last view.
     fn skip(&mut self);
 
-    /// `None` where the link is not an RDMA connection.
-    fn description(&self) -> Option<&Description>;
+    /// `None` where the link has no RDMA connection.
+    fn description(&self) -> Option<Description> {
+        None
+    }
 }
 
 /// The attempt to get a link to the other end. Dropping it gives up.
 pub trait Rendezvous: Send {
     fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>>;
-    /// Goes beyond the link groups that exist, if the attempt has kept to those so far.
-    fn search_until(&mut self, _deadline: Instant) -> Result<(), Reason> {
-        Ok(())
-    }
+    /// Goes beyond the link groups that exist, if the attempt has kept to those so far. `fd` is the connection's socket.
+    fn search_until(&mut self, fd: RawFd, deadline: Instant) -> Result<(), Reason>;
     /// When to poll, if the observer has not been told of a change before then.
-    fn deadline(&self) -> Option<Instant> {
-        None
-    }
+    fn deadline(&self) -> Option<Instant>;
 }
 
 /// Where the progress thread leaves the result of a rendezvous.

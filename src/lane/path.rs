@@ -1,8 +1,10 @@
 //! Which kind of link a connection can have.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::protection;
 use super::shm;
@@ -12,7 +14,7 @@ use crate::lane::link::{Observer, Rendezvous};
 use crate::proto::lane::handshake::Ends;
 use crate::rdma;
 use crate::status::Reason;
-use crate::sys::{Errno, files, process, seccomp, shared, sockaddr, tcp};
+use crate::sys::{Errno, files, process, seccomp, shared, tcp};
 
 /// How long one end waits for the other to find the connection busy too.
 pub(super) const RENDEZVOUS_LIMIT: Duration = Duration::from_secs(10);
@@ -22,6 +24,8 @@ pub enum Path {
     Shm,
     Rdma,
 }
+
+static HAS_RDMA: AtomicBool = AtomicBool::new(false);
 
 /// Reads the key, if it may be needed, and what /proc says about overcommit and seccomp, before the program
 /// can drop its privileges or change its root.
@@ -40,8 +44,27 @@ pub fn prepare() {
         } else {
             rdma::is_available
         };
-        (may_need_key() && has_rdma()).then(site_key);
+        if may_need_key() && has_rdma() {
+            HAS_RDMA.store(true, Relaxed);
+            site_key();
+        }
     });
+}
+
+/// Whether the host has been seen to have an RDMA device that lanes may use.
+#[inline]
+pub fn has_rdma() -> bool {
+    HAS_RDMA.load(Relaxed)
+}
+
+/// Whether this process has a link group of either kind.
+pub fn has_groups() -> bool {
+    shm::has_groups() || super::rdma::has_groups()
+}
+
+/// Whether a client knows a process that serves its address, or a server has been offered a slot.
+pub fn has_partner(ends: &Ends) -> bool {
+    shm::has_partner(ends) || super::rdma::has_partner(ends)
 }
 
 impl Path {
@@ -56,13 +79,11 @@ impl Path {
     /// The path that the settings allow and that can reach the peer.
     fn reaching(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
         let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
-        let is_near = || {
-            peer.is_loopback()
-                || peer == local
-                || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN))
-        };
-        let port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
-        match chosen.unwrap_or_else(|| settings.transport_for(peer, port)) {
+        // A group has settled the dearer questions.
+        let has_group = || super::rdma::has_group_with(ends);
+        let is_held_here = || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN));
+        let is_near = || peer.is_loopback() || peer == local || (!has_group() && is_held_here());
+        match Self::transport_for(ends, chosen) {
             Transport::Tcp => Err(Reason::Settings),
             Transport::Rsocket | Transport::Sdp if !rdma::is_available() => Err(Reason::NoDevice),
             Transport::Rsocket | Transport::Sdp => Err(Reason::ClientUsedTcp),
@@ -70,18 +91,39 @@ impl Path {
             Transport::Auto | Transport::Shm if is_near() => Ok(Self::Shm),
             Transport::Shm => Err(Reason::OtherHost),
             _ if peer.is_loopback() => Err(Reason::Loopback),
+            _ if has_group() => Ok(Self::Rdma),
             _ if !rdma::is_available() => Err(Reason::NoDevice),
-            _ if settings.trusts(peer) => Ok(Self::Rdma),
-            _ if site_key().is_none() => Err(Reason::NoKey),
-            _ if !sockaddr::is_on_link(local, peer) => Err(Reason::NotOnLink),
-            _ => Ok(Self::Rdma),
+            _ => {
+                HAS_RDMA.store(true, Relaxed);
+                match (super::rdma::may_reach(peer), settings.trusts(peer) || site_key().is_some()) {
+                    (false, _) => Err(Reason::NotOnLink),
+                    (true, false) => Err(Reason::NoKey),
+                    (true, true) => Ok(Self::Rdma),
+                }
+            }
         }
+    }
+
+    fn transport_for(ends: &Ends, chosen: Option<Transport>) -> Transport {
+        chosen.unwrap_or_else(|| settings().transport_for(ends.peer.ip(), ends.server().port()))
+    }
+
+    /// Whether the addresses and the settings alone leave an RDMA lane possible.
+    pub fn may_be_rdma(ends: &Ends, chosen: Option<Transport>) -> bool {
+        let peer = ends.peer.ip();
+        let is_wanted = || match Self::transport_for(ends, chosen) {
+            Transport::Auto => peer != ends.local.ip(),
+            transport => transport == Transport::Rdma,
+        };
+        has_rdma() && !peer.is_loopback() && is_wanted() && super::rdma::may_reach(peer)
     }
 
     /// Whether the addresses and the settings alone say that the path is shared memory.
     pub fn is_surely_shm(ends: &Ends, chosen: Option<Transport>) -> bool {
         let is_near = ends.peer.ip().is_loopback() || ends.peer.ip() == ends.local.ip();
-        is_near && Self::reaching(ends, chosen) == Ok(Self::Shm)
+        is_near
+            && ends.local != ends.peer
+            && matches!(Self::transport_for(ends, chosen), Transport::Auto | Transport::Shm)
     }
 
     pub(super) fn find_peer(
@@ -93,7 +135,7 @@ impl Path {
     ) -> Result<Box<dyn Rendezvous>, Reason> {
         match self {
             Self::Shm => Ok(Box::new(shm::Join::new(fd, ends, shm::Owner { observer, traffic })?)),
-            Self::Rdma => super::rdma::find_peer(ends, Instant::now() + RENDEZVOUS_LIMIT, observer),
+            Self::Rdma => Ok(Box::new(super::rdma::Join::new(fd, ends, observer, traffic))),
         }
     }
 

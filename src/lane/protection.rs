@@ -8,15 +8,16 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 
 use crate::config::settings;
-use crate::proto::lane::handshake::Ends;
+use crate::proto::lane::handshake::{Ends, Hosts};
 use crate::runtime::guard;
 use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{Flow, Link, Route};
-use crate::sys::{Result, kernel, sockaddr, tcp};
+use crate::sys::{Lock, Result, kernel, sockaddr, tcp};
 
 const TCP_AO_ADD_KEY: i32 = 38;
 const TCP_AO_INFO: i32 = 40;
@@ -25,6 +26,13 @@ const MD5_KEY_SIZE: u32 = 128;
 /// The kernel caps every IPv4 route's MTU at this, and loopback's is one more.
 const LARGEST_MTU: u32 = 65535;
 
+const ROUTE_KEPT: Duration = Duration::from_secs(1);
+
+/// The hosts, the server's port, the interface and the mark of a connection.
+type FlowKind = (Hosts, u16, Option<u32>, u32);
+
+/// The last answer of [`plain_mtu`], with its question and its time.
+static LAST_ROUTE: Lock<Option<(FlowKind, Instant, Option<u32>)>> = Lock::new(None);
 /// The program has set a signing key on one of its sockets.
 static HAS_SET_KEY: AtomicBool = AtomicBool::new(false);
 /// The program has given one of its TCP sockets an IPsec policy. The kernel cannot be asked which connections have
@@ -36,8 +44,8 @@ static HAS_SET_POLICY: AtomicBool = AtomicBool::new(false);
 /// It makes about a dozen system calls and never waits. A policy that is added later shows once the socket has sent
 /// a segment, such as a keep-alive probe, because only then does the kernel route the connection again.
 pub fn applies(fd: RawFd, ends: &Ends) -> bool {
-    let server_port = if ends.is_client { ends.peer.port() } else { ends.local.port() };
-    !settings().may_bypass_protection(ends.peer.ip(), server_port) && is_protected(fd, ends).unwrap_or(true)
+    !settings().may_bypass_protection(ends.peer.ip(), ends.server().port())
+        && is_protected(fd, ends).unwrap_or(true)
 }
 
 /// Notes a `setsockopt` that is about to be made. True if it protects an open connection, which must then leave
@@ -102,10 +110,15 @@ fn plain_mtu(fd: RawFd, ends: &Ends) -> Result<Option<u32>> {
     let scope = if let SocketAddr::V6(peer) = ends.peer { peer.scope_id() } else { 0 };
     let link = [option(libc::SO_BINDTOIFINDEX), scope].into_iter().find(|index| *index != 0);
     let flow = Flow { source: ends.local, destination: ends.peer, link, mark: option(libc::SO_MARK) };
+    // Short connections to one server come in runs, and the lookup would cost each of them as much as several requests.
+    let (kind, mut last) = ((ends.hosts(), ends.server().port(), link, flow.mark), LAST_ROUTE.lock());
+    if let Some((_, _, mtu)) = last.filter(|(known, at, _)| *known == kind && at.elapsed() < ROUTE_KEPT) {
+        return Ok(mtu);
+    }
     let socket = Netlink::routing(0)?;
     let route = Route::of_flow(&socket, &flow)?;
     let link = Link::get(&socket, route.link)?;
     let link_mtu = link.ipv6_mtu.filter(|_| ends.peer.is_ipv6()).unwrap_or(link.mtu);
     let is_opaque = link.is_tunnel || (route.mtu.is_some() && route.has_fixed_mss);
-    Ok((!is_opaque).then_some(route.mtu.unwrap_or(link_mtu)))
+    Ok(last.insert((kind, Instant::now(), (!is_opaque).then_some(route.mtu.unwrap_or(link_mtu)))).2)
 }

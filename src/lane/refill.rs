@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use libc::{SO_ERROR, SO_RCVLOWAT, SOL_SOCKET};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
-use super::path::Path;
 use crate::proto::lane::handshake::Ends;
 use crate::sys::own_fd::OwnFd;
 use crate::sys::{Errno, Result, kernel, sockaddr, tcp};
@@ -50,9 +49,18 @@ enum Ending {
     ReportedReset,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    OnThisHost,
+    /// `has_left` says that it has died or dropped the lane, and has told of all that it wrote.
+    Remote {
+        has_left: bool,
+    },
+}
+
 pub struct Refill {
     ends: Ends,
-    path: Path,
+    peer: Peer,
     stage: Stage,
     deadline: Instant,
     /// The lane's bytes, and how many of TCP's come before them.
@@ -65,11 +73,11 @@ pub struct Refill {
 
 impl Refill {
     /// With `has_error`, the program has yet to be told of a reset that the kernel has already reported to us.
-    pub fn new(ends: Ends, path: Path, from_lane: Vec<u8>, ahead: usize, has_error: bool) -> Self {
+    pub fn new(ends: Ends, peer: Peer, from_lane: Vec<u8>, ahead: usize, has_error: bool) -> Self {
         let (stage, deadline) = (Stage::Draining, Instant::now() + STAGE_LIMIT);
         Self {
             ends,
-            path,
+            peer,
             stage,
             deadline,
             from_lane,
@@ -139,19 +147,20 @@ impl Refill {
         let is_closed = events & libc::POLLHUP != 0;
         let is_orphan =
             || matches!(tcp::owner(self.ends.peer, self.ends.local), Err(Errno::AGAIN | Errno::NOENT));
-        match self.path {
+        match self.peer {
             _ if self.has_error => Ok(Ending::Reset),
-            Path::Shm if is_closed && events & libc::POLLERR != 0 => Ok(Ending::BrokenPipe),
-            Path::Shm if is_closed => Ok(Ending::Closed),
-            Path::Shm if is_orphan() => Ok(Ending::Fin),
-            // A socket that was reset has no peer's address, so a remote peer can never pass for a local one.
-            Path::Rdma if is_closed => Ok(Ending::ReportedReset),
+            Peer::OnThisHost if is_closed && events & libc::POLLERR != 0 => Ok(Ending::BrokenPipe),
+            Peer::OnThisHost if is_closed => Ok(Ending::Closed),
+            Peer::OnThisHost if is_orphan() => Ok(Ending::Fin),
+            // A socket that is closed or reset has no peer's address, so a remote peer can never pass for a local one.
+            Peer::Remote { .. } if is_closed => Ok(Ending::ReportedReset),
+            Peer::Remote { has_left: true } => Ok(Ending::Closed),
             _ => Err(Errno::AGAIN),
         }
     }
 
     fn reconnect(&self, fd: RawFd) -> Result<Stage> {
-        let mut address = if self.path == Path::Shm { self.ends.peer } else { self.ends.local };
+        let mut address = if self.peer == Peer::OnThisHost { self.ends.peer } else { self.ends.local };
         address.set_port(0);
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let listener = OwnFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?;

@@ -35,6 +35,9 @@ static LARGEST_BUFFER: LazyLock<usize> = LazyLock::new(|| {
         .min(1 << 29) as usize
 });
 
+/// About when TCP gives up on unacknowledged bytes, under the default `tcp_retries2`.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(900);
+
 /// How long an [`Orphan`] tries, which is as long as the lane of a socket that was closed in sight.
 const ORPHAN_LIMIT: Duration = Duration::from_secs(30);
 
@@ -160,6 +163,11 @@ impl Tcp {
         tcp::Info::of(self.fd()).is_ok_and(|info| info.can_send())
     }
 
+    /// Whether either direction is still open.
+    pub fn is_connected(&self) -> bool {
+        tcp::Info::of(self.fd()).is_ok_and(|info| info.can_send() || info.can_receive())
+    }
+
     /// False once the peer's FIN has come.
     pub fn can_receive(&self) -> bool {
         tcp::Info::of(self.fd()).is_ok_and(|info| info.can_receive())
@@ -249,6 +257,15 @@ impl Tcp {
         let Some(values) = self.probing.take() else { return };
         for ((level, name, _), own) in PROBING.into_iter().zip(values).rev() {
             let _ = kernel::set_int(self.fd(), level, name, own);
+        }
+    }
+
+    /// How long the program's bytes may go unacknowledged.
+    pub fn user_timeout(&self) -> Duration {
+        let in_force = || kernel::get_int(self.fd(), IPPROTO_TCP, libc::TCP_USER_TIMEOUT).unwrap_or(0);
+        match self.probing.map_or_else(in_force, |[user_timeout, ..]| user_timeout) {
+            millis @ 1.. => Duration::from_millis(millis as u64),
+            _ => DEFAULT_TIMEOUT,
         }
     }
 
@@ -353,6 +370,13 @@ impl Tcp {
     pub fn reset_at_close(&mut self) {
         self.linger = self.linger.map(|_| Some(Duration::ZERO));
         let _ = by_number::set_linger(self.fd(), Some(Duration::ZERO));
+    }
+
+    /// Ends the connection with ETIMEDOUT in place of the kernel's ECONNRESET.
+    pub fn time_out(&mut self) {
+        tcp::abort(self.fd());
+        let _ = kernel::get_int(self.fd(), SOL_SOCKET, libc::SO_ERROR);
+        self.error = Some(Errno::TIMEDOUT);
     }
 
     pub fn abort(&mut self) {

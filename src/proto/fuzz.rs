@@ -13,22 +13,22 @@ use super::lane::group::arena::CHUNK;
 use super::lane::group::directory::{self, News, SlotId};
 use super::lane::group::offer::Tenancy;
 use super::lane::group::wake_bitmap::{self, MARKS, Mark, WakeBitmap};
-use super::lane::handshake::{Ends, RdmaHandshake, ShmHandshake};
-use super::lane::{Action, Control, Report, SendWindow, Shared, Sink};
+use super::lane::handshake::{Ends, ShmHandshake};
+use super::lane::{Action, Control, SendWindow, Shared, Sink};
 use super::queue::{Access, Arrival, Block, Machine, Memory, Region};
 use super::route::Route;
 use super::rsocket::{Config, Endian, Hello, Mode, Stream};
 use super::{acm, datagram, sdp};
 
 /// The fuzzer's input. It gives zeros once it has run out.
-struct Input<'a>(&'a [u8]);
+pub(super) struct Input<'a>(pub &'a [u8]);
 
 impl Input<'_> {
-    fn take<const N: usize>(&mut self) -> [u8; N] {
+    pub fn take<const N: usize>(&mut self) -> [u8; N] {
         std::array::from_fn(|_| self.0.split_off_first().copied().unwrap_or(0))
     }
 
-    fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         usize::from(u16::from_le_bytes(self.take())) % limit
     }
 }
@@ -136,14 +136,8 @@ pub fn parsers(bytes: &[u8]) {
     if let Ok(hello) = Hello::parse(bytes) {
         assert_eq!(Hello::parse(&hello.to_bytes()), Ok(hello));
     }
-    if let Some(report) = Report::parse(Input(bytes).take()) {
-        assert_eq!(Report::parse(report.to_bytes()), Some(report));
-    }
     if let Ok(route) = Route::parse(bytes) {
         assert_eq!(route.as_bytes(), bytes);
-    }
-    if let Some((_, rest)) = RdmaHandshake::parse(bytes) {
-        assert_eq!(rest.len() + size_of::<RdmaHandshake>(), bytes.len());
     }
     for is_set in [false, true] {
         if let Ok(hello) = sdp::Hello::parse(bytes, is_set) {
@@ -346,7 +340,7 @@ pub fn stream(bytes: &[u8]) {
                 let got = stream.peek(0, &mut buffer[..input.below(LIMIT)]);
                 assert_eq!(stream.consume(got), got);
             }
-            6 => stream.send_to_mailbox(input.take()),
+            6 => stream.confirm(input.below(100) as u64),
             8 => {
                 _ = stream
                     .find_window(input.below(300) as u64)
@@ -372,7 +366,7 @@ pub fn sdp(bytes: &[u8]) {
         send_depth: 8,
         send_buffer: 64 << 10,
         receive_buffer: LIMIT,
-        may_read: true,
+        is_iwarp: false,
         caller: None,
     };
     let Some(mut stream) = sdp::Stream::new(heap.clone(), config) else { return };
@@ -460,6 +454,9 @@ fn every_target_takes_seeded_noise() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let largest = rng.choice([1, 3, 255]).unwrap();
         let bytes: Vec<u8> = (0..rng.usize(..600)).map(|_| rng.u8(..=largest)).collect();
-        [parsers, chain, group, stream, sdp, acm].into_iter().for_each(|target| target(&bytes));
+        use super::fuzz_remote::{handshake, mux};
+        [parsers, chain, group, stream, sdp, acm, handshake, mux]
+            .into_iter()
+            .for_each(|target| target(&bytes));
     }
 }

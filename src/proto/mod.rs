@@ -6,6 +6,8 @@ pub mod acm;
 pub mod datagram;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz_remote;
 pub mod lane;
 pub mod pacer;
 pub mod parts;

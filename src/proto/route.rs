@@ -40,6 +40,11 @@ pub struct Path {
 }
 
 impl Path {
+    /// Whether the path's rate, which is one of the codes of `enum ib_rate`, is at least 100 Gb/s.
+    pub(crate) fn is_100_gbps_or_more(&self) -> bool {
+        matches!(self.rate & 0x3F, 10 | 13 | 14 | 16..=18 | 21..)
+    }
+
     /// The flow label.
     pub fn flow_label(&self) -> u32 {
         self.flow_label_hop_limit.get() >> 8 & 0xF_FFFF

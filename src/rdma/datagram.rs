@@ -83,7 +83,7 @@ impl Ports {
 impl Handler for Ports {
     fn handle_event(&mut self, event: Event) {
         if let (EventKind::DeviceRemoved, Some((_, port))) = (event.kind, self.0.get(&event.key)) {
-            port.device.handle_removal();
+            port.device.fail();
             self.close(event.key);
         }
     }

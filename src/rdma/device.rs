@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use libc::pollfd;
 
 use super::pool::Pool;
-use crate::sys::verbs::{Completion, CompletionQueue, Context, DeviceName};
-use crate::sys::{Errno, Lock, Result};
+use crate::runtime::progress::PollSet;
+use crate::sys::verbs::{AsyncEvent, Completion, CompletionQueue, Context, DeviceName};
+use crate::sys::{Errno, Lock, Result, kernel};
 
 /// Each further queue is twice the last. Sizes are one short of a power of two, because providers round up.
 const FIRST_QUEUE: u32 = 2047;
@@ -55,14 +56,13 @@ struct Queues {
 }
 
 pub struct Device {
-    name: DeviceName,
+    pub name: DeviceName,
     pub context: Arc<Context>,
     pub pool: Arc<Pool>,
     queues: Lock<Queues>,
     /// The device takes no new queue pairs, and is closed once the last has gone.
     is_obsolete: AtomicBool,
-    is_removed: AtomicBool,
-    /// Its completion channel has given an error.
+    /// It is being removed, or it or its completion channel has given an error.
     has_failed: AtomicBool,
     /// Its completion channel was readable at the last sleep.
     has_event: AtomicBool,
@@ -81,7 +81,6 @@ impl Device {
             context,
             queues: Lock::default(),
             is_obsolete: AtomicBool::new(false),
-            is_removed: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
             has_event: AtomicBool::new(false),
         })
@@ -96,14 +95,35 @@ impl Device {
         self.is_obsolete.store(true, SeqCst);
     }
 
-    /// The kernel has removed the device.
-    pub fn handle_removal(&self) {
+    /// The device is being removed, or has reported a fatal error. Every connection on it ends.
+    pub fn fail(&self) {
+        self.fail_queues(&self.queues.lock());
+    }
+
+    fn fail_queues(&self, queues: &Queues) {
         self.mark_obsolete();
-        self.is_removed.store(true, SeqCst);
+        self.has_failed.store(true, SeqCst);
+        for handler in queues.owners.iter().flatten().filter_map(|owner| owner.handler.as_ref()) {
+            handler.handle_device_failure();
+        }
     }
 
     pub fn is_gone(&self) -> bool {
-        self.is_removed.load(SeqCst) || self.has_failed.load(SeqCst)
+        self.has_failed.load(SeqCst)
+    }
+
+    /// Acts on the device's asynchronous events, and lists their descriptor again. True if a path may have changed.
+    pub fn read_async_events(&self, polled: &[pollfd], watch: &mut PollSet) -> bool {
+        let (fd, mut has_changed) = (self.context.async_event_fd(), false);
+        if polled.iter().any(|polled| polled.fd == fd && polled.revents != 0) {
+            match self.context.take_async_event() {
+                Ok(AsyncEvent::Other) | Err(Errno::AGAIN | Errno::INTR) => {}
+                Ok(AsyncEvent::PortChange | AsyncEvent::Reregister(_)) => has_changed = true,
+                Ok(AsyncEvent::Fatal) | Err(_) => self.fail(),
+            }
+        }
+        watch.extend((!self.is_gone()).then(|| kernel::interest(fd, libc::POLLIN)));
+        has_changed
     }
 
     pub fn can_close(&self) -> bool {
@@ -164,11 +184,7 @@ impl Device {
         let armed = self.rearm(&queues.list);
         queues.reap_all();
         if armed.is_err() {
-            self.mark_obsolete();
-            self.has_failed.store(true, SeqCst);
-            for handler in queues.owners.iter().flatten().filter_map(|owner| owner.handler.as_ref()) {
-                handler.handle_device_failure();
-            }
+            self.fail_queues(&queues);
         }
         (!self.has_failed.load(SeqCst)).then(|| self.context.completion_channel())
     }

@@ -10,6 +10,7 @@ use libc::{POLLIN, pollfd};
 
 use super::device::Device;
 use crate::cm::event_loop;
+use crate::resolve;
 use crate::runtime::progress::{self, Backend, PollSet};
 use crate::sys::process::PerProcess;
 use crate::sys::verbs::DeviceName;
@@ -111,7 +112,14 @@ impl Backend for Engine {
         !self.has_connections()
     }
 
-    fn service(&self, _: &[pollfd], _: &mut PollSet) -> Option<Instant> {
+    fn service(&self, polled: &[pollfd], watch: &mut PollSet) -> Option<Instant> {
+        let changed = self.devices().iter().filter(|device| device.read_async_events(polled, watch)).count();
+        if changed > 0 {
+            resolve::doubt();
+        }
+        if self.devices().iter().any(|device| device.is_gone()) {
+            close_obsolete_devices();
+        }
         None
     }
 
@@ -133,6 +141,15 @@ pub fn close_obsolete_devices() {
     if engine.devices().iter().any(|device| device.can_close()) {
         engine.edit_devices(|devices| devices.retain(|device| !device.can_close()));
     }
+}
+
+/// The kernel is removing a device, and may be waiting for this process to close it. That happens as soon as the owners
+/// of its connections have ended them.
+pub fn handle_device_removal(name: &DeviceName) {
+    for device in ENGINE.get().devices().iter().filter(|device| device.name == *name) {
+        device.fail();
+    }
+    close_obsolete_devices();
 }
 
 /// Sends the writes that are held, and says whether closed connections still wait for their last acknowledgement.

@@ -17,11 +17,11 @@ mod pool;
 mod protocol;
 mod route;
 pub mod setup;
-pub mod silent_hosts;
+mod silent_hosts;
 mod stream;
 
 pub use connection::Connection;
-pub use engine::{close_obsolete_devices, is_settling};
+pub use engine::{close_obsolete_devices, handle_device_removal, is_settling};
 pub use native::{Dial, Listener, Local, Reservation, Target};
 pub use protocol::Hello;
 pub use route::RouteQuery;

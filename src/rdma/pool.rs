@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::cm::deferred::Deferred;
 use crate::proto::queue::{Access, Block, Memory, Region};
 use crate::runtime::signals;
+use crate::sys::own_fd::opening_own_fds;
 use crate::sys::verbs::{Context, Domain, PeerAccess, Registered, Span};
 use crate::sys::{Lock, Result, process};
 
-const PAGE: usize = 4096;
-/// Larger blocks are unpinned as soon as their connection is done with them.
+/// Blocks that are larger than this and than a page are unpinned as soon as their connection is done with them.
 const LARGEST_KEPT: usize = 32 << 10;
 const MAX_IDLE_DOMAINS: usize = 16;
 
@@ -39,7 +39,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(context: &Arc<Context>) -> Arc<Self> {
-        let growth_limit = process::pin_limit().map_or(usize::MAX, |limit| limit / 2);
+        let growth_limit = opening_own_fds(process::pin_limit).map_or(usize::MAX, |limit| limit / 2);
         Arc::new(Self {
             context: context.clone(),
             idle: Lock::default(),
@@ -73,11 +73,13 @@ impl PooledDomain {
         access: Access,
         limit: impl Fn() -> usize,
     ) -> Option<PooledBlock> {
-        let len = size.next_multiple_of(PAGE);
+        // The kernel pins and counts whole pages, which may be 64 KiB.
+        let len = size.next_multiple_of(rustix::param::page_size());
         let access = match access {
             Access::Local => PeerAccess::None,
             Access::RemoteWrite => PeerAccess::Write,
             Access::RemoteRead => PeerAccess::Read,
+            Access::RemoteReadWrite => PeerAccess::ReadWrite,
         };
         let mut free = self.free.lock();
         let pinned = match free.iter().position(|block| block.0.size() == len && block.0.access() == access) {
@@ -172,7 +174,10 @@ impl Block for PooledBlock {
 
 impl Drop for PooledBlock {
     fn drop(&mut self) {
-        let memory = self.memory.take().filter(|memory| memory.0.size() <= LARGEST_KEPT);
+        let memory = self
+            .memory
+            .take()
+            .filter(|memory| memory.0.size() <= LARGEST_KEPT.max(rustix::param::page_size()));
         self.domain.free.lock().extend(memory);
     }
 }

@@ -84,9 +84,8 @@ impl AnyStream {
         let (stream, receives, hello) = if tuning.protocol == Protocol::Sdp {
             let caller =
                 is_client.then_some(Caller { is_v6: local.is_ipv6(), port: local.port(), addresses: None });
-            // On iWARP the buffer of a read would have to be open to the peer.
             let config =
-                sdp::Config { send_depth, send_buffer, receive_buffer, may_read: !context.is_iwarp, caller };
+                sdp::Config { send_depth, send_buffer, receive_buffer, is_iwarp: context.is_iwarp, caller };
             let stream = sdp::Stream::new(domain, config).ok_or(Errno::NOBUFS)?;
             let hello = stream.hello().to_bytes();
             (Self::Sdp(stream), sdp::MAX_RECEIVES, hello)

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::{self, Sizes};
+use crate::config::{self, PathPolicy, Sizes};
 pub use crate::proto::queue::Peer;
 use crate::proto::route::Route;
 pub use crate::proto::sdp::Mark;
@@ -82,10 +82,16 @@ impl Protocol {
 pub struct Tuning {
     pub protocol: Protocol,
     pub sizes: Sizes,
+    /// What the queue pair uses in place of its route's values. Both ends must have the same MTU.
+    pub path: PathPolicy,
 }
 
 impl Tuning {
-    pub const DEFAULT: Self = Self { protocol: Protocol::Rsocket, sizes: Sizes::DEFAULT };
+    pub const DEFAULT: Self = Self {
+        protocol: Protocol::Rsocket,
+        sizes: Sizes::DEFAULT,
+        path: PathPolicy { traffic_class: None, mtu: None },
+    };
 
     pub fn from_settings() -> Self {
         Self { sizes: config::settings().sizes, ..Self::DEFAULT }

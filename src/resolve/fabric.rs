@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::Port;
 use crate::runtime::guard;
-use crate::sys::netlink::Netlink;
 use crate::sys::netlink::route::{ADDRESSES, LINKS, Network, ROUTES};
-use crate::sys::verbs::{self, Context, DeviceName, device_text};
+use crate::sys::netlink::{Netlink, route};
+use crate::sys::verbs::{self, AsyncEvent, Context, DeviceName, device_text};
 use crate::sys::{Errno, Result};
 
 /// The most events that one poll takes from a source, so that a flood of them cannot hold up the caller.
@@ -36,6 +37,12 @@ pub fn devices() -> io::Result<Vec<Device>> {
     crate::cm::loading::load();
     let open = |name: &DeviceName| describe(name, &*Context::open(name)?);
     Ok(guard::within(|| verbs::device_names()?.iter().map(open).collect())?)
+}
+
+/// The IP addresses of the network interface with this index. No GID shows those of an iWARP port.
+pub fn interface_addresses(index: u32) -> io::Result<Vec<IpAddr>> {
+    let all = guard::within(|| route::Address::list(&Netlink::routing(0)?))?;
+    Ok(all.iter().filter(|address| address.link == index).map(|address| address.ip).collect())
 }
 
 /// A snapshot of the devices and of the network's tables.
@@ -95,8 +102,13 @@ impl Watch {
                 .take(BATCH)
             {
                 self.is_stale = true;
-                let Ok(port) = event else { return false };
-                changes.reregistered.extend(port.map(|port| (device_text(name).into(), port)));
+                match event {
+                    Ok(AsyncEvent::Reregister(port)) => {
+                        changes.reregistered.push((device_text(name).into(), port))
+                    }
+                    Ok(_) => {}
+                    Err(_) => return false,
+                }
             }
             true
         });

@@ -25,13 +25,13 @@ mod service;
 mod tests;
 
 pub use daemon::{Audience, DEFAULT_SOCKET, ask_daemon, serve_client};
-pub use fabric::{Device, devices};
+pub use fabric::{Device, devices, interface_addresses};
 pub use files::{ADDRESS_FILE, HOSTS_FILE, LocalName, parse_address_file};
 pub use provider::{Endpoint, Found, Lookup, Provider, State};
 pub use providers::{Hosts, Infiniband, Roce};
 pub use reverse::{PendingLookup, lookup, lookup_async};
 pub use service::{Counters, Service};
-pub(crate) use service::{doubt, preferred, remember};
+pub(crate) use service::{cached, doubt, preferred, remember};
 
 pub use crate::proto::acm::{Address, Answer, Effort, Failure, Query};
 pub use crate::sys::verbs::{GidEntry, Port};

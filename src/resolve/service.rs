@@ -395,7 +395,15 @@ fn existing() -> Option<&'static Service> {
 /// The path that a socket should use in place of the kernel's: one that a rule changes, or a cached InfiniBand path,
 /// which the kernel would be slow to find. Otherwise the route is empty. This does not block.
 pub fn preferred(local: SocketAddr, peer: SocketAddr) -> Route {
-    let has_policy = settings().path_policy(peer.ip()) != PathPolicy::default();
+    known_route(local, peer, settings().path_policy(peer.ip()) != PathPolicy::default())
+}
+
+/// As [`preferred`], for a caller that applies the rules by itself.
+pub fn cached(local: SocketAddr, peer: SocketAddr) -> Route {
+    known_route(local, peer, false)
+}
+
+fn known_route(local: SocketAddr, peer: SocketAddr, has_policy: bool) -> Route {
     let find = |service: &Service| {
         let (open, key) = service
             .endpoint_between(local, peer)

@@ -67,6 +67,7 @@ pub trait Backend: Sync {
 pub enum Place {
     Resolve,
     Rdma,
+    RdmaGroups,
     Shm,
     Lanes,
 }
@@ -81,7 +82,7 @@ struct Sleepers {
 
 #[derive(Default)]
 struct Progress {
-    backends: [OnceLock<&'static dyn Backend>; 4],
+    backends: [OnceLock<&'static dyn Backend>; 5],
     wake_fd: Lock<Option<EventFd>>,
     thread: Lock<Option<Thread>>,
     stopping: AtomicBool,
@@ -227,10 +228,11 @@ pub fn end_lingering() {
     }
 }
 
-/// Whether the process has used RDMA.
+/// Whether the process has a queue pair.
 #[inline]
 pub(super) fn has_rdma() -> bool {
-    PROGRESS.existing().is_some_and(|progress| progress.backends[Place::Rdma as usize].get().is_some())
+    let backend = PROGRESS.existing().and_then(|progress| progress.backends[Place::Rdma as usize].get());
+    backend.is_some_and(|backend| backend.has_connections())
 }
 
 /// Whether no back end needs the progress thread.

@@ -14,7 +14,12 @@ use crate::runtime::{Outcome, Stop, guard};
 use crate::sys::sockaddr;
 
 pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
-    if table::kind(fd) == Kind::Datagram { datagram::bind(fd, address) } else { native::bind(fd, address) }
+    if table::kind(fd) == Kind::Datagram {
+        return datagram::bind(fd, address);
+    } else if let Ok(address) = sockaddr::parse(address) {
+        anchored::before_bind(address);
+    }
+    native::bind(fd, address)
 }
 
 pub fn connect(fd: RawFd, address: &[u8]) -> Outcome<()> {

@@ -17,6 +17,8 @@ use crate::sys::{low_fd, own_fd, process};
 
 /// The longest that `exit` or `exec` waits for the peers' devices to acknowledge what was sent.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// The longest that a change of credentials waits for the progress thread to destroy the queue pairs of link groups.
+const GROUPS_LIMIT: Duration = Duration::from_secs(2);
 
 thread_local! {
     /// Which set of fork handlers has closed the guard on this thread. Signal handlers never touch it.
@@ -89,13 +91,22 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
     }
 }
 
-/// Ends the RDMA lanes, since the kernel ties queue pairs to credentials. It also reads the site key, which may be
+/// Ends the RDMA lanes and their groups, since the kernel ties queue pairs to credentials. It also reads the site key, which may be
 /// out of reach afterwards.
 pub fn before_new_credentials() {
     if anchored::is_enabled() {
         guard::enter(lane::prepare);
         fall_back::lanes(Reason::Exposed(FallbackCause::Credentials), Some(Path::Rdma));
         drain();
+        let start = Instant::now();
+        let has_groups = || {
+            lane::end_idle_rdma_groups();
+            Ok(lane::has_rdma_groups())
+        };
+        while !guard::is_vfork_child() && guard::run(has_groups) == Ok(true) && start.elapsed() < GROUPS_LIMIT
+        {
+            process::nap(Duration::from_micros(200));
+        }
     }
 }
 

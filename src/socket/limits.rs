@@ -28,10 +28,13 @@ pub fn give_back_descriptors() -> bool {
         return false;
     }
     own_fd::note_shortage();
-    let had_lanes = guard::run(|| Ok(lane::any_is_active())) == Ok(true);
+    let had_lanes = guard::run(|| Ok(lane::any_is_active() || lane::has_rdma_groups())) == Ok(true);
     anchored::fall_back::lanes(Reason::OutOfDescriptors, None);
     anchored::fall_back::await_leaving_lanes();
-    guard::enter(progress::end_lingering);
+    guard::enter(|| {
+        lane::close_listeners();
+        progress::end_lingering();
+    });
     if had_lanes || guard::run(|| Ok(progress::is_idle())) == Ok(true) {
         progress::stop_if_idle();
     }

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Reason, field};
 use crate::config::Transport;
@@ -141,9 +141,31 @@ pub(crate) struct StatusRow {
 }
 
 impl StatusRow {
-    /// Writes the connection's row, taking one first if need be. If none can be had, the connection is just not
-    /// listed.
     pub fn show(&self, fd: RawFd, facts: &RowDetails<'_>) {
+        let [received, sent] = self.fast();
+        let row = Row {
+            inode: 0,
+            received,
+            sent,
+            path: field(facts.path.unwrap_or(Transport::Tcp)),
+            local: field(facts.local),
+            peer: field(facts.peer),
+            device: field(facts.device),
+            reason_code: field(facts.path.err().map_or("", Reason::code)),
+            reason: facts.path.err().map_or([0; 128], field),
+        };
+        self.write(fd, &row);
+    }
+
+    /// A row with no path, which says that the socket is the library's own.
+    pub fn of_own_socket(fd: RawFd) -> Self {
+        let new = Self::default();
+        new.write(fd, &Row::new_zeroed());
+        new
+    }
+
+    /// Writes the socket's row, taking one first if need be. If none can be had, the socket is just not listed.
+    fn write(&self, fd: RawFd, row: &Row) {
         let mut owner = self.owner.lock();
         if !seccomp::allows_own_calls() {
             return;
@@ -157,18 +179,6 @@ impl StatusRow {
             (locate(self.offset.load(Relaxed)), *owner, files::status_of(fd))
         else {
             return;
-        };
-        let [received, sent] = self.fast();
-        let row = Row {
-            inode: 0,
-            received,
-            sent,
-            path: field(facts.path.unwrap_or(Transport::Tcp)),
-            local: field(facts.local),
-            peer: field(facts.peer),
-            device: field(facts.device),
-            reason_code: field(facts.path.err().map_or("", Reason::code)),
-            reason: facts.path.err().map_or([0; 128], field),
         };
         memory.word(offset).store(0, Release);
         memory.copy_in(offset, row.as_bytes());

@@ -11,6 +11,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use reason::IWARP_PORT;
 pub use reason::{FallbackCause, Reason};
 
 use crate::sys::seccomp;

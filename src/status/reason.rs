@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::proto::lane::Obstacle;
 use crate::sys::{Errno, quota};
 
 /// Why a socket is on TCP.
@@ -12,6 +13,7 @@ pub enum Reason {
     NoListener,
     NoAnswer,
     RecentlyNoAnswer,
+    IwarpPort,
     Loopback,
     /// The program chose an interface, which the connection manager would not honour.
     BoundToInterface,
@@ -32,7 +34,16 @@ pub enum Reason {
     PeerHasNoRsock,
     OtherHost,
     NoKey,
+    /// The peer has a public address behind a router, and no setting names its subnet.
     NotOnLink,
+    /// The client's port neither accepted nor refused the control connection.
+    ControlBlocked,
+    /// The two ends see different addresses for the connection.
+    Translated,
+    /// The peer runs rsock, and has said why it cannot use RDMA.
+    PeerDeclined(Obstacle),
+    NoRoute,
+    PathMtu,
     /// IPsec, a tunnel or a TCP signature covers the connection, and an RDMA lane would bypass it.
     Protected,
     FailedProof,
@@ -92,6 +103,9 @@ impl FallbackCause {
     }
 }
 
+/// The error of a native connect that was not tried, for [`Reason::IwarpPort`].
+pub(crate) const IWARP_PORT: Errno = Errno::PFNOSUPPORT;
+
 impl From<Errno> for Reason {
     fn from(errno: Errno) -> Self {
         match errno {
@@ -99,6 +113,7 @@ impl From<Errno> for Reason {
             Errno::CONNREFUSED => Self::NoListener,
             Errno::TIMEDOUT => Self::NoAnswer,
             Errno::NOMEM | Errno::NOBUFS => Self::OutOfMemory,
+            IWARP_PORT => Self::IwarpPort,
             quota::EXCEEDED => Self::OverQuota,
             Errno::MFILE | Errno::NFILE => Self::OutOfDescriptors,
             other => Self::Other(other),
@@ -106,7 +121,40 @@ impl From<Errno> for Reason {
     }
 }
 
+/// Each obstacle that the peer may be told of, and whether it concerns both ends alike.
+const OBSTACLES: [(Obstacle, Reason, bool); 11] = [
+    (Obstacle::NoKey, Reason::NoKey, false),
+    (Obstacle::FailedProof, Reason::FailedProof, true),
+    (Obstacle::UnknownConnection, Reason::Translated, true),
+    (Obstacle::Protected, Reason::Protected, false),
+    (Obstacle::NoDevice, Reason::NoDevice, false),
+    (Obstacle::NoRoute, Reason::NoRoute, true),
+    (Obstacle::NoAnswer, Reason::NoAnswer, true),
+    (Obstacle::PathMtu, Reason::PathMtu, true),
+    (Obstacle::Failed, Reason::Unreliable, true),
+    (Obstacle::OutOfMemory, Reason::OutOfMemory, false),
+    (Obstacle::OutOfDescriptors, Reason::OutOfDescriptors, false),
+];
+
 impl Reason {
+    /// The reason for an obstacle that this end has found.
+    pub(crate) fn of_own(obstacle: Obstacle) -> Self {
+        OBSTACLES.iter().find(|row| row.0 == obstacle).map_or(Self::PeerDeclined(obstacle), |row| row.1)
+    }
+
+    /// The reason for an obstacle that the peer has told of.
+    pub(crate) fn of_peer(obstacle: Obstacle) -> Self {
+        OBSTACLES
+            .iter()
+            .find(|row| row.0 == obstacle && row.2)
+            .map_or(Self::PeerDeclined(obstacle), |row| row.1)
+    }
+
+    /// What the peer is told of this reason.
+    pub(crate) fn obstacle(self) -> Obstacle {
+        OBSTACLES.iter().find(|row| row.1.code() == self.code()).map_or(Obstacle::Other, |row| row.0)
+    }
+
     /// The reason's code, which never changes, and its text for people.
     fn names(self) -> (&'static str, &'static str) {
         match self {
@@ -116,6 +164,7 @@ impl Reason {
             Self::RecentlyNoAnswer => {
                 ("recently_no_answer", "this host did not answer over RDMA in the last minute")
             }
+            Self::IwarpPort => ("iwarp_port", "iWARP shares its ports with TCP, and no rule names this one"),
             Self::Loopback => ("loopback", "loopback address"),
             Self::BoundToInterface => ("bound_to_interface", "the socket is bound to an interface"),
             Self::OutOfMemory => {
@@ -135,7 +184,15 @@ impl Reason {
             Self::PeerHasNoRsock => ("peer_has_no_rsock", "the peer has no rsock, or does not want a lane"),
             Self::OtherHost => ("other_host", "the peer is not in this host's network namespace"),
             Self::NoKey => ("no_key", "no key, and the peer is not in a trusted subnet"),
-            Self::NotOnLink => ("not_on_link", "the peer is neither on-link nor in a trusted subnet"),
+            Self::NotOnLink => ("not_on_link", "the peer is not on-link, private or in rdma_subnets"),
+            Self::ControlBlocked => (
+                "control_blocked",
+                "a firewall blocks rsock's control connection to the client (see control_ports)",
+            ),
+            Self::Translated => ("translated", "the two ends see different addresses, as behind NAT"),
+            Self::PeerDeclined(_) => ("peer_declined", "the peer declined: "),
+            Self::NoRoute => ("no_route", "no route between this host's RDMA addresses and the peer's"),
+            Self::PathMtu => ("path_mtu", "the RDMA path drops full-size packets (an MTU mismatch)"),
             Self::Protected => ("protected", "protected by IPsec, a tunnel or a TCP signature"),
             Self::FailedProof => ("failed_proof", "the peer failed to prove that it holds the other end"),
             Self::NoSocketDiagnostics => ("no_socket_diagnostics", "no sock_diag in this kernel or sandbox"),
@@ -143,7 +200,7 @@ impl Reason {
             Self::Bypassed => ("bypassed", "the program also uses the socket past rsock"),
             Self::SharedWithAnotherProcess => ("shared_with_another_process", "used by two processes"),
             Self::PeerLeft => ("peer_left", "the peer left the lane"),
-            Self::Unreliable => ("unreliable", "the RDMA path keeps failing"),
+            Self::Unreliable => ("unreliable", "the RDMA path has failed, and is being tried again"),
             Self::AnchorSilent => {
                 ("anchor_silent", "the TCP connection's packets are being dropped, as by a firewall")
             }
@@ -165,6 +222,10 @@ impl fmt::Display for Reason {
         f.write_str(self.names().1)?;
         match self {
             Self::Exposed(cause) => f.write_str(cause.name()),
+            Self::PeerDeclined(Obstacle::Version) => f.write_str("it has another version of rsock"),
+            Self::PeerDeclined(Obstacle::NoKey) => f.write_str("it has no key, and does not trust this host"),
+            Self::PeerDeclined(Obstacle::Other) => f.write_str("see rsock status there"),
+            Self::PeerDeclined(obstacle) => Self::of_own(*obstacle).fmt(f),
             Self::Other(errno) => errno.fmt(f),
             _ => Ok(()),
         }

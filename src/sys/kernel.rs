@@ -55,6 +55,15 @@ pub fn is_nonblocking(fd: RawFd) -> Result<bool> {
     Ok(fcntl_getfl(borrowed!(fd))?.contains(OFlags::NONBLOCK))
 }
 
+/// Lets `listen` take a bound socket's port. Linux allows that while both sockets have SO_REUSEADDR.
+pub fn sharing_port<T>(fd: RawFd, listen: impl FnOnce() -> Result<T>) -> Result<T> {
+    let before = get_int(fd, libc::SOL_SOCKET, libc::SO_REUSEADDR)?;
+    set_int(fd, libc::SOL_SOCKET, libc::SO_REUSEADDR, 1)?;
+    let listener = listen();
+    set_int(fd, libc::SOL_SOCKET, libc::SO_REUSEADDR, before)?;
+    listener
+}
+
 pub fn set_nonblocking(fd: RawFd, on: bool) -> Result<()> {
     let mut flags = fcntl_getfl(borrowed!(fd))?;
     flags.set(OFlags::NONBLOCK, on);

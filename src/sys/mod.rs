@@ -26,6 +26,7 @@ mod library;
 pub mod low_fd;
 pub mod netlink;
 pub mod own_fd;
+pub mod own_tcp;
 pub mod packet;
 pub mod process;
 pub mod quota;

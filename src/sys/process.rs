@@ -207,8 +207,15 @@ pub fn preemptions() -> u64 {
     }
 }
 
-/// Bytes that this process may pin; `None` if there is no limit.
+/// Bytes that this process may pin; `None` if there is no limit. It is `CAP_IPC_LOCK` that lifts the limit, and not being
+/// root, and only in the first user namespace.
 pub fn pin_limit() -> Option<usize> {
-    use rustix::process::{Resource, geteuid, getrlimit};
-    if geteuid().is_root() { None } else { getrlimit(Resource::Memlock).current.map(|bytes| bytes as usize) }
+    use rustix::process::{Resource, getrlimit};
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let is_exempt = || {
+        let capabilities = super::files::number_after(c"/proc/thread-self/status", "CapEff:", 16);
+        let is_first_namespace = || read_proc("/proc/self/uid_map").contains("4294967295");
+        capabilities.is_ok_and(|set| set.unwrap_or(0) & CAP_IPC_LOCK != 0) && is_first_namespace()
+    };
+    getrlimit(Resource::Memlock).current.filter(|_| !is_exempt()).map(|bytes| bytes as usize)
 }

@@ -199,6 +199,9 @@ impl Drop for Channel {
     }
 }
 
+/// The contexts that [`adopt_context`] has taken, by address.
+static ADOPTED: Lock<BTreeMap<usize, Vec<Listing>>> = Lock::new(BTreeMap::new());
+
 /// librdmacm opens each device once for itself and keeps it, in forked children too. We never use that
 /// context, but its descriptors must be as invisible to the program as our own. If the program uses librdmacm too,
 /// the context is as much its own, and is left alone.
@@ -206,10 +209,11 @@ impl Drop for Channel {
 /// # Safety
 /// The id must exist, and its channel must be locked.
 unsafe fn adopt_context(library: &Library, id: *mut rdma_cm_id) {
-    static ADOPTED: Lock<BTreeMap<usize, Vec<Listing>>> = Lock::new(BTreeMap::new());
     // SAFETY: the id points at an open context or at none. One that is not yet adopted has just been opened for us.
     unsafe {
-        if let Some(context) = NonNull::new((*id).verbs).filter(|_| !library.is_shared) {
+        if let Some(context) =
+            NonNull::new((*id).verbs).filter(|context| !library.is_shared && context.as_ref().cmd_fd >= 0)
+        {
             ADOPTED
                 .lock()
                 .entry(context.addr().get())
@@ -315,6 +319,27 @@ impl Id {
 
     pub fn set_type_of_service(&mut self, value: u8) -> Result<()> {
         self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[value])
+    }
+
+    /// A packet is sent again once it has gone unacknowledged for 4.096 µs times two to this power. It takes Linux 5.1.
+    pub fn set_ack_timeout(&mut self, exponent: u8) -> Result<()> {
+        self.set_option(RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &[exponent])
+    }
+
+    /// Closes the descriptors of librdmacm's own context for the id's device, which is being removed. librdmacm would keep
+    /// them for good, and the removal of a software device waits until they are closed.
+    pub fn release_device(&mut self) {
+        let Ok(_ids) = self.channel.lock_ids() else { return };
+        // SAFETY: the id exists and is locked, and keeps its context allocated. An adopted context's descriptors are ours.
+        unsafe {
+            let context = self.raw.as_ref().verbs;
+            if let Some(listings) = ADOPTED.lock().remove(&context.addr()) {
+                let fds =
+                    [&mut (*context).cmd_fd, &mut (*context).async_fd].map(|fd| std::mem::replace(fd, -1));
+                fds.into_iter().filter(|fd| *fd >= 0).for_each(|fd| kernel::close(fd));
+                drop(listings);
+            }
+        }
     }
 
     /// Sets the path records, in place of [`Self::resolve_route`].

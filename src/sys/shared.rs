@@ -246,6 +246,18 @@ impl Mapping {
         unsafe { copy_racing(self.span(at, from.len()), from.as_ptr(), from.len()) }
     }
 
+    /// Queues some of the memory on a socket that has SO_ZEROCOPY. The kernel reads it when it comes to send it.
+    pub fn send_by_reference(&self, at: usize, len: usize, socket: impl AsFd) -> Result<usize> {
+        use std::os::fd::AsRawFd;
+        let (start, flags) =
+            (self.span(at, len), libc::MSG_ZEROCOPY | libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        // SAFETY: the span is mapped, and the kernel only reads it. It holds the pages for as long as it needs them.
+        let sent = unsafe {
+            libc::sendto(socket.as_fd().as_raw_fd(), start.cast(), len, flags, std::ptr::null(), 0)
+        };
+        super::check(sent as i32).map(|sent| sent as usize)
+    }
+
     /// The memory, for several accesses that need only one check of the process. Panics in a forked child that does
     /// not have it.
     #[inline]

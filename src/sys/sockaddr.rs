@@ -9,8 +9,6 @@ use std::os::fd::RawFd;
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::netlink::Netlink;
-use super::netlink::route::Address;
 use super::own_fd::opening_own_fds;
 use super::{Errno, Result};
 
@@ -175,17 +173,6 @@ pub fn source_for(local: SocketAddr, peer: SocketAddr) -> SocketAddr {
     routed
 }
 
-/// Whether `peer` is in the subnet of this host's address `local`.
-pub fn is_on_link(local: IpAddr, peer: IpAddr) -> bool {
-    let bits = |ip: IpAddr| match ip {
-        IpAddr::V4(ip) => u128::from(ip.to_bits()) << 96,
-        IpAddr::V6(ip) => ip.to_bits(),
-    };
-    let common_prefix = (bits(local) ^ bits(peer)).leading_zeros();
-    let addresses = Netlink::routing(0).and_then(|socket| Address::list(&socket)).unwrap_or_default();
-    addresses.iter().any(|own| own.ip == local && u32::from(own.prefix_len) <= common_prefix)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,13 +193,6 @@ mod tests {
         assert_eq!((Family::of(address), address), (Family::Ib, of_gid(gid, 0x0102, 0x8001)));
         assert_eq!(RawAddress::from(RawAddress::from(address).parse().unwrap()).encode(), bytes);
         assert_eq!(parse(&bytes[..47]), Err(Errno::INVAL));
-    }
-
-    #[test]
-    fn a_peer_is_on_link_within_the_prefix_of_an_own_address() {
-        let on_link = |local: &str, peer: &str| is_on_link(local.parse().unwrap(), peer.parse().unwrap());
-        assert!(on_link("127.0.0.1", "127.255.0.9") && !on_link("127.0.0.1", "126.0.0.1"));
-        assert!(!on_link("127.0.0.2", "127.0.0.3") && !on_link("::1", "::"));
     }
 
     #[test]

@@ -73,6 +73,11 @@ pub fn unread(fd: RawFd) -> Result<u64> {
     queued(fd, libc::FIONREAD)
 }
 
+/// The bytes that have been written, and that the peer's kernel has not acknowledged.
+pub fn unacknowledged(fd: RawFd) -> Result<u64> {
+    queued(fd, libc::TIOCOUTQ)
+}
+
 /// Reads a counter of `tcp_info` and a queue's length, retrying until the counter is the same before and after.
 /// Returns `None` if `counter` does, or if it never settles.
 fn consistent_pair(
@@ -233,7 +238,8 @@ pub fn identify(diagnostics: &Netlink, local: SocketAddr, peer: SocketAddr) -> R
     let id = SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] };
     let request = DiagRequest::new(family, 0, id);
     let body = diagnostics.get(SOCK_DIAG_BY_FAMILY, request.as_bytes(), &[])?;
-    let (reply, _) = DiagReply::read_from_prefix(&body.ok_or(Errno::NOENT)?).map_err(|_| Errno::NOENT)?;
+    let (reply, _) =
+        DiagReply::read_from_prefix(&body.map_err(|_| Errno::NOENT)?).map_err(|_| Errno::NOENT)?;
     if reply.id.ports != ports {
         // Without an exact match, the kernel describes a listener on that port.
         Err(Errno::NOENT)

@@ -186,6 +186,8 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
         for (&inode, &fd) in &process.sockets {
             let mut on_tcp = counts.get(&inode).copied();
             let connection = match (process.rows.get(&inode), namespace.ends.get(&inode)) {
+                // This is one of a link group's own connections.
+                (Some(row), _) if row.path[0] == 0 => continue,
                 (Some(row), ends) => {
                     on_tcp = on_tcp.or(ends.is_none().then_some([0; 2]));
                     from_row(row)

@@ -4,6 +4,8 @@ mod connection;
 mod gather;
 mod prometheus;
 
+pub use gather::connections;
+
 use std::collections::HashMap;
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -69,7 +71,7 @@ fn as_table(connections: &[Connection], has_rates: bool) -> String {
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
     let mut last: Option<(Instant, HashMap<u64, [u64; 2]>)> = None;
     loop {
-        let (now, mut connections) = (Instant::now(), gather::connections(arguments.pid)?);
+        let (now, mut connections) = (Instant::now(), connections(arguments.pid)?);
         if let Some((then, earlier)) = &last {
             let seconds = (now - *then).as_secs_f64();
             for row in &mut connections {

@@ -47,6 +47,8 @@ impl Driver {
         if self.link.is_some() {
             if !is_shared && self.unread_on_lane() > 0 {
                 self.tcp.reset_at_close();
+            } else if let Some(link) = self.link.as_mut().filter(|_| !is_shared && !is_exiting) {
+                link.handle_close();
             }
             self.begin_leaving(Reason::Closed, is_shared);
             self.step();

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use super::state::{Driver, Hold};
 use crate::lane::path::Path;
-use crate::lane::refill::Refill;
+use crate::lane::refill::{Peer, Refill};
 use crate::lane::traffic::Way;
-use crate::proto::lane::{Source, Stage};
+use crate::proto::lane::{Health, Source, Stage};
 use crate::rdma::Take;
 use crate::runtime::notify::{ANY, ERROR, READ_ENDED};
 use crate::status::Reason;
@@ -150,7 +150,11 @@ impl Driver {
         let ahead = tcp_start.wrapping_sub(self.tcp.traffic.moved(Way::In)) as usize;
         self.keep_totals();
         self.tcp.stop_probing();
-        self.refill = Some(Refill::new(self.ends, self.path, bytes, ahead, self.tcp.error.take().is_some()));
+        let peer = match self.link.as_mut().map(|link| link.view().health) {
+            _ if self.path == Path::Shm => Peer::OnThisHost,
+            health => Peer::Remote { has_left: health == Some(Health::Deserted) },
+        };
+        self.refill = Some(Refill::new(self.ends, peer, bytes, ahead, self.tcp.error.take().is_some()));
         self.advance_refill();
     }
 

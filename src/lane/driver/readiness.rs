@@ -78,6 +78,7 @@ impl Driver {
             Source::Lane { .. } if self.has_caught_up() => {
                 when(wants_bytes && self.unread_on_lane() > 0, READABLE) | kernel & (READ_ENDED | HUNG_UP)
             }
+            Source::Granted if self.awaits_explanation() && self.tcp.unread() == 0 => 0,
             Source::Tcp | Source::Granted | Source::Lane { .. } => kernel & (INPUT | HUNG_UP),
         };
         // Resent bytes are readable whether or not they have arrived, and until a read has found them.
@@ -107,6 +108,13 @@ impl Driver {
         self.watched = self.route();
         let input = match self.control.reader.source() {
             _ if self.refill.is_some() => return None,
+            // The kernel would end every sleep at once, with the FIN that is not the program's yet.
+            _ if self.awaits_explanation()
+                && self.tcp.events() & READ_ENDED != 0
+                && (self.has_caught_up() || self.tcp.unread() == 0) =>
+            {
+                return None;
+            }
             Source::Wait if self.control.sender.has_sent_fin() => return None,
             Source::Wait => 0,
             Source::Tcp => wanted & INPUT,

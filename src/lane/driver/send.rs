@@ -81,7 +81,7 @@ impl Driver {
                     self.tcp.has_refused = sent == Err(Errno::AGAIN);
                     return sent;
                 }
-                Sink::Wait => {}
+                Sink::Wait => _ = self.write_held_since.get_or_insert_with(Instant::now),
             }
             let before = self.control.sender.sink();
             if std::mem::take(&mut effort.asks_kernel) {
@@ -148,9 +148,9 @@ impl Driver {
         if has_backlog {
             self.tcp.push();
         }
-        // What this process has written may die with it, and whoever reads next must not take the gap for a whole stream.
+        // Over a network, the window must cover the bytes in flight as well as those unread.
         if self.path == Path::Rdma {
-            self.tcp.reset_at_death();
+            link.grow(room);
         }
         self.control.sender.take(self.tcp.traffic.moved(Way::Out), room, link.acknowledged());
         self.publish();
@@ -185,7 +185,8 @@ impl Driver {
             self.step();
         }
         let status = self.control.sender.status();
-        let may_come = self.rendezvous.is_some() || (self.link.is_some() && !status.is_last_round);
+        let may_come = self.rendezvous.is_some()
+            || (self.link.is_some() && self.obstacle.is_none() && !status.is_last_round);
         may_come && status.round == 0 && !self.control.can_take()
     }
 
@@ -255,9 +256,6 @@ impl Driver {
     }
 
     fn find_room(&mut self, burst: &mut Burst) -> Room {
-        if self.link.as_ref().is_some_and(|link| link.is_down()) {
-            return Room::Refused;
-        }
         if self.control.sender.sink() == Sink::Lane {
             if self.await_room() {
                 return Room::Ready;

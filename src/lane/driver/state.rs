@@ -13,7 +13,7 @@ use crate::proto::lane::{Burst, Control, Heartbeat, LaneStatus, Sink, Source};
 use crate::runtime::notify::{ERROR, Events, READ_ENDED, READABLE};
 use crate::status::Reason;
 
-/// How often the progress thread comes back to a refill or an orphan, and to a link that is being dialled again.
+/// How often the progress thread comes back to a refill or an orphan, and to a round whose path has failed.
 const KERNEL_RETRY: Duration = Duration::from_millis(1);
 const LINK_RETRY: Duration = Duration::from_millis(250);
 
@@ -23,6 +23,8 @@ pub enum LaneState {
     /// The peer was not found, and may be looked for again.
     Missed(Reason),
     Linked,
+    /// The link has no path for now, and the bytes take TCP until it has.
+    Paused(Reason),
     /// The connection is on TCP for good, and its calls no longer need the lane.
     Over(Reason),
 }
@@ -72,6 +74,10 @@ pub struct Driver {
     pub(super) burst: Option<Burst>,
     /// Why there is no link, or soon will be none.
     pub(super) reason: Option<Reason>,
+    /// Why the link has no path.
+    pub(super) obstacle: Option<Reason>,
+    /// When a write first had to wait for the current switch to TCP.
+    pub(super) write_held_since: Option<Instant>,
     /// There will be no further rendezvous.
     pub(super) is_for_good: bool,
     /// The TCP connection is over, and the state machines have been told.
@@ -110,6 +116,8 @@ impl Driver {
             heartbeat: Heartbeat::default(),
             burst: None,
             reason: None,
+            obstacle: None,
+            write_held_since: None,
             is_for_good: false,
             has_given_up: false,
             has_checked_socket: false,
@@ -127,7 +135,9 @@ impl Driver {
     pub fn state(&self) -> LaneState {
         let holds_error = self.tcp.error.is_some() && self.hold != Hold::Closed && self.is_for_good;
         match self.reason {
-            _ if self.is_active() || holds_error => LaneState::Linked,
+            _ if self.is_active() || holds_error => {
+                self.obstacle.map_or(LaneState::Linked, LaneState::Paused)
+            }
             Some(reason) if self.is_for_good => LaneState::Over(reason),
             Some(reason) => LaneState::Missed(reason),
             None => LaneState::Rendezvous,
@@ -178,7 +188,7 @@ impl Driver {
         if let Some(rendezvous) = &self.rendezvous {
             return rendezvous.deadline();
         }
-        let link_retry = self.link.as_ref()?.is_down().then(|| {
+        let link_retry = self.link.as_ref()?.is_cut().then(|| {
             let now = Instant::now();
             self.outbox
                 .deadline
@@ -211,9 +221,13 @@ impl Driver {
     }
 
     /// Lends each direction to the data plane, on the descriptor given for it, if nothing but bytes is going on there.
+    /// An RDMA link has no data plane, and sends its status now.
     #[inline]
     pub fn lend(&mut self, [reads_at, writes_at]: [RawFd; 2]) {
-        let (Some(link), Path::Shm) = (&mut self.link, self.path) else { return };
+        let Some(link) = &mut self.link else { return };
+        if self.path == Path::Rdma {
+            return link.flush();
+        }
         let is_usable = self.hold == Hold::Open
             && self.refill.is_none()
             && self.tcp.fd() >= 0

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::state::{Driver, Hold};
 use crate::fd::fork_owner;
-use crate::lane::link::{Link, Rendezvous};
+use crate::lane::link::{Link, Rendezvous, Silence};
 use crate::lane::path::{Path, RENDEZVOUS_LIMIT};
 use crate::lane::protection;
 use crate::lane::traffic::Way;
@@ -18,6 +18,11 @@ const MAX_ACTIONS: usize = 32;
 
 impl Driver {
     fn join(&mut self, link: Box<dyn Link>) -> Result<(), Reason> {
+        // Over the network a join names only the addresses, which a later connection may have by now.
+        if self.path == Path::Rdma && !(self.tcp.is_still_open() && self.tcp.is_connected()) {
+            self.is_for_good = true;
+            return Err(Reason::Closed);
+        }
         if let Some(owner) = self.tcp.traffic.fork_owner.get() {
             fork_owner::listen_for_contests()?;
             if !owner.link() {
@@ -44,7 +49,7 @@ impl Driver {
         self.start_rendezvous(start);
         self.step();
         if let (Some(rendezvous), true) = (&mut self.rendezvous, may_search)
-            && let Err(reason) = rendezvous.search_until(Instant::now() + RENDEZVOUS_LIMIT)
+            && let Err(reason) = rendezvous.search_until(self.tcp.fd(), Instant::now() + RENDEZVOUS_LIMIT)
         {
             self.rendezvous = None;
             self.reason = Some(reason);
@@ -90,7 +95,12 @@ impl Driver {
         if source != before.reader.source() && source != Source::Granted {
             self.notify(READABLE | READ_ENDED);
         }
+        if let Some(link) = self.link.as_ref().filter(|link| !link.is_ending() && !self.control.is_leaving())
+        {
+            self.obstacle = link.obstacle();
+        }
         if self.control.sender.sink() != before.sender.sink() {
+            self.write_held_since = None;
             self.notify(WRITABLE);
         }
         if self.control.states() != before.states() || self.control.peer() != before.peer() {
@@ -117,9 +127,9 @@ impl Driver {
             }
             let view = link.view();
             let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
-            // This fallback has no time limit, which such a link might miss.
-            if link.is_unreliable() && !sender.status().is_last_round {
-                self.reason.get_or_insert(Reason::Unreliable);
+            // The link's own end limits this fallback.
+            if link.is_ending() && !sender.status().is_last_round {
+                self.reason.get_or_insert(Reason::PeerLeft);
                 sender.leave_for_good();
                 continue;
             }
@@ -146,6 +156,10 @@ impl Driver {
                 self.control.sender.handle_recalled(bytes.len());
                 if self.hold == Hold::Open || !bytes.is_empty() {
                     self.keep_totals();
+                }
+                // The program's own time-outs must apply to what TCP now carries.
+                if self.path == Path::Rdma {
+                    self.tcp.stop_probing();
                 }
                 self.tcp.owe(bytes);
             }
@@ -205,9 +219,25 @@ impl Driver {
         if self.heartbeat.timer.take_expired(now) && !self.has_lost_socket() {
             self.beat(now);
         }
-        // TCP may know that the link is down because the peer is dead.
-        if self.link.as_ref().is_some_and(|link| link.is_down()) {
+        // TCP may know that the path has failed because the peer is dead.
+        if self.link.as_ref().is_some_and(|link| link.is_cut()) {
             self.ask_kernel();
+            self.check_time_out(now);
+        }
+    }
+
+    /// Ends the connection as TCP would, if the program's bytes have gone unacknowledged for too long.
+    fn check_time_out(&mut self, now: Instant) {
+        let Some(Silence { since, has_lost_bytes }) = self.link.as_ref().and_then(|link| link.silence())
+        else {
+            return;
+        };
+        let since = if has_lost_bytes { Some(since) } else { self.write_held_since };
+        if since.is_some_and(|since| now - since >= self.tcp.user_timeout()) && !self.has_lost_socket() {
+            self.keep_totals();
+            self.tcp.time_out();
+            self.reason = Some(Reason::Other(Errno::TIMEDOUT));
+            self.give_up(Reason::Reset);
         }
     }
 
@@ -274,8 +304,7 @@ impl Driver {
         let (Some(link), None, true) = (&mut self.link, &self.refill, sender.sink() == sink) else {
             return self.ask_kernel();
         };
-        let is_round_open =
-            matches!(reader.source(), Source::Granted | Source::Lane { .. }) && !reader.is_finishing();
+        let is_round_open = reader.is_round_open();
         if self.has_given_up {
             // The lane is kept only for its unread bytes. Acting on the reset again would wake waiters without end.
             return events;
@@ -285,16 +314,26 @@ impl Driver {
             // The peer may have resent the bytes since the step, or have died and left its socket to another process.
             link.check_peer();
             self.step();
-            if self.has_caught_up() && !self.control.reader.is_finishing() {
+            if self.has_caught_up() && !self.control.reader.is_finishing() && !self.awaits_explanation() {
                 self.reset();
             }
         } else if is_round_open && events & READ_ENDED != 0 {
-            link.lose();
+            link.handle_fin();
         } else {
             return events;
         }
         self.step();
-        if self.refill.is_some() { 0 } else { self.tcp.events() }
+        match self.refill {
+            Some(_) => 0,
+            None if self.awaits_explanation() => self.tcp.events() & !(READ_ENDED | HUNG_UP),
+            None => self.tcp.events(),
+        }
+    }
+
+    /// Whether what follows on TCP must be kept from the program, until the peer has said if lane bytes come before it.
+    pub(super) fn awaits_explanation(&self) -> bool {
+        self.control.reader.is_round_open()
+            && self.link.as_ref().is_some_and(|link| link.awaits_explanation())
     }
 
     /// Starts returning both directions to TCP for good, unread bytes included.

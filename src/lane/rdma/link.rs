@@ -1,304 +1,218 @@
-//! A lane's link over RDMA: a stream connection that is dialled again when its queue pair fails.
-//!
-//! [`ReplayState`] does the bookkeeping that carries the bytes from one connection to the next.
+//! A lane's link over RDMA, which is its slot in a group.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::rendezvous::Search;
-use crate::lane::link::{Link, Observer, Rendezvous, tell_change};
-use crate::proto::lane::handshake::Ends;
-use crate::proto::lane::{Health, LaneStatus, REPORT_LEN, ReliableStream, ReplayState, Stage, View};
-use crate::rdma::{Connection, Description, Peer, Take, Transport};
-use crate::runtime::notify::{Events, READABLE, Watcher};
-use crate::status::{self, Reason};
+use super::group::{Group, Notifier, State};
+use crate::lane::link::{Link, Silence};
+use crate::proto::lane::mux::Phase;
+use crate::proto::lane::{LaneStatus, SendWindow, View};
+use crate::rdma::{Description, Take, Transport};
+use crate::status::Reason;
 
-/// How long a failed link is dialled again. The shorter limit applies when the peer's host still answers, and TCP
-/// could not tell us that the peer's process has died.
-const REDIAL_LIMIT: Duration = Duration::from_secs(120);
-const REDIAL_LIMIT_IF_REACHABLE: Duration = Duration::from_secs(15);
-/// A link is unreliable once this many connections in a row have failed within [`STABLE_AFTER`] of being set up.
-const MAX_FAILURES: u32 = 3;
-const STABLE_AFTER: Duration = Duration::from_secs(30);
-/// Only the server can dial again, and the client's disconnect message can be lost in the outage that broke its queue
-/// pair. The server therefore probes an idle connection.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(60);
-const CONSUME: Take = Take { copy: true, consume: true };
-
-/// The search for a lane's first connection.
-struct FirstRendezvous(Search, Ends);
-
-/// Starts the search for the other end of the TCP connection `ends`.
-pub fn find_peer(
-    ends: Ends,
-    deadline: Instant,
-    observer: Weak<dyn Observer>,
-) -> Result<Box<dyn Rendezvous>, Reason> {
-    Ok(Box::new(FirstRendezvous(Search::start(ends, deadline, false, observer)?, ends)))
-}
-
-impl Rendezvous for FirstRendezvous {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
-        let observer = self.0.result.observer.clone();
-        Some(
-            self.0
-                .result
-                .take()?
-                .map(|connection| Box::new(RdmaLink::new(connection, self.1, observer)) as _),
-        )
-    }
-}
-
-/// Passes a connection's events on to the lane.
-struct EventForwarder {
-    observer: Weak<dyn Observer>,
-    has_news: AtomicBool,
-    /// The bytes that arrive next are a cursor or repeated bytes, so the lane must not take them for new data.
-    is_discarding: AtomicBool,
-}
-
-impl EventForwarder {
-    fn notify_data(&self) {
-        if let Some(observer) = self.observer.upgrade() {
-            observer.handle_data();
-        }
-    }
-}
-
-impl Watcher for EventForwarder {
-    fn notify(self: Arc<Self>, events: Events) {
-        let is_discarding = self.is_discarding.load(SeqCst);
-        if events & READABLE != 0 && !is_discarding {
-            self.notify_data();
-        }
-        if events != READABLE || is_discarding {
-            self.has_news.store(true, SeqCst);
-            tell_change(&self.observer);
-        }
-    }
-}
-
-struct RdmaLink {
-    ends: Ends,
-    forwarder: Arc<EventForwarder>,
-    connection: Arc<Connection>,
-    /// While the connection is down, this holds the search for a new one and that search's deadline.
-    redial: Option<(Search, Instant)>,
-    is_broken: bool,
-    connected_at: Instant,
-    recent_failures: u32,
-    replay: ReplayState,
-}
-
-impl ReliableStream for Connection {
-    #[inline]
-    fn send(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        self.send_up_to(data, skip, limit)
-    }
-
-    fn keep(&self, len: usize) {
-        Connection::keep(self, len);
-    }
-
-    fn recall(&self, len: usize) -> Vec<u8> {
-        Connection::recall(self, len)
-    }
-
-    fn unread(&self) -> usize {
-        self.status().unread
-    }
-
-    fn take(&self, into: &mut [u8]) {
-        self.read(&mut [into], 0, CONSUME);
-    }
-
-    fn discard(&self, len: usize) -> usize {
-        Connection::discard(self, len)
-    }
-
-    fn send_report(&self, report: [u8; REPORT_LEN]) {
-        self.send_to_mailbox(report);
-    }
-
-    fn reports(&self) -> (bool, Option<[u8; REPORT_LEN]>) {
-        self.mailbox()
-    }
+/// Dropping it leaves the slot, which also withdraws an offer.
+pub struct RdmaLink {
+    pub group: Arc<Group>,
+    index: usize,
+    notifier: Arc<Notifier>,
+    /// Something has been published or asked since the last flush.
+    is_unflushed: bool,
+    /// What the group said at the last view.
+    obstacle: Option<Reason>,
+    is_ending: bool,
+    is_cut: bool,
+    awaits_explanation: bool,
 }
 
 impl RdmaLink {
-    fn new(connection: Arc<Connection>, ends: Ends, observer: Weak<dyn Observer>) -> Self {
-        let mut link = Self {
-            ends,
-            forwarder: Arc::new(EventForwarder {
-                observer,
-                has_news: true.into(),
-                is_discarding: true.into(),
-            }),
-            connection,
-            redial: None,
-            is_broken: false,
-            connected_at: Instant::now(),
-            recent_failures: 0,
-            replay: ReplayState::default(),
-        };
-        link.watch_connection();
-        link.is_broken = link.replay.begin(&*link.connection).is_err();
-        link
+    /// `take` gets a slot of the group's for an observer.
+    pub fn new(
+        group: &Arc<Group>,
+        notifier: Arc<Notifier>,
+        take: impl FnOnce(&mut State, Arc<Notifier>) -> Option<usize>,
+    ) -> Option<Self> {
+        let (index, obstacle) = group.with(|state| Some((take(state, notifier.clone())?, state.obstacle)))?;
+        Some(Self {
+            group: group.clone(),
+            index,
+            notifier,
+            is_unflushed: true,
+            obstacle,
+            is_ending: false,
+            is_cut: false,
+            awaits_explanation: false,
+        })
     }
 
-    fn watch_connection(&mut self) {
-        self.connected_at = Instant::now();
-        self.connection.set_keepalive((!self.ends.is_client).then_some(KEEPALIVE_INTERVAL));
-        self.forwarder.is_discarding.store(true, SeqCst);
-        self.connection.source().subscribe(self.forwarder.clone());
+    /// Whether the server has claimed the offer. `None` once it never will.
+    pub fn is_claimed(&self) -> Option<bool> {
+        self.group.look(|state| match state.mux.is_claimed(self.index) {
+            false if state.mux.phase() != Phase::Open => None,
+            is_claimed => Some(is_claimed),
+        })
     }
 
-    /// Discards what comes before our cursor on the connection. Returns true if the next byte is for the program.
     #[inline]
-    fn align(&mut self) -> bool {
-        (self.replay.is_aligned() && !self.forwarder.is_discarding.load(SeqCst)) || self.discard_repeated()
+    fn look<T>(&self, work: impl FnOnce(&mut State, usize) -> T) -> T {
+        self.group.look(|state| work(state, self.index))
     }
 
-    #[cold]
-    fn discard_repeated(&mut self) -> bool {
-        self.forwarder.is_discarding.store(true, SeqCst);
-        let is_aligned = self.replay.align(&*self.connection);
-        self.forwarder.is_discarding.store(!is_aligned, SeqCst);
-        if is_aligned && self.connection.status().unread > 0 {
-            self.forwarder.notify_data();
-        }
-        is_aligned
-    }
-
-    /// Starts or continues the search for a new connection, unless the peer has left on purpose.
-    fn recover_connection(&mut self) {
-        let (now, state) = (Instant::now(), self.connection.status().peer);
-        if state == Peer::Open || self.is_broken {
-            return;
-        }
-        let has_left = state != (Peer::Reset { complete: false })
-            || self.replay.peer_status().sending.stage == Stage::Absent;
-        if has_left || self.connection.device.is_gone() {
-            return self.lose();
-        }
-        if self.redial.is_none() {
-            status::log(format_args!("lost the RDMA link to {}; dialling again", self.ends.peer));
-            self.recent_failures =
-                if now - self.connected_at < STABLE_AFTER { self.recent_failures + 1 } else { 1 };
-            let (deadline, observer) = (now + REDIAL_LIMIT, self.forwarder.observer.clone());
-            self.redial =
-                Search::start(self.ends, deadline, true, observer).ok().map(|search| (search, deadline));
-        }
-        let Some((search, deadline)) = &mut self.redial else { return self.lose() };
-        // TCP tells of a peer's death, unless the peer has sent its FIN already.
-        if self.connection.is_peer_reachable() && self.replay.peer_status().sending.is_last_round {
-            *deadline = (now + REDIAL_LIMIT_IF_REACHABLE).min(*deadline);
-        }
-        match search.result.take() {
-            Some(Ok(connection)) => {
-                self.connection.source().clear();
-                let failed = std::mem::replace(&mut self.connection, connection);
-                self.redial = None;
-                self.watch_connection();
-                self.is_broken |= self.replay.resume(&*failed, &*self.connection).is_err();
-                self.forwarder.clone().notify(!0);
-            }
-            None if now < *deadline => {}
-            _ => self.lose(),
-        }
+    #[inline]
+    fn with<T>(&self, work: impl FnOnce(&mut State, usize) -> T) -> T {
+        self.group.with(|state| work(state, self.index))
     }
 }
 
 impl Drop for RdmaLink {
     fn drop(&mut self) {
-        self.connection.source().clear();
-        // A close with bytes unread would look like a failure, and be dialled again.
-        self.connection.shutdown(false);
-        self.connection.close(false);
+        self.with(|state, index| {
+            state.mux.leave(index);
+            state.mux.flush();
+            // The supervisor must learn that the group may be idle.
+            state.needs_supervisor |= state.mux.lane_count() == 0 && !state.is_watched;
+        });
     }
 }
 
 impl Link for RdmaLink {
+    #[inline]
+    fn flush(&mut self) {
+        if std::mem::take(&mut self.is_unflushed) {
+            self.with(|state, _| state.mux.flush());
+        }
+    }
+
+    fn is_within_process(&self) -> bool {
+        self.group.is_within_process
+    }
+
     fn has_news(&self) -> bool {
-        self.forwarder.has_news.load(SeqCst)
+        self.notifier.has_news.load(SeqCst)
     }
 
     fn view(&mut self) -> View {
-        // Delivery is sampled first, so that the peer's report is at least as new as the delivery of ours.
-        let was_delivered = self.replay.is_delivered(&*self.connection);
-        self.forwarder.has_news.store(false, SeqCst);
-        self.connection.device.drain();
-        let was_open = self.connection.status().peer == Peer::Open;
-        if self.replay.take_report(&*self.connection).is_err() {
-            self.lose();
-        }
-        if !was_open {
-            self.recover_connection();
-        }
-        self.replay.replay(&*self.connection);
-        let has_unread = self.unread() > 0;
-        let health = if self.is_broken { Health::Broken } else { Health::Up };
-        self.replay.view(was_delivered && was_open, health, has_unread)
+        self.notifier.has_news.store(false, SeqCst);
+        // Reading the rail may leave answers to send.
+        self.is_unflushed = true;
+        self.group.with(|state| {
+            state.catch_up();
+            self.obstacle = state.obstacle.filter(|_| !state.mux.is_rail_up());
+            self.is_ending = state.mux.phase() != Phase::Open;
+            self.is_cut = state.mux.cut(self.index).is_some();
+            self.awaits_explanation = state.mux.awaits_explanation(self.index);
+            state.mux.view(self.index)
+        })
     }
 
-    fn is_down(&self) -> bool {
-        self.redial.is_some()
+    fn obstacle(&self) -> Option<Reason> {
+        self.obstacle
     }
 
-    fn is_unreliable(&self) -> bool {
-        self.recent_failures >= MAX_FAILURES
+    fn is_cut(&self) -> bool {
+        self.is_cut
+    }
+
+    fn silence(&self) -> Option<Silence> {
+        self.look(|state, index| {
+            Some(Silence { since: state.silent_since?, has_lost_bytes: state.mux.cut(index)? })
+        })
+    }
+
+    fn is_ending(&self) -> bool {
+        self.is_ending
     }
 
     fn publish(&mut self, status: LaneStatus) {
-        self.replay.publish(&*self.connection, status);
+        self.is_unflushed = true;
+        self.look(|state, index| state.mux.publish(index, status));
+    }
+
+    fn handle_close(&mut self) {
+        self.look(|state, index| state.mux.close(index));
+    }
+
+    fn handle_fin(&mut self) {
+        self.is_unflushed = true;
+        self.with(|state, index| {
+            state.read_control();
+            state.mux.report_fin(index);
+        });
+    }
+
+    fn awaits_explanation(&self) -> bool {
+        self.awaits_explanation
     }
 
     fn lose(&mut self) {
-        self.is_broken = true;
-        self.redial = None;
-        self.forwarder.has_news.store(true, SeqCst);
+        self.look(|state, index| state.mux.abandon(index));
+        self.notifier.has_news.store(true, SeqCst);
     }
 
+    fn check_peer(&mut self) {
+        self.with(|state, _| state.read_control());
+    }
+
+    #[inline]
     fn write(&mut self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
-        self.replay.write(&*self.connection, data, skip, limit)
+        let sent = self.with(|state, index| state.mux.write(index, data, skip, limit));
+        // A write may reap completions, and a program that only writes makes no other call that would act on them.
+        if self.group.is_due.load(Relaxed) {
+            self.group.pump();
+        }
+        sent
     }
 
     fn is_writable(&mut self) -> bool {
-        self.replay.has_room() && self.connection.is_writable()
+        self.look(|state, index| state.mux.is_writable(index))
     }
 
     fn acknowledged(&mut self) -> u32 {
-        self.replay.acknowledged()
+        self.look(|state, index| state.mux.acknowledged(index))
+    }
+
+    fn send_window(&mut self) -> SendWindow {
+        self.look(|state, index| SendWindow {
+            acknowledged: state.mux.acknowledged(index),
+            has_room: state.mux.is_writable(index),
+        })
     }
 
     fn has_unconsumed(&mut self) -> Option<bool> {
-        self.replay.has_unconsumed(&*self.connection)
+        self.is_unflushed = true;
+        self.look(|state, index| state.mux.has_unconsumed(index))
     }
 
     fn recall(&mut self) -> Vec<u8> {
-        self.replay.recall(&*self.connection)
+        self.look(|state, index| state.mux.recall(index))
+    }
+
+    fn grow(&mut self, limit: usize) -> usize {
+        self.look(|state, index| state.mux.grow(index, limit))
+    }
+
+    fn trim(&mut self) -> bool {
+        self.look(|state, index| state.mux.trim(index))
     }
 
     fn unread(&mut self) -> usize {
-        if self.align() { self.connection.status().unread } else { 0 }
+        self.look(|state, index| state.mux.unread(index))
     }
 
+    #[inline]
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, take: Take) -> usize {
-        let got = if self.align() { self.connection.read(into, skip, take) } else { 0 };
-        if take.consume && got > 0 {
-            self.replay.handle_consumed(&*self.connection, got);
-        }
+        let (got, owes_report) = self.look(|state, index| {
+            let got = state.mux.peek(index, into, skip, take.copy);
+            (got, take.consume && got > 0 && state.mux.consume(index, got))
+        });
+        self.is_unflushed |= owes_report;
         got
     }
 
     fn skip(&mut self) {
-        self.replay.skip();
-        self.align();
+        self.look(|state, index| state.mux.skip(index));
     }
 
-    fn description(&self) -> Option<&Description> {
-        Some(self.connection.description())
+    fn description(&self) -> Option<Description> {
+        self.look(|state, _| state.mux.rail().map(|rail| rail.description().clone()))
     }
 }

@@ -151,7 +151,7 @@ impl Rendezvous for Join {
         }
     }
 
-    fn search_until(&mut self, deadline: Instant) -> Result<(), Reason> {
+    fn search_until(&mut self, _: RawFd, deadline: Instant) -> Result<(), Reason> {
         if self.deadline.is_none() {
             let observer = self.owner.observer.clone();
             self.deadline = Some(deadline);

@@ -13,7 +13,7 @@ use crate::proto::lane::chain::{Block, End, Place, Reader, Request, Windows, Wri
 use crate::proto::lane::group::arena::{self, SMALL_BLOCK};
 use crate::proto::lane::{LaneStatus, View, WINDOW};
 use crate::proto::parts::{window, window_mut};
-use crate::rdma::{Description, Take};
+use crate::rdma::Take;
 use crate::runtime::short_spin::ShortSpin;
 use crate::sys::Result;
 use crate::sys::futex::Futex;
@@ -179,14 +179,6 @@ impl Link for ShmLink {
         self.end().view()
     }
 
-    fn is_down(&self) -> bool {
-        false
-    }
-
-    fn is_unreliable(&self) -> bool {
-        false
-    }
-
     fn publish(&mut self, status: LaneStatus) {
         self.end().publish(status);
         if status.only_opens(std::mem::replace(&mut self.published, status)) {
@@ -341,9 +333,5 @@ impl Link for ShmLink {
 
     fn skip(&mut self) {
         self.rx.reclaim().chain.skip(&self.slot.memory.get());
-    }
-
-    fn description(&self) -> Option<&Description> {
-        None
     }
 }

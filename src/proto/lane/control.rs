@@ -22,8 +22,9 @@ const JOIN_LIMIT: Duration = Duration::from_secs(10);
 pub struct Control {
     pub sender: Sender,
     pub reader: Reader,
-    /// The peer's status, as of the last poll.
+    /// The peer's status, and whether the link could carry bytes, as of the last poll.
     peer: LaneStatus,
+    has_path: bool,
     join: Timer,
     /// Both directions are on their way back to TCP for good.
     is_leaving: bool,
@@ -40,6 +41,7 @@ impl Control {
             sender: Sender::new(stall_limit),
             reader: Reader::new(),
             peer: LaneStatus::default(),
+            has_path: true,
             join: Timer::default(),
             is_leaving: false,
         }
@@ -67,7 +69,7 @@ impl Control {
     /// Whether a poll would offer a grant.
     #[inline]
     pub fn wants_to_grant(&self) -> bool {
-        self.reader.wants_to_grant(self.peer.sending)
+        self.has_path && self.reader.wants_to_grant(self.peer.sending)
     }
 
     /// Whether the peer has granted a round that the sender could take.
@@ -75,6 +77,7 @@ impl Control {
     pub fn can_take(&self) -> bool {
         let (mine, reader) = (self.sender.status(), self.peer.reading);
         self.sender.sink() == Sink::Tcp
+            && self.has_path
             && !mine.is_last_round
             && reader.is_open
             && reader.round == mine.round.wrapping_add(1)
@@ -126,6 +129,7 @@ impl Control {
     /// The next thing to do, or `None` once the machines are at rest.
     pub fn poll(&mut self, view: &View, window: SendWindow, now: Instant) -> Option<Action> {
         self.peer = view.peer;
+        self.has_path = view.has_path;
         let before = self.states();
         let is_still_sending = self.sender.sink() != Sink::Tcp;
         let action = self

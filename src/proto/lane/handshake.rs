@@ -1,23 +1,20 @@
-//! What the two ends of a TCP connection say to each other to set up a lane, and how they prove who they are.
+//! How a TCP connection is named, and what its two ends say to each other to set up a link group on one host.
 
 use std::net::{IpAddr, SocketAddr};
 
-use hmac::{Hmac, Mac};
-use sha2::Sha256;
-use zerocopy::network_endian::{U16, U64};
+use zerocopy::network_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SHM_VERSION: u8 = 2;
-const RDMA_VERSION: u8 = 1;
 const SHM_MAGIC: [u8; 3] = *b"rkM";
-const RDMA_MAGIC: [u8; 3] = *b"rkL";
 
-pub type Nonce = [u8; 10];
-pub type Proof = [u8; 32];
 /// An IPv6 or v4-mapped address, and then a port.
 pub type Address = [u8; 18];
 /// A TCP connection's two addresses, in an order on which both ends agree.
 pub type Pair = [Address; 2];
+
+/// This end's address and the peer's, and whether this end is the client.
+pub type Hosts = (IpAddr, IpAddr, bool);
 
 /// A TCP connection as one end sees it. IPv4 addresses are never in their mapped form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +25,7 @@ pub struct Ends {
     pub is_client: bool,
 }
 
-fn address_bytes(address: SocketAddr) -> Address {
+pub(super) fn address_bytes(address: SocketAddr) -> Address {
     let ip = match address.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
@@ -39,7 +36,25 @@ fn address_bytes(address: SocketAddr) -> Address {
     bytes
 }
 
+pub fn parse_address(bytes: Address) -> SocketAddr {
+    let [ip @ .., high, low] = bytes;
+    (IpAddr::from(ip).to_canonical(), u16::from_be_bytes([high, low])).into()
+}
+
 impl Ends {
+    pub fn server(&self) -> SocketAddr {
+        if self.is_client { self.peer } else { self.local }
+    }
+
+    pub fn hosts(&self) -> Hosts {
+        (self.local.ip(), self.peer.ip(), self.is_client)
+    }
+
+    /// The server's port, and then the client's.
+    pub fn ports(&self) -> [u16; 2] {
+        [self.server().port(), self.client().port()]
+    }
+
     pub fn client(&self) -> SocketAddr {
         if self.is_client { self.local } else { self.peer }
     }
@@ -87,68 +102,5 @@ impl ShmHandshake {
 
     pub fn is_from_peer(&self, ends: &Ends) -> bool {
         self.magic == SHM_MAGIC && self.version == SHM_VERSION && self.from == address_bytes(ends.peer)
-    }
-}
-
-/// Follows the rsocket hello in a request from the TCP server, and in the client's reply. The connection
-/// manager's own header holds the rest of the two addresses.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RdmaHandshake {
-    magic: [u8; 3],
-    version: u8,
-    pub server_port: U16,
-    pub nonce: Nonce,
-}
-
-impl RdmaHandshake {
-    pub fn new(server_port: u16, nonce: Nonce) -> Self {
-        Self { magic: RDMA_MAGIC, version: RDMA_VERSION, server_port: server_port.into(), nonce }
-    }
-
-    /// Also returns what follows it.
-    pub fn parse(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (handshake, rest) = Self::read_from_prefix(bytes).ok()?;
-        (handshake.magic == RDMA_MAGIC && handshake.version == RDMA_VERSION).then_some((handshake, rest))
-    }
-}
-
-/// What one end has put into an RDMA rendezvous.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Party {
-    pub nonce: Nonce,
-    pub queue_pair: u32,
-}
-
-/// One RDMA rendezvous, as one end saw it. A proof is of no use in any other, or to the other end.
-#[derive(Clone, Copy, Debug)]
-pub struct Transcript {
-    pub ends: Ends,
-    pub mine: Party,
-    pub theirs: Party,
-}
-
-impl Transcript {
-    fn mac(&self, key: &[u8], is_mine: bool) -> Option<Hmac<Sha256>> {
-        let mut mac = Hmac::new_from_slice(key).ok()?;
-        let mut parties = [(self.ends.local, self.mine), (self.ends.peer, self.theirs)];
-        parties.rotate_left(usize::from(!self.ends.is_client));
-        mac.update(&RDMA_MAGIC);
-        mac.update(&[RDMA_VERSION, u8::from(is_mine == self.ends.is_client)]);
-        for (address, party) in parties {
-            mac.update(&address_bytes(address));
-            mac.update(&party.nonce);
-            mac.update(&party.queue_pair.to_be_bytes());
-        }
-        Some(mac)
-    }
-
-    /// All zeros without a key.
-    pub fn proof(&self, key: Option<&[u8]>) -> Proof {
-        key.and_then(|key| self.mac(key, true)).map_or([0; 32], |mac| mac.finalize().into_bytes().into())
-    }
-
-    pub fn is_proved(&self, key: Option<&[u8]>, proof: &Proof) -> bool {
-        key.and_then(|key| self.mac(key, false)).is_some_and(|mac| mac.verify_slice(proof).is_ok())
     }
 }

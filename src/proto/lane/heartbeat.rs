@@ -29,7 +29,7 @@ pub struct Sample {
 pub enum Verdict {
     /// Probe until the next beat. With `is_flowing`, the program's bytes have crossed the lane since the last.
     Probe { is_flowing: bool },
-    /// Stop probing. There is no next beat until the program writes again.
+    /// Stop probing, so that the program's own keep-alive options count. There is no next beat until it writes again.
     Rest,
     /// Something drops the probes and lets the lane through.
     FallBack,
@@ -60,7 +60,7 @@ impl Heartbeat {
         self.strikes = if probes == 0 { 0 } else { self.strikes + u8::from(has_moved) };
         if self.strikes >= MAX_STRIKES {
             Verdict::FallBack
-        } else if (is_busy || probes > 0) && probes < MAX_PROBES {
+        } else if (is_busy || (probes > 0 && has_moved)) && probes < MAX_PROBES {
             self.start(now);
             Verdict::Probe { is_flowing: is_busy && has_moved }
         } else {
@@ -94,5 +94,6 @@ mod tests {
         assert_eq!(verdicts(&[(1, 1, 1), (2, 2, 3), (3, 3, 5)])[2], Verdict::FallBack);
         let outage = verdicts(&[(1, 1, 1), (2, 1, 3), (2, 1, 5), (2, 1, 7), (3, 3, 9), (4, 4, 0)]);
         assert!(!outage.contains(&Verdict::FallBack));
+        assert_eq!(outage[2], Verdict::Rest);
     }
 }

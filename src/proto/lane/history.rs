@@ -84,9 +84,70 @@ impl Record {
     }
 }
 
+/// What a server has learnt from dialling a host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Unknown,
+    HasRsock,
+    Refused,
+    /// A firewall has dropped or rejected the dial.
+    Blocked,
+}
+
+/// A host's standing, and for how long it holds. A host may get rsock, or may run it for only some programs, so a refusal
+/// is forgotten after a minute. Each further one is remembered twice as long, up to about an hour.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostRecord {
+    standing: Standing,
+    refusals: u8,
+    /// In seconds.
+    until: u32,
+}
+
+impl HostRecord {
+    /// It takes [`Record::BITS`].
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.until) | (self.standing as u64) << 32 | u64::from(self.refusals) << 34
+    }
+
+    pub fn from_bits(bits: u64) -> Self {
+        use Standing::*;
+        let standing = [Unknown, HasRsock, Refused, Blocked][(bits >> 32) as usize % 4];
+        Self { standing, refusals: (bits >> 34) as u8 % 8, until: bits as u32 }
+    }
+
+    pub fn standing(self, now: u32) -> Standing {
+        if now < self.until { self.standing } else { Standing::Unknown }
+    }
+
+    pub fn after(self, standing: Standing, now: u32) -> Self {
+        match standing {
+            Standing::HasRsock | Standing::Unknown => Self { standing, refusals: 0, until: now + 600 },
+            _ => Self { standing, refusals: (self.refusals + 1).min(6), until: now + (60 << self.refusals) },
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_without_rsock_is_asked_ever_less_often() {
+        let (mut record, mut asked_at) = (HostRecord::default(), Vec::new());
+        for now in 0..12_000 {
+            if record.standing(now) == Standing::Unknown {
+                asked_at.push(now / 60);
+                record = HostRecord::from_bits(record.after(Standing::Refused, now).to_bits());
+            }
+        }
+        assert_eq!(asked_at, [0, 1, 3, 7, 15, 31, 63, 127, 191]);
+        assert_eq!(
+            record.after(Standing::HasRsock, 0).after(Standing::Blocked, 0).standing(60),
+            Standing::Unknown
+        );
+    }
 
     const BUSY: u64 = 32;
 

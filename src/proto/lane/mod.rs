@@ -2,8 +2,8 @@
 //!
 //! Each direction of the stream moves from TCP to the lane and back in *rounds*. The state machines in `sender` and
 //! `reader` decide when, from the status that each end publishes, and [`Control`] runs the two together. `chain` is
-//! the shared-memory lane, and `group` is what all the lanes between two processes share. `replay` is the RDMA lane's
-//! bookkeeping. `history` decides when two ends look for each other, and `handshake` is how they do.
+//! the shared-memory lane, and `group` is what all the lanes between two processes share. `mux` is a
+//! group between two hosts. `history` decides when two ends look for each other, and the two handshakes are how they do.
 
 mod burst;
 pub mod chain;
@@ -12,8 +12,10 @@ pub mod group;
 pub mod handshake;
 mod heartbeat;
 pub mod history;
+pub mod mux;
+mod obstacle;
 mod reader;
-mod replay;
+pub mod remote_handshake;
 mod sender;
 mod shared;
 mod status;
@@ -25,9 +27,9 @@ mod view;
 pub use burst::{Burst, Room};
 pub use control::Control;
 pub use heartbeat::{Heartbeat, Sample, Verdict};
+pub use obstacle::Obstacle;
 pub use reader::Source;
-pub use replay::{ReliableStream, ReplayState};
 pub use sender::{LEAST_TCP_ROOM, Sink};
 pub use shared::Shared;
-pub use status::{LaneStatus, REPORT_LEN, Report, Stage, WINDOW};
+pub use status::{LaneStatus, Stage, WINDOW};
 pub use view::{Action, Health, SendWindow, View};

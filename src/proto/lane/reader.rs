@@ -116,6 +116,11 @@ impl Reader {
         matches!(self.state, State::Finishing(_))
     }
 
+    /// Whether the sender may still put bytes on the lane.
+    pub fn is_round_open(&self) -> bool {
+        matches!(self.state, State::Granted | State::Lane(_))
+    }
+
     pub fn is_shut(&self) -> bool {
         self.is_shut
     }
@@ -271,7 +276,8 @@ impl Reader {
             _ if sender.round != round.wrapping_sub(1) => return Some(Action::Reset),
             _ => (sender.is_last_round || is_deserted).then_some(Stage::Idle),
         };
-        let may_go_unanswered = view.is_immediate || delay >= Delay::Long;
+        // A link without a path may be that of a killed sender, which will resend nothing.
+        let may_go_unanswered = view.is_immediate || (delay >= Delay::Long && view.has_path);
         match (stage, self.state) {
             (Some(Stage::Absent), _) => return Some(Action::Reset),
             (Some(Stage::Idle), _) => {
@@ -307,7 +313,7 @@ impl Reader {
     }
 
     pub(super) fn poll_grant(&mut self, view: &View) -> Option<Action> {
-        let is_due = self.wants_to_grant(view.peer.sending) && !self.has_offered_grant;
+        let is_due = view.has_path && self.wants_to_grant(view.peer.sending) && !self.has_offered_grant;
         self.has_offered_grant |= is_due;
         is_due.then_some(Action::OfferGrant)
     }

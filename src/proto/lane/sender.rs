@@ -5,7 +5,7 @@
 //!                                    '--no answer, in the last round--> Ending --delivered--> Tcp
 //! ```
 //!
-//! A reader that freezes unasked takes the sender from `Lane` straight to `Resending`.
+//! The sender also leaves when its link loses its path. A reader that freezes unasked takes the sender from `Lane` straight to `Resending`.
 
 use std::time::{Duration, Instant};
 
@@ -310,6 +310,8 @@ impl Sender {
                 }
                 return Some(Action::Recall);
             }
+            // This is a failover. The reader's freeze will say where the stream goes on.
+            State::Lane if !view.has_path && !is_hopeless => self.leave(),
             State::Leaving if delay >= Delay::Long && view.is_delivered && self.status.is_last_round => {
                 self.state = State::Ending;
                 self.status.stage = Stage::Final;

@@ -62,7 +62,6 @@ impl LaneStatus {
 const ROUND_SHIFT: u32 = 32;
 const STATE_SHIFT: u32 = 48;
 const LAST_ROUND: u64 = 1 << 56;
-const TOGGLE: u64 = 1 << 57;
 pub(super) const OPEN: u64 = 1 << STATE_SHIFT;
 
 #[inline]
@@ -119,17 +118,13 @@ pub struct Report {
     pub status: LaneStatus,
     pub written: u32,
     pub consumed: u32,
-    /// A sender flips its question to ask for the reader's cursor, which comes with an equal answer.
-    pub question: bool,
-    pub answer: bool,
 }
 
 impl Report {
     pub fn to_bytes(self) -> [u8; REPORT_LEN] {
         let LaneStatus { sending, reading } = self.status;
-        let first = sending.to_word(self.written) | if self.question { TOGGLE } else { 0 };
-        let last = reading.to_word(self.consumed) | if self.answer { TOGGLE } else { 0 };
-        zerocopy::transmute!([first, sending.tcp_start, last].map(U64::new))
+        let words = [sending.to_word(self.written), sending.tcp_start, reading.to_word(self.consumed)];
+        zerocopy::transmute!(words.map(U64::new))
     }
 
     pub fn parse(bytes: [u8; REPORT_LEN]) -> Option<Self> {
@@ -139,7 +134,6 @@ impl Report {
             sending: SenderStatus::parse(sending, tcp_start)?,
             reading: ReaderStatus::parse(reading),
         };
-        let [question, answer] = [sending, reading].map(|word| word & TOGGLE != 0);
-        Some(Self { status, written: sending as u32, consumed: reading as u32, question, answer })
+        Some(Self { status, written: sending as u32, consumed: reading as u32 })
     }
 }

@@ -19,6 +19,8 @@ pub struct View {
     pub is_delivered: bool,
     pub peer: LaneStatus,
     pub health: Health,
+    /// The link can carry bytes. While it cannot, statuses still reach the peer.
+    pub has_path: bool,
     /// The peer has written bytes to the lane that we have not consumed.
     pub has_pending: bool,
     /// Some of those bytes have arrived.

@@ -10,6 +10,9 @@ use super::{Operation, Post, Region};
 const SIGNAL_EVERY: u16 = 16;
 /// With this many work requests in flight the device is behind, and small writes may as well merge.
 const CONGESTED: u16 = 3 * SIGNAL_EVERY;
+/// Soft-iWARP gives TCP the very pages of an unsignalled request of this size. TCP may still be using them when a later
+/// request completes, so such a request must be signalled, which has it copied.
+const LENT_BY_IWARP: u32 = 4096;
 
 /// What the completion of a signalled request frees, and what its owner is waiting for.
 struct Signalled<T> {
@@ -22,6 +25,7 @@ struct Signalled<T> {
 pub struct Budget<T> {
     depth: u16,
     signal_every: u16,
+    is_iwarp: bool,
     in_flight: u16,
     unsignalled: u16,
     signalled_offset: u64,
@@ -29,10 +33,11 @@ pub struct Budget<T> {
 }
 
 impl<T> Budget<T> {
-    pub fn new(depth: u16) -> Self {
+    pub fn new(depth: u16, is_iwarp: bool) -> Self {
         Self {
             depth,
             signal_every: SIGNAL_EVERY.min(depth / 2),
+            is_iwarp,
             in_flight: 0,
             unsignalled: 0,
             signalled_offset: 0,
@@ -66,6 +71,7 @@ impl<T> Budget<T> {
         self.in_flight += 1;
         self.unsignalled += 1;
         let signalled = tag.is_some()
+            || (self.is_iwarp && source.len >= LENT_BY_IWARP)
             || self.unsignalled >= self.signal_every
             || offset - self.signalled_offset >= ring as u64 / 4;
         if signalled {

@@ -7,9 +7,49 @@ use std::time::{Duration, Instant};
 
 use super::*;
 
+/// The limits of a device and its host.
+#[derive(Clone, Copy)]
+pub struct Nic {
+    pub queue_depth: u16,
+    /// Memory is pinned in whole pages, up to the limit.
+    page: usize,
+    pin_limit: usize,
+    /// A buffer that is not essential is registered only at every so many requests, as if that took long.
+    registration_delay: u32,
+    /// The completion of a send shows only after this many further steps of the wire, or once that is idle.
+    completion_delay: usize,
+}
+
+impl Nic {
+    pub const ROOMY: Self = Self {
+        queue_depth: u16::MAX,
+        page: 1,
+        pin_limit: usize::MAX,
+        registration_delay: 0,
+        completion_delay: 0,
+    };
+    /// What real devices may be like, and Soft-RoCE is not.
+    pub const TIGHT: Self = Self {
+        queue_depth: 16,
+        page: 64 << 10,
+        pin_limit: 640 << 10,
+        registration_delay: 20,
+        completion_delay: 12,
+    };
+}
+
+impl Default for Nic {
+    fn default() -> Self {
+        Self::ROOMY
+    }
+}
+
 /// One host's registered memory.
 #[derive(Default)]
 pub struct Host {
+    nic: Nic,
+    pub registrations: u32,
+    extra_requests: u32,
     blocks: BTreeMap<u32, (Access, Vec<u8>)>,
     next_key: u32,
     pub refuse_extra: bool,
@@ -17,7 +57,7 @@ pub struct Host {
 
 impl Host {
     pub fn pinned(&self) -> usize {
-        self.blocks.values().map(|(_, bytes)| bytes.len()).sum()
+        self.blocks.values().map(|(_, bytes)| bytes.len().next_multiple_of(self.nic.page)).sum()
     }
 
     pub fn bytes(&mut self, region: Region, by_peer: bool) -> &mut [u8] {
@@ -71,6 +111,10 @@ impl Memory for SharedHost {
 
     fn allocate(&mut self, size: usize, access: Access) -> Option<SimBlock> {
         let mut host = self.borrow_mut();
+        if host.pinned() + size.next_multiple_of(host.nic.page) > host.nic.pin_limit {
+            return None;
+        }
+        host.registrations += 1;
         host.next_key += 1;
         let key = host.next_key;
         host.blocks.insert(key, (access, vec![0; size]));
@@ -78,7 +122,9 @@ impl Memory for SharedHost {
     }
 
     fn allocate_extra(&mut self, size: usize, access: Access) -> Option<SimBlock> {
-        let refuse = self.borrow().refuse_extra;
+        self.borrow_mut().extra_requests += 1;
+        let Host { refuse_extra, extra_requests, nic, .. } = *self.borrow();
+        let refuse = refuse_extra || extra_requests % (nic.registration_delay + 1) != 0;
         if refuse { None } else { self.allocate(size, access) }
     }
 }
@@ -100,13 +146,19 @@ pub struct End<S> {
     pub log: Vec<Post>,
     receives: VecDeque<Region>,
     completions: VecDeque<Completion>,
+    /// One entry for each of the last steps of the wire, with the requests that it has completed.
+    late: VecDeque<Option<usize>>,
     occupied: usize,
     unreported: usize,
 }
 
 impl<S: Machine> End<S> {
     pub fn new(depths: [usize; 2], make: impl FnOnce(SharedHost) -> Option<S>) -> Self {
-        let host = SharedHost::default();
+        Self::on(Nic::ROOMY, depths, make)
+    }
+
+    pub fn on(nic: Nic, depths: [usize; 2], make: impl FnOnce(SharedHost) -> Option<S>) -> Self {
+        let host = SharedHost::new(Host { nic, ..Host::default() }.into());
         let mut end = Self {
             stream: make(host.clone()).unwrap(),
             host,
@@ -115,6 +167,7 @@ impl<S: Machine> End<S> {
             log: Vec::new(),
             receives: VecDeque::new(),
             completions: VecDeque::new(),
+            late: VecDeque::new(),
             occupied: 0,
             unreported: 0,
         };
@@ -168,7 +221,7 @@ impl<S: Machine> End<S> {
 
     /// Carries out one request. A missing receive is fatal, as on iWARP.
     pub fn deliver(&mut self, to: &mut Self) -> bool {
-        let Some(post) = self.wire.pop_front() else { return false };
+        let Some(post) = self.wire.pop_front() else { return self.complete_all_but(0) };
         let mut body = self.host.borrow_mut().bytes(post.source, false).to_vec();
         match post.operation {
             Operation::Write => to.host.borrow_mut().bytes(post.target, true).copy_from_slice(&body),
@@ -186,10 +239,20 @@ impl<S: Machine> End<S> {
             }
         }
         self.unreported += 1;
-        if post.signalled {
-            self.completions.push_back(Completion::Sent(std::mem::take(&mut self.unreported)));
-        }
+        self.late.push_back(post.signalled.then(|| std::mem::take(&mut self.unreported)));
+        let delay = self.host.borrow().nic.completion_delay;
+        self.complete_all_but(delay);
         true
+    }
+
+    fn complete_all_but(&mut self, last: usize) -> bool {
+        let due = self.late.len().saturating_sub(last);
+        self.completions.extend(self.late.drain(..due).flatten().map(Completion::Sent));
+        due > 0
+    }
+
+    pub fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
     }
 
     pub fn take_send(&mut self, body: &[u8]) {

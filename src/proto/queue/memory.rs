@@ -31,6 +31,7 @@ pub enum Access {
     RemoteWrite,
     /// The peer can read it, at any time.
     RemoteRead,
+    RemoteReadWrite,
 }
 
 /// A buffer that the device can reach.

@@ -4,7 +4,6 @@
 //! registered memory and in the simulator.
 
 mod iomap;
-mod mailbox;
 mod receiver;
 mod sender;
 mod stream;
@@ -12,6 +11,5 @@ mod stream;
 mod tests;
 mod wire;
 
-pub use mailbox::MailboxMessage;
 pub use stream::{Config, Mode, SPARE_RECEIVES, Stream};
 pub use wire::{Endian, HELLO_LEN, Hello, Window, round_iomap_size};

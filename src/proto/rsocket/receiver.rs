@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use crate::proto::queue::{Access, Block, Memory, Region, Violation};
 
 const FIRST_BUFFER: usize = 8 << 10;
-const MAX_BUFFER: usize = 256 << 10;
+/// Buffers grow to half of the capacity. Past this size they grow only to an eighth.
+const LARGE_BUFFER: usize = 256 << 10;
 /// The most buffers that the peer holds at once. Stock's table has room for no more.
 const MAX_OPEN: usize = 2;
 /// A buffer filled by this few messages was too small; by more than `MANY_MESSAGES`, too large.
@@ -111,7 +112,8 @@ impl<B: Block> Receiver<B> {
 
     /// Chooses the size of later buffers from how one of `size` bytes was filled.
     fn resize(&mut self, size: usize, messages: u32) {
-        let largest = 1 << (self.capacity / MAX_OPEN).clamp(FIRST_BUFFER, MAX_BUFFER).ilog2();
+        let largest =
+            1 << (self.capacity / MAX_OPEN).clamp(FIRST_BUFFER, LARGE_BUFFER).max(self.capacity / 8).ilog2();
         if messages <= FEW_MESSAGES || self.unread >= size {
             self.next_size = self.next_size.max(size * 4).min(largest);
         } else if messages > MANY_MESSAGES {

@@ -36,7 +36,7 @@ pub enum Kind {
 }
 
 pub struct Sender<B> {
-    pub ring: Ring<B>,
+    ring: Ring<B>,
     /// The offset in the ring up to which segments have been given out for posting.
     posted: u64,
     queue: VecDeque<Segment>,
@@ -131,8 +131,7 @@ impl<B: Block> Sender<B> {
     /// Takes all of `data` as one segment, which counts as posted, and returns its source and target. It does so only if
     /// nothing is queued, and neither the ring nor the peer's buffer ends within the segment.
     ///
-    /// Up to `inline` bytes travel in the work request itself. Unless the ring keeps what is sent, they are not copied
-    /// there, and the source has only a length.
+    /// Up to `inline` bytes travel in the work request itself. They are not copied to the ring, and the source has only a length.
     #[inline(always)]
     pub fn try_write_segment(&mut self, data: &[u8], inline: usize) -> Option<[Region; 2]> {
         let len = data.len();
@@ -140,7 +139,7 @@ impl<B: Block> Sender<B> {
             return None;
         }
         let front = self.targets.front_mut().filter(|front| len < front.len as usize)?;
-        let needs_copy = len > inline || self.ring.is_keeping();
+        let needs_copy = len > inline;
         if needs_copy && !self.ring.fits(len) {
             return None;
         }

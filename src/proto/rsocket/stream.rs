@@ -4,13 +4,11 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use super::iomap::Iomap;
-use super::mailbox::{self, Mailbox, MailboxMessage};
 use super::receiver::Receiver;
 use super::sender::{Kind, Sender, TABLE_ENTRIES};
 use super::wire::{ENTRY_LEN, EXTENSION, Endian, Hello, IOMAP_ENTRY_LEN, Message, Window};
 use crate::proto::queue::{
-    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Ring, Timers,
-    Violation,
+    Access, Arrival, Block, Budget, LINGER, Machine, Memory, Operation, Peer, Post, Region, Timers, Violation,
 };
 
 /// Receives that are posted beyond the credits granted, for the peer's control messages.
@@ -19,11 +17,11 @@ pub const SPARE_RECEIVES: u16 = 16;
 const REPOST_BATCH: u16 = SPARE_RECEIVES / 2;
 
 // The control block: our table and our iomap table. Then, from `staging` on: the entries that we are writing
-// to the peer's table, the mailbox, and in message mode one word for each posted receive.
+// to the peer's table, a word to read into, and in message mode one word for each posted receive.
 const IOMAP: usize = TABLE_ENTRIES * ENTRY_LEN;
 const STAGING_ENTRIES: u64 = 4;
-const MAILBOX: usize = STAGING_ENTRIES as usize * ENTRY_LEN;
-const RECEIVE_WORDS: usize = MAILBOX + mailbox::LEN;
+const READ_WORD: usize = STAGING_ENTRIES as usize * ENTRY_LEN;
+const RECEIVE_WORDS: usize = READ_WORD + 4;
 
 /// How a message word travels. Each end takes this from its own device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,14 +44,14 @@ pub struct Config {
     pub send_buffer: usize,
     /// Bound on bytes that are unread or promised to the peer.
     pub receive_buffer: usize,
-    /// Regions that the peer may publish. It must be 0 for a lane, whose mailbox has a fixed place.
+    /// Regions that the peer may publish.
     pub iomap_size: u16,
 }
 
 /// Why a request's completion matters. `Ending` also stands for a keep-alive probe, which needs only to be signalled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Awaited {
-    Mailbox,
+    Confirmation(u64),
     ZeroCopy,
     Ending,
 }
@@ -64,7 +62,6 @@ pub struct Stream<M: Memory> {
     staging: usize,
     sender: Sender<M::Block>,
     receiver: Receiver<M::Block>,
-    mailbox: Mailbox,
     iomap: Iomap<M::Block>,
     memory: M,
     hello: Hello,
@@ -98,6 +95,11 @@ pub struct Stream<M: Memory> {
     /// Writes from the program's own memory that have been queued, and that have completed.
     zero_copies_queued: u64,
     zero_copies_completed: u64,
+    /// The mark that [`Self::confirm`] was given, until a request carries it, and the last mark that has completed.
+    to_confirm: Option<u64>,
+    confirmed: u64,
+    /// Nothing is posted behind a read, since Soft-iWARP would complete that first.
+    is_reading: bool,
     timers: Timers,
 }
 
@@ -107,8 +109,11 @@ impl<M: Memory> Stream<M> {
         let Config { endian, credits, iomap_size, .. } = config;
         let (receives, staging) =
             (credits + SPARE_RECEIVES, IOMAP + usize::from(iomap_size) * IOMAP_ENTRY_LEN);
-        let words = if config.mode == Mode::Message { usize::from(receives) * 4 } else { 0 };
-        let control = memory.allocate(staging + RECEIVE_WORDS + words, Access::RemoteWrite)?;
+        let (words, access) = match config.mode {
+            Mode::Immediate => (0, Access::RemoteWrite),
+            Mode::Message => (usize::from(receives) * 4, Access::RemoteReadWrite),
+        };
+        let control = memory.allocate(staging + RECEIVE_WORDS + words, access)?;
         let sender = Sender::new(&mut memory, config.send_buffer)?;
         let (receiver, first) = Receiver::new(&mut memory, credits, config.receive_buffer)?;
         let table = Region { len: TABLE_ENTRIES as u32, ..control.remote() };
@@ -118,7 +123,6 @@ impl<M: Memory> Stream<M> {
             staging,
             sender,
             receiver,
-            mailbox: Mailbox::new(staging + MAILBOX),
             iomap: Iomap::new(IOMAP, iomap_size.into()),
             memory,
             hello: Hello { endian, credits, extension: EXTENSION, table, iomap_size, first },
@@ -137,9 +141,12 @@ impl<M: Memory> Stream<M> {
             trailers: VecDeque::with_capacity(3),
             ending: None,
             second_half: None,
-            budget: Budget::new(config.send_depth),
+            budget: Budget::new(config.send_depth, config.mode == Mode::Message),
             zero_copies_queued: 0,
             zero_copies_completed: 0,
+            to_confirm: None,
+            confirmed: 0,
+            is_reading: false,
             timers: Timers::default(),
         })
     }
@@ -186,7 +193,6 @@ impl<M: Memory> Stream<M> {
             Message::Shutdown if self.peer == Peer::Open => self.peer = Peer::Shut,
             Message::Disconnect => self.handle_peer_gone(Peer::Closed),
             Message::Reset => self.handle_peer_gone(self.peer.reset()),
-            Message::Mailbox => self.mailbox.handle_arrival(&self.control),
             message @ (Message::Fence | Message::Fenced) => self.iomap.handle(message),
             Message::Shutdown | Message::Ignored => {}
         }
@@ -260,7 +266,9 @@ impl<M: Memory> Stream<M> {
             }
         };
         let awaited = match message {
-            Message::Mailbox if operation != Operation::Write => Some(Awaited::Mailbox),
+            Message::Data(_) if self.config.mode == Mode::Immediate && self.sender.is_drained() => {
+                self.to_confirm.take().map(Awaited::Confirmation)
+            }
             Message::Disconnect => Some(Awaited::Ending),
             _ => None,
         };
@@ -282,18 +290,13 @@ impl<M: Memory> Stream<M> {
         self.ending.is_none() && self.peer.reads()
     }
 
-    /// The send ring. It keeps what was written even once the stream is lost.
-    pub fn ring(&mut self) -> &mut Ring<M::Block> {
-        &mut self.sender.ring
+    /// Has [`Self::confirmed`] give `mark` once all that has been written by now is in the peer's memory.
+    pub fn confirm(&mut self, mark: u64) {
+        self.to_confirm = Some(mark);
     }
 
-    /// Writes to the peer's mailbox after the data already written, in place of any message that has not left yet.
-    pub fn send_to_mailbox(&mut self, message: MailboxMessage) {
-        self.mailbox.set(message);
-    }
-
-    pub fn mailbox(&self) -> &Mailbox {
-        &self.mailbox
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed
     }
 }
 
@@ -430,7 +433,7 @@ impl<M: Memory> Machine for Stream<M> {
         let Some((offset, awaited)) = self.budget.handle_sent() else { return };
         self.sender.handle_completed(offset);
         match awaited {
-            Some(Awaited::Mailbox) => self.mailbox.handle_delivered(),
+            Some(Awaited::Confirmation(mark)) => (self.confirmed, self.is_reading) = (mark, false),
             Some(Awaited::ZeroCopy) => self.zero_copies_completed += 1,
             Some(Awaited::Ending) | None => {}
         }
@@ -457,7 +460,7 @@ impl<M: Memory> Machine for Stream<M> {
 
     fn poll_post(&mut self, with_data: bool) -> Option<Post> {
         let none = Default::default();
-        if self.lost {
+        if self.lost || self.is_reading {
             return None;
         }
         if let Some(message) = self.second_half.take() {
@@ -483,8 +486,19 @@ impl<M: Memory> Machine for Stream<M> {
             });
         }
         if self.sender.is_drained() {
-            if let Some((source, target)) = self.mailbox.poll_post(&mut self.control, peer.table) {
-                return Some(self.message(Message::Mailbox, [source, target]));
+            if let Some(mark) = self.to_confirm.take() {
+                // On iWARP a write may complete as soon as TCP has it. Only a read proves that all before it has arrived.
+                // Soft-iWARP mishandles an empty one.
+                self.is_reading = self.config.mode == Mode::Message;
+                let (operation, regions) = match self.is_reading {
+                    true => (
+                        Operation::Read,
+                        [self.control.local().slice(self.staging + READ_WORD, 4), peer.table.slice(0, 4)],
+                    ),
+                    false => (Operation::Write, none),
+                };
+                let awaited = Awaited::Confirmation(mark);
+                return Some(self.budget.post(operation, regions, self.sender.progress(), Some(awaited)));
             }
             if let Some(message) =
                 self.iomap.poll_message().filter(|_| is_open).or_else(|| self.trailers.pop_front())

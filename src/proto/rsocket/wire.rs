@@ -215,8 +215,6 @@ pub enum Message {
     Shutdown,
     /// The sender has thrown data away. Only rsock sends it, just before `Disconnect`.
     Reset,
-    /// The mailbox's next slot has been written. Only lanes send it.
-    Mailbox,
     /// The sender has withdrawn an iomap entry. The answer follows every write made before. Only rsock sends them.
     Fence,
     Fenced,
@@ -236,7 +234,6 @@ impl Message {
             (7, 0) => Self::Disconnect,
             (7, 2) => Self::Shutdown,
             (7, 3) => Self::Reset,
-            (7, 4) => Self::Mailbox,
             (7, 5) => Self::Fence,
             (7, 6) => Self::Fenced,
             (2 | 7, _) => Self::Ignored,
@@ -260,7 +257,6 @@ impl Message {
             Self::Disconnect => (7, 0),
             Self::Shutdown => (7, 2),
             Self::Reset => (7, 3),
-            Self::Mailbox => (7, 4),
             Self::Fence => (7, 5),
             Self::Fenced => (7, 6),
         };

@@ -36,8 +36,8 @@ pub struct Config {
     pub send_buffer: usize,
     /// Bound on bytes that are unread or promised to the peer.
     pub receive_buffer: usize,
-    /// Whether the peer's adverts are read, or all declined.
-    pub may_read: bool,
+    /// On iWARP the buffer of a read would have to be open to the peer, so all of its adverts are declined.
+    pub is_iwarp: bool,
     /// `None` on the side that accepts.
     pub caller: Option<Caller>,
 }
@@ -127,7 +127,7 @@ impl<M: Memory> Stream<M> {
             unread: Unread::new(),
             fetch: Fetch::new(),
             memory,
-            budget: Budget::new(config.send_depth),
+            budget: Budget::new(config.send_depth, config.is_iwarp),
             timers: Timers::default(),
             queue: VecDeque::with_capacity(4),
             unposted: 0,
@@ -216,7 +216,7 @@ impl<M: Memory> Stream<M> {
                 return Err(Violation::BadAdvertisement);
             }
             self.fetch
-                .open(whole.slice(inline.len(), whole.len as usize - inline.len()), !self.config.may_read);
+                .open(whole.slice(inline.len(), whole.len as usize - inline.len()), self.config.is_iwarp);
             start += size_of::<Advert>();
         }
         let urgent = message.last().copied().filter(|_| header.flags & OOB_PRESENT != 0);

@@ -15,7 +15,7 @@ type End = fabric::End<Stream<SharedHost>>;
 type Pair = fabric::Pair<Stream<SharedHost>>;
 
 const CONFIG: Config =
-    Config { send_depth: 64, send_buffer: 256 << 10, receive_buffer: 1 << 20, may_read: true, caller: None };
+    Config { send_depth: 64, send_buffer: 256 << 10, receive_buffer: 1 << 20, is_iwarp: false, caller: None };
 const CALLER: Caller = Caller { is_v6: false, port: 0x0102, addresses: None };
 
 fn pair_with(a: Config, b: Config) -> Pair {
@@ -149,7 +149,7 @@ fn an_advert_is_read_if_there_is_room_and_otherwise_declined() {
     for (may_read, len, taken) in
         [(true, 300_000, 300_000), (true, 1, 1), (true, 2 << 20, MAX_ADVERT), (false, 300_000, 1)]
     {
-        let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
+        let mut pair = pair_with(CONFIG, Config { is_iwarp: !may_read, ..CONFIG });
         let data = advertise(&mut pair, len);
         pair.settle();
         // A writer that a signal handler has jumped out of never asks for the result, and must not block the others.
@@ -164,7 +164,7 @@ fn an_advert_is_read_if_there_is_room_and_otherwise_declined() {
 #[test]
 fn a_committed_advert_arrives_whole_however_late_the_peer_reads_or_declines() {
     for may_read in [false, true] {
-        let mut pair = pair_with(CONFIG, Config { may_read, ..CONFIG });
+        let mut pair = pair_with(CONFIG, Config { is_iwarp: !may_read, ..CONFIG });
         let data = advertise(&mut pair, 300_000);
         let Pair { a, b, .. } = &mut pair;
         assert!(a.transmit(true) && a.deliver(b) && b.reap(1) && b.transmit(true));

@@ -10,7 +10,6 @@ mod sending;
 mod state;
 mod transport;
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, MutexGuard, Weak};
 use std::time::Instant;
@@ -18,10 +17,11 @@ use std::time::Instant;
 use super::device::{CompletionHandler, CqReservation, Device};
 use super::engine::{ENGINE, Engine};
 use super::protocol::{AnyStream, Hello};
-use super::stream::{Description, Peer, Protocol, Tuning};
+use super::stream::{Description, Protocol, Tuning};
 use crate::cm::deferred::Deferred;
 use crate::cm::endpoints::Endpoints;
 use crate::cm::event_loop::{self, Key};
+use crate::config::PathPolicy;
 use crate::proto::queue::Machine;
 use crate::runtime::notify::{Events, READABLE, STATE_CHANGED, Source};
 use crate::status::{self, connection_table::StatusRow};
@@ -46,7 +46,6 @@ pub struct Connection {
     status_row: StatusRow,
     domain: Deferred<Arc<Domain>>,
     reservation: CqReservation,
-    is_peer_reachable: AtomicBool,
     state: Deferred<Lock<State>>,
 }
 
@@ -93,7 +92,6 @@ impl Connection {
                 status_row: StatusRow::default(),
                 domain: Deferred::new(memory.domain.clone()),
                 reservation,
-                is_peer_reachable: AtomicBool::new(false),
                 state: Deferred::new(Lock::new(State::new(queue_pair, stream))),
             }))
         })?;
@@ -113,7 +111,8 @@ impl Connection {
         self.update(|state| {
             state.stream.handle_hello(hello);
             let queue_pair = state.queue_pair.as_ref().ok_or(Errno::CONNRESET)?;
-            steps.iter().try_for_each(|step| queue_pair.modify(*step))
+            let PathPolicy { traffic_class, mtu } = self.description.tuning.path;
+            steps.iter().try_for_each(|step| queue_pair.modify(step.on_path(traffic_class, mtu)))
         })
     }
 
@@ -154,22 +153,6 @@ impl Connection {
             self.device.release(self.reservation);
             self.engine.queue_pairs.fetch_sub(1, SeqCst);
         }
-    }
-
-    /// The peer's kernel has confirmed our disconnect, which shows that its host can be reached.
-    pub fn handle_disconnect_confirmed(&self) {
-        self.is_peer_reachable.store(true, SeqCst);
-        self.source.notify(STATE_CHANGED);
-    }
-
-    pub fn is_peer_reachable(&self) -> bool {
-        self.is_peer_reachable.load(SeqCst)
-    }
-
-    /// Whether the connection ended although neither side closed it.
-    pub fn was_cut(&self) -> bool {
-        let state = self.state.lock();
-        !state.stream.is_closed() && state.stream.peer() == Peer::Reset { complete: false }
     }
 
     /// Makes any change to the state, posts all that can be posted, and tells whoever should know.

@@ -4,7 +4,6 @@ use super::Connection;
 use super::state::State;
 use crate::proto::parts::window_mut;
 use crate::proto::queue::Machine;
-use crate::proto::rsocket::MailboxMessage;
 use crate::rdma::protocol::AnyStream;
 use crate::rdma::stream::{Status, Take};
 
@@ -65,18 +64,5 @@ impl Connection {
             self.post_pending(state, was_finished);
         }
         got
-    }
-
-    /// Consumes up to `len` bytes without reading them, and returns how many.
-    pub fn discard(&self, len: usize) -> usize {
-        self.update(|state| state.stream.consume(len))
-    }
-
-    /// Returns whether our last mailbox message has been delivered, and the peer's latest message.
-    pub fn mailbox(&self) -> (bool, Option<MailboxMessage>) {
-        match &self.state.lock().stream {
-            AnyStream::Rsocket(stream) => (stream.mailbox().is_delivered(), stream.mailbox().latest()),
-            AnyStream::Sdp(_) => (true, None),
-        }
     }
 }

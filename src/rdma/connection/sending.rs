@@ -7,7 +7,6 @@ use super::Connection;
 use super::state::State;
 use crate::proto::parts::window;
 use crate::proto::queue::Machine;
-use crate::proto::rsocket::MailboxMessage;
 use crate::rdma::engine::HoldsWrites;
 use crate::rdma::protocol::AnyStream;
 use crate::runtime::progress::{self, Backend};
@@ -20,14 +19,12 @@ const LEAST_ADVERT: usize = 256 << 10;
 const BYTES_BEFORE_NEXT_ADVERT: u64 = 4 << 20;
 
 impl Connection {
-    /// Takes what it can, up to `limit`, of `data` after its first `skip` bytes.
+    /// Takes what it can of `data` after its first `skip` bytes.
     #[inline(always)]
-    pub fn send_up_to(&self, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+    pub fn write(&self, data: &[&[u8]], skip: usize) -> usize {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        if let ([part], 0, AnyStream::Rsocket(stream)) = (data, skip, &mut state.stream)
-            && part.len() <= limit
-        {
+        if let ([part], 0, AnyStream::Rsocket(stream)) = (data, skip, &mut state.stream) {
             if state.pacer.must_post() {
                 // A request or a reply becomes one work request, with no queue and no look at the clock.
                 if let (Some(queue_pair), false) = (&state.queue_pair, state.has_failed)
@@ -52,14 +49,14 @@ impl Connection {
                 return part.len();
             }
         }
-        self.send_any(guard, data, skip, limit)
+        self.send_any(guard, data, skip)
     }
 
-    /// The general case of [`Self::send_up_to`].
+    /// The general case of [`Self::write`].
     #[inline(never)]
-    fn send_any(&self, mut state: MutexGuard<'_, State>, data: &[&[u8]], skip: usize, limit: usize) -> usize {
+    fn send_any(&self, mut state: MutexGuard<'_, State>, data: &[&[u8]], skip: usize) -> usize {
         let (had_failed, mut sent) = (state.has_failed, 0);
-        'parts: for mut rest in window(data, skip, limit) {
+        'parts: for mut rest in window(data, skip, usize::MAX) {
             while !rest.is_empty() {
                 if state.stream.unposted() >= MERGE_LIMIT {
                     state.transmit();
@@ -128,25 +125,28 @@ impl Connection {
         is_writable
     }
 
-    /// From now on [`Self::recall`] can return the last `len` bytes sent, and all later ones.
-    pub fn keep(&self, len: usize) {
-        if let Some(stream) = self.state.lock().stream.rsocket() {
-            stream.ring().keep(len);
-        }
-    }
-
-    /// The last `len` of the bytes that are kept. They outlast the queue pair.
-    pub fn recall(&self, len: usize) -> Vec<u8> {
-        self.state.lock().stream.rsocket().map_or_else(Vec::new, |stream| stream.ring().recall(len))
-    }
-
-    /// Writes to the peer's mailbox, after the data already sent. It replaces a message that has not left yet.
-    pub fn send_to_mailbox(&self, message: MailboxMessage) {
+    /// Takes what it can of `data`, and posts that at once with any writes that are held. With `confirms`,
+    /// [`Self::confirmed`] will count all of those bytes, and the watchers are told when it does.
+    pub fn write_now(&self, mut data: &[u8], confirms: bool) -> usize {
         self.update(|state| {
-            if let Some(stream) = state.stream.rsocket() {
-                stream.send_to_mailbox(message);
+            let len = data.len();
+            while !data.is_empty()
+                && let taken @ 1.. = state.stream.write(data)
+            {
+                data = &data[taken..];
             }
-        });
+            self.status_row.count(true, len - data.len());
+            if let Some(stream) = state.stream.rsocket().filter(|_| confirms) {
+                stream.confirm(self.status_row.fast()[1]);
+            }
+            state.is_blocked |= !state.stream.is_writable();
+            len - data.len()
+        })
+    }
+
+    /// How many of the bytes written are known to have completed.
+    pub fn confirmed(&self) -> u64 {
+        self.state.lock().stream.rsocket().map_or(0, |stream| stream.confirmed())
     }
 
     /// Offers the start of a large write for an SDP peer to read. Returns false if the write should go as data.

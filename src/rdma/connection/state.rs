@@ -51,7 +51,7 @@ pub struct State {
 pub struct Snapshot {
     unread: usize,
     peer: Peer,
-    mailbox_changes: u32,
+    confirmed: u64,
     urgent_messages: u32,
 }
 
@@ -81,11 +81,11 @@ impl State {
 
     #[inline]
     pub fn snapshot(&self) -> Snapshot {
-        let (mailbox_changes, urgent_messages) = match &self.stream {
-            AnyStream::Rsocket(stream) => (stream.mailbox().changes(), 0),
+        let (confirmed, urgent_messages) = match &self.stream {
+            AnyStream::Rsocket(stream) => (stream.confirmed(), 0),
             AnyStream::Sdp(stream) => (0, stream.urgent_count),
         };
-        Snapshot { unread: self.stream.unread(), peer: self.stream.peer(), mailbox_changes, urgent_messages }
+        Snapshot { unread: self.stream.unread(), peer: self.stream.peer(), confirmed, urgent_messages }
     }
 
     /// The events that watchers must be told of, for the changes since `before`.
@@ -99,7 +99,7 @@ impl State {
         if now.urgent_messages != before.urgent_messages {
             events |= URGENT | READABLE;
         }
-        if now.mailbox_changes != before.mailbox_changes {
+        if now.confirmed != before.confirmed {
             events |= STATE_CHANGED;
         }
         if self.is_blocked && self.stream.is_writable() {

@@ -13,7 +13,7 @@ use crate::sys::{Errno, Result};
 
 impl Transport for Connection {
     fn send(&self, data: &[&[u8]], skip: usize) -> usize {
-        self.send_up_to(data, skip, usize::MAX)
+        self.write(data, skip)
     }
 
     fn receive(&self, into: &mut [&mut [u8]], skip: usize, take: Take) -> (usize, Status) {

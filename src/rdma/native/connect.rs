@@ -51,6 +51,8 @@ pub struct Target {
     pub tuning: Tuning,
     /// `None` leaves it to the kernel's retries, which take over a minute.
     pub timeout: Option<Duration>,
+    /// A plain TCP server may have the port. Over iWARP, the request would reach that server as the bytes of a client.
+    pub may_be_tcp_port: bool,
 }
 
 /// A connect in progress. Dropping it gives up, though a result that is already due is still reported.
@@ -67,7 +69,7 @@ impl Dial {
         source: Arc<Source>,
         on_connected: OnConnected,
     ) -> Result<Self> {
-        let Target { local, peer, route, tuning, timeout } = target;
+        let Target { local, peer, route, tuning, timeout, may_be_tcp_port } = target;
         let route = if route.0.is_empty() { resolve::preferred(local.address, peer) } else { route };
         deferred::catch_up();
         let (mut manager, key) = (MANAGER.lock(), Owner::Native.new_key());
@@ -77,7 +79,7 @@ impl Dial {
         // If the thread cannot start, the timer finds nothing under its key.
         event_loop::set_timer(key, timeout.map(|timeout| Instant::now() + timeout));
         event_loop::wake()?;
-        manager.dials.insert(key, Dialling { outgoing, peer, tuning, source, on_connected });
+        manager.dials.insert(key, Dialling { outgoing, peer, tuning, may_be_tcp_port, source, on_connected });
         Ok(Self { key, local_port })
     }
 }

@@ -15,6 +15,7 @@ use crate::rdma::silent_hosts;
 use crate::rdma::stream::{Transport, Tuning};
 use crate::resolve;
 use crate::runtime::notify::Source;
+use crate::status::IWARP_PORT;
 use crate::sys::rdmacm::{Event, Id};
 use crate::sys::{Errno, Result};
 
@@ -25,6 +26,7 @@ pub struct Dialling {
     pub outgoing: Outgoing,
     pub peer: SocketAddr,
     pub tuning: Tuning,
+    pub may_be_tcp_port: bool,
     pub source: Arc<Source>,
     pub on_connected: OnConnected,
 }
@@ -35,6 +37,9 @@ impl Dialling {
         let (key, protocol) = (event.key, self.tuning.protocol);
         match self.outgoing.connector.handle(event)? {
             Progress::Wait => Ok(None),
+            Progress::Routed(_) if self.may_be_tcp_port && self.outgoing.connector.id.is_iwarp() => {
+                Err(IWARP_PORT)
+            }
             Progress::Routed(endpoints) => {
                 resolve::remember(&endpoints);
                 self.outgoing.create_connection(key, &endpoints, true, self.tuning, self.source.clone())?;

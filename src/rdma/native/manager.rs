@@ -56,7 +56,7 @@ impl Handler for Manager {
             EventKind::Disconnected | EventKind::Rejected | EventKind::Failed => self.end(key),
             EventKind::DeviceRemoved => {
                 if let Some(connection) = self.open.get(key) {
-                    connection.device.handle_removal();
+                    connection.device.fail();
                 }
                 self.reserved.remove(&key);
                 self.handle_lost_port(key);

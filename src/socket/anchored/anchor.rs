@@ -11,7 +11,7 @@ use crate::config::{Transport, settings};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::{File, Kind, table};
 use crate::lane::history::Key;
-use crate::lane::{self, Lane, Path, Traffic, Way};
+use crate::lane::{self, Lane, LaneState, Listening, Path, Traffic, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::notify::ANY;
 use crate::runtime::wait::Turn;
@@ -79,6 +79,11 @@ pub struct Control {
     pub is_searching: bool,
     /// The socket was in use when the process forked. Had it got a lane by then, the child could not have had one.
     pub was_used_before_fork: bool,
+    /// The port on which this client waits for its server's rsock.
+    pub listening: Option<Listening>,
+    /// Why the lane last had no path, and whether that is still so.
+    pub last_pause: Option<Reason>,
+    pub is_paused: bool,
     pub is_read_shut: bool,
     pub has_had_lane: bool,
     /// The last reason that the user was given.
@@ -179,10 +184,14 @@ impl Anchor {
     pub(super) fn consult_history(&self, key: Key) {
         self.history_key.store(key.0, Relaxed);
         if key.record().expects_traffic() || (!self.is_client && lane::has_groups()) {
-            let at = if self.is_client { 0 } else { BYTES_PER_CALL };
-            let _ =
-                self.busy_at.fetch_update(Relaxed, Relaxed, |old| (old != u64::MAX).then_some(old.min(at)));
+            self.look_by(if self.is_client { 0 } else { 1 });
         }
+    }
+
+    /// Has the socket look for its peer after this many calls at the latest.
+    pub(super) fn look_by(&self, calls: u64) {
+        let at = calls * BYTES_PER_CALL;
+        let _ = self.busy_at.fetch_update(Relaxed, Relaxed, |old| (old != u64::MAX).then_some(old.min(at)));
     }
 
     #[inline]
@@ -240,7 +249,7 @@ impl Anchor {
     /// Says what carries the socket's bytes now.
     pub fn transport(&self) -> Transport {
         self.managing_lane()
-            .filter(|lane| lane.has_link())
+            .filter(|lane| lane.has_link() && lane.state() == LaneState::Linked)
             .map_or(Transport::Tcp, |lane| lane.path.transport())
     }
 

@@ -13,8 +13,8 @@ use super::kernel_options::{self, ADD_CONTROL_DATA, TCP_ZEROCOPY_RECEIVE};
 use super::{fall_back, info, kernel_call};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::table::{self, Ref};
-use crate::lane::Lane;
 use crate::lane::history::Key;
+use crate::lane::{self, Lane};
 use crate::proto::route::Route;
 use crate::rdma::{self, RouteQuery};
 use crate::runtime::wait::{self, Step};
@@ -54,7 +54,20 @@ pub fn stop_watching(fd: RawFd) {
 }
 
 pub fn before_connect(fd: RawFd, server: SocketAddr) {
-    with(fd, find_active, |anchor| anchor.consult_history(Key::of_server(server)));
+    with(fd, find_active, |anchor| {
+        anchor.consult_history(Key::of_server(server));
+        if lane::has_rdma() && !server.ip().is_loopback() {
+            anchor.look_by(anchor.calls_before_listening());
+            anchor.take_unshared_port(fd, server);
+        }
+    });
+}
+
+/// Frees a port that the program is about to bind, if the library has it for a connection that has ended.
+pub fn before_bind(address: SocketAddr) {
+    if lane::has_rdma() && address.port() != 0 {
+        guard::enter(|| lane::release_port(address.port()));
+    }
 }
 
 pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {

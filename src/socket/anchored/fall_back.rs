@@ -38,6 +38,7 @@ impl Anchor {
             return;
         }
         let reason = *control.tcp_reason.get_or_insert(reason);
+        control.listening = None;
         if let Some(lane) = self.lane() {
             lane.fall_back(reason);
         }

@@ -143,6 +143,10 @@ impl Anchor {
             self.add_to_history(&control);
         }
         self.busy_at.store(u64::MAX, Relaxed);
+        // The server may have found the connection busy, and be about to dial.
+        if let Some(listening) = control.listening.take().filter(|_| self.is_busy() && !is_exiting) {
+            listening.linger();
+        }
         if let Some(owner) = self.fork_owner() {
             owner.release();
         }

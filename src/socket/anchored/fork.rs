@@ -77,5 +77,7 @@ fn offer_to_child(anchor: &Anchor) {
         && let Some(owner) = anchor.fork_owner()
     {
         owner.release();
+        // The port must be free for whichever process that is.
+        anchor.control.lock().listening = None;
     }
 }

@@ -22,7 +22,7 @@ mod upgrade;
 
 pub use anchor::{Anchor, are_lanes_disabled, is_enabled, watch};
 pub use control::{
-    before_connect, before_control_data, before_disconnect, change_flags, get_option, name, route,
-    set_option, shutdown, stop_watching, unread,
+    before_bind, before_connect, before_control_data, before_disconnect, change_flags, get_option, name,
+    route, set_option, shutdown, stop_watching, unread,
 };
 pub use upgrade::LEAST_DESCRIPTOR_LIMIT;

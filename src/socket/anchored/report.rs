@@ -41,8 +41,24 @@ impl Anchor {
         }
     }
 
+    /// The connection has a lane whose path is down.
+    pub(super) fn report_pause(&self, control: &mut Control, reason: Reason) {
+        let was_paused = std::mem::replace(&mut control.is_paused, true);
+        if control.last_pause.replace(reason) != Some(reason) || !was_paused {
+            self.publish_status(Err(reason));
+            self.report(control, reason);
+        }
+    }
+
+    /// The connection's lane has a path, for the first time or again.
     pub(super) fn report_lane(&self, control: &mut Control, lane: &Lane) {
-        control.early_bytes = self.moved_on_tcp();
+        let was_paused = std::mem::take(&mut control.is_paused);
+        if std::mem::replace(&mut control.has_had_lane, true) && !was_paused {
+            return;
+        } else if control.last_pause.is_none() {
+            control.early_bytes = self.moved_on_tcp();
+        }
+        control.last_reported = None;
         status::log(format_args!("{} to {}: {}", lane.ends.local, lane.ends.peer, lane.path.transport()));
         self.publish_status(Ok(lane.path.transport()));
     }
@@ -50,7 +66,7 @@ impl Anchor {
     /// Updates the connection's row in `rsock status`.
     pub(super) fn publish_status(&self, path: Result<Transport, Reason>) {
         let Some(Ends { local, peer, .. }) = self.ends() else { return };
-        let link = self.lane().and_then(|lane| lane.description());
+        let link = self.lane().filter(|_| path.is_ok()).and_then(|lane| lane.description());
         let device = link.as_ref().map_or("", |link| device_text(&link.device));
         self.file.with_fd(|fd| self.traffic.status_row.show(fd, &RowDetails { local, peer, device, path }));
     }
@@ -63,6 +79,10 @@ impl Anchor {
         // No hook counts the bytes of a socket that is the kernel's for good, so the kernel's count may be higher.
         let on_tcp = self.kernel_info().map_or(0, |info| info.moved()).max(self.moved_on_tcp());
         let reason = control.tcp_reason.unwrap_or(reason);
+        let reason = control
+            .last_pause
+            .filter(|_| matches!(reason, Reason::Closed | Reason::PeerLeft))
+            .unwrap_or(reason);
         let early =
             if control.has_had_lane && reason == Reason::Closed { on_tcp } else { control.early_bytes };
         if let Some(lane) = self.lane() {

@@ -18,6 +18,8 @@ use crate::sys::{heap, own_fd, process, tcp};
 const MAX_RENDEZVOUS: u8 = 4;
 const RENDEZVOUS_PAUSE: Duration = Duration::from_secs(3);
 const RENDEZVOUS_CALLS: u64 = 32;
+/// Over the network the later pauses are longer, so that a connection outlasts the server's memory of a refusal.
+const LATER_PAUSES_OVER_RDMA: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(120)];
 /// A row in `rsock status` would cost a connection that is shorter than this too much.
 const WORTH_SHOWING: Duration = Duration::from_millis(20);
 
@@ -56,15 +58,25 @@ impl Anchor {
         }
         let is_allowed = status::check_seccomp().is_ok();
         let effort = match is_allowed && control.tcp_reason.is_none() {
-            true => self.effort_deserved(&mut control),
+            true => {
+                let effort = self.effort_deserved(&mut control);
+                self.listen_if_due(&mut control);
+                effort
+            }
             false if self.is_busy() || settings().upgrade_after == 0 => Effort::Search,
             false => Effort::Nothing { until_busy: true },
         };
+        let is_pausing = control.next_rendezvous.is_some_and(|time| Instant::now() < time);
+        // The peer's own search may have set a group up meanwhile.
+        let has_new_group =
+            || control.ends.is_some_and(|ends| lane::has_rdma_group_with(&ends) && lane::has_partner(&ends));
+        let joins_meanwhile =
+            is_pausing && effort == Effort::Search && settings().upgrade_after > 0 && has_new_group();
+        let effort = if joins_meanwhile { Effort::Join } else { effort };
         let is_new_search = effort == Effort::Search && !control.is_searching;
         // A search may start a thread, which takes `malloc`.
         let must_wait = || {
-            control.next_rendezvous.is_some_and(|time| Instant::now() < time)
-                || (is_allowed && is_new_search && signals::may_be_in_handler())
+            (is_pausing && !joins_meanwhile) || (is_allowed && is_new_search && signals::may_be_in_handler())
         };
         match effort {
             Effort::NotConnected => return,
@@ -83,14 +95,20 @@ impl Anchor {
             Ok(None) => return,
             Err(reason) => {
                 // The user hears of the reason only once the socket has moved something.
-                control.tcp_reason = Some(reason);
+                let is_new = control.tcp_reason.replace(reason).is_none();
+                if let (Some(ends), Reason::NoKey | Reason::Protected, true) =
+                    (control.ends, reason, is_new && is_new_search)
+                {
+                    self.file.with_fd(|fd| lane::decline(fd, &ends, reason));
+                }
+                control.listening = None;
                 if self.is_busy() {
                     self.stay_on_tcp(&mut control, reason);
                 }
                 return;
             }
         };
-        if lane.path == Path::Shm && settings().upgrade_after > 0 {
+        if settings().upgrade_after > 0 {
             self.look_again_later();
         } else {
             self.busy_at.store(u64::MAX, Relaxed);
@@ -98,12 +116,17 @@ impl Anchor {
         if control.is_read_shut {
             let _ = lane.shutdown(true, false);
         }
+        let was_searching = control.is_searching;
         if is_new_search {
             control.is_searching = true;
             control.rendezvous_count += 1;
             self.publish_status(Err(Reason::Rendezvous));
         }
-        lane.find_peer(effort == Effort::Search);
+        if was_searching {
+            lane.continue_search()
+        } else {
+            lane.find_peer(effort == Effort::Search)
+        }
         if settings().upgrade_after == 0 {
             self.manage();
         }
@@ -168,6 +191,7 @@ impl Anchor {
     /// Leaves the socket's calls to the kernel for good, and tells the user why.
     pub(super) fn stay_on_tcp(&self, control: &mut Control, reason: Reason) {
         let reason = *control.tcp_reason.get_or_insert(reason);
+        control.listening = None;
         self.set_phase(Phase::Plain);
         if let (Some(owner), Some(_)) = (self.fork_owner(), self.lane()) {
             owner.hand_back();
@@ -183,17 +207,27 @@ impl Anchor {
         match lane.state() {
             _ if self.phase() == Phase::Plain => {}
             LaneState::Rendezvous => {}
-            LaneState::Linked => {
+            state @ (LaneState::Linked | LaneState::Paused(_)) => {
                 self.busy_at.store(u64::MAX, Relaxed);
+                control.listening = None;
                 self.manage();
-                if !std::mem::replace(&mut control.has_had_lane, true) {
-                    self.report_lane(&mut control, lane);
+                match state {
+                    LaneState::Paused(reason) => self.report_pause(&mut control, reason),
+                    _ => self.report_lane(&mut control, lane),
                 }
             }
+            // Anybody can dial a client's port, so a failed proof there must not end its wait.
             LaneState::Missed(reason)
-                if control.rendezvous_count < MAX_RENDEZVOUS && reason != Reason::FailedProof =>
+                if control.rendezvous_count < MAX_RENDEZVOUS
+                    && (reason != Reason::FailedProof || control.listening.is_some()) =>
             {
-                control.next_rendezvous = Some(Instant::now() + RENDEZVOUS_PAUSE);
+                if reason == Reason::FailedProof {
+                    status::warn_of_failed_proof(lane.ends.peer);
+                }
+                let later =
+                    usize::from(control.rendezvous_count).checked_sub(2).filter(|_| lane.path == Path::Rdma);
+                let pause = later.map_or(RENDEZVOUS_PAUSE, |index| LATER_PAUSES_OVER_RDMA[index]);
+                control.next_rendezvous = Some(Instant::now() + pause);
                 control.is_searching = false;
                 self.postpone_rendezvous(RENDEZVOUS_CALLS);
                 self.publish_status(Err(reason));

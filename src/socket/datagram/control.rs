@@ -9,7 +9,7 @@ use super::socket::{Datagram, find_ours};
 use crate::config::Sizes;
 use crate::fd::{FileOps, table};
 use crate::proto::route::Route;
-use crate::rdma::{self, Protocol, Tuning};
+use crate::rdma::{self, Tuning};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::plan::{CREATION_FLAGS, Policy};
 use crate::socket::sockopt::{SOL_RDMA, copy_out, get_rdma};
@@ -76,7 +76,7 @@ pub fn with_sizes<T>(fd: RawFd, work: impl FnOnce(&mut Sizes) -> Result<T>) -> O
 pub fn get_option(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> {
     match (level, name) {
         (SOL_RDMA, _) => with_sizes(fd, |sizes| {
-            get_rdma(name, &Tuning { protocol: Protocol::Rsocket, sizes: *sizes }, &Route::default(), into)
+            get_rdma(name, &Tuning { sizes: *sizes, ..Tuning::DEFAULT }, &Route::default(), into)
         }),
         (libc::SOL_SOCKET, libc::SO_ERROR) => {
             let errno = guard::run(|| find_ours(fd)?.exchange().1.error.take().ok_or(Stop::Pass))?;

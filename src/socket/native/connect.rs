@@ -124,7 +124,9 @@ impl Socket {
             let (socket, identity) = (self.me.upgrade().ok_or(Errno::BADF)?, identity.clone());
             Box::new(move |outcome| socket.finish_connect(&identity, outcome))
         };
-        let target = Target { local, peer: target, route, tuning, timeout };
+        let may_be_tcp_port =
+            self.policy == Policy::Fallback && !settings().names_port(target.ip(), target.port());
+        let target = Target { local, peer: target, route, tuning, timeout, may_be_tcp_port };
         let dial = Dial::start(target, control.reservation.as_ref(), self.file.source.clone(), report)?;
         let local = SocketAddr::new(local.address.ip(), dial.local_port);
         self.begin_attempt(control, Attempt { dial, peer, local, is_named: false, identity });

@@ -31,7 +31,13 @@ impl Socket {
     fn start_listening(&self, fd: RawFd, backlog: usize, control: &Control) -> Result<()> {
         let tuning = self.options.lock().tuning;
         let (local, source) = (self.local(fd, control)?, self.file.source.clone());
-        self.set_listener(Listener::open(local, control.reservation.as_ref(), backlog, tuning, source)?);
+        let open = || Listener::open(local, control.reservation.as_ref(), backlog, tuning, source);
+        // On iWARP the listener needs the TCP port too, which a strict socket holds and does not listen on.
+        self.set_listener(if self.policy == Policy::Strict {
+            kernel::sharing_port(fd, open)
+        } else {
+            open()
+        }?);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ pub fn outgoing_ipsec_policies() -> Option<u32> {
         socket => socket.ok()?,
     };
     // The request and the reply both start with one word of flags.
-    let reply = socket.get(XFRM_MSG_GETSPDINFO, &[0; 4], &[]).ok()??;
+    let reply = socket.get(XFRM_MSG_GETSPDINFO, &[0; 4], &[]).ok()?.ok()?;
     // `struct xfrmu_spdinfo` starts with the counts of incoming and of outgoing policies.
     let counts = attribute(reply.get(4..)?, XFRMA_SPD_INFO)?.as_chunks().0;
     Some(u32::from_ne_bytes(*counts.get(1)?))

@@ -13,9 +13,13 @@ use crate::sys::{Errno, Result};
 pub const LINKS: u32 = libc::RTMGRP_LINK as u32;
 pub const NEIGHBOURS: u32 = libc::RTMGRP_NEIGH as u32;
 pub const ADDRESSES: u32 = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
-pub const ROUTES: u32 = (libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE) as u32;
+/// Rules and next-hop objects change where a packet goes, as routes do.
+pub const ROUTES: u32 = (libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE | libc::RTMGRP_IPV4_RULE) as u32
+    | 1 << (libc::RTNLGRP_IPV6_RULE - 1)
+    | 1 << (libc::RTNLGRP_NEXTHOP - 1);
 
 // The libc crate lacks these constants of <linux/rtnetlink.h>, <linux/if_link.h> and <linux/ipv6.h>.
+const RTA_VIA: u16 = 18;
 const RTA_IP_PROTO: u16 = 27;
 const RTA_SPORT: u16 = 28;
 const RTA_DPORT: u16 = 29;
@@ -99,8 +103,8 @@ pub struct Link {
 impl Link {
     pub fn get(socket: &Netlink, index: u32) -> Result<Self> {
         let request = LinkHeader { index, ..LinkHeader::default() };
-        let reply = socket.get(libc::RTM_GETLINK, request.as_bytes(), &[])?;
-        reply.as_deref().and_then(Self::parse).ok_or(Errno::NODEV)
+        let reply = socket.get(libc::RTM_GETLINK, request.as_bytes(), &[])??;
+        Self::parse(&reply).ok_or(Errno::NODEV)
     }
 
     fn parse(body: &[u8]) -> Option<Self> {
@@ -137,6 +141,16 @@ pub struct Address {
 impl Address {
     pub fn list(socket: &Netlink) -> Result<Vec<Self>> {
         socket.dump(libc::RTM_GETADDR, AddressHeader::default().as_bytes(), Self::parse)
+    }
+
+    /// Whether `peer` is in this address's subnet.
+    pub fn is_neighbour(&self, peer: IpAddr) -> bool {
+        let common_prefix = match (self.ip, peer) {
+            (IpAddr::V4(own), IpAddr::V4(peer)) => (own.to_bits() ^ peer.to_bits()).leading_zeros(),
+            (IpAddr::V6(own), IpAddr::V6(peer)) => (own.to_bits() ^ peer.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        common_prefix >= self.prefix_len.into()
     }
 
     fn parse(body: &[u8]) -> Option<Self> {
@@ -269,17 +283,19 @@ impl Route {
         attributes.push(ip_attribute(libc::RTA_DST, destination));
         attributes.extend(source.map(|source| ip_attribute(libc::RTA_SRC, source)));
         attributes.extend(link.map(|link| DefaultNla::new(libc::RTA_OIF, link.to_ne_bytes().into())));
-        let reply = socket.get(libc::RTM_GETROUTE, request.as_bytes(), &attributes)?;
-        reply.as_deref().and_then(Self::parse).ok_or(Errno::NETUNREACH)
+        let reply = socket.get(libc::RTM_GETROUTE, request.as_bytes(), &attributes)??;
+        Self::parse(&reply).ok_or(Errno::NETUNREACH)
     }
 
     fn parse(body: &[u8]) -> Option<Self> {
         let (header, attributes) = RouteHeader::read_from_prefix(body).ok()?;
         let metrics = attribute(attributes, libc::RTA_METRICS).unwrap_or_default();
+        // A next hop of the other family, as on a fabric with unnumbered BGP, comes after two bytes that name the family.
+        let via = || parse_ip(attribute(attributes, RTA_VIA)?.get(2..)?).ok();
         Some(Self {
             link: number(attributes, libc::RTA_OIF)?,
             is_local: header.kind == libc::RTN_LOCAL,
-            gateway: ip(attributes, libc::RTA_GATEWAY),
+            gateway: ip(attributes, libc::RTA_GATEWAY).or_else(via),
             source: ip(attributes, libc::RTA_PREFSRC),
             hop_limit: number(metrics, RTAX_HOPLIMIT).and_then(|limit| limit.try_into().ok()),
             mtu: number(metrics, RTAX_MTU),
@@ -340,6 +356,23 @@ mod tests {
         let network = Network::read(true).unwrap();
         assert_eq!(network.link(1), Some(&link));
         assert!(network.addresses_of(1).any(|ip| ip == address.ip()));
+    }
+
+    #[test]
+    fn an_ipv4_route_may_have_an_ipv6_next_hop() {
+        let next_hop: std::net::Ipv6Addr = "fe80::1".parse().unwrap();
+        let via = [&(libc::AF_INET6 as u16).to_ne_bytes()[..], &next_hop.octets()].concat();
+        let attributes =
+            [DefaultNla::new(libc::RTA_OIF, 2_u32.to_ne_bytes().into()), DefaultNla::new(18, via)];
+        let reply = message::encode(24, 0, RouteHeader::default().as_bytes(), &attributes).unwrap();
+        let route = Route::parse(message::split(&reply).next().unwrap().payload()).unwrap();
+        assert_eq!(route.gateway, Some(next_hop.into()));
+    }
+
+    #[test]
+    fn a_route_lookup_fails_with_the_kernels_own_error() {
+        let (socket, address) = (Netlink::routing(0).unwrap(), [127, 0, 0, 1].into());
+        assert_eq!(Route::to(&socket, address, None, Some(i32::MAX as u32)), Err(Errno::NODEV));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFla
 
 use super::message;
 use crate::sys::own_fd::OwnFd;
-use crate::sys::{Result, to_errno};
+use crate::sys::{Errno, Result, to_errno};
 
 /// The kernel sends no larger datagram than this.
 const MAX_DATAGRAM: usize = 32 << 10;
@@ -63,25 +63,23 @@ impl Netlink {
         net::send(&self.0, &request, SendFlags::empty()).map(drop)
     }
 
-    /// Asks for one object, and returns the body of the reply. Returns `None` if the kernel replies with an error.
-    pub fn get(&self, kind: u16, fixed: &[u8], attributes: &[DefaultNla]) -> Result<Option<Vec<u8>>> {
+    /// Asks for one object, and returns the body of the reply. The inner error is the one that the kernel has replied with.
+    pub fn get(&self, kind: u16, fixed: &[u8], attributes: &[DefaultNla]) -> Result<Result<Vec<u8>>> {
         self.send(kind, 0, fixed, attributes)?;
         let datagram = self.receive()?;
-        let reply = message::split(&datagram).find(|reply| !is_last(reply.message_type()));
-        Ok(reply.map(|reply| reply.payload().into()))
+        let reply = message::split(&datagram).next().ok_or(Errno::PROTO)?;
+        if is_last(reply.message_type()) {
+            return Ok(Err(error_in(reply.payload()).unwrap_or(Errno::NOENT)));
+        }
+        Ok(Ok(reply.payload().into()))
     }
 
-    /// Asks for a whole table, and returns what `parse` makes of the body of each entry.
+    /// Asks for a whole table, and returns what `parse` makes of the body of each entry. EBUSY if the table keeps changing.
     pub fn dump<T>(&self, kind: u16, fixed: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
-        let mut entries = Vec::new();
-        for _ in 0..DUMP_TRIES {
-            entries.clear();
+        until_consistent(|entries| {
             self.send(kind, NLM_F_DUMP, fixed, &[])?;
-            if self.receive_dump(&mut |body| entries.extend(parse(body)))? {
-                break;
-            }
-        }
-        Ok(entries)
+            self.receive_dump(&mut |body| entries.extend(parse(body)))
+        })
     }
 
     /// Passes each entry of a dump to `add`. Returns false if the table changed during the dump.
@@ -91,8 +89,7 @@ impl Netlink {
             for reply in message::split(&self.receive()?) {
                 is_consistent &= reply.flags() & NLM_F_DUMP_INTR == 0;
                 if is_last(reply.message_type()) {
-                    let code = reply.payload().first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
-                    return if code < 0 { Err(to_errno(code.wrapping_neg())) } else { Ok(is_consistent) };
+                    return error_in(reply.payload()).map_or(Ok(is_consistent), Err);
                 }
                 add(reply.payload());
             }
@@ -103,4 +100,41 @@ impl Netlink {
 /// Whether a message of this kind ends a reply. Its body starts with zero or a negative errno.
 fn is_last(kind: u16) -> bool {
     matches!(kind.into(), libc::NLMSG_DONE | libc::NLMSG_ERROR)
+}
+
+fn error_in(body: &[u8]) -> Option<Errno> {
+    let code = i32::from_ne_bytes(*body.first_chunk()?);
+    (code < 0).then(|| to_errno(code.wrapping_neg()))
+}
+
+/// Repeats a dump until `dump` says that its entries are the whole table.
+fn until_consistent<T>(mut dump: impl FnMut(&mut Vec<T>) -> Result<bool>) -> Result<Vec<T>> {
+    for _ in 0..DUMP_TRIES {
+        let mut entries = Vec::new();
+        if dump(&mut entries)? {
+            return Ok(entries);
+        }
+    }
+    Err(Errno::BUSY)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interrupted_dump_is_never_taken_for_the_whole_table() {
+        let settles_at = |last| {
+            let mut tries = 0;
+            until_consistent(|entries| {
+                tries += 1;
+                entries.push(tries);
+                Ok(tries == last)
+            })
+        };
+        assert_eq!(
+            [settles_at(DUMP_TRIES), settles_at(DUMP_TRIES + 1)],
+            [Ok(vec![DUMP_TRIES]), Err(Errno::BUSY)]
+        );
+    }
 }

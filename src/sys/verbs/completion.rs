@@ -73,7 +73,9 @@ impl CompletionQueue {
         let (create, tag) = (context.library()?.ibv_create_cq, std::ptr::without_provenance_mut(tag));
         // SAFETY: the context and its channel are open.
         let raw = check_pointer(unsafe {
-            create(context.raw.as_ptr(), entries as i32, tag, context.channel(), 0)
+            // Each vector has an interrupt of its own, so processes take different ones.
+            let vector = super::super::process::pid() % context.raw.as_ref().num_comp_vectors.max(1);
+            create(context.raw.as_ptr(), entries as i32, tag, context.channel(), vector)
         })?;
         Ok(Arc::new(Self { context: context.clone(), raw }))
     }

@@ -100,6 +100,7 @@ pub enum PeerAccess {
     None,
     Read,
     Write,
+    ReadWrite,
 }
 
 /// Zeroed pages of their own, pinned for the device. A forked child does not get them.
@@ -136,6 +137,9 @@ impl Registered {
         let rights = match access {
             PeerAccess::None => IBV_ACCESS_LOCAL_WRITE,
             PeerAccess::Read => IBV_ACCESS_REMOTE_READ,
+            PeerAccess::ReadWrite => {
+                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE
+            }
             PeerAccess::Write => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE,
         };
         // SAFETY: the range is the mapping just made. It is never borrowed, and `block` frees it on failure.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use address::{AddressHandle, Destination, GlobalRoute};
 pub use completion::{Completion, CompletionQueue, Outcome};
 pub use memory::{Domain, PeerAccess, Registered, Span, UserMemory, UserRegistration};
-pub use port::{GidEntry, Port};
+pub use port::{AsyncEvent, GidEntry, Port};
 pub use queue_pair::{Capacity, Datagram, Opcode, QueuePair, SendRequest};
 pub use transition::{Transition, number_of};
 

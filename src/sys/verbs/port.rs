@@ -116,16 +116,33 @@ impl Context {
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
-    /// Takes one event. If it asks a port's clients to register with the subnet manager again, returns that port.
-    pub fn take_async_event(&self) -> Result<Option<u8>> {
+    /// Takes one event, or gives EAGAIN.
+    pub fn take_async_event(&self) -> Result<AsyncEvent> {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open. An event about a port has its number in the union.
         unsafe {
             check((self.library()?.ibv_get_async_event)(self.raw.as_ptr(), &mut event))?;
             (self.library()?.ibv_ack_async_event)(&mut event);
-            Ok((event.event_type == IBV_EVENT_CLIENT_REREGISTER).then_some(event.element.port_num as u8))
+            Ok(match event.event_type {
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR => AsyncEvent::Fatal,
+                IBV_EVENT_CLIENT_REREGISTER => AsyncEvent::Reregister(event.element.port_num as u8),
+                IBV_EVENT_PORT_ACTIVE..=IBV_EVENT_SM_CHANGE | IBV_EVENT_GID_CHANGE => AsyncEvent::PortChange,
+                _ => AsyncEvent::Other,
+            })
         }
     }
+}
+
+/// What a device reports outside its completion queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AsyncEvent {
+    /// The device, or a completion queue of ours, is of no more use.
+    Fatal,
+    /// This port's subnet manager asks its clients to register again.
+    Reregister(u8),
+    /// A port's state, addresses or partitions have changed.
+    PortChange,
+    Other,
 }
 
 const LINK_LAYER_ETHERNET: u32 = 2;

@@ -56,6 +56,18 @@ impl Transition {
         self
     }
 
+    /// Gives the queue pair's own packets this traffic class, and no more bytes than `mtu`, if this step sets its path.
+    pub(crate) fn on_path(mut self, traffic_class: Option<u8>, mtu: Option<u32>) -> Self {
+        let (mask, fields) = (self.mask as u32, self.fields());
+        if let Some(class) = traffic_class.filter(|_| mask & IBV_QP_AV != 0) {
+            fields.ah_attr.grh.traffic_class = class;
+        }
+        if let Some(mtu) = mtu.filter(|_| mask & IBV_QP_PATH_MTU != 0) {
+            fields.path_mtu = fields.path_mtu.min((mtu / 128).max(2).ilog2());
+        }
+        self
+    }
+
     /// The steps that take a datagram queue pair on from INIT.
     pub(crate) fn for_datagrams() -> [Self; 2] {
         [Self::to(IBV_QPS_RTR, IBV_QP_STATE), Self::to(IBV_QPS_RTS, IBV_QP_STATE | IBV_QP_SQ_PSN)]

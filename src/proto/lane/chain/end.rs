@@ -45,7 +45,15 @@ impl<S: Shared> End<'_, S> {
             (false, false) => Health::Up,
         };
         let has_unread = reader.unread(memory, 0) > 0;
-        View { is_delivered: true, peer, health, has_pending: has_unread, has_unread, is_immediate: true }
+        View {
+            is_delivered: true,
+            peer,
+            health,
+            has_path: true,
+            has_pending: has_unread,
+            has_unread,
+            is_immediate: true,
+        }
     }
 
     /// The caller must then wake the peer, unless the status can wait for the peer's next call.

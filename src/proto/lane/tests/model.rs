@@ -43,6 +43,7 @@ struct Process {
     peer: LaneStatus,
     peer_cursor: usize,
     health: Health,
+    has_path: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +61,10 @@ struct World {
     got: Vec<u8>,
     seen: Ending,
     is_cut: bool,
+    /// The rail drops the lane's bytes. Statuses still arrive, by the control connection.
+    is_rail_cut: bool,
+    has_lost_bytes: bool,
+    is_killed: bool,
     is_refilled: bool,
     /// Something happened that excuses a reset.
     has_fault: bool,
@@ -84,11 +89,16 @@ enum Event {
     Read,
     ReaderFallsBack,
     Cut,
+    CutRail,
+    NoticeRail(usize),
+    MendRail,
 }
 
 struct Lane {
     is_shared: bool,
     with_faults: bool,
+    /// The rail may fail and come back, which excuses nothing.
+    with_failovers: bool,
     rounds: u16,
     /// The sender's timers on its reader's progress are set. All that they can bring about is [`Event::Leave`].
     watches_progress: bool,
@@ -100,9 +110,10 @@ impl Lane {
         let end = &world.ends[side];
         let written = if side == READER { end.peer_cursor.max(world.arrived) } else { 0 };
         View {
-            is_delivered: end.outgoing.is_empty(),
+            is_delivered: end.outgoing.is_empty() && !(side == SENDER && world.has_lost_bytes),
             peer: end.peer,
             health: end.health,
+            has_path: end.has_path,
             has_pending: written > world.consumed,
             has_unread: side == READER && world.arrived > world.consumed,
             is_immediate: self.is_shared,
@@ -116,8 +127,10 @@ impl Lane {
 
     fn deliver(&self, world: &mut World, from: usize) -> Option<()> {
         match world.ends[from].outgoing.pop_front()? {
+            Packet::Data if world.is_rail_cut => world.has_lost_bytes = true,
             Packet::Data => world.arrived += 1,
             Packet::Status(status, cursor) => {
+                world.has_lost_bytes &= from == READER || status.sending.is_on_lane();
                 (world.ends[1 - from].peer, world.ends[1 - from].peer_cursor) = (status, cursor)
             }
         }
@@ -171,7 +184,7 @@ impl Lane {
             Some(Action::Skip) => {
                 let written = end.peer_cursor.max(world.arrived);
                 control.reader.handle_skipped(written - world.consumed);
-                world.consumed = written;
+                (world.consumed, world.arrived) = (written, written);
             }
             Some(Action::CheckArrival) => {
                 if control.reader.expected_resend().is_some_and(|(_, end)| world.tcp.len() as u64 >= end) {
@@ -179,7 +192,9 @@ impl Lane {
                 }
             }
             Some(Action::End) => end.is_done = true,
-            Some(Action::Refill { tcp_start }) if self.is_shared && world.ending == Ending::Fin => {
+            Some(Action::Refill { tcp_start })
+                if view.health == Health::Deserted && world.ending == Ending::Fin =>
+            {
                 let at = tcp_start as usize;
                 world.tcp.splice(at..at, world.lane[world.consumed..].iter().copied());
                 (end.is_done, world.is_refilled) = (true, true);
@@ -228,8 +243,9 @@ impl Lane {
             }
             _ if world.ending == Ending::Open => return None,
             Source::Tcp => world.seen = world.ending,
-            // An end that no note explains.
-            _ => reader.health = if self.is_shared { Health::Deserted } else { Health::Broken },
+            // No status explains this end of the stream. Over RDMA the reader waits for the sender's will.
+            _ if self.is_shared => reader.health = Health::Deserted,
+            _ => return None,
         }
         Some(())
     }
@@ -259,7 +275,16 @@ impl Lane {
             }
             Event::NoticeCut(side) => {
                 require(world.is_cut || world.ends[1 - side].is_done)?;
-                world.ends[side].health = if self.is_shared { Health::Deserted } else { Health::Broken };
+                // A will has the killed sender's last status and cursor.
+                let has_will = world.is_killed && !world.is_cut && side == READER;
+                let status = world.ends[SENDER].published;
+                if has_will {
+                    (world.ends[READER].peer, world.ends[READER].peer_cursor) = (status, world.lane.len());
+                }
+                let is_whole =
+                    has_will && (world.arrived == world.lane.len() || !status.sending.is_on_lane());
+                world.ends[side].health =
+                    if self.is_shared || is_whole { Health::Deserted } else { Health::Broken };
             }
             Event::Write => {
                 require(is_sending && world.sent < BYTES)?;
@@ -310,13 +335,19 @@ impl Lane {
             }
             Event::Kill => {
                 require(self.with_faults && !sender.is_done && world.ending == Ending::Open)?;
-                // SO_LINGER is armed while a resend is owed, and over RDMA throughout a round.
-                let machine = sender.control.sender;
-                let is_armed = machine.is_resending() || (!self.is_shared && machine.sink() != Sink::Tcp);
+                // A reader goes on unanswered only after a second in which the sender has not run. A sender that is killed
+                // before it has run again may lose its last write, which docs/limitations.md lists.
+                let is_unanswered = reader.is_done || reader.control.reader.source() == Source::Tcp;
+                require(self.is_shared || !is_unanswered || sender.control.sender.sink() == Sink::Tcp)?;
+                // SO_LINGER is armed while a resend is owed.
+                let is_armed = sender.control.sender.is_resending();
                 world.ending = if is_armed { Ending::Reset } else { Ending::Fin };
-                sender.is_done = true;
-                // In shared memory, a kill at any other moment loses nothing.
-                world.has_fault |= is_armed || !self.is_shared;
+                (sender.is_done, world.is_killed, reader.has_path) = (true, !self.is_shared, self.is_shared);
+                // A kill at any other moment loses nothing that had arrived.
+                let has_unread = world.consumed < world.lane.len();
+                world.has_fault |= is_armed
+                    || world.arrived < world.lane.len()
+                    || (!self.is_shared && has_unread && reader.control.is_leaving());
             }
             Event::Grant => {
                 let round = reader.control.reader.status().round;
@@ -338,6 +369,21 @@ impl Lane {
                 require(self.with_faults && !self.is_shared)?;
                 (world.is_cut, world.has_fault) = (true, true);
             }
+            Event::CutRail => {
+                require(self.with_failovers && sender.has_path && reader.has_path)?;
+                world.is_rail_cut = true;
+            }
+            Event::NoticeRail(side) => {
+                require(world.is_rail_cut)?;
+                world.ends[side].has_path = false;
+            }
+            // A lane gets the next rail only once its round has ended.
+            Event::MendRail => {
+                let is_over =
+                    !sender.published.sending.is_on_lane() && !sender.outgoing.contains(&Packet::Data);
+                require(is_over && !sender.has_path && !reader.has_path && world.is_rail_cut)?;
+                (world.is_rail_cut, sender.has_path, reader.has_path) = (false, true, true);
+            }
         }
         Some(())
     }
@@ -345,7 +391,17 @@ impl Lane {
     fn is_stuck(&self, world: &World) -> bool {
         use Event::*;
         // Only what the two programs and their threads are sure to do.
-        let events = [Step(0), Step(1), Deliver(0), Deliver(1), NoticeCut(0), NoticeCut(1), Read];
+        let events = [
+            Step(0),
+            Step(1),
+            Deliver(0),
+            Deliver(1),
+            NoticeCut(0),
+            NoticeCut(1),
+            NoticeRail(0),
+            NoticeRail(1),
+            Read,
+        ];
         let mut due = events.into_iter().chain([Write, Shut]).chain((world.sent == BYTES).then_some(Close));
         world.seen == Ending::Open && due.all(|event| self.next_state(world, event).is_none())
     }
@@ -365,6 +421,7 @@ impl Model for Lane {
             peer: control.status(),
             peer_cursor: 0,
             health: Health::Up,
+            has_path: true,
         };
         vec![World {
             ends: [end.clone(), end],
@@ -380,6 +437,9 @@ impl Model for Lane {
             got: Vec::new(),
             seen: Ending::Open,
             is_cut: false,
+            is_rail_cut: false,
+            has_lost_bytes: false,
+            is_killed: false,
             is_refilled: false,
             has_fault: false,
         }]
@@ -392,7 +452,16 @@ impl Model for Lane {
             events.extend(SENDER_TIMERS.map(|index| Expire(SENDER, index)));
             events.extend(READER_TIMERS.map(|index| Expire(READER, index)));
             events.extend([Write, Take, FindFull, Leave, SenderFallsBack, Close, Shut, Kill]);
-            events.extend([Grant, Read, ReaderFallsBack, Cut]);
+            events.extend([
+                Grant,
+                Read,
+                ReaderFallsBack,
+                Cut,
+                CutRail,
+                NoticeRail(0),
+                NoticeRail(1),
+                MendRail,
+            ]);
         }
     }
 
@@ -427,6 +496,12 @@ impl Model for Lane {
                 world.ends.iter().all(|end| end.control.is_leaving()) && !world.owed.is_empty()
             }),
         ];
+        if self.with_failovers {
+            properties.push(Property::<Self>::sometimes(
+                "a stream that lost bytes on its rail returns to the next",
+                |_, world| world.has_lost_bytes && world.ends[SENDER].control.sender.status().round == 2,
+            ));
+        }
         if self.with_faults && self.is_shared {
             properties.push(Property::<Self>::sometimes(
                 "a reader that falls back gets a killed sender's bytes",
@@ -434,6 +509,10 @@ impl Model for Lane {
             ));
         }
         if self.with_faults && !self.is_shared {
+            properties.push(Property::<Self>::sometimes(
+                "a killed sender's stream ends in good order",
+                |_, world| world.is_killed && world.seen == Ending::Fin && world.consumed > 0,
+            ));
             properties.push(Property::<Self>::sometimes(
                 "a stopped reader gets a closed lane's bytes",
                 |_, world| {
@@ -448,13 +527,18 @@ impl Model for Lane {
 }
 
 fn check(is_shared: bool, with_faults: bool) {
+    check_with(is_shared, with_faults, false);
+}
+
+fn check_with(is_shared: bool, with_faults: bool, with_failovers: bool) {
     // A second round would multiply the largest model's states by twenty, and the timers on progress by two.
     let is_largest = with_faults && !is_shared;
-    let (rounds, watches_progress) = (if is_largest { 1 } else { 2 }, !is_largest);
-    let checker = Lane { is_shared, with_faults, rounds, watches_progress, now: Instant::now() }
-        .checker()
-        .spawn_bfs()
-        .join();
+    let (rounds, watches_progress) = (if is_largest { 1 } else { 2 }, !is_largest && !with_failovers);
+    let checker =
+        Lane { is_shared, with_faults, with_failovers, rounds, watches_progress, now: Instant::now() }
+            .checker()
+            .spawn_bfs()
+            .join();
     eprintln!("{} states", checker.unique_state_count());
     checker.assert_properties();
 }
@@ -477,4 +561,9 @@ fn rdma_in_good_health() {
 #[test]
 fn rdma_with_timeouts_a_killed_sender_and_a_dying_queue_pair() {
     check(false, true);
+}
+
+#[test]
+fn rdma_whose_rail_fails_and_comes_back() {
+    check_with(false, false, true);
 }

@@ -84,6 +84,7 @@ impl Pair {
             is_delivered,
             peer: self.delivered[1 - side],
             health: self.health,
+            has_path: true,
             has_pending: has_unread,
             has_unread,
             is_immediate: false,

@@ -143,39 +143,28 @@ fn the_short_paths_post_and_read_just_what_the_general_ones_do() {
 }
 
 #[test]
-fn inline_messages_pass_the_ring_by_unless_it_keeps_them() {
-    for is_kept in [false, true] {
-        let rng = &mut Rng::with_seed(1);
-        let (mut pair, mut sent, mut got, mut uncopied) = (Pair::new(), Vec::new(), Vec::new(), 0);
-        if is_kept {
-            pair.a.stream.ring().keep(0);
-        }
-        for _ in 0..5000 {
-            let mut data = vec![0; rng.usize(1..=128)];
-            rng.fill(&mut data);
-            let in_ring = pair.a.stream.ring().written;
-            // This block stands for the work request's own copy.
-            let mut inline = pair.a.host.allocate(data.len(), Access::Local).unwrap();
-            inline.write(0, &data);
-            if let Some(post) = pair.a.stream.try_write_message(&data, 64) {
-                let source = if data.len() <= 64 { inline.local() } else { post.source };
-                let operation = Operation::WriteWithImmediate(post.word);
-                pair.a.post(Post { operation, source, target: post.target, signalled: post.signalled });
-                uncopied += u32::from(pair.a.stream.ring().written == in_ring);
-            } else {
-                assert_eq!(pair.a.write_all_that_fits(&data), data.len());
-            }
-            sent.extend(data);
-            pair.settle();
-            got.extend(pair.b.read(usize::MAX));
-        }
-        assert!(got == sent);
-        if is_kept {
-            assert!(uncopied == 0 && pair.a.stream.ring().recall(sent.len()) == sent);
+fn inline_messages_pass_the_ring_by() {
+    let rng = &mut Rng::with_seed(1);
+    let (mut pair, mut sent, mut got, mut uncopied) = (Pair::new(), Vec::new(), Vec::new(), 0);
+    for _ in 0..5000 {
+        let mut data = vec![0; rng.usize(1..=128)];
+        rng.fill(&mut data);
+        // This block stands for the work request's own copy.
+        let mut inline = pair.a.host.allocate(data.len(), Access::Local).unwrap();
+        inline.write(0, &data);
+        if let Some(post) = pair.a.stream.try_write_message(&data, 64) {
+            let source = if data.len() <= 64 { inline.local() } else { post.source };
+            let operation = Operation::WriteWithImmediate(post.word);
+            pair.a.post(Post { operation, source, target: post.target, signalled: post.signalled });
+            uncopied += u32::from(post.source.addr == 0);
         } else {
-            assert!(uncopied > 2000, "{uncopied}");
+            assert_eq!(pair.a.write_all_that_fits(&data), data.len());
         }
+        sent.extend(data);
+        pair.settle();
+        got.extend(pair.b.read(usize::MAX));
     }
+    assert!(got == sent && uncopied > 2000, "{uncopied}");
 }
 
 #[test]
