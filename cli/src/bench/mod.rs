@@ -3,9 +3,13 @@
 //! The two `bench` processes only coordinate, over TCP. For each run both start a worker with that
 //! transport's preload, and the workers do the measuring.
 
+mod checks;
+mod client;
 mod control;
 mod options;
 mod report;
+mod server;
+mod wire;
 pub mod worker;
 
 use std::env;
@@ -15,10 +19,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use rsock::config::Settings;
 
-pub use options::BenchTransport;
-use options::parse_seconds;
-use report::Report;
-use worker::Figures;
+pub use checks::Check;
+use client::Figures;
+pub use client::STAYED_ON_TCP;
+pub use options::{BenchTransport, parse_seconds};
+pub use report::Report;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,11 +60,37 @@ pub fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
     found.with_context(|| format!("{host:?} has no address"))
 }
 
-fn measure(server: SocketAddr, transport: BenchTransport, seconds: f64) -> Result<Figures> {
+/// Runs a client's worker against one of the server's, and returns what it prints.
+fn run_worker(
+    server: SocketAddr,
+    transport: BenchTransport,
+    seconds: f64,
+    arguments: &[&str],
+) -> Result<Vec<u8>> {
     let (_session, address) = control::request(server, transport)?;
-    let output = transport.worker(address)?.args(["--seconds", &seconds.to_string()]).output()?;
+    let output =
+        transport.worker(address)?.args(["--seconds", &seconds.to_string()]).args(arguments).output()?;
     ensure!(output.status.success(), "{}", worker::failure_message(&output));
-    Ok(serde_json::from_slice(&output.stdout)?)
+    Ok(output.stdout)
+}
+
+fn measure(server: SocketAddr, transport: BenchTransport, seconds: f64) -> Result<Figures> {
+    Ok(serde_json::from_slice(&run_worker(server, transport, seconds, &[])?)?)
+}
+
+pub fn check(server: SocketAddr, transport: BenchTransport, check: Check, seconds: f64) -> Result<()> {
+    run_worker(server, transport, seconds, &["--check", &check.name()]).map(drop)
+}
+
+/// Measures the transports in turns.
+pub fn compare(server: SocketAddr, transports: &[BenchTransport], seconds: f64, runs: u32) -> Report {
+    let mut samples: Vec<_> = transports.iter().map(|_| Vec::new()).collect();
+    for _ in 0..runs {
+        for (transport, samples) in transports.iter().zip(&mut samples) {
+            samples.push(measure(server, *transport, seconds));
+        }
+    }
+    Report::new(server.ip(), seconds, runs, transports.iter().map(|transport| transport.name()).zip(samples))
 }
 
 /// Makes one short run. If `is_local` is set, it starts the server too.
@@ -92,17 +123,10 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         server = listener.local_addr()?;
         local_server = Some(std::thread::spawn(move || control::serve(&listener, sessions)));
     }
-    let mut samples: Vec<_> = arguments.transport.iter().map(|_| Vec::new()).collect();
-    for _ in 0..arguments.runs {
-        for (transport, samples) in arguments.transport.iter().zip(&mut samples) {
-            samples.push(measure(server, *transport, arguments.seconds));
-        }
-    }
+    let report = compare(server, &arguments.transport, arguments.seconds, arguments.runs);
     if let Some(thread) = local_server {
         let _ = thread.join();
     }
-    let names = arguments.transport.iter().map(|transport| transport.name());
-    let report = Report::new(server.ip(), arguments.seconds, arguments.runs, names.zip(samples));
     if arguments.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
     } else {

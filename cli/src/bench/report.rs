@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use super::worker::Figures;
+use super::client::Figures;
 
 type Field = fn(&mut Figures) -> &mut f64;
 

@@ -1,72 +1,27 @@
-//! `rsock doctor` finds what keeps this host from using each fast path, and prints the command that fixes it.
+//! The findings on this host by itself: its settings, devices and limits.
 
 use std::fs;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::process::ExitCode;
+use std::net::IpAddr;
+use std::process::Command;
 
-use anyhow::Result;
 use rsock::config::{Key, Settings};
 use rsock::observed::outgoing_ipsec_policies;
 use rsock::resolve::{self, Address, Device, Port, Service};
-use rustix::process::{Resource, geteuid, getrlimit};
-use serde::Serialize;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use serde_json::Value;
 
-use crate::bench::{self, BenchTransport};
+use super::findings::{Findings, Level};
 use crate::config::Flags;
-use crate::{preload, table};
+use crate::table;
 
-/// Enough locked memory for about a thousand idle connections, or a few dozen at full speed.
+/// Enough locked memory for a few hundred idle peers, or a few dozen at full speed.
 const AMPLE_LOCKED_MEMORY: u64 = 64 << 20;
 const INSTALL_LIBRARIES: &str = "sudo apt-get install librdmacm1 ibverbs-providers";
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Also try transfers to this host, which must be running `rsock bench --server`
-    host: Option<String>,
-    /// That server's port
-    #[arg(long, short, default_value_t = bench::PORT)]
-    port: u16,
-    /// Print JSON instead of a table
-    #[arg(long)]
-    json: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// Worth knowing, but nothing is broken.
-    Note,
-    Fail,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    level: Level,
-    topic: String,
-    text: String,
-    fix: Option<String>,
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
 impl Findings {
-    fn ok(&mut self, topic: &str, text: impl ToString) {
-        self.0.push(Finding { level: Level::Ok, topic: topic.into(), text: text.to_string(), fix: None });
-    }
-
-    fn add(&mut self, level: Level, topic: &str, text: impl ToString, fix: impl ToString) {
-        self.0.push(Finding {
-            level,
-            topic: topic.into(),
-            text: text.to_string(),
-            fix: Some(fix.to_string()),
-        });
-    }
-
-    fn settings(&mut self) -> Option<Settings> {
+    pub fn settings(&mut self) -> Option<Settings> {
         let mistake = |mistake: &_| {
             self.add(Level::Fail, "config", mistake, "correct it, and check with: rsock config")
         };
@@ -102,7 +57,7 @@ impl Findings {
         Some(settings)
     }
 
-    fn devices(&mut self) -> Vec<Device> {
+    pub fn devices(&mut self) -> Vec<Device> {
         let has_device =
             fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some());
         let (devices, level) = (resolve::devices(), if has_device { Level::Fail } else { Level::Note });
@@ -160,23 +115,11 @@ impl Findings {
         devices.unwrap_or_default()
     }
 
-    fn port(&mut self, device: &Device, port: &Port, addresses: &[IpAddr]) {
+    pub fn port(&mut self, device: &Device, port: &Port, addresses: &[IpAddr]) {
         let topic = &format!("{} port {}", device.name, port.number);
-        let named = |entry: &resolve::GidEntry| {
-            fs::read_to_string(format!(
-                "/sys/class/infiniband/{}/ports/{}/gid_attrs/ndevs/{}",
-                device.name, port.number, entry.index
-            ))
-            .ok()
-        };
-        let interface = quote(
-            port.gids
-                .iter()
-                .find_map(named)
-                .as_deref()
-                .unwrap_or(if port.is_ethernet { "INTERFACE" } else { "ib0" })
-                .trim(),
-        );
+        let interface = interface_of(device, port);
+        let interface =
+            quote(interface.as_deref().unwrap_or(if port.is_ethernet { "INTERFACE" } else { "ib0" }));
         if !port.is_active {
             let fix = if port.is_ethernet {
                 format!("sudo ip link set {interface} up")
@@ -216,11 +159,12 @@ impl Findings {
         }
     }
 
-    fn locked_memory(&mut self) {
-        match getrlimit(Resource::Memlock).current.filter(|_| !geteuid().is_root()) {
+    pub fn locked_memory(&mut self) {
+        let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+        match getrlimit(Resource::Memlock).current.filter(|_| !is_exempt) {
             Some(limit) if limit < AMPLE_LOCKED_MEMORY => {
                 let text = format!(
-                    "{} may be locked; an RDMA connection takes from 28 KiB to over 1 MiB",
+                    "{} may be locked; each peer process, or native connection, takes from about 130 KiB to several MiB",
                     table::size(limit)
                 );
                 self.add(Level::Note, "memlock", text, "echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf, and log in again");
@@ -229,7 +173,7 @@ impl Findings {
         }
     }
 
-    fn ipsec(&mut self) {
+    pub fn ipsec(&mut self) {
         const EFFECT: &str = "the connections that they cover stay on TCP";
         match outgoing_ipsec_policies() {
             Some(0) => self.ok("ipsec", "no policies"),
@@ -243,39 +187,39 @@ impl Findings {
         }
     }
 
-    fn transfer(&mut self, transport: BenchTransport, server: SocketAddr, is_local: bool) -> bool {
-        let topic = &format!("{} to {}", transport.name(), server.ip());
-        let error = match bench::try_out(transport, server, is_local) {
-            Ok(figures) => {
-                self.ok(
-                    topic,
-                    format!(
-                        "{:.0} round trips/s, {:.1} Gb/s",
-                        figures.round_trips_per_second, figures.throughput_gbit_per_second
-                    ),
-                );
-                return true;
-            }
-            Err(error) => error,
+    /// The kernel lists the listeners of every process, whether they are rsock's or not.
+    pub fn listeners(&mut self) {
+        let output = Command::new("rdma").args(["--json", "resource", "show", "cm_id"]).output();
+        let Some(ids) =
+            output.ok().and_then(|output| serde_json::from_slice::<Vec<Value>>(&output.stdout).ok())
+        else {
+            return self.add(
+                Level::Note,
+                "listeners",
+                "they cannot be listed without `rdma`",
+                "sudo apt-get install iproute2",
+            );
         };
-        let again = format!(
-            "RSOCK_LOG=1 rsock bench {}{} --transport {}",
-            if is_local { "--local " } else { "" },
-            server.ip(),
-            transport.name()
+        let describe = |id: &Value| {
+            Some(format!(
+                "{} (process {}) on {}",
+                id["comm"].as_str()?,
+                id["pid"].as_u64()?,
+                id["src-addr"].as_str()?
+            ))
+        };
+        let mut open: Vec<_> = ids.iter().filter(|id| id["state"] == "LISTEN").filter_map(describe).collect();
+        open.sort();
+        open.dedup();
+        if open.is_empty() {
+            return self.ok("listeners", "no program listens on RDMA");
+        }
+        self.add(
+            Level::Note,
+            "listeners",
+            format!("reachable over RDMA, past any TCP firewall: {}", open.join(", ")),
+            "if the firewall must apply, use the default transport instead of rsocket or sdp",
         );
-        let fix = match transport {
-            BenchTransport::Tcp if !is_local => {
-                format!("on that host: rsock bench --server --port {}", server.port())
-            }
-            BenchTransport::Shm => format!("sudo modprobe tcp_diag; for the reason: {again}"),
-            BenchTransport::Rdma if !is_local => format!(
-                "compare `rsock key` on both hosts, and run `rsock doctor` there; for the reason: {again}"
-            ),
-            _ => format!("for the reason: {again}"),
-        };
-        self.add(Level::Fail, topic, format!("{error:#}"), fix);
-        false
     }
 }
 
@@ -288,80 +232,25 @@ fn default_interface() -> String {
     routes.find(|route| route.destination.is_unspecified()).map_or("eth0".into(), |route| route.iface)
 }
 
-fn addresses(device: &Device, port: &Port) -> Vec<IpAddr> {
+/// The network interface of a RoCE or iWARP port.
+fn interface_of(device: &Device, port: &Port) -> Option<String> {
+    let folder = format!("/sys/class/infiniband/{}/ports/{}/gid_attrs/ndevs", device.name, port.number);
+    let name =
+        port.gids.iter().find_map(|entry| fs::read_to_string(format!("{folder}/{}", entry.index)).ok())?;
+    Some(name.trim().into())
+}
+
+pub fn addresses(device: &Device, port: &Port) -> Vec<IpAddr> {
     let endpoints = Service::built_in().map(Service::endpoints).unwrap_or_default();
     let own = endpoints
         .iter()
         .filter(|(endpoint, _)| endpoint.device.name == device.name && endpoint.port.number == port.number);
-    let routable = |address: &Address| match address {
-        Address::Ip(IpAddr::V6(ip)) if ip.is_unicast_link_local() => None,
-        Address::Ip(ip) => Some(*ip),
-        _ => None,
-    };
-    own.flat_map(|(endpoint, _)| &endpoint.addresses).filter_map(routable).collect()
-}
-
-pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let mut findings = Findings::default();
-    let mut own: Vec<IpAddr> = Vec::new();
-    let has_preload = preload::find().map(|path| findings.ok("preload", path.display())).map_err(|error| {
-        findings.add(
-            Level::Fail,
-            "preload",
-            format!("{error:#}"),
-            "install rsock again, or in a checkout: cargo build --release --workspace",
-        );
-    });
-    let settings = findings.settings();
-    for device in findings.devices() {
-        for port in &device.ports {
-            let addresses = addresses(&device, port);
-            findings.port(&device, port, &addresses);
-            own.extend(addresses.first());
-        }
+    let ip_of = |address: &Address| if let Address::Ip(ip) = address { Some(*ip) } else { None };
+    let mut ips: Vec<_> = own.flat_map(|(endpoint, _)| &endpoint.addresses).filter_map(ip_of).collect();
+    let index = |name| fs::read_to_string(format!("/sys/class/net/{name}/ifindex")).ok()?.trim().parse().ok();
+    if let Some(index) = interface_of(device, port).and_then(index).filter(|_| ips.is_empty()) {
+        ips = resolve::interface_addresses(index).unwrap_or_default();
     }
-    findings.locked_memory();
-    findings.ipsec();
-    if let (Ok(()), Some(settings)) = (has_preload, settings) {
-        let has_key = settings.key_file.as_ref().is_some_and(|path| Key::read(path).is_ok());
-        let over_rdma = |ip| {
-            (has_key || settings.trusted.iter().any(|subnet| subnet.contains(ip)))
-                .then_some(BenchTransport::Rdma)
-                .into_iter()
-                .chain([BenchTransport::Rsocket, BenchTransport::Sdp])
-        };
-        for transport in [BenchTransport::Tcp, BenchTransport::Shm] {
-            findings.transfer(transport, (Ipv4Addr::LOCALHOST, 0).into(), true);
-        }
-        for &ip in &own {
-            for transport in over_rdma(ip) {
-                findings.transfer(transport, (ip, 0).into(), true);
-            }
-        }
-        if let Some(server) = arguments.host.map(|host| bench::resolve(&host, arguments.port)).transpose()?
-            && findings.transfer(BenchTransport::Tcp, server, false)
-            && !own.is_empty()
-            && !server.ip().is_loopback()
-        {
-            for transport in over_rdma(server.ip()) {
-                findings.transfer(transport, server, false);
-            }
-        }
-    }
-    let passes = findings.0.iter().all(|finding| finding.level != Level::Fail);
-    if arguments.json {
-        table::print(&format!(
-            "{:#}\n",
-            serde_json::json!({"version": 1, "passed": passes, "findings": findings.0})
-        ));
-    } else {
-        let rows = findings.0.iter().flat_map(|Finding { level, topic, text, fix }| {
-            let first = vec![["ok", "note", "FAIL"][*level as usize].into(), topic.clone(), text.clone()];
-            [first]
-                .into_iter()
-                .chain(fix.iter().map(|fix| vec![String::new(), String::new(), format!("fix: {fix}")]))
-        });
-        table::print(&table::render(&rows.collect::<Vec<_>>()));
-    }
-    Ok(if passes { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    ips.retain(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()));
+    ips
 }
