@@ -53,6 +53,10 @@ def rows() -> dict[str, Row]:
         "small": rates("small") | {"verbs": partial(perftest, "ib_write_bw", 64, 10_000, "message_rate")},
         "large": rates("large") | {"verbs": partial(perftest, "ib_write_bw", 65536, 1000, "message_rate")},
         "connects": rates("connects"),
+        "short": {
+            "tcp": partial(program, "pairs", [], "short", ADDRESS, 1, 0, 1),
+            "anchored": pairs("short")["anchored"],
+        },
         "idle": pairs("idle", idle=4),
         "steps": pairs("steps"),
         **{f"count-{test}": pairs(test, beside=counts) for test in ("trips", "small", "large")},

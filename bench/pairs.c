@@ -9,6 +9,7 @@
  *   nagle     the same without TCP_NODELAY
  *   large     64 KiB writes
  *   connects  connect, one request, close
+ *   short     connect, 20 requests, close; and how many of a connection's requests and replies take TCP
  *   idle      the memory that the client pins for each of IDLE connections
  *   space     the address space of the client, once its connection is on the fast path
  *   steps     the instructions of one 64 B send, and of a receive that finds its bytes waiting
@@ -66,6 +67,12 @@ static void serve(int listener)
     while (is("connects")) {
         CHECK((fd = accept(listener, NULL, NULL)) >= 0);
         echo(fd);
+        CHECK(!close(fd));
+    }
+    while (is("short")) {
+        fd = configured(accept(listener, NULL, NULL));
+        for (ssize_t got; (got = read(fd, message, SMALL)); put(fd, message, got))
+            CHECK(got > 0);
         CHECK(!close(fd));
     }
     /* Each connection echoes until its first zero. */
@@ -133,6 +140,30 @@ static void connect_once(void)
     dial();
     trip();
     CHECK(!close(fd));
+}
+
+static long short_segments;
+
+static void connect_for_twenty(void)
+{
+    dial();
+    configured(fd);
+    for (int i = 0; i < 20; i++)
+        trip();
+    short_segments += tcp_segments();
+    CHECK(!close(fd));
+}
+
+/* With a lane, the clock starts once a link group exists. */
+static void print_short(double seconds)
+{
+    if (!strcmp(fast_path, "lane"))
+        open_warm(), close(fd);
+    repeat(seconds / 10, connect_for_twenty);
+    double start = seconds_now();
+    short_segments = 0;
+    long count = repeat(seconds, connect_for_twenty);
+    printf("rate %.1f on_tcp %.2f\n", count / (seconds_now() - start), (double)short_segments / count);
 }
 
 /* Reads one of the sizes in /proc/self/status. */
@@ -236,12 +267,14 @@ int main(int argc, char **argv)
     CHECK(!close(ready[1]));
     get(ready[0], &address, sizeof address);
     long first_kib = 0;
-    for (int i = 0; i <= idle_count && !is("connects"); i++)
+    for (int i = 0; i <= idle_count && !is("connects") && !is("short"); i++)
         open_warm(), first_kib = i ? first_kib : status_kib("VmPin:");
     if (is("idle"))
         printf("kib %.1f\n", (double)(status_kib("VmPin:") - first_kib) / idle_count);
     else if (is("space"))
         printf("bytes %ld\n", status_kib("VmSize:") * 1024);
+    else if (is("short"))
+        print_short(atof(argv[3]));
     else if (is("steps"))
         print_steps();
     else

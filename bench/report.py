@@ -126,14 +126,18 @@ def guest_table(kernel: str, guest: Results) -> str:
         rates.append(show(value(row, "verbs")) if "verbs" in row else "")
         rows.append([title, *rates, *(show(ratio(row, kind, "stock")) for kind in KINDS[1:]), target])
     head = ["Stock", "Native", "Anchored", "SMC-R", "Raw verbs", "Native / stock", "Anchored / stock", "Target"]
-    return table([f"Linux {kernel}, each second", *head], rows)
+    short = guest["short"]
+    return table([f"Linux {kernel}, each second", *head], rows) + (
+        f"\nAnchored connections of 20 requests run at {show(ratio(short, 'anchored', 'tcp'))} times TCP's"
+        f" {show(value(short, 'tcp'))} a second. Of their 40 messages, {show(value(short, 'anchored', 'on_tcp'))} take TCP.\n"
+    )
 
 
 def counts_table(guest: Results) -> str:
     def line(title: str, name: str, figure: str) -> list[str]:
         return [title, *(show(round(value(guest[name], kind, figure), 3)) for kind in KINDS)]
 
-    rows = [line("KiB pinned by an idle connection", "idle", "kib")]
+    rows = [line("KiB pinned by each further idle connection", "idle", "kib")]
     rows += [line(f"Instructions to {way} 64 B", "steps", way) for way in ("send", "receive")]
     for name, title in (("trips", "Round trip"), ("small", "64 B write"), ("large", "64 KiB write")):
         # Short copies are not counted.
