@@ -112,9 +112,15 @@ impl Settings {
         self
     }
 
+    /// The first rule that matches and names a transport.
+    fn choosing_rule(&self, is_udp: bool, address: IpAddr, port: u16) -> Option<&Rule> {
+        self.rules
+            .iter()
+            .find(|rule| rule.is_udp == is_udp && rule.transport.is_some() && rule.matches(address, port))
+    }
+
     fn first_choice(&self, is_udp: bool, address: IpAddr, port: u16) -> Option<Transport> {
-        let matching = self.rules.iter().filter(|rule| rule.is_udp == is_udp && rule.matches(address, port));
-        matching.filter_map(|rule| rule.transport).next()
+        self.choosing_rule(is_udp, address, port)?.transport
     }
 
     /// The transport of a TCP connection with this peer, or a listener at this address. The port is the server's.
@@ -124,9 +130,7 @@ impl Settings {
 
     /// Whether the rule that chooses a TCP connection's transport names its port.
     pub(crate) fn names_port(&self, address: IpAddr, port: u16) -> bool {
-        let is_choosing =
-            |rule: &&Rule| !rule.is_udp && rule.transport.is_some() && rule.matches(address, port);
-        self.rules.iter().find(is_choosing).is_some_and(|rule| rule.ports.is_some())
+        self.choosing_rule(false, address, port).is_some_and(|rule| rule.ports.is_some())
     }
 
     /// Whether some TCP connection could get a transport of this kind.

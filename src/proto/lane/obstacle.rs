@@ -1,7 +1,10 @@
 //! What one end of a control connection tells the other, when it cannot carry a connection over RDMA.
 
+use zerocopy::TryFromBytes;
+
 /// The values are those on the wire, where 0 stands for no obstacle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 #[allow(missing_docs)]
 pub enum Obstacle {
     /// This also stands for a value that a later version has added.
@@ -26,22 +29,7 @@ pub enum Obstacle {
 
 impl Obstacle {
     pub(crate) fn parse(code: u8) -> Option<Self> {
-        use Obstacle::*;
-        let known = [
-            Version,
-            NoKey,
-            FailedProof,
-            UnknownConnection,
-            Protected,
-            NoDevice,
-            NoRoute,
-            NoAnswer,
-            PathMtu,
-            Failed,
-            OutOfMemory,
-            OutOfDescriptors,
-        ];
-        (code != 0).then(|| known.into_iter().find(|obstacle| *obstacle as u8 == code).unwrap_or(Other))
+        (code != 0).then(|| Self::try_read_from_bytes(&[code]).unwrap_or(Self::Other))
     }
 
     pub(crate) fn code(obstacle: Option<Self>) -> u8 {
