@@ -163,6 +163,7 @@ static void print_short(double seconds)
     double start = seconds_now();
     short_segments = 0;
     long count = repeat(seconds, connect_for_twenty);
+    CHECK(strcmp(fast_path, "lane") || short_segments < count * 10);
     printf("rate %.1f on_tcp %.2f\n", count / (seconds_now() - start), (double)short_segments / count);
 }
 
