@@ -263,6 +263,21 @@ CASE(tcp_info_counts_every_byte_once, ANCHORED)
     }
 }
 
+/* A reply on the lane carries no ACK for the request that went over TCP before it. */
+CASE(tcp_info_counts_answered_bytes_as_acknowledged, ANCHORED)
+{
+    pair p = new_pair();
+    for (int i = 0; i < 200; i++) {
+        say(p.client, "?"), hear(p.server, "?");
+        say(p.server, "!"), hear(p.client, "!");
+    }
+    struct info info = info_of(p.client);
+    for (double end = now_ms() + PATIENCE_MS; !on_lane && info.bytes_acked <= info.bytes_sent; info = info_of(p.client))
+        CHECK(now_ms() < end);
+    /* The SYN counts as a byte. */
+    EQUAL(info.bytes_acked, info.bytes_sent + 1);
+}
+
 CASE(time_outs_hold_by_either_number_and_when_negative, 0)
 {
     enum { SO_RCVTIMEO_64_BITS = 66 };

@@ -129,6 +129,11 @@ impl Lane {
         self.driver.lock().state()
     }
 
+    /// How many bytes went over TCP before the round in which writes now take the lane.
+    pub fn sent_before_round(&self) -> Option<u64> {
+        self.driver.lock().sent_before_round()
+    }
+
     pub fn has_link(&self) -> bool {
         self.driver.lock().is_active()
     }

@@ -251,6 +251,11 @@ impl Driver {
         room
     }
 
+    pub fn sent_before_round(&self) -> Option<u64> {
+        let sender = &self.control.sender;
+        (sender.sink() == Sink::Lane).then(|| sender.status().tcp_start)
+    }
+
     fn writes_to_tcp(&self) -> bool {
         self.control.sender.sink() == Sink::Tcp && self.refill.is_none()
     }

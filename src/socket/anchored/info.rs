@@ -30,6 +30,14 @@ pub fn tcp_info(anchor: &Anchor, fd: RawFd, into: &mut [u8]) -> Result<usize> {
     let [received, sent] = traffic.status_row.fast();
     // The kernel has counted the bytes that were resent.
     let sent = sent.saturating_sub(traffic.resent.load(Relaxed));
+    // Lane bytes count as acknowledged, so the bytes before them must too, though the kernel's ACK for those is delayed.
+    if let Some(before) = anchor
+        .lane()
+        .and_then(|lane| lane.sent_before_round())
+        .filter(|_| traffic.resent.load(Relaxed) == 0 && sent > 0)
+    {
+        traffic.least_totals[1].fetch_max(before + sent, Relaxed);
+    }
     let [least_received, least_sent] = [0, 1].map(|way| traffic.least_totals[way].load(Relaxed));
     let counts = [
         // The side that connected counts its SYN as a byte that was acknowledged.
