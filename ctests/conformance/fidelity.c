@@ -271,10 +271,13 @@ CASE(tcp_info_counts_answered_bytes_as_acknowledged, ANCHORED)
         say(p.client, "?"), hear(p.server, "?");
         say(p.server, "!"), hear(p.client, "!");
     }
-    struct info info = info_of(p.client);
-    for (double end = now_ms() + PATIENCE_MS; !on_lane && info.bytes_acked <= info.bytes_sent; info = info_of(p.client))
-        CHECK(now_ms() < end);
-    /* The SYN counts as a byte. */
+    say(p.client, "?"), hear(p.server, "?");
+    /* Each of the server's bytes has been answered. */
+    struct info info = info_of(p.server);
+    EQUAL(info.bytes_acked, info.bytes_sent);
+    say(p.server, "!"), hear(p.client, "!");
+    /* The client's SYN counts as a byte. */
+    info = info_of(p.client);
     EQUAL(info.bytes_acked, info.bytes_sent + 1);
 }
 
