@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use rsock::config::{
-    BadSetting, CONFIG_VARIABLE, Origin, STRICT_VARIABLE, Settings, Subnet, TRANSPORT_VARIABLE,
-    TRUST_VARIABLE, Transport,
+    BadSetting, CONFIG_VARIABLE, KEEP_VARIABLE, Origin, STRICT_VARIABLE, Settings, Subnet,
+    TRANSPORT_VARIABLE, TRUST_VARIABLE, Transport,
 };
 use serde_json::json;
 
@@ -24,6 +24,9 @@ pub struct Flags {
     /// Report busy connections that stay on TCP; with rsocket or sdp, fail them [env: RSOCK_STRICT]
     #[arg(long)]
     strict: bool,
+    /// Put the preload back when a program clears the environment of its child [env: RSOCK_KEEP_PRELOAD]
+    #[arg(long)]
+    keep_preload: bool,
     /// Read this file in place of ~/.config/rsock/config.toml [env: RSOCK_CONFIG]
     #[arg(long, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
@@ -38,6 +41,7 @@ impl Flags {
             (TRANSPORT_VARIABLE, self.transport.map_or("", Transport::name).into()),
             (TRUST_VARIABLE, trusted.join(",").into()),
             (STRICT_VARIABLE, if self.strict { "1" } else { "" }.into()),
+            (KEEP_VARIABLE, if self.keep_preload { "1" } else { "" }.into()),
             (CONFIG_VARIABLE, file.unwrap_or_default().into_os_string()),
         ];
         all.into_iter().filter(|(_, value)| !value.is_empty()).collect()
@@ -79,7 +83,9 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         settings = settings.for_program(program);
     }
     let source = |key: &str, origin: Origin| match origin {
-        Origin::Variable(name) if flags.iter().any(|flag| flag.0 == name) => format!("--{key}"),
+        Origin::Variable(name) if flags.iter().any(|flag| flag.0 == name) => {
+            format!("--{}", key.replace('_', "-"))
+        }
         origin => origin.to_string(),
     };
     let values: Vec<_> =

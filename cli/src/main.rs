@@ -12,6 +12,7 @@ mod doctor;
 mod key;
 mod preload;
 mod run;
+mod service;
 mod signals;
 mod status;
 mod table;
@@ -32,6 +33,10 @@ struct Cli {
 enum Command {
     /// Run a command with its TCP sockets on the fastest path
     Run(run::Arguments),
+    /// Have a systemd service run under rsock, by a drop-in that loosens only what lanes need
+    Enable(service::Arguments),
+    /// Remove the drop-in that `enable` wrote
+    Disable(service::Arguments),
     /// List the connections of processes under rsock, with their paths and the reasons for TCP
     Status(status::Arguments),
     /// Check this host's libraries, devices, limits and settings, and try each transport
@@ -78,6 +83,8 @@ extern "C" fn start() -> ! {
 fn run_command() -> ExitCode {
     let (result, failure) = match Cli::parse().command {
         Command::Run(arguments) => (run::main(arguments), run::OWN_FAILURE),
+        Command::Enable(arguments) => (service::enable(arguments), 1),
+        Command::Disable(arguments) => (service::disable(arguments), 1),
         Command::Status(arguments) => (status::main(arguments), 1),
         Command::Doctor(arguments) => (doctor::main(arguments), 1),
         Command::Config(arguments) => (config::main(arguments), 1),

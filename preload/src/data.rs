@@ -10,7 +10,7 @@ use rsock::hooks::{self as ours, FallbackCause, reading, writing};
 /// The flags of `preadv2` and `pwritev2` as those of a socket call. `None` for what only the kernel knows.
 fn socket_flags(fd: c_int, offset: off64_t, flags: c_int) -> Option<c_int> {
     if flags & !libc::RWF_NOWAIT != 0 {
-        ours::fall_back(fd, FallbackCause::Option);
+        ours::fall_back(fd, FallbackCause::TransferFlags);
     }
     (offset == -1 && flags & !libc::RWF_NOWAIT == 0).then_some(if flags == 0 {
         0
@@ -32,7 +32,7 @@ pub unsafe fn receive_message(
         let from_kernel = || {
             let got = real();
             if got >= 0 {
-                ours::after_message(message);
+                ours::after_message(fd, message, flags);
             }
             got
         };
@@ -53,7 +53,7 @@ pub unsafe fn receive_messages(
         let from_kernel = || {
             let got = real();
             (0..got.max(0) as usize)
-                .for_each(|index| ours::after_message(&raw const (*messages.add(index)).msg_hdr));
+                .for_each(|index| ours::after_message(fd, &raw const (*messages.add(index)).msg_hdr, flags));
             got
         };
         ours::reading_many(

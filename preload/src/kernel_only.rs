@@ -9,14 +9,14 @@ unsafe fn expose_requests(requests: *const *mut aiocb, count: c_int) {
     for index in 0..if requests.is_null() { 0 } else { count.max(0) as usize } {
         // SAFETY: the caller passes this many requests, of which any may be null.
         if let Some(request) = unsafe { (*requests.add(index)).as_ref() } {
-            fall_back(request.aio_fildes, FallbackCause::AsyncIo);
+            fall_back(request.aio_fildes, FallbackCause::Aio);
         }
     }
 }
 
 unsafe fn expose_rpc_client(fd: *const c_int) {
     // SAFETY: the caller passes a pointer to its socket, or to -1 if the C library is to make one.
-    fall_back(unsafe { *fd }, FallbackCause::RawCall);
+    fall_back(unsafe { *fd }, FallbackCause::SunRpc);
 }
 
 wrappers! {
@@ -47,11 +47,11 @@ versioned_detours! {
 
     // The C library keeps Sun RPC only for programs that were linked before libtirpc replaced it.
     #[cfg(target_arch = "x86_64")]
-    "svcfd_create@GLIBC_2.2.5" | "svcunixfd_create@GLIBC_2.2.5" = |[fd, ..]| fall_back(fd as c_int, FallbackCause::RawCall);
+    "svcfd_create@GLIBC_2.2.5" | "svcunixfd_create@GLIBC_2.2.5" = |[fd, ..]| fall_back(fd as c_int, FallbackCause::SunRpc);
     #[cfg(target_arch = "x86_64")]
     "clnttcp_create@GLIBC_2.2.5" = |[.., fd]| expose_rpc_client(fd as _);
     #[cfg(target_arch = "aarch64")]
-    "svcfd_create@GLIBC_2.17" | "svcunixfd_create@GLIBC_2.17" = |[fd, ..]| fall_back(fd as c_int, FallbackCause::RawCall);
+    "svcfd_create@GLIBC_2.17" | "svcunixfd_create@GLIBC_2.17" = |[fd, ..]| fall_back(fd as c_int, FallbackCause::SunRpc);
     #[cfg(target_arch = "aarch64")]
     "clnttcp_create@GLIBC_2.17" = |[.., fd]| expose_rpc_client(fd as _);
 }
@@ -59,5 +59,5 @@ versioned_detours! {
 detours! {
     fn dprintf | __dprintf_chk = |[fd, ..]| fall_back(fd as c_int, FallbackCause::Stdio);
     fn _IO_file_attach = |[_, fd, ..]| fall_back(fd as c_int, FallbackCause::Stdio);
-    fn eventfd_read | eventfd_write = |[fd, ..]| fall_back(fd as c_int, FallbackCause::RawCall);
+    fn eventfd_read | eventfd_write = |[fd, ..]| fall_back(fd as c_int, FallbackCause::EventFd);
 }

@@ -109,6 +109,7 @@ mod detour;
 mod cancel;
 mod data;
 mod descriptors;
+mod exec;
 mod kernel_only;
 mod loading;
 mod opening;
@@ -135,7 +136,7 @@ static ON_LOAD: extern "C" fn() = on_load;
 extern "C" fn on_load() {
     #[cfg(target_arch = "x86_64")]
     tls::on_load();
-    rsock::hooks::is_active();
+    rsock::hooks::start();
     rsock::hooks::rely_on_cancel_hook();
     sanitizers::on_load();
 }

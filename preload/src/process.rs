@@ -1,11 +1,9 @@
-//! Signal handlers, credentials, limits, sandboxes, forks, exec and exit.
+//! Signal handlers, credentials, limits, sandboxes, forks and exit.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{gid_t, pid_t, rlimit, sighandler_t, size_t, uid_t};
 use rsock::hooks::{self as ours, Next, symbols};
-
-type Strings = *const *const c_char;
 
 pub fn before_clone(flags: usize) {
     if flags & libc::CLONE_THREAD as usize == 0 {
@@ -30,7 +28,10 @@ pub fn around_prctl(option: c_int, mode: usize, filter: usize, real: impl FnOnce
 /// Comes before a call that gives `process` the limit `new`. The process 0 is the caller's own.
 pub unsafe fn before_limit(process: pid_t, resource: c_uint, new: *const rlimit) {
     let is_own = || process == 0 || process == rustix::process::getpid().as_raw_pid();
-    if !new.is_null() && matches!(resource, libc::RLIMIT_NOFILE | libc::RLIMIT_AS) && is_own() {
+    if !new.is_null()
+        && matches!(resource, libc::RLIMIT_NOFILE | libc::RLIMIT_AS | libc::RLIMIT_NPROC)
+        && is_own()
+    {
         // SAFETY: the caller passes a limit.
         ours::before_new_limit(resource, unsafe { (*new).rlim_cur });
     }
@@ -44,7 +45,6 @@ fn is_sigaction_interposed() -> bool {
 }
 
 detours! {
-    fn execl | execle | execlp = |_| ours::before_exec();
     fn vfork | __vfork = |_| ours::before_vfork();
     fn clone | __clone = |[_, _, flags, _]| before_clone(flags);
 
@@ -84,22 +84,13 @@ wrappers! {
     fn prctl(option: c_int, a: usize, b: usize, c: usize, d: usize) -> c_int = |real| around_prctl(option, a, b, real);
     fn capset(header: *mut c_void, data: *const c_void) -> c_int = |real| ours::set_credentials(real);
 
+    fn chroot(path: *const c_char) -> c_int = |real| { ours::before_new_root(); real() };
     fn unshare(flags: c_int) -> c_int = |real| { ours::before_new_namespaces(); real() };
     fn setns(fd: c_int, kind: c_int) -> c_int = |real| { ours::before_new_namespaces(); real() };
 
     fn fork | __fork() -> pid_t = |real| ours::forking(real);
     fn _Fork() -> pid_t = |real| { ours::before_raw_fork(); real() };
     fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int = |real| { ours::before_daemon(); real() };
-
-    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int = |real| { ours::before_exec(); real() };
-    fn execveat(folder: c_int, path: *const c_char, arguments: Strings, environment: Strings, flags: c_int) -> c_int =
-        |real| { ours::before_exec(); real() };
-    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int = |real|
-        { ours::before_exec(); real() };
-    fn execv(path: *const c_char, arguments: Strings) -> c_int = |real| { ours::before_exec(); real() };
-    fn execvp(file: *const c_char, arguments: Strings) -> c_int = |real| { ours::before_exec(); real() };
-    fn execvpe(file: *const c_char, arguments: Strings, environment: Strings) -> c_int = |real|
-        { ours::before_exec(); real() };
 
     // Neither returns.
     fn _exit | _Exit(status: c_int) -> c_int = |real| { ours::shared_library::finish_process(); real() };

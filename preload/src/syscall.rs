@@ -60,6 +60,11 @@ unsafe fn offer(number: c_long, arguments: [usize; 6], real: impl Fn() -> c_long
             }
             SYS_prctl => int(around_prctl(fd, b, c, real_int)),
             SYS_io_uring_setup if !ours::allow_io_uring() => Some(ours::refuse(ENOSYS)),
+            SYS_io_uring_setup => {
+                let ring = opening(real_int);
+                ours::after_io_uring_setup(ring, b as _);
+                int(ring)
+            }
             SYS_exit_group => {
                 ours::shared_library::finish_process();
                 None
@@ -86,7 +91,7 @@ fn returns_descriptor(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
         | SYS_fspick => true,
         SYS_eventfd2 | SYS_signalfd4 | SYS_timerfd_create | SYS_inotify_init1 | SYS_fanotify_init => true,
         SYS_memfd_create | SYS_memfd_secret | SYS_mq_open | SYS_pidfd_open | SYS_pidfd_getfd => true,
-        SYS_userfaultfd | SYS_perf_event_open | SYS_io_uring_setup => true,
+        SYS_userfaultfd | SYS_perf_event_open => true,
         SYS_ioctl => ioctl_opens(b as _),
         // With a flag, it returns a version number.
         SYS_landlock_create_ruleset => c as c_int == 0,
@@ -97,13 +102,16 @@ fn returns_descriptor(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
 }
 
 /// Does what must come before a call that the kernel will make. False if there is nothing to do.
-unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
+unsafe fn prepare(number: c_long, [a, b, c, d, ..]: [usize; 6]) -> bool {
     /// Where `struct iocb` has its descriptor.
     const IOCB_FD: usize = 5;
     // SAFETY: the caller's contract covers the arguments of `clone3`, and the requests of `io_submit`.
     unsafe {
         match number {
             SYS_execve | SYS_execveat => ours::before_exec(),
+            SYS_io_uring_enter => ours::before_io_uring_enter(a as _, b as _, d as _),
+            SYS_io_uring_register => ours::before_io_uring_register(b as _),
+            SYS_chroot => ours::before_new_root(),
             SYS_clone => before_clone(a),
             SYS_clone3 if a != 0 => before_clone(*(a as *const usize)),
             SYS_setrlimit => before_limit(0, a as _, b as _),
@@ -121,7 +129,7 @@ unsafe fn prepare(number: c_long, [a, b, c, ..]: [usize; 6]) -> bool {
             SYS_io_submit if c != 0 => (0..(b as isize).max(0))
                 .map(|index| *(c as *const *const c_int).offset(index))
                 .filter(|request| !request.is_null())
-                .for_each(|request| ours::fall_back(*request.add(IOCB_FD), FallbackCause::AsyncIo)),
+                .for_each(|request| ours::fall_back(*request.add(IOCB_FD), FallbackCause::Aio)),
             _ => return false,
         }
     }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use super::{Key, Settings, TRANSPORT_VARIABLE, Transport};
+use super::{Key, SYSTEM_KEY, Settings, TRANSPORT_VARIABLE, Transport};
 use crate::sys::process;
 use crate::sys::stderr::warn;
 
@@ -27,19 +27,24 @@ pub(crate) fn settings() -> &'static Settings {
     })
 }
 
-/// The site key, which is read once. The first call should come while the process can still reach the file.
-pub(crate) fn site_key() -> Option<&'static Key> {
-    static KEY: OnceLock<Option<Key>> = OnceLock::new();
-    let read = || {
-        let path = settings().key_file.as_ref()?;
-        let key = Key::read(path).inspect_err(|error| {
-            // It is normal for a process to have no key.
-            let is_absent = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied);
-            if !is_absent || settings().log {
-                warn(format_args!("cannot use the key {path:?}: {error}"));
+/// The site key, which is read once, or what to tell the user about its absence. The first call should come while the
+/// process can still reach the file.
+pub(crate) fn read_site_key() -> &'static Result<Key, String> {
+    static KEY: OnceLock<Result<Key, String>> = OnceLock::new();
+    KEY.get_or_init(|| {
+        let path = settings().key_path().unwrap_or(Path::new(SYSTEM_KEY));
+        Key::read(path).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                format!("there is no key {path:?}; for services, see `rsock key --system`")
             }
-        });
-        key.ok()
-    };
-    KEY.get_or_init(read).as_ref()
+            ErrorKind::PermissionDenied => {
+                format!("this user may not read the key {path:?}; see `rsock key --allow USER`")
+            }
+            _ => format!("cannot use the key {path:?}: {error}"),
+        })
+    })
+}
+
+pub(crate) fn site_key() -> Option<&'static Key> {
+    read_site_key().as_ref().ok()
 }

@@ -14,6 +14,8 @@ pub const STRICT_VARIABLE: &str = "RSOCK_STRICT";
 pub const TRUST_VARIABLE: &str = "RSOCK_TRUST";
 /// The variable that names the site key's file.
 pub const KEY_VARIABLE: &str = "RSOCK_KEY_FILE";
+/// The variable that keeps the preload in the environment of children.
+pub const KEEP_VARIABLE: &str = "RSOCK_KEEP_PRELOAD";
 /// The variable that says how busy a connection must be to get a lane.
 pub const UPGRADE_VARIABLE: &str = "RSOCK_UPGRADE_AFTER";
 
@@ -61,6 +63,7 @@ pub const FIELDS: &[Field] = &[
     field!("rdma_subnets", "RSOCK_RDMA_SUBNETS", rdma_subnets, subnets, show_subnets),
     field!("control_ports", "RSOCK_CONTROL_PORTS", control_ports, control_ports, show_ports),
     field!("key_file", KEY_VARIABLE, key_file, path, show_path),
+    field!("keep_preload", KEEP_VARIABLE, keep_preload, switch),
     field!("upgrade_after", UPGRADE_VARIABLE, upgrade_after, number),
     field!("spin_us", "RSOCK_SPIN_US", spin, micros, |time: &Duration| time.as_micros().to_string()),
     field!("connect_timeout_ms", "RSOCK_CONNECT_TIMEOUT_MS", connect_timeout, millis, |time: &Duration| time

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
+use super::settings::SYSTEM_KEY;
 use super::text;
 use crate::sys::{files, seccomp};
 
@@ -49,12 +50,18 @@ impl Key {
         if !replace && files::status(path).is_ok() {
             return Ok(());
         }
+        Self(crate::sys::random()?).write(path, replace)
+    }
+
+    /// As [`Self::create`], for this key.
+    pub fn write(&self, path: &Path, replace: bool) -> io::Result<()> {
         let folder = path.parent().unwrap_or(Path::new(""));
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-        let (key, draft) = (crate::sys::random::<32>()?, crate::sys::random::<8>()?);
-        let draft = folder.join(format!(".key-{}", hex(&draft)));
+        // Every user reads the settings that lie beside the system's key.
+        let mode = if path == Path::new(SYSTEM_KEY) { 0o755 } else { 0o700 };
+        DirBuilder::new().recursive(true).mode(mode).create(folder)?;
+        let draft = folder.join(format!(".key-{}", hex(&crate::sys::random::<8>()?)));
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-        let placed = writeln!(file, "{FORMAT} {}", hex(&key))
+        let placed = writeln!(file, "{FORMAT} {}", hex(&self.0))
             .and_then(|()| file.sync_all())
             .and_then(|()| if replace { fs::rename(&draft, path) } else { fs::hard_link(&draft, path) });
         let _ = fs::remove_file(&draft);

@@ -21,15 +21,16 @@ mod text;
 mod transport;
 mod value;
 
-pub(crate) use current::{settings, site_key};
+pub(crate) use current::{read_site_key, settings, site_key};
 pub use fields::{
-    CONFIG_VARIABLE, KEY_VARIABLE, STRICT_VARIABLE, TRANSPORT_VARIABLE, TRUST_VARIABLE, UPGRADE_VARIABLE,
+    CONFIG_VARIABLE, KEEP_VARIABLE, KEY_VARIABLE, STRICT_VARIABLE, TRANSPORT_VARIABLE, TRUST_VARIABLE,
+    UPGRADE_VARIABLE,
 };
 pub use key::Key;
 pub use origin::{BadSetting, Origin};
 pub use rule::{PathPolicy, Rule};
-pub use settings::Settings;
 pub(crate) use settings::Sizes;
+pub use settings::{SYSTEM_KEY, Settings};
 pub use subnet::Subnet;
 pub use text::read_text;
 pub use transport::Transport;

@@ -2,11 +2,15 @@
 
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::filter::{self, Filter};
 use super::{Origin, PathPolicy, Rule, Subnet, Transport};
+use crate::sys::{Errno, files};
+
+/// Where the site key is for users who have none of their own, as services usually do not.
+pub const SYSTEM_KEY: &str = "/etc/rsock/key";
 
 /// The settings of one process.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,8 +34,11 @@ pub struct Settings {
     pub rdma_subnets: Vec<Subnet>,
     /// The ports on which a client waits for control connections, in place of its connections' own ports.
     pub control_ports: Option<RangeInclusive<u16>>,
-    /// The path of the site key, or `None` if there is no home folder to keep it in.
+    /// The path that the settings name for the site key, or else the user's own, if there is a home folder to keep it
+    /// in. See [`Self::key_path`].
     pub key_file: Option<PathBuf>,
+    /// Put the preload and its settings back into an environment that a program has cleared for its child.
+    pub keep_preload: bool,
     /// For each question, the first matching rule that answers it counts. The user's rules come before the system's.
     pub rules: Vec<Rule>,
     /// The files that were read.
@@ -85,6 +92,7 @@ impl Settings {
         rdma_subnets: Vec::new(),
         control_ports: None,
         key_file: None,
+        keep_preload: false,
         rules: Vec::new(),
         files: Vec::new(),
         sizes: Sizes::DEFAULT,
@@ -94,6 +102,16 @@ impl Settings {
         program: None,
         usable: None,
     };
+
+    /// The file of the site key. Unless the settings name one, [`SYSTEM_KEY`] stands in for a user's that does not exist.
+    pub fn key_path(&self) -> Option<&Path> {
+        let (own, system) = (self.key_file.as_deref(), Path::new(SYSTEM_KEY));
+        let is_named = self.origins.iter().any(|(key, _)| *key == "key_file");
+        // A folder that this user may not search is taken to hold the key, or they would be given a second one.
+        let has_system_key = || matches!(files::status(system).map(drop), Ok(()) | Err(Errno::ACCESS));
+        let has_own_key = || own.is_some_and(|path| files::status(path).is_ok());
+        if !is_named && !has_own_key() && has_system_key() { Some(system) } else { own }
+    }
 
     pub(crate) fn trusts(&self, peer: IpAddr) -> bool {
         self.trusted.iter().any(|subnet| subnet.contains(peer))

@@ -138,6 +138,10 @@ pub trait Registration: Any + Send + Sync {
     /// Whether every thread that waits for the item would hear of an event that only the library knows.
     fn is_managed(&self) -> bool;
 
+    /// Whether the item is a one-shot entry of the kernel's that can report neither data nor room until the program
+    /// arms it again, which moves it. Asking may take a while, so the answer can stay false for a time after that is so.
+    fn is_spent(&self) -> bool;
+
     /// False once the program has removed the item from its set.
     fn is_registered(&self) -> bool;
 

@@ -19,7 +19,7 @@ use crate::proto::lane::handshake::Ends;
 use crate::rdma::Description;
 use crate::runtime::notify::{Events, READABLE, Source};
 use crate::runtime::progress;
-use crate::status::Reason;
+use crate::status::{Hindrance, Reason};
 use crate::sys::futex::Futex;
 use crate::sys::process::{ForkGeneration, PerProcess};
 use crate::sys::shared::Probe;
@@ -248,6 +248,11 @@ impl Lane {
         self.with(Driver::unread)
     }
 
+    /// The value of TCP_INQ.
+    pub fn left_after_read(&self) -> usize {
+        self.with(Driver::left_after_read)
+    }
+
     /// The unread bytes that the kernel has not seen.
     pub fn unread_on_lane(&self) -> usize {
         self.with(|driver| {
@@ -269,6 +274,39 @@ impl Lane {
 
     pub fn take_error(&self) -> Option<Errno> {
         self.with(Driver::take_error)
+    }
+
+    /// Keeps an error for the program's next call.
+    pub fn keep_error(&self, errno: Errno) {
+        self.with(|driver| driver.tcp.error = Some(errno));
+    }
+
+    /// What has last kept a direction from the lane for long.
+    pub fn hindrance(&self) -> Option<Hindrance> {
+        self.driver.lock().hindrance
+    }
+
+    /// Whether a challenge has a question to go with the coming write.
+    pub fn has_question(&self) -> bool {
+        self.with(Driver::has_question)
+    }
+
+    /// Asks that question. Returns false while the kernel has bytes that it has not sent.
+    pub fn try_to_ask(&self) -> bool {
+        self.with(Driver::try_to_ask)
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.with(Driver::awaits_answer)
+    }
+
+    pub fn give_up_question(&self) {
+        self.with(Driver::give_up_question);
+    }
+
+    /// Ends both directions' rounds, but not the lane. Returns true once the kernel has the whole stream.
+    pub fn pause(&self) -> bool {
+        self.with(Driver::pause)
     }
 
     /// Whether a first write would do well to wait for the lane. With `announces`, a change is notified.

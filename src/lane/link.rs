@@ -166,11 +166,26 @@ pub trait Link: Send {
 
 /// The attempt to get a link to the other end. Dropping it gives up.
 pub trait Rendezvous: Send {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>>;
+    /// `fd` is the connection's socket.
+    fn poll(&mut self, fd: RawFd) -> Option<Result<Box<dyn Link>, Reason>>;
+    /// The challenge that stands between this attempt and its link, if there is one.
+    fn trial(&mut self) -> Option<&mut dyn Trial> {
+        None
+    }
     /// Goes beyond the link groups that exist, if the attempt has kept to those so far. `fd` is the connection's socket.
     fn search_until(&mut self, fd: RawFd, deadline: Instant) -> Result<(), Reason>;
     /// When to poll, if the observer has not been told of a change before then.
     fn deadline(&self) -> Option<Instant>;
+}
+
+/// A challenge, as the end that writes sees it. [`Rendezvous::poll`] takes the answers.
+pub trait Trial {
+    /// Whether a write that follows `written` bytes should have a question.
+    fn may_toss(&mut self, written: u64) -> bool;
+    /// The kernel has sent all of the `written` bytes, and the program's write waits for the answer.
+    fn ask(&mut self, written: u64);
+    fn awaits_answer(&self) -> bool;
+    fn give_up_question(&mut self);
 }
 
 /// Where the progress thread leaves the result of a rendezvous.

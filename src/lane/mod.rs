@@ -24,9 +24,9 @@ mod tx;
 
 pub use driver::{Effort, LaneState};
 pub use handle::{Holder, Lane, any_is_active, for_each};
-pub use path::{Path, has_groups, has_partner, has_rdma, prepare};
+pub use path::{Path, decline, has_groups, has_partner, has_rdma, prepare};
 pub use rdma::{
-    Listening, close_listeners, decline, end_idle_groups as end_idle_rdma_groups,
+    Listening, close_listeners, end_idle_groups as end_idle_rdma_groups,
     has_group_with as has_rdma_group_with, has_groups as has_rdma_groups, release_port,
 };
 pub use rx::receive_or_else;

@@ -26,27 +26,31 @@ pub enum Path {
 }
 
 static HAS_RDMA: AtomicBool = AtomicBool::new(false);
+/// Whether the folder that containers share was there at the first socket.
+static HAS_FOLDER: AtomicBool = AtomicBool::new(false);
 
-/// Reads the key, if it may be needed, and what /proc says about overcommit and seccomp, before the program
-/// can drop its privileges or change its root.
+/// Reads the key, and what /proc says about overcommit, users and seccomp, before the program can drop its privileges
+/// or change its root.
 pub fn prepare() {
     static ONCE: Once = Once::new();
-    let may_need_key =
+    let may_use_rdma =
         || settings().may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
     if process::is_confined() {
         return;
     }
     ONCE.call_once(|| {
         shared::may_refuse_pages();
+        process::read_user_map();
+        site_key();
+        HAS_FOLDER.store(files::status(shm::FOLDER).is_ok(), Relaxed);
         // Listing the devices takes a system call that a filter has not been tried on yet.
         let has_rdma = if seccomp::may_be_filtered() {
             || files::status(c"/dev/infiniband/rdma_cm").is_ok()
         } else {
             rdma::is_available
         };
-        if may_need_key() && has_rdma() {
+        if may_use_rdma() && has_rdma() {
             HAS_RDMA.store(true, Relaxed);
-            site_key();
         }
     });
 }
@@ -67,6 +71,16 @@ pub fn has_partner(ends: &Ends) -> bool {
     shm::has_partner(ends) || super::rdma::has_partner(ends)
 }
 
+/// Lets the peer know why the connection `fd` gets no lane. Returns false if that is worth trying again later.
+pub fn decline(fd: RawFd, ends: &Ends, chosen: Option<Transport>, reason: Reason) -> bool {
+    let Some(obstacle) = reason.told() else { return true };
+    if Path::may_be_rdma(ends, chosen) && tcp::owner(ends.peer, ends.local).is_err() {
+        super::rdma::decline(fd, ends, obstacle);
+        return true;
+    }
+    shm::decline(ends, obstacle)
+}
+
 impl Path {
     /// The path for the connected socket `fd`. `chosen` takes the place of the settings' transport.
     pub fn choose(fd: RawFd, ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
@@ -78,20 +92,24 @@ impl Path {
 
     /// The path that the settings allow and that can reach the peer.
     fn reaching(ends: &Ends, chosen: Option<Transport>) -> Result<Self, Reason> {
-        let (settings, local, peer) = (settings(), ends.local.ip(), ends.peer.ip());
+        let (settings, peer) = (settings(), ends.peer.ip());
         // A group has settled the dearer questions.
         let has_group = || super::rdma::has_group_with(ends);
         let is_held_here = || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN));
-        let is_near = || peer.is_loopback() || peer == local || (!has_group() && is_held_here());
+        let is_near = || ends.is_surely_local() || (!has_group() && is_held_here());
+        let may_be_in_folder = || shm::has_folder() && super::rdma::may_reach(peer);
         match Self::transport_for(ends, chosen) {
             Transport::Tcp => Err(Reason::Settings),
             Transport::Rsocket | Transport::Sdp if !rdma::is_available() => Err(Reason::NoDevice),
             Transport::Rsocket | Transport::Sdp => Err(Reason::ClientUsedTcp),
             _ if ends.local == ends.peer => Err(Reason::PeerHasNoRsock),
             Transport::Auto | Transport::Shm if is_near() => Ok(Self::Shm),
+            Transport::Shm if may_be_in_folder() => Ok(Self::Shm),
             Transport::Shm => Err(Reason::OtherHost),
             _ if peer.is_loopback() => Err(Reason::Loopback),
             _ if has_group() => Ok(Self::Rdma),
+            Transport::Auto if !rdma::is_available() && may_be_in_folder() => Ok(Self::Shm),
+            Transport::Auto if !rdma::is_available() => Err(Reason::OutOfReach),
             _ if !rdma::is_available() => Err(Reason::NoDevice),
             _ => {
                 HAS_RDMA.store(true, Relaxed);
@@ -118,10 +136,9 @@ impl Path {
         has_rdma() && !peer.is_loopback() && is_wanted() && super::rdma::may_reach(peer)
     }
 
-    /// Whether the addresses and the settings alone say that the path is shared memory.
-    pub fn is_surely_shm(ends: &Ends, chosen: Option<Transport>) -> bool {
-        let is_near = ends.peer.ip().is_loopback() || ends.peer.ip() == ends.local.ip();
-        is_near
+    /// Whether the addresses and the settings alone make shared memory likely.
+    pub fn may_be_shm(ends: &Ends, chosen: Option<Transport>) -> bool {
+        (ends.is_surely_local() || HAS_FOLDER.load(Relaxed))
             && ends.local != ends.peer
             && matches!(Self::transport_for(ends, chosen), Transport::Auto | Transport::Shm)
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use crate::fd::fork_owner::ForkOwner;
 use crate::runtime::shared_clock::{self, SharedClock};
 use crate::runtime::spin_budget;
+use crate::status::Hindrance;
 use crate::status::connection_table::StatusRow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,8 @@ pub struct Traffic {
     kernel_calls: [AtomicU32; 2],
     /// No thread can be in the kernel's `epoll_wait` for the socket.
     pub are_sets_clear: AtomicBool,
+    /// A child that the program has spawned may hold the socket, so no round may start.
+    pub is_lent: AtomicBool,
     /// The socket has this from the first fork on.
     pub fork_owner: OnceLock<ForkOwner>,
     pub status_row: StatusRow,
@@ -133,7 +136,18 @@ impl Traffic {
 
     /// Whether this direction may switch to the lane now.
     pub(super) fn is_clear(&self, way: Way) -> bool {
-        self.are_sets_clear.load(SeqCst) && !self.has_kernel_calls(way)
+        self.hindrance(way).is_none()
+    }
+
+    /// What keeps it from that.
+    pub(super) fn hindrance(&self, way: Way) -> Option<Hindrance> {
+        if self.is_lent.load(SeqCst) {
+            Some(Hindrance::Child)
+        } else if !self.are_sets_clear.load(SeqCst) {
+            Some(Hindrance::Epoll)
+        } else {
+            self.has_kernel_calls(way).then_some(Hindrance::KernelCall)
+        }
     }
 }
 

@@ -148,10 +148,8 @@ impl Progress {
 
     fn resume(&'static self) {
         self.stopping.store(false, SeqCst);
-        if !self.is_idle()
-            && let Err(errno) = self.spawn()
-        {
-            crate::status::warn(format_args!("cannot restart the progress thread: {errno}"));
+        if !self.is_idle() {
+            let _ = self.spawn();
         }
     }
 }
@@ -161,6 +159,16 @@ pub fn start(place: Place, backend: &'static dyn Backend) -> Result<()> {
     let progress = PROGRESS.get();
     progress.backends[place as usize].get_or_init(|| backend);
     progress.spawn()
+}
+
+/// Starts the progress thread before anything needs it.
+pub fn start_early() -> Result<()> {
+    PROGRESS.get().spawn()
+}
+
+/// Whether a back end needs the progress thread, and that could not be started again.
+pub fn is_missing() -> bool {
+    PROGRESS.existing().is_some_and(|progress| !progress.is_idle() && progress.spawn().is_err())
 }
 
 /// Runs `change`, which alters credentials, without the progress thread. The kernel ties RDMA descriptors

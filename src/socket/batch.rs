@@ -7,7 +7,6 @@ use super::io::kind_for_io;
 use super::{anchored, datagram, native};
 use crate::fd::table::{self, Kind};
 use crate::runtime::{Outcome, guard};
-use crate::status::{FallbackCause, Reason};
 use crate::sys::Errno;
 
 /// Runs before the first message, and fails with the socket's pending error.
@@ -18,8 +17,11 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
                 return Err(errno.into());
             }
         }
-        // Only the kernel can put an error back into its own socket.
-        Kind::Managed => anchored::fall_back::socket(fd, Reason::Exposed(FallbackCause::Option)),
+        Kind::Managed => {
+            if let Some(errno) = anchored::take_error(fd) {
+                return Err(errno.into());
+            }
+        }
         _ => {}
     }
     Ok(())
@@ -33,6 +35,7 @@ pub fn keep_error(fd: RawFd, errno: Errno) {
                 socket.keep_error();
             }
         }
+        Kind::Managed if errno != Errno::AGAIN && errno != Errno::INTR => anchored::keep_error(fd, errno),
         Kind::Datagram if errno != Errno::AGAIN && errno != Errno::INTR => datagram::keep_error(fd, errno),
         _ => {}
     });

@@ -128,7 +128,7 @@ pub fn duplicate(old: RawFd, target: Option<RawFd>, call: impl FnOnce() -> Resul
     // No hook would see the calls on the new descriptor if it is one of the first three, which the C library reads and
     // writes by itself, or if it is past the end of the table.
     if new <= 2 {
-        anchored::fall_back::socket(new, Reason::Exposed(FallbackCause::Stdio));
+        anchored::fall_back::socket(new, Reason::Exposed(FallbackCause::StandardDescriptor));
     } else if !is_followed {
         anchored::fall_back::socket(old, Reason::OutOfDescriptors);
     }

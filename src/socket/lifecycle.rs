@@ -12,7 +12,7 @@ use crate::fd::{epoll, table};
 use crate::lane::{self, Path};
 use crate::rdma;
 use crate::runtime::{guard, progress, sleeper};
-use crate::status::{FallbackCause, Reason};
+use crate::status::{self, FallbackCause, Reason};
 use crate::sys::{low_fd, own_fd, process};
 
 /// The longest that `exit` or `exec` waits for the peers' devices to acknowledge what was sent.
@@ -51,6 +51,7 @@ extern "C" fn before_fork<const SET: u8>() {
     if guard::is_inside() {
         return;
     }
+    process_state::note_child();
     loading::before_fork();
     loop {
         let mut is_ready = true;
@@ -91,6 +92,13 @@ extern "C" fn after_fork_in_child<const SET: u8>() {
     }
 }
 
+/// Reads what `chroot` is about to put out of reach.
+pub fn before_new_root() {
+    if anchored::is_enabled() && !process::skipped_fork_handlers() {
+        guard::enter(lane::prepare);
+    }
+}
+
 /// Ends the RDMA lanes and their groups, since the kernel ties queue pairs to credentials. It also reads the site key, which may be
 /// out of reach afterwards.
 pub fn before_new_credentials() {
@@ -107,6 +115,14 @@ pub fn before_new_credentials() {
         {
             process::nap(Duration::from_micros(200));
         }
+    }
+}
+
+/// The new user may be at a limit that has kept the progress thread from starting again. No lane can do without it.
+pub fn after_new_credentials() {
+    if is_in_use() && guard::run(|| Ok(progress::is_missing())) == Ok(true) {
+        guard::enter(|| status::warn(format_args!("{}", Reason::NoThread)));
+        fall_back::lanes(Reason::NoThread, None);
     }
 }
 

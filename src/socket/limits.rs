@@ -3,11 +3,12 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::{anchored, lifecycle};
-use crate::fd::epoll;
+use super::anchored::{self, Anchor};
+use super::lifecycle;
+use crate::fd::{epoll, table};
 use crate::lane::{self, Path};
 use crate::runtime::{guard, notify, progress};
-use crate::status::Reason;
+use crate::status::{self, Reason};
 use crate::sys::{own_fd, process, quota};
 
 /// This many numbers are kept free for the C library's own use, as in `getaddrinfo`, where no hook could retry.
@@ -70,6 +71,16 @@ pub fn before_new_limit(resource: u32, limit: u64) {
         give_back_descriptors();
     } else if resource == libc::RLIMIT_AS && quota::exceeds_share_of(limit) {
         give_back_shared_memory();
+    } else if resource == libc::RLIMIT_NPROC && limit <= 1 {
+        // A server forbids itself new processes once it has its own threads, so this is the last chance to have ours.
+        let has_socket = || table::all::<Anchor>().next().is_some();
+        if lifecycle::is_in_use() && anchored::is_enabled() && !process::skipped_fork_handlers() {
+            guard::enter(|| {
+                if has_socket() && status::check_seccomp().is_ok() && own_fd::spare() > 0 {
+                    let _ = progress::start_early();
+                }
+            });
+        }
     }
 }
 

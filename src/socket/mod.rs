@@ -24,8 +24,9 @@ pub mod native;
 pub mod open;
 pub mod options;
 pub mod plan;
-mod process_state;
+pub mod process_state;
 pub mod readiness;
+pub mod ring;
 pub mod sockopt;
 
 pub use connect::{is_connected, transport_of};

@@ -2,11 +2,14 @@
 
 use std::os::fd::RawFd;
 
+use super::anchored::handover;
 use super::plan::{Policy, is_tcp, is_udp};
 use super::{anchored, datagram, lifecycle, native};
 use crate::cm::loading;
 use crate::config::Transport;
 use crate::runtime::{Outcome, Stop, guard};
+use crate::status::{FallbackCause, totals};
+use crate::sys::{descendants, process};
 
 /// Makes a native socket. Anything but TCP over IP, or the C API's stream over AF_IB, is left to the kernel.
 pub fn native(domain: i32, kind: i32, protocol: i32, policy: Policy) -> Outcome<RawFd> {
@@ -42,5 +45,24 @@ pub fn anchor(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) 
 pub fn accepted(fd: RawFd, listener: RawFd) {
     if !native::fork_scheme::adopt(listener, fd) && anchored::is_enabled() {
         anchor(fd, Some(listener), None);
+    }
+}
+
+/// Takes on a descriptor that has just come over the Unix socket `channel`, if it is a socket that rsock can follow.
+pub fn received(fd: RawFd, channel: RawFd, is_peek: bool) {
+    let is_wanted =
+        || anchored::is_enabled() && !anchored::are_lanes_disabled() && !process::skipped_fork_handlers();
+    if guard::run(|| Ok(is_wanted() && handover::may_matter(fd))) == Ok(true) {
+        lifecycle::on_use();
+        guard::enter(|| handover::after_receiving(fd, channel, is_peek));
+    }
+}
+
+/// Has `rsock run --summary` count the connections that this program has got through `exec`.
+pub fn inherited() {
+    let sockets = guard::within(|| Ok(totals::are_kept().then(descendants::own_sockets).unwrap_or_default()));
+    for fd in sockets.unwrap_or_default() {
+        lifecycle::on_use();
+        guard::enter(|| handover::count_in_summary(fd, FallbackCause::Exec));
     }
 }

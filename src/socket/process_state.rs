@@ -1,8 +1,8 @@
-//! Whether the process has used the library yet, and whether it is exiting.
+//! Whether the process has used the library yet, whether it has made children, and whether it is exiting.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use crate::runtime::guard;
@@ -15,6 +15,8 @@ static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 /// The exiting thread is still waiting for what its connections have sent.
 static IS_DRAINING: AtomicBool = AtomicBool::new(false);
+
+static CHILDREN: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// This thread is the one that exits, or has already waited for that one.
@@ -30,6 +32,16 @@ pub fn is_in_use() -> bool {
 /// Notes that a descriptor is about to be ours. Returns true for the first one.
 pub fn note_use() -> bool {
     !is_in_use() && !IS_IN_USE.swap(true, SeqCst)
+}
+
+/// Notes that the process is about to make a child, in whatever way.
+pub fn note_child() {
+    CHILDREN.fetch_add(1, SeqCst);
+}
+
+/// How often that has happened. While this stays the same, no other process has got a copy of a descriptor by birth.
+pub fn children() -> u64 {
+    CHILDREN.load(SeqCst)
 }
 
 pub fn begin_exit() {

@@ -1,6 +1,7 @@
 //! Tells the user which path a connection is on, and why. The answer goes to standard error, to the table that `rsock
 //! status` reads, and to the totals that `rsock run --summary` prints.
 
+mod cause;
 pub mod connection_table;
 mod reason;
 pub mod totals;
@@ -11,8 +12,9 @@ use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use cause::FallbackCause;
 pub(crate) use reason::IWARP_PORT;
-pub use reason::{FallbackCause, Reason};
+pub use reason::{Hindrance, Reason};
 
 use crate::sys::seccomp;
 pub use crate::sys::stderr::warn;
@@ -38,6 +40,14 @@ pub fn warn_of_failed_proof(peer: SocketAddr) {
             "staying on TCP with {peer}: {} (another user, or another key)",
             Reason::FailedProof
         ));
+    }
+}
+
+/// Warns once that a connection stays on TCP for want of the site key, since that is easy to miss in a service.
+pub fn warn_of_missing_key(peer: SocketAddr) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if let (Err(problem), false) = (crate::config::read_site_key(), HAS_WARNED.swap(true, Relaxed)) {
+        warn(format_args!("staying on TCP with {peer}: {problem}"));
     }
 }
 

@@ -2,14 +2,25 @@
 
 use std::fmt;
 
+use super::cause::FallbackCause;
 use crate::proto::lane::Obstacle;
-use crate::sys::{Errno, quota};
+use crate::sys::{Errno, quota, thread};
 
 /// Why a socket is on TCP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Reason {
     NoDevice,
+    /// The peer is in another network namespace, and this end has neither RDMA nor the shared folder.
+    OutOfReach,
+    /// This end has the shared folder, and nobody there has the connection's other end.
+    NotInFolder,
+    /// A process that has the key could not show that it has the connection's other end.
+    FailedChallenge,
+    NoThread,
+    /// The other end's owner has no id in this user namespace.
+    UnmappedUser,
+    HeldBack(Hindrance),
     NoListener,
     NoAnswer,
     RecentlyNoAnswer,
@@ -31,6 +42,7 @@ pub enum Reason {
     BadSettings,
     /// The socket was inherited, or made by a call that rsock does not hook.
     Unseen,
+    /// The peer has not answered, which is all that can be known of one without rsock.
     PeerHasNoRsock,
     OtherHost,
     NoKey,
@@ -40,7 +52,7 @@ pub enum Reason {
     ControlBlocked,
     /// The two ends see different addresses for the connection.
     Translated,
-    /// The peer runs rsock, and has said why it cannot use RDMA.
+    /// The peer runs rsock, and has said why it cannot use a lane.
     PeerDeclined(Obstacle),
     NoRoute,
     PathMtu,
@@ -63,44 +75,17 @@ pub enum Reason {
     Other(Errno),
 }
 
-/// Something that the program does with a socket and that only the kernel can carry out, so that the connection has
-/// to fall back to TCP.
+/// Why a connection that has a lane is not using it just now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum FallbackCause {
-    Exec,
-    Passing,
-    Stdio,
-    Splice,
-    UrgentData,
-    AsyncIo,
-    Option,
-    RawCall,
-    Credentials,
-    Namespaces,
-    Seccomp,
-    DeepBinding,
-    Sanitizer,
-}
-
-impl FallbackCause {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Exec => "exec",
-            Self::Passing => "descriptor passing",
-            Self::Stdio => "stdio",
-            Self::Splice => "splice",
-            Self::UrgentData => "urgent data",
-            Self::AsyncIo => "asynchronous I/O",
-            Self::Option => "a socket option or flag",
-            Self::RawCall => "a raw system call",
-            Self::Credentials => "a change of credentials",
-            Self::Namespaces => "a change of namespaces",
-            Self::Seccomp => "seccomp",
-            Self::DeepBinding => "RTLD_DEEPBIND or dlmopen",
-            Self::Sanitizer => "a thread or memory sanitizer",
-        }
-    }
+pub enum Hindrance {
+    /// A child that the program has spawned may still hold the socket.
+    Child,
+    /// The socket is in an epoll set on which the lane could wake nobody.
+    Epoll,
+    /// A thread is still in a call that it began before there was a lane.
+    KernelCall,
+    /// The other end has not opened the lane, or has not written to it.
+    Peer,
 }
 
 /// The error of a native connect that was not tried, for [`Reason::IwarpPort`].
@@ -114,6 +99,7 @@ impl From<Errno> for Reason {
             Errno::TIMEDOUT => Self::NoAnswer,
             Errno::NOMEM | Errno::NOBUFS => Self::OutOfMemory,
             IWARP_PORT => Self::IwarpPort,
+            thread::REFUSED => Self::NoThread,
             quota::EXCEEDED => Self::OverQuota,
             Errno::MFILE | Errno::NFILE => Self::OutOfDescriptors,
             other => Self::Other(other),
@@ -122,24 +108,35 @@ impl From<Errno> for Reason {
 }
 
 /// Each obstacle that the peer may be told of, and whether it concerns both ends alike.
-const OBSTACLES: [(Obstacle, Reason, bool); 11] = [
-    (Obstacle::NoKey, Reason::NoKey, false),
-    (Obstacle::FailedProof, Reason::FailedProof, true),
-    (Obstacle::UnknownConnection, Reason::Translated, true),
-    (Obstacle::Protected, Reason::Protected, false),
-    (Obstacle::NoDevice, Reason::NoDevice, false),
-    (Obstacle::NoRoute, Reason::NoRoute, true),
-    (Obstacle::NoAnswer, Reason::NoAnswer, true),
-    (Obstacle::PathMtu, Reason::PathMtu, true),
-    (Obstacle::Failed, Reason::Unreliable, true),
-    (Obstacle::OutOfMemory, Reason::OutOfMemory, false),
-    (Obstacle::OutOfDescriptors, Reason::OutOfDescriptors, false),
+const OBSTACLES: [(Obstacle, Reason, bool); 17] = [
+    (Obstacle::NO_KEY, Reason::NoKey, false),
+    (Obstacle::FAILED_PROOF, Reason::FailedProof, true),
+    (Obstacle::UNKNOWN_CONNECTION, Reason::Translated, true),
+    (Obstacle::PROTECTED, Reason::Protected, false),
+    (Obstacle::NO_DEVICE, Reason::NoDevice, false),
+    (Obstacle::NO_ROUTE, Reason::NoRoute, true),
+    (Obstacle::NO_ANSWER, Reason::NoAnswer, true),
+    (Obstacle::PATH_MTU, Reason::PathMtu, true),
+    (Obstacle::FAILED, Reason::Unreliable, true),
+    (Obstacle::OUT_OF_MEMORY, Reason::OutOfMemory, false),
+    (Obstacle::OUT_OF_DESCRIPTORS, Reason::OutOfDescriptors, false),
+    (Obstacle::SETTINGS, Reason::Settings, false),
+    (Obstacle::NO_THREAD, Reason::NoThread, false),
+    (Obstacle::BYPASSED, Reason::Bypassed, false),
+    (Obstacle::SHARED, Reason::SharedWithAnotherProcess, false),
+    (Obstacle::ANCHOR_SILENT, Reason::AnchorSilent, true),
+    (Obstacle::OVER_QUOTA, Reason::OverQuota, false),
 ];
 
 impl Reason {
+    fn behind(obstacle: Obstacle) -> Option<Self> {
+        let listed = OBSTACLES.iter().find(|row| row.0 == obstacle).map(|row| row.1);
+        listed.or_else(|| FallbackCause::of(obstacle).map(Self::Exposed))
+    }
+
     /// The reason for an obstacle that this end has found.
     pub(crate) fn of_own(obstacle: Obstacle) -> Self {
-        OBSTACLES.iter().find(|row| row.0 == obstacle).map_or(Self::PeerDeclined(obstacle), |row| row.1)
+        Self::behind(obstacle).unwrap_or(Self::PeerDeclined(obstacle))
     }
 
     /// The reason for an obstacle that the peer has told of.
@@ -150,15 +147,44 @@ impl Reason {
             .map_or(Self::PeerDeclined(obstacle), |row| row.1)
     }
 
-    /// What the peer is told of this reason.
+    /// What the peer is told of this reason, if it is of any use there.
+    pub(crate) fn told(self) -> Option<Obstacle> {
+        match self {
+            Self::Exposed(cause) => Some(cause.obstacle()),
+            Self::GroupFull => Some(Obstacle::OUT_OF_MEMORY),
+            _ => OBSTACLES.iter().find(|row| row.1 == self).map(|row| row.0),
+        }
+    }
+
+    /// As [`Self::told`], where the peer must be told something.
     pub(crate) fn obstacle(self) -> Obstacle {
-        OBSTACLES.iter().find(|row| row.1.code() == self.code()).map_or(Obstacle::Other, |row| row.0)
+        self.told().unwrap_or(Obstacle::OTHER)
     }
 
     /// The reason's code, which never changes, and its text for people.
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::NoDevice => ("no_device", "no RDMA device for this address"),
+            Self::OutOfReach => (
+                "no_device",
+                "the peer is in another network namespace, and there is no RDMA device; on one host, share /run/rsock",
+            ),
+            Self::NotInFolder => (
+                "other_host",
+                "the peer did not answer in /run/rsock; it needs rsock, this host, that folder and the site key",
+            ),
+            Self::FailedChallenge => (
+                "failed_challenge",
+                "a process with the site key could not show that it holds the other end; rsock tries again",
+            ),
+            Self::UnmappedUser => (
+                "no_key",
+                "this user namespace hides the peer's user; give both ends the site key, or turn PrivateUsers off",
+            ),
+            Self::NoThread => {
+                ("no_thread", "rsock cannot start its thread; raise ulimit -u or the cgroup's pids.max")
+            }
+            Self::HeldBack(hindrance) => ("held_back", hindrance.text()),
             Self::NoListener => ("no_listener", "the peer has no RDMA listener on this port"),
             Self::NoAnswer => ("no_answer", "the peer did not answer over RDMA"),
             Self::RecentlyNoAnswer => {
@@ -177,13 +203,19 @@ impl Reason {
             Self::NotBusy => ("not_busy", "not busy yet"),
             Self::NotPaying => ("not_paying", "recent connections here ended too soon to gain from a lane"),
             Self::GroupFull => ("out_of_memory", "no room for another lane to this peer process"),
-            Self::Rendezvous => ("meeting", "looking for the peer"),
-            Self::Settings => ("settings", "the settings say so"),
+            Self::Rendezvous => ("meeting", "the peer has not answered yet; it needs rsock too"),
+            Self::Settings => ("settings", "the settings choose TCP (see rsock config)"),
             Self::BadSettings => ("bad_settings", "a mistake in the settings (see rsock config)"),
-            Self::Unseen => ("unseen", "not seen by rsock: inherited, or made past its hooks"),
-            Self::PeerHasNoRsock => ("peer_has_no_rsock", "the peer has no rsock, or does not want a lane"),
+            Self::Unseen => (
+                "unseen",
+                "its bytes pass no hook: it was inherited, or is used through io_uring or direct system calls",
+            ),
+            Self::PeerHasNoRsock => (
+                "peer_has_no_rsock",
+                "the peer did not answer; run it under rsock, or see rsock status there",
+            ),
             Self::OtherHost => ("other_host", "the peer is not in this host's network namespace"),
-            Self::NoKey => ("no_key", "no key, and the peer is not in a trusted subnet"),
+            Self::NoKey => ("no_key", "this process can read no site key (see rsock key)"),
             Self::NotOnLink => ("not_on_link", "the peer is not on-link, private or in rdma_subnets"),
             Self::ControlBlocked => (
                 "control_blocked",
@@ -195,10 +227,18 @@ impl Reason {
             Self::PathMtu => ("path_mtu", "the RDMA path drops full-size packets (an MTU mismatch)"),
             Self::Protected => ("protected", "protected by IPsec, a tunnel or a TCP signature"),
             Self::FailedProof => ("failed_proof", "the peer failed to prove that it holds the other end"),
-            Self::NoSocketDiagnostics => ("no_socket_diagnostics", "no sock_diag in this kernel or sandbox"),
+            Self::NoSocketDiagnostics => (
+                "no_socket_diagnostics",
+                "no sock_diag in this kernel or sandbox; allow AF_NETLINK, or give both ends the site key",
+            ),
             Self::OutOfDescriptors => ("out_of_descriptors", "out of descriptors (see ulimit -n)"),
-            Self::Bypassed => ("bypassed", "the program also uses the socket past rsock"),
-            Self::SharedWithAnotherProcess => ("shared_with_another_process", "used by two processes"),
+            Self::Bypassed => (
+                "bypassed",
+                "the program also uses the socket through direct system calls; use the C library's",
+            ),
+            Self::SharedWithAnotherProcess => {
+                ("shared_with_another_process", "two processes use the socket after a fork; only one may")
+            }
             Self::PeerLeft => ("peer_left", "the peer left the lane"),
             Self::Unreliable => ("unreliable", "the RDMA path has failed, and is being tried again"),
             Self::AnchorSilent => {
@@ -206,7 +246,7 @@ impl Reason {
             }
             Self::Closed => ("closed", "closed"),
             Self::Reset => ("reset", "reset, since bytes on the lane could reach nobody"),
-            Self::Exposed(_) => ("exposed", "exposed by "),
+            Self::Exposed(_) => ("exposed", ""),
             Self::Other(_) => ("error", ""),
         }
     }
@@ -217,17 +257,57 @@ impl Reason {
     }
 }
 
+impl Hindrance {
+    fn text(self) -> &'static str {
+        match self {
+            Self::Child => {
+                "a child from posix_spawn, system or popen may hold the socket; make it close-on-exec"
+            }
+            Self::Epoll => {
+                "an EPOLLONESHOT entry from before the lane has not been armed again; re-arm or remove it"
+            }
+            Self::KernelCall => {
+                "a thread is still in a call that it began before the lane; the lane starts when that returns"
+            }
+            Self::Peer => {
+                "the peer is reading too slowly for the lane, or is held back itself; see rsock status there"
+            }
+        }
+    }
+}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.names().1)?;
         match self {
-            Self::Exposed(cause) => f.write_str(cause.name()),
-            Self::PeerDeclined(Obstacle::Version) => f.write_str("it has another version of rsock"),
-            Self::PeerDeclined(Obstacle::NoKey) => f.write_str("it has no key, and does not trust this host"),
-            Self::PeerDeclined(Obstacle::Other) => f.write_str("see rsock status there"),
-            Self::PeerDeclined(obstacle) => Self::of_own(*obstacle).fmt(f),
+            Self::Exposed(cause) => cause.fmt(f),
+            Self::PeerDeclined(Obstacle::VERSION) => f.write_str("it has another version of rsock"),
+            Self::PeerDeclined(obstacle) => match Self::behind(*obstacle) {
+                Some(reason) => reason.fmt(f),
+                None => f.write_str("see rsock status there"),
+            },
             Self::Other(errno) => errno.fmt(f),
             _ => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_peer_is_told_reads_back_whole_and_fits_a_status_row() {
+        let told: Vec<_> = (1..128)
+            .map(Obstacle)
+            .filter_map(|obstacle| Some((obstacle, Reason::behind(obstacle)?)))
+            .collect();
+        assert!(told.iter().any(|(_, reason)| *reason == Reason::Exposed(FallbackCause::NegativeTimeout)));
+        for (obstacle, reason) in told {
+            assert_eq!(reason.told(), Some(obstacle));
+            let there = Reason::of_peer(obstacle).to_string();
+            assert!(there.ends_with(&reason.to_string()) && there.len() <= 128, "{there}");
+        }
+        assert_eq!(Reason::of_peer(Obstacle(127)).to_string(), "the peer declined: see rsock status there");
     }
 }

@@ -12,15 +12,19 @@ use crate::sys::shared::Mapping;
 use crate::sys::{process, seccomp};
 
 /// The environment variable that holds the path of the totals. Its name has the format's version.
-pub const VARIABLE: &str = "RSOCK_TALLY_1";
+pub const VARIABLE: &str = "RSOCK_TALLY_2";
 
 // Each slot holds a hash of its label (0 if the slot is free), a count of bytes, a count of connections, and the
 // label.
 const BYTES: usize = 8;
 const CONNECTIONS: usize = 16;
 const WORDS: usize = 32;
-const SLOT: usize = 128;
-const LEN: usize = 128 * SLOT;
+const SLOT: usize = WORDS + 128;
+const SLOTS_LEN: usize = 128 * SLOT;
+/// After the slots, each of this many records holds a socket's inode and how many of its bytes on TCP have been counted.
+/// The kernel gives out inodes in order, so recent sockets do not displace each other.
+const SOCKETS: usize = 4096;
+const LEN: usize = SLOTS_LEN + SOCKETS * 16;
 
 static SHARED: OnceLock<Mapping> = OnceLock::new();
 
@@ -59,7 +63,7 @@ impl Totals {
             self.0.copy_out(at + WORDS, &mut words);
             Line { words: text_of(&words), bytes: number(at + BYTES), connections: number(at + CONNECTIONS) }
         };
-        (0..LEN).step_by(SLOT).map(line).filter(|line| line.bytes > 0).collect()
+        (0..SLOTS_LEN).step_by(SLOT).map(line).filter(|line| line.bytes > 0).collect()
     }
 }
 
@@ -80,6 +84,17 @@ pub(crate) fn are_kept() -> bool {
     SHARED.get().is_some()
 }
 
+/// Notes that a socket's first `bytes` on TCP are being counted, and returns how many another process that holds it has
+/// counted already.
+pub(crate) fn note_counted(inode: u64, bytes: u64) -> u64 {
+    let Some(memory) = SHARED.get() else { return 0 };
+    let at = SLOTS_LEN + inode as usize % SOCKETS * 16;
+    if memory.word(at).swap(inode, SeqCst) != inode {
+        memory.word(at + 8).store(0, SeqCst);
+    }
+    memory.word(at + 8).fetch_max(bytes, SeqCst)
+}
+
 /// Adds one connection's bytes to the totals for a fast path, or for a reason to be on TCP. It does not allocate.
 pub(crate) fn add(path: Result<Transport, Reason>, bytes: u64) {
     let (Some(memory), 1..) = (SHARED.get(), bytes) else { return };
@@ -89,7 +104,7 @@ pub(crate) fn add(path: Result<Transport, Reason>, bytes: u64) {
     let is_ours = |at: &usize| {
         memory.word(*at).compare_exchange(0, hash, SeqCst, SeqCst).map_or_else(|own| own == hash, |_| true)
     };
-    if let Some(at) = (0..LEN).step_by(SLOT).find(is_ours) {
+    if let Some(at) = (0..SLOTS_LEN).step_by(SLOT).find(is_ours) {
         memory.copy_in(at + WORDS, &words);
         memory.word(at + BYTES).fetch_add(bytes, Relaxed);
         memory.word(at + CONNECTIONS).fetch_add(1, Relaxed);

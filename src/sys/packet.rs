@@ -27,6 +27,18 @@ pub struct Credentials {
     pub user: u32,
 }
 
+impl Credentials {
+    pub fn of_peer(socket: RawFd) -> Result<Self> {
+        let mut ids = [0_u32; 3];
+        super::kernel::get_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, ids.as_mut_bytes())?;
+        Ok(Self { process: ids[0], user: ids[1] })
+    }
+}
+
+fn abstract_name(name: &str) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name.as_bytes())
+}
+
 /// One end of a SOCK_SEQPACKET connection, or a listener. A call fails with EAGAIN where it would block, and with
 /// EPIPE once the other end is closed.
 #[derive(Debug)]
@@ -46,22 +58,51 @@ impl Port {
         })
     }
 
-    fn at(name: &str) -> Result<(Self, SocketAddrUnix)> {
-        let socket =
-            OwnFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
-        Ok((Self(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+    fn unbound() -> Result<Self> {
+        OwnFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)).map(Self)
+    }
+
+    fn bound(address: &SocketAddrUnix) -> Result<Self> {
+        let port = Self::unbound()?;
+        net::bind(&port.0, address).map(|()| port)
+    }
+
+    fn connect(self, address: &SocketAddrUnix) -> Result<Self> {
+        net::connect(&self.0, address).map(|()| self)
     }
 
     /// Listens on an abstract name. Any process in the network namespace may bind such a name first, or connect to
     /// it.
     pub fn listen(name: &str) -> Result<Self> {
-        let (port, name) = Self::at(name)?;
-        net::bind(&port.0, &name).and_then(|()| net::listen(&port.0, 16)).map(|()| port)
+        Self::bound(&abstract_name(name)?)?.start_listening()
+    }
+
+    /// Makes a socket's file. [`Self::start_listening`] follows.
+    pub fn bind_file(path: &str) -> Result<Self> {
+        Self::bound(&SocketAddrUnix::new(path)?)
+    }
+
+    pub fn start_listening(self) -> Result<Self> {
+        net::listen(&self.0, 16).map(|()| self)
     }
 
     pub fn dial(name: &str) -> Result<Self> {
-        let (port, name) = Self::at(name)?;
-        net::connect(&port.0, &name).map(|()| port)
+        Self::unbound()?.connect(&abstract_name(name)?)
+    }
+
+    /// As [`Self::dial`], from a name that the other end can read with [`Self::peer_name`].
+    pub fn dial_from(own_name: &[u8], name: &str) -> Result<Self> {
+        Self::bound(&SocketAddrUnix::new_abstract_name(own_name)?)?.connect(&abstract_name(name)?)
+    }
+
+    pub fn dial_file(path: &str) -> Result<Self> {
+        Self::unbound()?.connect(&SocketAddrUnix::new(path)?)
+    }
+
+    /// The abstract name of the other end, which is empty if it has none.
+    pub fn peer_name(&self) -> Result<Vec<u8>> {
+        let address = net::getpeername(&self.0)?.map(SocketAddrUnix::try_from).transpose()?;
+        Ok(address.as_ref().and_then(SocketAddrUnix::abstract_name).unwrap_or_default().into())
     }
 
     pub fn accept(&self) -> Result<Self> {
@@ -69,9 +110,7 @@ impl Port {
     }
 
     pub fn credentials(&self) -> Result<Credentials> {
-        let mut ids = [0_u32; 3];
-        super::kernel::get_option(self.fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, ids.as_mut_bytes())?;
-        Ok(Credentials { process: ids[0], user: ids[1] })
+        Credentials::of_peer(self.fd())
     }
 
     pub fn fd(&self) -> RawFd {

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
 
 pub use super::clock::nap;
+use super::files;
 pub use super::symbols::library_name;
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -67,15 +68,30 @@ pub fn read_proc(path: &str) -> String {
     super::low_fd::opening_own_fds(|| std::fs::read_to_string(path)).unwrap_or_default()
 }
 
-/// False for the overflow user id, which stands for every user who has no mapping in this user namespace.
+/// The id that stands for every user who has no mapping in this user namespace, or `u32::MAX` if all have one.
+static OVERFLOW_USER: AtomicU32 = AtomicU32::new(65534);
+
+/// Reads how users are mapped. The answer is kept for a time when /proc is out of reach, as after `chroot`.
+pub fn read_user_map() {
+    let mut maps_all = false;
+    let visit = |line: &[u8]| maps_all |= line.ends_with(b" 0 4294967295");
+    if files::for_each_line(c"/proc/self/uid_map", visit).is_ok() {
+        let overflow = || files::number(c"/proc/sys/kernel/overflowuid").unwrap_or(65534) as u32;
+        OVERFLOW_USER.store(if maps_all { u32::MAX } else { overflow() }, Relaxed);
+    }
+}
+
+/// The process may be about to enter another user namespace.
+pub fn forget_user_map() {
+    let _ = OVERFLOW_USER.compare_exchange(u32::MAX, 65534, Relaxed, Relaxed);
+}
+
+/// False for the overflow user id, which could be anybody.
 pub fn is_mapped_user(user: u32) -> bool {
-    let numbers = |path| {
-        let text = read_proc(path);
-        text.split_whitespace().map_while(|word| word.parse().ok()).collect::<Vec<u32>>()
-    };
-    static OVERFLOW: std::sync::OnceLock<u32> = std::sync::OnceLock::new();
-    let overflow = *OVERFLOW.get_or_init(|| numbers("/proc/sys/kernel/overflowuid").pop().unwrap_or(65534));
-    user != overflow || numbers("/proc/self/uid_map") == [0, 0, u32::MAX]
+    if user == OVERFLOW_USER.load(Relaxed) {
+        super::low_fd::opening_own_fds(read_user_map);
+    }
+    user != OVERFLOW_USER.load(Relaxed)
 }
 
 pub fn thread_id() -> i32 {
@@ -213,7 +229,7 @@ pub fn pin_limit() -> Option<usize> {
     use rustix::process::{Resource, getrlimit};
     const CAP_IPC_LOCK: u64 = 1 << 14;
     let is_exempt = || {
-        let capabilities = super::files::number_after(c"/proc/thread-self/status", "CapEff:", 16);
+        let capabilities = files::number_after(c"/proc/thread-self/status", "CapEff:", 16);
         let is_first_namespace = || read_proc("/proc/self/uid_map").contains("4294967295");
         capabilities.is_ok_and(|set| set.unwrap_or(0) & CAP_IPC_LOCK != 0) && is_first_namespace()
     };

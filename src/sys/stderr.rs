@@ -17,6 +17,8 @@ use super::{Errno, files, process, seccomp, signal};
 
 /// The [`identity`] of the file that the user or the program meant to be standard error.
 static STDERR_IDENTITY: AtomicU64 = AtomicU64::new(UNKNOWN);
+/// The first value that it had.
+static FIRST_IDENTITY: AtomicU64 = AtomicU64::new(UNKNOWN);
 const UNKNOWN: u64 = 0;
 const CLOSED: u64 = 1;
 
@@ -31,8 +33,14 @@ pub fn record_current_file() {
     if !process::is_confined() && !process::skipped_fork_handlers() {
         let errno = super::errno();
         STDERR_IDENTITY.store(files::status_of(2).map_or(CLOSED, |file| identity(&file)), Relaxed);
+        let _ = FIRST_IDENTITY.compare_exchange(UNKNOWN, STDERR_IDENTITY.load(Relaxed), Relaxed, Relaxed);
         super::set_errno(errno);
     }
+}
+
+/// Whether the program has left standard error as it found it.
+pub fn is_original() -> bool {
+    STDERR_IDENTITY.load(Relaxed) == FIRST_IDENTITY.load(Relaxed)
 }
 
 /// Passes on the result of a call such as `dup2`, and records the new file if the call replaced descriptor 2.

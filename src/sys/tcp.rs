@@ -9,7 +9,7 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::netlink::{Netlink, attribute};
+use super::netlink::{Netlink, attribute, route};
 use super::{Errno, Result, by_number, check, kernel};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -76,6 +76,11 @@ pub fn unread(fd: RawFd) -> Result<u64> {
 /// The bytes that have been written, and that the peer's kernel has not acknowledged.
 pub fn unacknowledged(fd: RawFd) -> Result<u64> {
     queued(fd, libc::TIOCOUTQ)
+}
+
+/// The bytes that have been written, and that have not left yet.
+pub fn unsent(fd: RawFd) -> Result<u64> {
+    queued(fd, libc::SIOCOUTQNSD as libc::Ioctl)
 }
 
 /// Reads a counter of `tcp_info` and a queue's length, retrying until the counter is the same before and after.
@@ -226,14 +231,32 @@ pub fn owner(local: SocketAddr, peer: SocketAddr) -> Result<u32> {
 /// Describes this network namespace's socket at `local` that is connected to `peer`.
 /// ENOENT if there is none, and EAGAIN if no program holds it, as before it is accepted.
 pub fn identify(diagnostics: &Netlink, local: SocketAddr, peer: SocketAddr) -> Result<Identity> {
+    let scope = if let SocketAddr::V6(address) = local { address.scope_id() } else { 0 };
+    let found = identify_on(diagnostics, scope, local, peer);
+    if found != Err(Errno::NOENT) {
+        return found;
+    }
+    // The kernel finds a socket that is bound to an interface only if the query names that. A connection within one
+    // namespace reaches such a socket only through the interface that has its address, or through that one's VRF.
+    let interfaces = route::interfaces_with(local.ip()).unwrap_or_default();
+    let mut answers =
+        interfaces.into_iter().map(|interface| identify_on(diagnostics, interface, local, peer));
+    let mut next = || answers.find(|answer| *answer != Err(Errno::NOENT));
+    // Two VRFs can have the same addresses, and then nothing says which socket is meant.
+    next().filter(|first| next().is_none_or(|second| second == *first)).unwrap_or(found)
+}
+
+fn identify_on(
+    diagnostics: &Netlink,
+    interface: u32,
+    local: SocketAddr,
+    peer: SocketAddr,
+) -> Result<Identity> {
     let octets = |address: SocketAddr| match address.ip() {
         IpAddr::V4(ip) => zerocopy::transmute!([ip.octets(), [0; 4], [0; 4], [0; 4]]),
         IpAddr::V6(ip) => ip.octets(),
     };
-    let (family, interface) = match local {
-        SocketAddr::V4(_) => (libc::AF_INET, 0),
-        SocketAddr::V6(address) => (libc::AF_INET6, address.scope_id()),
-    };
+    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let ports = [local.port().into(), peer.port().into()];
     let id = SocketId { ports, addresses: [octets(local), octets(peer)], interface, cookie: [!0; 2] };
     let request = DiagRequest::new(family, 0, id);

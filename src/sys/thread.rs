@@ -7,9 +7,12 @@ use std::panic::catch_unwind;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::{Errno, Result, process, signal, symbols};
+use super::{Errno, Result, process, shared, signal, symbols};
 
 const STACK: usize = 256 << 10;
+
+/// The error for a thread that the kernel would not start. Its own EAGAIN would read as "try again".
+pub const REFUSED: Errno = Errno::USERS;
 
 /// A running thread. It must be joined, or it stays as a zombie.
 pub struct Thread(libc::pthread_t);
@@ -51,7 +54,12 @@ impl Thread {
             failure
         };
         signal::set_mask(mask);
-        if failure == 0 { Ok(Self(thread)) } else { Err(Errno::NOMEM) }
+        // The C library also gives EAGAIN when there is no room for the stack.
+        match failure {
+            0 => Ok(Self(thread)),
+            _ if shared::Mapping::uncounted(stack).is_ok() => Err(REFUSED),
+            _ => Err(Errno::NOMEM),
+        }
     }
 
     /// Lets the thread clean up after itself.

@@ -36,7 +36,7 @@ impl Findings {
             ),
         );
         crate::run::make_key(&settings);
-        match settings.key_file.as_ref().map(|path| (path, Key::read(path))) {
+        match settings.key_path().map(|path| (path, Key::read(path))) {
             Some((path, Ok(key))) => self
                 .ok("key", format!("{} in {}; other hosts need the same", key.fingerprint(), path.display())),
             Some((path, Err(error))) if error.kind() == ErrorKind::Other => {

@@ -62,7 +62,7 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
         findings.listeners();
     }
     if let (Ok(()), Some(settings)) = (has_preload, settings) {
-        let has_key = settings.key_file.as_ref().is_some_and(|path| Key::read(path).is_ok());
+        let has_key = settings.key_path().is_some_and(|path| Key::read(path).is_ok());
         let over_rdma = |ip| {
             (has_key || settings.trusted.iter().any(|subnet| subnet.contains(ip)))
                 .then_some(BenchTransport::Rdma)

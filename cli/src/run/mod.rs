@@ -60,7 +60,7 @@ fn sanitizer_options(existing: OsString) -> OsString {
 /// Makes the site key if the settings may need one. A failure does not stop the program, which may never use the key.
 pub fn make_key(settings: &Settings) {
     let may_need_key = settings.may_use(|transport| matches!(transport, Transport::Auto | Transport::Rdma));
-    if let Some(path) = settings.key_file.as_ref().filter(|_| may_need_key)
+    if let Some(path) = settings.key_path().filter(|_| may_need_key)
         && let Err(error) = Key::create_in_passing(path)
         && settings.log
     {

@@ -135,7 +135,7 @@ fn inferred_reason(
         Transport::Tcp => Reason::Settings,
         transport if transport.is_native() && !has_rdma() => Reason::NoDevice,
         transport if transport.is_native() && is_server => Reason::ClientUsedTcp,
-        _ if fd <= 2 => Reason::Exposed(FallbackCause::Stdio),
+        _ if fd <= 2 => Reason::Exposed(FallbackCause::StandardDescriptor),
         // With this many bytes, rsock would have looked for a lane if it saw the socket. The 8 MiB allow for bytes
         // that the kernel has received and the program has not read.
         transport if transport.is_native() || bytes > (settings.upgrade_after << 13) + (8 << 20) => {
@@ -227,5 +227,30 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
             });
         }
     }
+    explain_silent_peers(&mut all);
     Ok(all)
+}
+
+/// A peer that could not say why it stays on TCP, as under a seccomp filter, may be in the list with its own reason.
+fn explain_silent_peers(all: &mut [Connection]) {
+    let is_among = |row: &Connection, reasons: &[Reason]| {
+        reasons.iter().any(|reason| row.reason_code.as_deref() == Some(reason.code()))
+    };
+    let silent = [Reason::PeerHasNoRsock, Reason::Rendezvous];
+    let mut by_ends = BTreeMap::new();
+    for row in all.iter() {
+        // Two network namespaces can have the same addresses, and then neither row can be trusted to be the peer.
+        let has_reason = !is_among(row, &silent) && !is_among(row, &[Reason::NotBusy, Reason::NotPaying]);
+        let reason = row.reason.clone().filter(|_| has_reason);
+        by_ends
+            .entry((row.local.clone(), row.peer.clone()))
+            .and_modify(|reason| *reason = None)
+            .or_insert(reason);
+    }
+    for row in all.iter_mut().filter(|row| is_among(row, &silent)) {
+        if let Some(Some(reason)) = by_ends.get(&(row.peer.clone(), row.local.clone())) {
+            row.reason_code = Some("peer_declined".into());
+            row.reason = Some(format!("the peer declined: {reason}"));
+        }
+    }
 }

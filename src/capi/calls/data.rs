@@ -289,9 +289,33 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Outc
         }
         let vectors = vectors(fd, message.msg_iov, message.msg_iovlen, Errno::MSGSIZE)?;
         let (got, cut) = scatter_from(fd, vectors, flags, message.msg_name.cast(), &mut message.msg_namelen)?;
-        (message.msg_controllen, message.msg_flags) =
-            (0, flags & (libc::MSG_CMSG_CLOEXEC | libc::MSG_OOB) | cut);
+        let room = std::mem::take(&mut message.msg_controllen);
+        message.msg_flags = flags & (libc::MSG_CMSG_CLOEXEC | libc::MSG_OOB) | cut;
+        if let Some(left) = anchored::left_after_read(fd) {
+            put_control_data(message, room, libc::TCP_CM_INQ, left);
+        }
         Ok(got)
+    }
+}
+
+/// Gives a message one int of TCP's control data, cut to fit as the kernel's `put_cmsg` would cut it.
+///
+/// # Safety
+/// The message's control buffer must be null, or have this much room.
+unsafe fn put_control_data(message: &mut msghdr, room: usize, kind: c_int, value: c_int) {
+    #[repr(C)]
+    struct Item(libc::cmsghdr, c_int);
+    let whole = size_of::<libc::cmsghdr>() + size_of::<c_int>();
+    let len = if message.msg_control.is_null() { 0 } else { whole.min(room) };
+    if len < whole {
+        message.msg_flags |= libc::MSG_CTRUNC;
+    }
+    if len >= size_of::<libc::cmsghdr>() {
+        let item =
+            Item(libc::cmsghdr { cmsg_len: len, cmsg_level: libc::IPPROTO_TCP, cmsg_type: kind }, value);
+        // SAFETY: both have `len` bytes, and those of the item are not padding.
+        unsafe { message.msg_control.cast::<u8>().copy_from((&raw const item).cast(), len) };
+        message.msg_controllen = size_of::<Item>().min(room);
     }
 }
 

@@ -7,7 +7,7 @@ use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 use super::convert::{checked, finish};
 use crate::fd::table;
 use crate::runtime::guard;
-use crate::socket::{descriptor, lifecycle, limits};
+use crate::socket::{descriptor, lifecycle, limits, open};
 use crate::sys::{self, low_fd};
 
 /// Makes a call that gives the program descriptors, which `made` lists, with -1 for none. If the program is out of
@@ -50,7 +50,7 @@ pub fn making<R>(real: impl Fn() -> R, made: impl Fn(&R) -> [c_int; 2]) -> R {
 }
 
 /// Completes a `recvmsg` that has succeeded, and may have brought descriptors.
-pub unsafe fn after_message(message: *const msghdr) {
+pub unsafe fn after_message(channel: c_int, message: *const msghdr, flags: c_int) {
     // SAFETY: the kernel has just filled in the message and its control data.
     unsafe {
         let mut next = CMSG_FIRSTHDR(message);
@@ -61,6 +61,7 @@ pub unsafe fn after_message(message: *const msghdr) {
                     let fd = CMSG_DATA(next).cast::<c_int>().add(index).read_unaligned();
                     descriptor::forget_earlier_file(fd);
                     limits::note_new_descriptor(fd);
+                    open::received(fd, channel, flags & libc::MSG_PEEK != 0);
                 }
             }
             next = CMSG_NXTHDR(message, next);

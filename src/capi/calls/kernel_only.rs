@@ -4,12 +4,13 @@ use std::ffi::{c_int, c_void};
 
 use libc::{CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, msghdr};
 
-use crate::runtime::progress;
-use crate::socket::anchored::{self, fall_back as sockets};
-use crate::socket::lifecycle;
+use crate::runtime::{guard, progress};
+pub use crate::socket::anchored::lending::Spawning;
+use crate::socket::anchored::{self, fall_back as sockets, handover, lending};
+use crate::socket::{lifecycle, process_state};
 pub use crate::status::FallbackCause;
 use crate::status::Reason;
-use crate::sys::{process, symbols};
+use crate::sys::process;
 
 /// The start of glibc's `posix_spawn_file_actions_t`, from <spawn.h>.
 #[repr(C)]
@@ -45,7 +46,7 @@ pub unsafe fn before_message(fd: c_int, message: *const msghdr) {
         if message.msg_control.is_null() || !lifecycle::is_in_use() {
             return;
         }
-        fall_back(fd, FallbackCause::Option);
+        fall_back(fd, FallbackCause::ControlData);
         let mut next = CMSG_FIRSTHDR(message);
         while !next.is_null() {
             let (header, offset) = (next.read_unaligned(), next.addr() - message.msg_control.addr());
@@ -54,10 +55,9 @@ pub unsafe fn before_message(fd: c_int, message: *const msghdr) {
             }
             if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
                 for index in 0..(header.cmsg_len - CMSG_LEN(0) as usize) / size_of::<c_int>() {
-                    fall_back(
-                        CMSG_DATA(next).cast::<c_int>().add(index).read_unaligned(),
-                        FallbackCause::Passing,
-                    );
+                    let passed = CMSG_DATA(next).cast::<c_int>().add(index).read_unaligned();
+                    guard::enter(|| handover::before_sending(passed));
+                    fall_back(passed, FallbackCause::Passing);
                 }
             }
             next = CMSG_NXTHDR(message, next);
@@ -70,30 +70,39 @@ pub fn before_exec() {
     lifecycle::drain();
 }
 
-/// Runs before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null.
+/// Runs before `system`, `popen` and `posix_spawn`, whose children run no hook. `actions` may be null. The result must
+/// be kept until the call has returned.
 ///
 /// The list itself is read, since a program may have moved it, or have built it before the socket existed.
-pub unsafe fn before_spawn(actions: *const c_void) {
-    sockets::inherited(Reason::Exposed(FallbackCause::Exec));
+pub unsafe fn before_spawn(actions: *const c_void) -> Spawning {
     // SAFETY: the caller passes a list that the C library has built, which holds this many actions.
     unsafe {
-        let Some(list) = actions.cast::<SpawnActions>().as_ref() else { return };
-        for action in (0..list.used.max(0) as usize).map(|index| list.actions.add(index)) {
-            if (*action).kind == SPAWN_DUP2 {
-                fall_back((*action).source, FallbackCause::Exec);
+        if let Some(list) = actions.cast::<SpawnActions>().as_ref() {
+            for action in (0..list.used.max(0) as usize).map(|index| list.actions.add(index)) {
+                if (*action).kind == SPAWN_DUP2 {
+                    fall_back((*action).source, FallbackCause::Exec);
+                }
             }
         }
     }
+    lending::before_spawn()
+}
+
+/// As [`before_spawn`], for a call whose return no hook will see.
+pub fn before_unwatched_spawn() {
+    process_state::note_child();
+    sockets::inherited(Reason::Exposed(FallbackCause::Exec));
 }
 
 /// Runs before the process runs code that could use any socket where no hook can follow.
 pub fn fall_back_for_good(how: FallbackCause) {
-    sockets::for_good(Reason::Exposed(how));
+    sockets::for_good(how);
 }
 
 /// Runs before a child is made without fork handlers. Such a child would take its parent's lanes for its own.
 pub fn before_raw_fork() {
-    sockets::all(Reason::Exposed(FallbackCause::RawCall));
+    process_state::note_child();
+    sockets::all(Reason::Exposed(FallbackCause::RawFork));
 }
 
 /// Runs before `daemon`, in which the C library ends the parent without calling a hook.
@@ -108,6 +117,7 @@ pub fn before_new_namespaces() {
         sockets::all(Reason::Exposed(FallbackCause::Namespaces));
         lifecycle::drain();
         progress::stop_if_idle();
+        process::forget_user_map();
     }
 }
 
@@ -115,7 +125,7 @@ pub fn before_new_namespaces() {
 /// socket, and starts no thread.
 pub fn before_seccomp() {
     if anchored::is_enabled() && !process::skipped_fork_handlers() {
-        sockets::for_good(Reason::Exposed(FallbackCause::Seccomp));
+        sockets::for_good(FallbackCause::Seccomp);
         lifecycle::drain();
         progress::stop_if_idle();
         process::confine();
@@ -124,17 +134,5 @@ pub fn before_seccomp() {
 
 /// Runs before a call that waits on descriptors in a way that we do not follow.
 pub fn before_raw_wait() {
-    sockets::for_good(Reason::Exposed(FallbackCause::RawCall));
-}
-
-/// Whether the program may have an io_uring, through which any socket can be used out of our sight.
-/// libuv only wants one for its epoll changes, and does as well without.
-pub fn allow_io_uring() -> bool {
-    let plan = crate::socket::plan::Plan::get();
-    let has_libuv = || symbols::any_object(|object| object.defines(b"uv_version"));
-    let is_allowed = !(plan.has_native || plan.has_datagrams || (plan.has_lanes && has_libuv()));
-    if is_allowed {
-        sockets::for_good(Reason::Exposed(FallbackCause::AsyncIo));
-    }
-    is_allowed
+    sockets::for_good(FallbackCause::RawWait);
 }

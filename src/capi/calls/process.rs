@@ -5,17 +5,27 @@ use std::ffi::c_int;
 use libc::sighandler_t;
 
 use super::convert::finish;
+use super::environment::remember_environment;
 pub use crate::runtime::guard::rely_on_cancel_hook;
 pub use crate::runtime::progress::forking;
 use crate::runtime::{guard, handlers, notify, progress};
-use crate::socket::lifecycle;
+pub use crate::socket::lifecycle::before_new_root;
 pub use crate::socket::limits::{before_locking_memory, before_new_limit};
 use crate::socket::plan::Plan;
+use crate::socket::{lifecycle, open, process_state};
 use crate::sys;
 
 /// Whether the preload takes any interest in this process. The first call reads the settings.
 pub fn is_active() -> bool {
     Plan::get().is_active()
+}
+
+/// Runs when the preload has been loaded. It reads the settings before the program can change its environment.
+pub fn start() {
+    if is_active() {
+        remember_environment();
+        open::inherited();
+    }
 }
 
 pub unsafe fn sigaction(
@@ -50,6 +60,7 @@ pub fn set_credentials(real: impl FnOnce() -> c_int) -> c_int {
     lifecycle::before_new_credentials();
     let before = sys::errno();
     let (result, errno) = progress::across_credentials(|| (real(), sys::errno()));
+    lifecycle::after_new_credentials();
     sys::set_errno(if result < 0 { errno } else { before });
     result
 }
@@ -65,6 +76,7 @@ pub fn before_cancel() {
 /// Runs before `vfork`, whose child will run our hooks on this thread's memory.
 pub fn before_vfork() {
     if !sys::process::is_confined() {
+        process_state::note_child();
         guard::note_vfork();
     }
 }

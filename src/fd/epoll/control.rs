@@ -1,6 +1,7 @@
 //! `epoll_create` and `epoll_ctl`.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -146,6 +147,7 @@ fn change(
             state.data = data;
             state.is_removed = false;
             state.reported = Reported::default();
+            (state.questions, state.has_fired_in_kernel) = (0, false);
             item.arm(events);
             item.place(set, state, backing)?;
             item.clone().notify(ANY);
@@ -183,6 +185,12 @@ pub fn members(fd: RawFd) -> Vec<(RawFd, Entry)> {
     let items = set.items.lock();
     let members = items.values().filter(|item| item.target.is_switchable() && item.is_registered());
     members.map(|item| (item.fd, item.target.clone())).collect()
+}
+
+/// The serial numbers of the switchable files in those sets whose descriptors `is_chosen` picks.
+pub fn members_of_sets(is_chosen: impl Fn(RawFd) -> bool) -> BTreeSet<u64> {
+    let sets = table::all::<Epoll>().filter(|(fd, _)| is_chosen(*fd));
+    sets.flat_map(|(fd, _)| members(fd)).map(|(_, member)| member.file().serial).collect()
 }
 
 /// Whether `fd` is a set that this process got through a fork.

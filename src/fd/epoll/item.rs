@@ -4,14 +4,17 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::set::{EDGE, ONE_SHOT, Set};
 use crate::fd::file::{Backing, Entry, Registration};
 use crate::fd::readiness::{Hint, Reported};
-use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, Watcher};
-use crate::sys::{Errno, Lock, Result};
+use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, WRITABLE, Watcher};
+use crate::sys::{Errno, Lock, Result, fired_entries};
+
+const QUESTIONS_BEFORE_SEARCH: u32 = 8;
 
 pub type Epoll = Set<Item>;
 
@@ -25,6 +28,28 @@ impl Epoll {
         {
             owner.end();
         }
+    }
+
+    /// Finds out which of the kernel's one-shot entries have fired. Only /proc says, and for the whole set at once, so
+    /// this takes no more than a small share of the time.
+    fn find_fired_entries(&self) {
+        // The lock keeps the program from arming an entry between the reading and the noting.
+        let (Some(mut next_search), Some(items)) = (self.next_search.try_lock(), self.items.try_lock())
+        else {
+            return;
+        };
+        let start = Instant::now();
+        if next_search.is_some_and(|time| start < time) {
+            return;
+        }
+        for fd in self.file.with_fd(fired_entries::list).unwrap_or_default() {
+            // Two files can be in the set under one number, if the program has closed the first and kept a duplicate.
+            let mut under_number = items.range((fd, 0)..=(fd, u64::MAX));
+            if let (Some((_, item)), None) = (under_number.next(), under_number.next()) {
+                item.state.lock().has_fired_in_kernel = true;
+            }
+        }
+        *next_search = Some(start + start.elapsed() * 100);
     }
 }
 
@@ -55,6 +80,10 @@ pub struct ItemState {
     /// The program has removed the item. The kernel keeps its token, since event loops often add it again at once.
     pub is_removed: bool,
     pub reported: Reported,
+    /// How often a lane has asked about the kernel's one-shot entry since it was armed, and whether that has been seen
+    /// to have fired.
+    pub questions: u32,
+    pub has_fired_in_kernel: bool,
 }
 
 impl ItemState {
@@ -138,6 +167,22 @@ impl Registration for Item {
             && self.set.upgrade().is_none_or(|set| !set.mode().has_kernel_waiters())
     }
 
+    fn is_spent(&self) -> bool {
+        let mut state = self.state.lock();
+        if state.events & ONE_SHOT == 0 || state.backing != Some(Backing::Kernel) {
+            return false;
+        }
+        state.questions = state.questions.saturating_add(1);
+        let is_spent = state.has_fired_in_kernel || state.events & (READABLE | WRITABLE) == 0;
+        // Most programs arm the entry again after each event, and are spared the search.
+        let is_due = !is_spent && state.questions >= QUESTIONS_BEFORE_SEARCH;
+        drop(state);
+        if let Some(set) = self.set.upgrade().filter(|_| is_due) {
+            set.find_fired_entries();
+        }
+        is_spent
+    }
+
     fn is_registered(&self) -> bool {
         !self.state.lock().is_removed
     }
@@ -166,6 +211,8 @@ impl Item {
                 token_events: 0,
                 is_removed: false,
                 reported: Reported::default(),
+                questions: 0,
+                has_fired_in_kernel: false,
             }),
         })
     }

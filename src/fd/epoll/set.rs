@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, MutexGuard, OnceLock};
+use std::time::Instant;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD};
 use zerocopy::transmute;
@@ -55,6 +56,8 @@ pub struct Set<Item> {
     pub is_unused_since_fork: AtomicBool,
     /// Which process may manage the sockets in the set. It exists from the first fork on.
     pub owner: OnceLock<ForkOwner>,
+    /// The earliest time at which the kernel may be asked again which one-shot entries have fired.
+    pub next_search: Lock<Option<Instant>>,
     mode: AtomicU64,
     /// It is held for the length of a move, and taken after an item's lock.
     mover: Lock<()>,
@@ -92,6 +95,7 @@ impl<Item> Set<Item> {
             is_unused_since_fork: AtomicBool::new(false),
             mode: AtomicU64::new(transmute!(Mode::new(may_wait_in_kernel))),
             owner: OnceLock::new(),
+            next_search: Lock::default(),
             mover: Lock::default(),
             recall_event: Lock::default(),
             recalled_at: AtomicU64::new(0),

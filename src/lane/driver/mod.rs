@@ -10,6 +10,7 @@ mod receive;
 mod send;
 mod state;
 mod step;
+mod trial;
 
 pub use send::Effort;
 pub use state::{Driver, LaneState};

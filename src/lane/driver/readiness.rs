@@ -170,6 +170,18 @@ impl Driver {
         unread
     }
 
+    /// What TCP_INQ tells a program after a read: the bytes that are left, or 1 if only the end of the stream is.
+    pub fn left_after_read(&mut self) -> usize {
+        let left = self.count_unread();
+        if left > 0 {
+            return left;
+        }
+        // The program will now wait for an edge.
+        self.exhaustion.reads += 1;
+        let has_ended = || self.tcp.events() & READ_ENDED != 0;
+        usize::from(!self.reads_only_lane() && has_ended() || self.has_bytes_in_transit())
+    }
+
     /// The bytes that reads would get now.
     fn count_unread(&mut self) -> usize {
         match self.control.reader.source() {

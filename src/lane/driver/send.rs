@@ -79,7 +79,7 @@ impl Driver {
                 Sink::Tcp => {
                     let sent = self.tcp.send(data, skip, flags);
                     self.tcp.has_refused = sent == Err(Errno::AGAIN);
-                    return sent;
+                    return sent.inspect(|_| self.count_call_on_tcp(Way::Out));
                 }
                 Sink::Wait => _ = self.write_held_since.get_or_insert_with(Instant::now),
             }
@@ -145,6 +145,7 @@ impl Driver {
             return self.fall_back(Reason::Bypassed);
         }
         self.tcp.has_refused = false;
+        self.calls_on_tcp[Way::Out as usize] = 0;
         if has_backlog {
             self.tcp.push();
         }

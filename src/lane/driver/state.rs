@@ -11,19 +11,23 @@ use crate::lane::traffic::{LaneCounter, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::proto::lane::{Burst, Control, Heartbeat, LaneStatus, Sink, Source};
 use crate::runtime::notify::{ERROR, Events, READ_ENDED, READABLE};
-use crate::status::Reason;
+use crate::status::{Hindrance, Reason};
 
 /// How often the progress thread comes back to a refill or an orphan, and to a round whose path has failed.
 const KERNEL_RETRY: Duration = Duration::from_millis(1);
 const LINK_RETRY: Duration = Duration::from_millis(250);
+/// A switch to the lane takes a few calls. After this many, the user is told that the bytes are on TCP.
+const CALLS_HELD_BACK: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LaneState {
     Rendezvous,
+    /// A process has been found, and the program's writes must show whether it has the other end.
+    OnTrial,
     /// The peer was not found, and may be looked for again.
     Missed(Reason),
     Linked,
-    /// The link has no path for now, and the bytes take TCP until it has.
+    /// The bytes take TCP for now, because the link has no path or something keeps them from it.
     Paused(Reason),
     /// The connection is on TCP for good, and its calls no longer need the lane.
     Over(Reason),
@@ -76,6 +80,11 @@ pub struct Driver {
     pub(super) reason: Option<Reason>,
     /// Why the link has no path.
     pub(super) obstacle: Option<Reason>,
+    pub(super) is_on_trial: bool,
+    /// The calls in a row that have taken TCP although there was a link, in each direction.
+    pub(super) calls_on_tcp: [u32; 2],
+    /// What has last kept a direction from the lane for long.
+    pub hindrance: Option<Hindrance>,
     /// When a write first had to wait for the current switch to TCP.
     pub(super) write_held_since: Option<Instant>,
     /// There will be no further rendezvous.
@@ -117,6 +126,9 @@ impl Driver {
             burst: None,
             reason: None,
             obstacle: None,
+            is_on_trial: false,
+            calls_on_tcp: [0; 2],
+            hindrance: None,
             write_held_since: None,
             is_for_good: false,
             has_given_up: false,
@@ -136,11 +148,34 @@ impl Driver {
         let holds_error = self.tcp.error.is_some() && self.hold != Hold::Closed && self.is_for_good;
         match self.reason {
             _ if self.is_active() || holds_error => {
-                self.obstacle.map_or(LaneState::Linked, LaneState::Paused)
+                self.obstacle.or_else(|| self.held_back()).map_or(LaneState::Linked, LaneState::Paused)
             }
             Some(reason) if self.is_for_good => LaneState::Over(reason),
             Some(reason) => LaneState::Missed(reason),
+            None if self.is_on_trial => LaneState::OnTrial,
             None => LaneState::Rendezvous,
+        }
+    }
+
+    /// Why the program's calls keep taking TCP, if they do and neither direction is on the lane.
+    fn held_back(&self) -> Option<Reason> {
+        let is_on_lane = self.control.sender.sink() == Sink::Lane
+            || matches!(self.control.reader.source(), Source::Lane { .. });
+        let is_lasting = self.calls_on_tcp.iter().any(|calls| *calls >= CALLS_HELD_BACK);
+        self.hindrance.filter(|_| is_lasting && !is_on_lane).map(Reason::HeldBack)
+    }
+
+    /// Notes a call of the program's that has moved bytes over TCP.
+    pub(super) fn count_call_on_tcp(&mut self, way: Way) {
+        if self.link.is_none() || self.control.is_leaving() || self.obstacle.is_some() {
+            return;
+        }
+        let (calls, traffic) = (&mut self.calls_on_tcp[way as usize], &self.tcp.traffic);
+        *calls = calls.saturating_add(1);
+        if *calls % CALLS_HELD_BACK == 0 {
+            self.hindrance =
+                Some(traffic.hindrance(way).or(traffic.hindrance(Way::In)).unwrap_or(Hindrance::Peer));
+            self.notify(0);
         }
     }
 

@@ -69,13 +69,15 @@ impl Driver {
     pub fn step(&mut self) {
         self.notify(0);
         self.orphan.take_if(|orphan| orphan.finish());
-        if let Some(outcome) = self.rendezvous.as_mut().and_then(|rendezvous| rendezvous.poll()) {
+        if let Some(outcome) = self.rendezvous.as_mut().and_then(|rendezvous| rendezvous.poll(self.tcp.fd()))
+        {
             self.rendezvous = None;
             if let Err(reason) = outcome.and_then(|link| self.join(link)) {
                 self.reason = Some(reason);
             }
             self.notify(STATE_CHANGED);
         }
+        self.is_on_trial = self.rendezvous.as_mut().is_some_and(|rendezvous| rendezvous.trial().is_some());
         if self.refill.is_some() {
             return self.advance_refill();
         } else if self.link.is_none() {
@@ -91,6 +93,9 @@ impl Driver {
             self.run_control();
         }
         let source = self.control.reader.source();
+        if matches!(source, Source::Lane { .. }) {
+            self.calls_on_tcp[Way::In as usize] = 0;
+        }
         // A grant changes nothing for readers, and they would take it for an edge.
         if source != before.reader.source() && source != Source::Granted {
             self.notify(READABLE | READ_ENDED);
@@ -127,6 +132,9 @@ impl Driver {
             }
             let view = link.view();
             let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
+            if let Some(obstacle) = view.peer.sending.obstacle {
+                self.reason.get_or_insert(Reason::of_peer(obstacle));
+            }
             // The link's own end limits this fallback.
             if link.is_ending() && !sender.status().is_last_round {
                 self.reason.get_or_insert(Reason::PeerLeft);
@@ -196,6 +204,7 @@ impl Driver {
 
     /// Tells the peer of a new status.
     pub(super) fn publish(&mut self) {
+        self.control.sender.explain(self.reason.and_then(Reason::told));
         let status = self.control.status();
         if let Some(link) = &mut self.link
             && std::mem::replace(&mut self.published, status) != status
@@ -334,6 +343,23 @@ impl Driver {
     pub(super) fn awaits_explanation(&self) -> bool {
         self.control.reader.is_round_open()
             && self.link.as_ref().is_some_and(|link| link.awaits_explanation())
+    }
+
+    /// Ends the rounds of both directions, while [`Traffic::is_lent`] keeps others from starting. Returns true once the
+    /// kernel has the whole stream.
+    ///
+    /// [`Traffic::is_lent`]: crate::lane::Traffic::is_lent
+    pub fn pause(&mut self) -> bool {
+        if self.link.is_some() && !self.has_lost_socket() {
+            self.step();
+            self.control.sender.leave();
+            self.control.reader.pause();
+            self.tcp.stop_probing();
+            self.step();
+        }
+        let is_on_tcp =
+            self.control.sender.sink() == Sink::Tcp && self.control.reader.source() == Source::Tcp;
+        self.refill.is_none() && self.tcp.error.is_none() && is_on_tcp && self.has_resend_arrived()
     }
 
     /// Starts returning both directions to TCP for good, unread bytes included.

@@ -117,7 +117,7 @@ impl Answers {
             listeners::find(listener, &request.pair).filter(|_| parse_address(request.pair[0]).ip() == from);
         let Some((client, listening)) = found else {
             let _ =
-                socket.send_record(&Reply::declining(checked.err().unwrap_or(Obstacle::UnknownConnection)));
+                socket.send_record(&Reply::declining(checked.err().unwrap_or(Obstacle::UNKNOWN_CONNECTION)));
             if let (Some(ends), Ok(_)) = (listeners::sole_client(listener), checked) {
                 listeners::fail(listener, &ends, Reason::Translated);
             }
@@ -125,9 +125,9 @@ impl Answers {
         };
         let is_short = || checked == Ok(Purpose::Control) && own_fd::spare() < 2;
         let own_obstacle =
-            client.obstacle.or(checked.err()).or_else(|| is_short().then_some(Obstacle::OutOfDescriptors));
+            client.obstacle.or(checked.err()).or_else(|| is_short().then_some(Obstacle::OUT_OF_DESCRIPTORS));
         if let Some(obstacle) = request.obstacle().or(own_obstacle) {
-            let _ = socket.send_record(&Reply::declining(own_obstacle.unwrap_or(Obstacle::Other)));
+            let _ = socket.send_record(&Reply::declining(own_obstacle.unwrap_or(Obstacle::OTHER)));
             let reason = if request.obstacle().is_some() {
                 Reason::of_peer(obstacle)
             } else {

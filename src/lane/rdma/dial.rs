@@ -193,7 +193,7 @@ impl Dial {
                 return Err(Outcome::Known);
             }
             self.client = Some(greeting.process);
-            let obstacle = self.wish.obstacle.or((!greeting.has_our_version()).then_some(Obstacle::Version));
+            let obstacle = self.wish.obstacle.or((!greeting.has_our_version()).then_some(Obstacle::VERSION));
             let request = Request::new(
                 &greeting,
                 (leg.purpose, self.wish.ends.pair(), self.group),
@@ -203,7 +203,7 @@ impl Dial {
             leg.socket.send_record(&request)?;
             leg.sent = Some((greeting, request));
             if !greeting.has_our_version() {
-                return Err(Outcome::Failed(Reason::of_peer(Obstacle::Version)));
+                return Err(Outcome::Failed(Reason::of_peer(Obstacle::VERSION)));
             }
         }
         let (Some((greeting, request)), false) = (&leg.sent, leg.is_proved) else { return Ok(()) };
@@ -211,7 +211,7 @@ impl Dial {
         if let Some(obstacle) = reply.obstacle() {
             return Err(Outcome::Failed(Reason::of_peer(obstacle)));
         } else if let Err(obstacle) = reply.check(greeting, request, credentials) {
-            let _ = leg.socket.send_record(&(obstacle as u8));
+            let _ = leg.socket.send_record(&obstacle.0);
             return Err(Outcome::Failed(Reason::of_own(obstacle)));
         }
         leg.is_proved = true;

@@ -265,8 +265,11 @@ impl State {
         let result = self.mux.read_rail();
         self.has_more = result == Ok(true);
         if let Err(violation) = result {
-            self.rail_fault =
-                Some(if violation == Violation::NoMemory { Obstacle::OutOfMemory } else { Obstacle::Failed });
+            self.rail_fault = Some(if violation == Violation::NoMemory {
+                Obstacle::OUT_OF_MEMORY
+            } else {
+                Obstacle::FAILED
+            });
         }
         self.needs_supervisor |= self.has_more || self.rail_fault.is_some();
     }

@@ -21,6 +21,7 @@ use super::waiting::{self, Failure};
 use super::{groups, manager};
 use crate::lane::link::{Link, Observer, Rendezvous, RendezvousResult};
 use crate::lane::traffic::{Traffic, Way};
+use crate::proto::lane::Obstacle;
 use crate::proto::lane::handshake::Ends;
 use crate::status::Reason;
 use crate::sys::clock;
@@ -101,7 +102,7 @@ impl Join {
 }
 
 impl Rendezvous for Join {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
+    fn poll(&mut self, _: RawFd) -> Option<Result<Box<dyn Link>, Reason>> {
         if let Some(link) = if self.ends.is_client { self.poll_client() } else { self.poll_server() } {
             link.group.last_joined.store(clock::coarse_millis(), Relaxed);
             if let Some(search) = &mut self.search {
@@ -156,16 +157,16 @@ impl Drop for Join {
 }
 
 /// Lets the peer know why the connection `fd` gets no lane, where the peer could not tell by itself.
-pub fn decline(fd: RawFd, ends: &Ends, reason: Reason) {
+pub fn decline(fd: RawFd, ends: &Ends, obstacle: Obstacle) {
     /// A server says so at most once a second, since that takes a connection.
     static LAST_SAID: AtomicU64 = AtomicU64::new(0);
     let second = clock::coarse_millis() / 1000;
     if ends.is_client {
         if let (Ok(listening), Ok(())) = (Listening::open(fd, ends), manager::start()) {
-            listening.decline(reason.obstacle());
+            listening.decline(obstacle);
         }
-    } else if reason == Reason::NoKey && LAST_SAID.swap(second, Relaxed) != second {
-        let _ = manager::wish(Wish::new(*ends, Context::of(fd, ends), Some(reason.obstacle()), GRACE));
+    } else if obstacle != Obstacle::PROTECTED && LAST_SAID.swap(second, Relaxed) != second {
+        let _ = manager::wish(Wish::new(*ends, Context::of(fd, ends), Some(obstacle), GRACE));
     }
 }
 

@@ -1,16 +1,15 @@
 //! The work that the progress thread, and threads that wait, do for all the shared-memory lanes of a process.
 
+use std::sync::Weak;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use libc::pollfd;
 
-use super::group::Group;
 use super::groups::{self, GROUPS};
 use super::queue::RendezvousQueue;
-use super::rendezvous::{Outcome, Search};
+use super::rendezvous::{Found, Outcome, Search};
 use crate::lane::link::{Observer, RendezvousResult};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::progress::{self, Backend, Place, PollSet};
@@ -45,7 +44,7 @@ impl SearchHandle {
     }
 
     /// Gives the group that this process has with that one, once it is known.
-    pub fn poll(&self) -> Option<Result<Arc<Group>, Reason>> {
+    pub(super) fn poll(&self) -> Option<Result<Found, Reason>> {
         self.outcome.take()
     }
 }

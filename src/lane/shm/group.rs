@@ -67,21 +67,27 @@ pub fn map_first(file: &OwnFd, is_sparse: bool) -> Result<Mapping> {
 }
 
 impl Group {
-    pub fn new(name: u64, side: Side, socket: Port, file: OwnFd, memory: Mapping) -> Result<Self> {
+    pub fn new(
+        name: u64,
+        side: Side,
+        (socket, credentials): (Port, Credentials),
+        file: OwnFd,
+        memory: Mapping,
+    ) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let first_pages = SharedPages::new(memory);
-        Ok(Self {
+        Self {
             name,
             serial: NEXT.fetch_add(1, SeqCst),
             side,
-            credentials: socket.credentials()?,
+            credentials,
             own_user: rustix::process::geteuid().as_raw(),
             socket,
             file,
             space: Lock::new(Space::new(side, first_pages.clone())),
             first_pages,
             is_gone: AtomicBool::new(false),
-        })
+        }
     }
 
     pub fn space(&self) -> MutexGuard<'_, Space> {

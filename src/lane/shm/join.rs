@@ -3,7 +3,8 @@
 //!
 //! The client offers a slot to each process that has served that address before, and the one that has the other end
 //! claims it. Each end first asks the kernel whether the group's user owns the very socket that the peer has named. If
-//! the two processes have no group yet, a search sets one up.
+//! the two processes have no group yet, a search sets one up. If that has only proved the site key, the slot is offered
+//! in that group alone, and goes on `trial`.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -15,11 +16,14 @@ use super::engine::SearchHandle;
 use super::group::Group;
 use super::groups::{self, GROUPS};
 use super::link::{Owner, ShmLink};
+use super::rendezvous::Found;
 use super::slot::Slot;
+use super::trial::SlotOnTrial;
 use crate::config::settings;
-use crate::lane::link::{Link, Rendezvous};
+use crate::lane::link::{Link, Rendezvous, Trial};
+use crate::proto::lane::chain::challenge::Standing;
 use crate::proto::lane::group::offer::Offer;
-use crate::proto::lane::handshake::Ends;
+use crate::proto::lane::handshake::{Ends, Pair};
 use crate::status::Reason;
 use crate::sys::tcp::{self, Identity};
 
@@ -43,6 +47,11 @@ pub fn has_partner(ends: &Ends) -> bool {
 
 pub struct Join {
     ends: Ends,
+    /// The name under which the connection is offered.
+    pair: Pair,
+    /// The group whose peer has proved the site key for this connection.
+    keyed_group: Option<Arc<Group>>,
+    trial: Option<SlotOnTrial>,
     /// The kernel's number for this end's socket.
     cookie: u64,
     owner: Owner,
@@ -58,7 +67,18 @@ impl Join {
     pub fn new(fd: RawFd, ends: Ends, owner: Owner) -> Result<Self, Reason> {
         let cookie = tcp::cookie(fd).map_err(|_| Reason::NoSocketDiagnostics)?;
         let (offers, refused) = (SmallVec::new(), SmallVec::new());
-        Ok(Self { ends, cookie, owner, offers, refused, search: None, deadline: None })
+        Ok(Self {
+            ends,
+            pair: ends.pair(),
+            keyed_group: None,
+            trial: None,
+            cookie,
+            owner,
+            offers,
+            refused,
+            search: None,
+            deadline: None,
+        })
     }
 
     /// Whether the kernel says that the group's user owns the other end, and that this is the socket with `cookie`.
@@ -80,7 +100,7 @@ impl Join {
         {
             return Some(());
         }
-        let offer = Offer { pair: self.ends.pair(), cookie: self.cookie };
+        let offer = Offer { pair: self.pair, cookie: self.cookie };
         let slot = Slot::offer(group, &offer, &self.owner.observer)?;
         slot.waker.mark(is_urgent);
         self.offers.push(slot);
@@ -114,11 +134,12 @@ impl Join {
     }
 
     fn poll_server(&mut self) -> Option<Slot> {
-        GROUPS.get().offers_for(self.ends.pair()).find_map(|offer| {
-            self.is_proved(&offer.group, offer.cookie).then_some(())?;
+        GROUPS.get().offers_for(self.pair).find_map(|offer| {
+            let is_keyed = self.keyed_group.as_ref().map(|group| Arc::ptr_eq(group, &offer.group));
+            is_keyed.unwrap_or_else(|| self.is_proved(&offer.group, offer.cookie)).then_some(())?;
             let slot =
                 Slot::claim(&offer.group, (offer.slot, offer.tenancy), self.cookie, &self.owner.observer)?;
-            GROUPS.get().index().remove_offer(self.ends.pair(), &offer.group, offer.slot);
+            GROUPS.get().index().remove_offer(self.pair, &offer.group, offer.slot);
             slot.waker.mark(self.is_urgent());
             Some(slot)
         })
@@ -128,7 +149,14 @@ impl Join {
     fn poll_search(&mut self) -> Result<(), Reason> {
         let Some(outcome) = self.search.as_ref().and_then(SearchHandle::poll) else { return Ok(()) };
         self.search = None;
-        let group = outcome?;
+        let Found { group, connection_name } = outcome?;
+        if let Some(name) = connection_name {
+            self.offers.clear();
+            let mut index = GROUPS.get().index();
+            index.set_waiting(std::mem::replace(&mut self.pair, name), self.ends.is_client, None);
+            index.set_waiting(name, self.ends.is_client, Some(self.owner.observer.clone()));
+            self.keyed_group = Some(group.clone());
+        }
         if self.ends.is_client {
             self.offer_in(&group, false).ok_or(Reason::GroupFull)?;
             let in_group = self.offers.iter().filter(|slot| Arc::ptr_eq(&slot.group, &group));
@@ -136,19 +164,45 @@ impl Join {
         }
         Ok(())
     }
+
+    /// Gives the slot once it has been claimed, and has passed its challenge.
+    fn poll_trial(&mut self, fd: RawFd) -> Result<Option<Slot>, Reason> {
+        if self.trial.is_none() {
+            let is_claimed = self.offers.first().is_some_and(|slot| slot.answer().is_some());
+            let slot = if self.ends.is_client {
+                is_claimed.then(|| self.offers.remove(0))
+            } else {
+                self.poll_server()
+            };
+            self.trial = slot.map(SlotOnTrial::new);
+        }
+        match self.trial.as_mut().map(|trial| trial.advance(fd)) {
+            Some(Standing::Passed) => Ok(self.trial.take().map(|trial| trial.slot)),
+            Some(Standing::Failed) => Err(Reason::FailedChallenge),
+            Some(Standing::Open) | None => Ok(None),
+        }
+    }
 }
 
 impl Rendezvous for Join {
-    fn poll(&mut self) -> Option<Result<Box<dyn Link>, Reason>> {
+    fn poll(&mut self, fd: RawFd) -> Option<Result<Box<dyn Link>, Reason>> {
         let searched = self.poll_search();
-        let slot = if self.ends.is_client { self.poll_client() } else { self.poll_server() };
+        let (slot, at_deadline) = match (&self.keyed_group, self.ends.is_client) {
+            (Some(_), _) => (self.poll_trial(fd), Reason::FailedChallenge),
+            (None, true) => (Ok(self.poll_client()), Reason::PeerHasNoRsock),
+            (None, false) => (Ok(self.poll_server()), Reason::PeerHasNoRsock),
+        };
         match (slot, searched) {
-            (Some(slot), _) => Some(Ok(Box::new(ShmLink::new(slot, &self.owner)))),
-            (None, Err(reason)) => Some(Err(reason)),
-            (None, Ok(())) => {
-                self.deadline().filter(|at| *at <= Instant::now()).map(|_| Err(Reason::PeerHasNoRsock))
+            (Ok(Some(slot)), _) => Some(Ok(Box::new(ShmLink::new(slot, &self.owner)))),
+            (Err(reason), _) | (_, Err(reason)) => Some(Err(reason)),
+            (Ok(None), Ok(())) => {
+                self.deadline().filter(|at| *at <= Instant::now()).map(|_| Err(at_deadline))
             }
         }
+    }
+
+    fn trial(&mut self) -> Option<&mut dyn Trial> {
+        Some(self.trial.as_mut()?)
     }
 
     fn search_until(&mut self, _: RawFd, deadline: Instant) -> Result<(), Reason> {
@@ -169,7 +223,7 @@ impl Rendezvous for Join {
 
 impl Drop for Join {
     fn drop(&mut self) {
-        let (mut index, pair) = (GROUPS.get().index(), self.ends.pair());
+        let (mut index, pair) = (GROUPS.get().index(), self.pair);
         if self.deadline.is_some() {
             index.set_waiting(pair, self.ends.is_client, None);
         }

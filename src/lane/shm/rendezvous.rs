@@ -2,7 +2,8 @@
 //!
 //! The first to look takes the connection's abstract Unix name and is the host; the other dials it.
 //! Anybody can do either, so neither sends a byte until the kernel has said that the other's user owns
-//! the far end of the TCP connection.
+//! the far end of the TCP connection. Ends for which the kernel cannot say that meet at another `place`, and first
+//! exchange a `proof` of the site key.
 
 use std::os::fd::{AsFd, RawFd};
 use std::sync::Arc;
@@ -10,13 +11,17 @@ use std::time::{Duration, Instant};
 
 use super::group::{self, FILE_LEN, Group, other_name};
 use super::groups::GROUPS;
+use super::place::{self, Listener, Place};
+use super::proof::{KeyProof, Method, Peer, check_owner};
+use crate::config::site_key;
 use crate::lane::link::RendezvousResult;
+use crate::proto::lane::Obstacle;
 use crate::proto::lane::chain::Side;
 use crate::proto::lane::handshake::{Ends, Pair, ShmHandshake};
-use crate::status::{FallbackCause, Reason};
+use crate::status::Reason;
 use crate::sys::own_fd::{self, OwnFd};
 use crate::sys::packet::{Credentials, Port};
-use crate::sys::{self, Errno, process, shared, tcp};
+use crate::sys::{self, Errno, shared};
 
 /// How soon to try again after a clash over the name, or after the peer has turned a dial away.
 const RETRY: Duration = Duration::from_millis(1);
@@ -26,7 +31,19 @@ const MAX_HOSTING: usize = 128;
 /// The number of dials from strangers that a host turns away before it gives up.
 const MAX_STRANGERS: u32 = 32;
 
-pub(super) type Outcome = Arc<RendezvousResult<Arc<Group>>>;
+/// A challenge holds up the program's writes for about a millisecond, so a connection must first have lasted this long.
+const BEFORE_CHALLENGE: Duration = Duration::from_millis(5);
+/// A server looks for its client's name at growing intervals, up to this.
+const LONGEST_RETRY: Duration = Duration::from_millis(500);
+
+/// The group that this process has with the peer's.
+pub(super) struct Found {
+    pub group: Arc<Group>,
+    /// See [`Peer::connection_name`].
+    pub connection_name: Option<Pair>,
+}
+
+pub(super) type Outcome = Arc<RendezvousResult<Found>>;
 
 enum Step {
     /// The search starts, or starts again, at this time.
@@ -34,10 +51,12 @@ enum Step {
     /// Nobody held the name, and there was no descriptor to spare for holding it, or even for dialling.
     Queued,
     Hosting(Port),
-    AwaitingRequest(Port),
+    HostingForKey(Listener),
+    Proving(KeyProof),
+    AwaitingRequest(Port, Peer),
     /// Another rendezvous is setting up the group that this one will use. Look again at this time.
-    AwaitingGroup(Port, Credentials, Instant),
-    AwaitingReply(Port, Credentials, Option<Arc<Group>>),
+    AwaitingGroup(Port, Peer, Instant),
+    AwaitingReply(Port, Peer, Option<Arc<Group>>),
 }
 
 /// What a search waits for.
@@ -51,7 +70,10 @@ pub(super) enum State {
 pub(super) struct Search {
     ends: Ends,
     outcome: Outcome,
+    /// This is worked out at the first step.
+    method: Option<Method>,
     step: Step,
+    started_at: Instant,
     pub deadline: Instant,
     /// Its connection no longer waits for it.
     pub is_abandoned: bool,
@@ -77,11 +99,13 @@ impl Descriptors {
         for search in searches {
             match &search.step {
                 Step::Start(_) | Step::Queued => {}
-                Step::Hosting(_) | Step::AwaitingRequest(_) => descriptors.hosting += 1,
+                Step::Hosting(_) | Step::HostingForKey(_) | Step::Proving(_) | Step::AwaitingRequest(..) => {
+                    descriptors.hosting += 1
+                }
                 Step::AwaitingGroup(..) | Step::AwaitingReply(.., Some(_)) => descriptors.dialling += 1,
                 Step::AwaitingReply(_, host, None) => {
                     descriptors.dialling += 1;
-                    descriptors.adding_peers.push(*host);
+                    descriptors.adding_peers.push(host.credentials);
                 }
             }
         }
@@ -113,8 +137,18 @@ impl Descriptors {
 
 impl Search {
     pub fn new(ends: Ends, outcome: Outcome, deadline: Instant) -> Self {
-        let (step, reason) = (Step::Start(Instant::now()), Reason::PeerHasNoRsock);
-        Self { ends, outcome, step, deadline, is_abandoned: false, strangers: 0, reason }
+        let (started_at, reason) = (Instant::now(), Reason::PeerHasNoRsock);
+        Self {
+            ends,
+            outcome,
+            method: None,
+            step: Step::Start(started_at),
+            started_at,
+            deadline,
+            is_abandoned: false,
+            strangers: 0,
+            reason,
+        }
     }
 
     pub fn pair(&self) -> Pair {
@@ -125,19 +159,21 @@ impl Search {
         match &self.step {
             Step::Queued => State::Queued,
             Step::Start(at) | Step::AwaitingGroup(.., at) => State::Pausing(*at),
-            Step::Hosting(port) | Step::AwaitingRequest(port) | Step::AwaitingReply(port, ..) => {
-                State::Watching(port.fd())
-            }
+            Step::Hosting(port)
+            | Step::HostingForKey(Listener { port, .. })
+            | Step::Proving(KeyProof { port, .. })
+            | Step::AwaitingRequest(port, _)
+            | Step::AwaitingReply(port, ..) => State::Watching(port.fd()),
         }
     }
 
     pub fn holds_name(&self) -> bool {
-        matches!(self.step, Step::Hosting(_))
+        matches!(self.step, Step::Hosting(_) | Step::HostingForKey(_))
     }
 
     /// Whether the other end's process has passed its check.
     pub fn has_found_peer(&self) -> bool {
-        matches!(self.step, Step::AwaitingRequest(_) | Step::AwaitingGroup(..) | Step::AwaitingReply(..))
+        matches!(self.step, Step::AwaitingRequest(..) | Step::AwaitingGroup(..) | Step::AwaitingReply(..))
     }
 
     /// A peer that has just dialled it finds the connection closed, and tries again.
@@ -152,48 +188,70 @@ impl Search {
             None if now >= self.deadline || (self.is_abandoned && !self.has_found_peer()) => Err(self.reason),
             None => return Some(self),
         };
-        if let (Ok(group), true) = (&outcome, self.ends.is_client) {
+        if let (Ok(Found { group, connection_name: None }), true) = (&outcome, self.ends.is_client) {
             GROUPS.get().index().add_server(self.ends.pair()[0], group);
         }
         self.outcome.put(outcome);
         None
     }
 
-    fn take_step(
-        &mut self,
-        now: Instant,
-        descriptors: &mut Descriptors,
-    ) -> Result<Option<Arc<Group>>, Reason> {
+    fn take_step(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Option<Found>, Reason> {
         // What breaks off half way starts again.
         self.step = match std::mem::replace(&mut self.step, Step::Start(now + RETRY)) {
             Step::Start(_) | Step::Queued if now >= self.deadline => return Err(self.reason),
             Step::Start(_) | Step::Queued => self.start(now, descriptors)?,
             Step::Hosting(listener) => match listener.accept() {
-                Ok(port) => match self.check(&port) {
-                    Ok(_) => Step::AwaitingRequest(port),
-                    Err(Reason::FailedProof) if self.strangers < MAX_STRANGERS => {
-                        self.strangers += 1;
+                Ok(port) => match check_owner(&port, self.ends) {
+                    Ok(guest) => Step::AwaitingRequest(port, guest),
+                    Err(Reason::FailedProof) => {
+                        self.count_stranger()?;
                         self.reason = Reason::FailedProof;
-                        Step::Hosting(listener)
+                        self.follow_to_key().unwrap_or(Step::Hosting(listener))
                     }
                     Err(reason) => return Err(reason),
                 },
                 Err(Errno::AGAIN | Errno::CONNABORTED) => Step::Hosting(listener),
                 Err(errno) => return Err(errno.into()),
             },
-            Step::AwaitingRequest(port) => match port.receive_fds::<ShmHandshake>() {
-                Ok((request, _)) => return self.reply(port, request),
-                Err(Errno::AGAIN) => Step::AwaitingRequest(port),
+            Step::HostingForKey(listener) => match listener.accept() {
+                Ok(guest) => Step::Proving(KeyProof::start(Side::Host, guest)?),
+                Err(Errno::AGAIN | Errno::CONNABORTED) => Step::HostingForKey(listener),
+                Err(errno) => return Err(errno.into()),
+            },
+            Step::Proving(mut proof) => match proof.advance() {
+                Ok(guest) if proof.side == Side::Host => Step::AwaitingRequest(proof.port, guest),
+                Ok(host) => self.request(proof.port, host, now, descriptors),
+                Err(Errno::AGAIN) => Step::Proving(proof),
+                Err(Errno::KEYREJECTED) => return Err(Reason::FailedProof),
+                Err(_) => self.count_stranger().map(|()| Step::Start(now + RETRY))?,
+            },
+            Step::AwaitingRequest(port, guest) => match port.receive_fds::<ShmHandshake>() {
+                Ok((request, _)) => {
+                    return Ok(self.reply(port, guest, request)?.map(|group| guest.in_group(group)));
+                }
+                Err(Errno::AGAIN) => Step::AwaitingRequest(port, guest),
                 Err(_) => Step::Start(now + RETRY),
             },
             Step::AwaitingGroup(port, host, _) => self.request(port, host, now, descriptors),
             Step::AwaitingReply(port, host, known) => match port.receive_fds() {
-                Ok((reply, mut fds)) => return self.accept_reply(port, known, reply, fds.pop()).map(Some),
+                Ok((reply, mut fds)) => {
+                    return Ok(Some(host.in_group(self.accept_reply(
+                        port,
+                        (host, known),
+                        reply,
+                        fds.pop(),
+                    )?)));
+                }
                 Err(Errno::AGAIN) => Step::AwaitingReply(port, host, known),
                 Err(_) => Step::Start(now + RETRY_WHEN_REFUSED),
             },
         };
         Ok(None)
+    }
+
+    fn count_stranger(&mut self) -> Result<(), Reason> {
+        self.strangers += 1;
+        if self.strangers < MAX_STRANGERS { Ok(()) } else { Err(Reason::FailedProof) }
     }
 
     fn start(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Step, Reason> {
@@ -205,19 +263,28 @@ impl Search {
             self.reason = Reason::OutOfDescriptors;
             return if descriptors.is_vacant() { Err(self.reason) } else { Ok(Step::Queued) };
         }
+        let method = self.method.map_or_else(|| Method::of(&self.ends), Ok)?;
+        self.method = Some(method);
+        let step = match method {
+            Method::ByOwner => self.start_by_owner(now, descriptors)?,
+            _ if now < self.started_at + BEFORE_CHALLENGE => Step::Start(self.started_at + BEFORE_CHALLENGE),
+            Method::ByKey(reason) => self.start_by_key(reason, now, descriptors)?,
+            Method::ByPort => self.start_by_port(now, descriptors),
+        };
+        if !matches!(step, Step::Start(_) | Step::Queued) {
+            descriptors.take_descriptor();
+            let is_dial = matches!(step, Step::AwaitingGroup(..) | Step::AwaitingReply(..));
+            *if is_dial { &mut descriptors.dialling } else { &mut descriptors.hosting } += 1;
+        }
+        Ok(step)
+    }
+
+    fn start_by_owner(&mut self, now: Instant, descriptors: &mut Descriptors) -> Result<Step, Reason> {
         self.reason = Reason::PeerHasNoRsock;
         let name = self.ends.rendezvous_name();
-        // The peer would take this process for a stranger.
-        let Ends { local, peer, .. } = self.ends;
-        if tcp::owner(local, peer).is_ok_and(|owner| owner != rustix::process::geteuid().as_raw()) {
-            return Err(Reason::Exposed(FallbackCause::Credentials));
-        }
         match Port::dial(&name) {
             Ok(port) => {
-                let host = self.check(&port)?;
-                descriptors.take_descriptor();
-                descriptors.dialling += 1;
-                return Ok(self.request(port, host, now, descriptors));
+                return check_owner(&port, self.ends).map(|host| self.request(port, host, now, descriptors));
             }
             Err(Errno::CONNREFUSED) if descriptors.may_host() => {}
             Err(Errno::CONNREFUSED) => return Ok(Step::Queued),
@@ -225,43 +292,70 @@ impl Search {
             Err(errno) => return Err(errno.into()),
         }
         match Port::listen(&name) {
-            Ok(listener) => {
-                descriptors.take_descriptor();
-                descriptors.hosting += 1;
-                Ok(Step::Hosting(listener))
-            }
+            Ok(listener) => Ok(self.follow_to_key().unwrap_or(Step::Hosting(listener))),
             // The peer is between bind and listen, unless a stranger holds the name.
             Err(Errno::ADDRINUSE) => {
-                self.strangers += 1;
-                if self.strangers < MAX_STRANGERS {
-                    Ok(Step::Start(now + RETRY * self.strangers))
-                } else {
-                    Err(Reason::FailedProof)
-                }
+                self.count_stranger().map(|()| Step::Start(now + RETRY * self.strangers))
             }
             Err(errno) => Err(errno.into()),
         }
     }
 
-    /// Asks the kernel whether the user at the other end of `port` owns the far end of the TCP connection.
-    fn check(&self, port: &Port) -> Result<Credentials, Reason> {
-        let (other, Ends { local, peer, .. }) = (port.credentials()?, self.ends);
-        match tcp::owner(peer, local) {
-            Ok(owner) if owner == other.user && process::is_mapped_user(owner) => Ok(other),
-            Ok(_) => Err(Reason::FailedProof),
-            Err(errno @ (Errno::MFILE | Errno::NFILE)) => Err(errno.into()),
-            Err(_) if tcp::owner(local, peer).is_ok() => Err(Reason::PeerHasNoRsock),
-            Err(_) => Err(Reason::NoSocketDiagnostics),
+    /// Dials the place at which the other end waits if it needs the key.
+    fn follow_to_key(&mut self) -> Option<Step> {
+        let host = Place::of_connection(&self.ends).dial().ok()?;
+        self.reason = Reason::NoKey;
+        site_key().and_then(|_| KeyProof::start(Side::Guest, host).ok()).map(Step::Proving)
+    }
+
+    fn start_by_key(
+        &mut self,
+        why: Reason,
+        now: Instant,
+        descriptors: &mut Descriptors,
+    ) -> Result<Step, Reason> {
+        // Only a peer that has come and gone shows that it is the key that is missing, and not rsock.
+        if self.strangers > 0 {
+            return Err(why);
+        } else if let Some(step) = self.follow_to_key() {
+            return Ok(step);
+        }
+        self.reason = Reason::PeerHasNoRsock;
+        if !descriptors.may_host() {
+            return Ok(Step::Queued);
+        }
+        match Place::of_connection(&self.ends).listen() {
+            Ok(listener) => {
+                // This has a peer that waits under the usual name look here.
+                let _ = Port::dial(&self.ends.rendezvous_name());
+                Ok(Step::HostingForKey(listener))
+            }
+            Err(Errno::ADDRINUSE) => Ok(Step::Start(now + RETRY_WHEN_REFUSED)),
+            Err(errno) => Err(errno.into()),
         }
     }
 
-    fn request(&self, port: Port, host: Credentials, now: Instant, descriptors: &mut Descriptors) -> Step {
-        let known = GROUPS.get().find(host, None);
+    /// Here the client is always the host, or two clients with the same port would meet each other.
+    fn start_by_port(&mut self, now: Instant, descriptors: &mut Descriptors) -> Step {
+        self.reason = if place::has_folder() { Reason::NotInFolder } else { Reason::PeerHasNoRsock };
+        let mut places = Place::of_client_port(self.ends.client().port());
+        let step = match self.ends.is_client {
+            true if !descriptors.may_host() => return Step::Queued,
+            true => places.find_map(|place| place.listen().ok()).map(Step::HostingForKey),
+            false => places
+                .find_map(|place| KeyProof::start(Side::Guest, place.dial().ok()?).ok())
+                .map(Step::Proving),
+        };
+        step.unwrap_or(Step::Start(now + ((now - self.started_at) / 2).min(LONGEST_RETRY)))
+    }
+
+    fn request(&self, port: Port, host: Peer, now: Instant, descriptors: &mut Descriptors) -> Step {
+        let known = GROUPS.get().find(host.credentials, None);
         if known.is_none() {
-            if descriptors.adding_peers.contains(&host) {
+            if descriptors.adding_peers.contains(&host.credentials) {
                 return Step::AwaitingGroup(port, host, now + RETRY);
             }
-            descriptors.adding_peers.push(host);
+            descriptors.adding_peers.push(host.credentials);
         }
         let name = known.as_ref().map_or(0, |group| other_name(group.name));
         match port.send(&ShmHandshake::new(&self.ends, name, shared::is_sparse_free(), false), None) {
@@ -270,11 +364,19 @@ impl Search {
         }
     }
 
-    fn reply(&self, port: Port, request: ShmHandshake) -> Result<Option<Arc<Group>>, Reason> {
-        if !request.is_from_peer(&self.ends) {
-            return Err(Reason::PeerHasNoRsock);
+    fn check_sender(&self, handshake: &ShmHandshake, peer: Peer) -> Result<(), Reason> {
+        if !handshake.has_our_version() {
+            return Err(Reason::of_peer(Obstacle::VERSION));
         }
-        if let Some(group) = GROUPS.get().find(port.credentials()?, Some(request.group.get())) {
+        let is_right = peer.connection_name.is_some() || handshake.is_from_peer(&self.ends);
+        if is_right { Ok(()) } else { Err(Reason::PeerHasNoRsock) }
+    }
+
+    fn reply(&self, port: Port, guest: Peer, request: ShmHandshake) -> Result<Option<Arc<Group>>, Reason> {
+        self.check_sender(&request, guest)?;
+        if let Some(obstacle) = request.obstacle() {
+            return Err(Reason::of_peer(obstacle));
+        } else if let Some(group) = GROUPS.get().find(guest.credentials, Some(request.group.get())) {
             let sent = port.send(&ShmHandshake::new(&self.ends, group.name, false, false), None);
             return Ok(sent.ok().map(|()| group));
         }
@@ -288,25 +390,37 @@ impl Search {
         if port.send_fds(&ShmHandshake::new(&self.ends, name, is_sparse, true), &[file.as_fd()]).is_err() {
             return Ok(None);
         }
-        Ok(Some(GROUPS.get().add(Group::new(name, Side::Host, port, file, memory)?)?))
+        Ok(Some(GROUPS.get().add(Group::new(name, Side::Host, (port, guest.credentials), file, memory))?))
     }
 
     fn accept_reply(
         &self,
         port: Port,
-        known: Option<Arc<Group>>,
+        (host, known): (Peer, Option<Arc<Group>>),
         reply: ShmHandshake,
         file: Option<OwnFd>,
     ) -> Result<Arc<Group>, Reason> {
+        self.check_sender(&reply, host)?;
         let name = other_name(reply.group.get());
-        if !reply.is_from_peer(&self.ends) {
-            return Err(Reason::PeerHasNoRsock);
-        } else if reply.is_new == 0 {
+        if reply.is_new == 0 {
             return known.filter(|group| group.name == name).ok_or(Reason::PeerHasNoRsock);
         }
         // The kernel drops a descriptor that it has no room for.
         let file = file.ok_or(Reason::OutOfDescriptors)?;
         let memory = group::map_first(&file, reply.is_sparse == 1 && shared::is_sparse_free())?;
-        Ok(GROUPS.get().add(Group::new(name, Side::Guest, port, file, memory)?)?)
+        Ok(GROUPS.get().add(Group::new(name, Side::Guest, (port, host.credentials), file, memory))?)
     }
+}
+
+impl Peer {
+    fn in_group(self, group: Arc<Group>) -> Found {
+        Found { group, connection_name: self.connection_name }
+    }
+}
+
+/// Tells the other end why this one wants no lane. False if that is not looking for one just now.
+pub fn decline(ends: &Ends, obstacle: Obstacle) -> bool {
+    let host = || Port::dial(&ends.rendezvous_name()).ok().filter(|port| check_owner(port, *ends).is_ok());
+    own_fd::spare() > 0
+        && host().is_some_and(|port| port.send(&ShmHandshake::declining(ends, obstacle), None).is_ok())
 }

@@ -75,6 +75,11 @@ impl Slot {
         }
     }
 
+    pub fn has_peer_left(&self) -> bool {
+        self.group.is_gone()
+            || self.tenancy.has_peer_left(&self.memory.get(), self.id.owner == self.group.side)
+    }
+
     /// The cookie of the socket for which the server has claimed this offer, if it has.
     pub fn answer(&self) -> Option<u64> {
         self.tenancy.answer(&self.memory.get())

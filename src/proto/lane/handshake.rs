@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use zerocopy::network_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::obstacle::Obstacle;
+
 const SHM_VERSION: u8 = 2;
 const SHM_MAGIC: [u8; 3] = *b"rkM";
 
@@ -46,6 +48,12 @@ impl Ends {
         if self.is_client { self.peer } else { self.local }
     }
 
+    /// Whether the addresses alone say that the other end is in this network namespace.
+    pub fn is_surely_local(&self) -> bool {
+        let (local, peer) = (self.local.ip(), self.peer.ip());
+        local.is_loopback() || peer.is_loopback() || local == peer
+    }
+
     pub fn hosts(&self) -> Hosts {
         (self.local.ip(), self.peer.ip(), self.is_client)
     }
@@ -82,7 +90,7 @@ pub struct ShmHandshake {
     from: Address,
     /// In a request, 1 if pages that are never touched cost the sender nothing. In a reply, 1 if that is so for both.
     pub is_sparse: u8,
-    /// In a reply, 1 if the group is a new one.
+    /// In a reply, 1 if the group is a new one. In a request, the [`Obstacle`] of a sender that has come only to decline.
     pub is_new: u8,
     /// The host's name for a group. A request has 0 here if its sender knows of none that the two share.
     pub group: U64,
@@ -100,7 +108,20 @@ impl ShmHandshake {
         }
     }
 
+    pub fn declining(ends: &Ends, obstacle: Obstacle) -> Self {
+        Self { is_new: obstacle.0, ..Self::new(ends, 0, false, false) }
+    }
+
+    /// Why the sender of this request wants no lane.
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        Obstacle::parse(self.is_new)
+    }
+
+    pub fn has_our_version(&self) -> bool {
+        self.magic == SHM_MAGIC && self.version == SHM_VERSION
+    }
+
     pub fn is_from_peer(&self, ends: &Ends) -> bool {
-        self.magic == SHM_MAGIC && self.version == SHM_VERSION && self.from == address_bytes(ends.peer)
+        self.has_our_version() && self.from == address_bytes(ends.peer)
     }
 }

@@ -12,6 +12,7 @@ pub mod group;
 pub mod handshake;
 mod heartbeat;
 pub mod history;
+pub mod key_exchange;
 pub mod mux;
 mod obstacle;
 mod reader;

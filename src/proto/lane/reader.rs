@@ -180,6 +180,14 @@ impl Reader {
         self.is_shut = true;
     }
 
+    /// Ends the current round, so that the sender resends what is unconsumed. Another round may follow.
+    pub fn pause(&mut self) {
+        if self.is_round_open() {
+            self.state = State::Frozen;
+            self.status.is_open = false;
+        }
+    }
+
     /// Has every unconsumed byte brought to TCP, where any reader finds it. The program waits for that.
     pub fn fall_back(&mut self, now: Instant) {
         self.freeze_for_good();

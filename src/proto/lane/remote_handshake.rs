@@ -95,8 +95,8 @@ impl Credentials<'_> {
     fn check(&self, mac: Option<Hmac<Sha256>>, proof: &Proof) -> Result<(), Obstacle> {
         match mac {
             _ if self.trusts_peer => Ok(()),
-            Some(mac) => mac.verify_slice(proof).map_err(|_| Obstacle::FailedProof),
-            None => Err(Obstacle::NoKey),
+            Some(mac) => mac.verify_slice(proof).map_err(|_| Obstacle::FAILED_PROOF),
+            None => Err(Obstacle::NO_KEY),
         }
     }
 }
@@ -121,7 +121,7 @@ impl Request {
     pub fn check(&self, greeting: &Greeting, credentials: Credentials<'_>) -> Result<Purpose, Obstacle> {
         let purposes = [Purpose::Control, Purpose::DiallersWill, Purpose::ListenersWill];
         let purpose = purposes.get(usize::from(self.purpose)).filter(|_| self.version == VERSION);
-        let purpose = *purpose.ok_or(Obstacle::Version)?;
+        let purpose = *purpose.ok_or(Obstacle::VERSION)?;
         credentials.check(credentials.mac(greeting, self, true), &self.proof).map(|()| purpose)
     }
 }
@@ -132,7 +132,7 @@ impl Reply {
     }
 
     pub fn declining(obstacle: Obstacle) -> Self {
-        Self { obstacle: obstacle as u8, proof: [0; 32] }
+        Self { obstacle: obstacle.0, proof: [0; 32] }
     }
 
     pub fn obstacle(&self) -> Option<Obstacle> {

@@ -9,6 +9,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::obstacle::Obstacle;
 use super::status::{SenderStatus, Stage, WINDOW};
 use super::timers::{Delay, FallbackTimer, Timer};
 use super::view::{Action, Health, SendWindow, View};
@@ -160,7 +161,7 @@ impl Sender {
     /// Starts the round that the reader has granted. TCP has had `tcp_start` bytes, and could take `tcp_room` more.
     pub fn take(&mut self, tcp_start: u64, tcp_room: usize, acknowledged: u32) {
         let round = self.status.round.wrapping_add(1);
-        self.status = SenderStatus { round, stage: Stage::Taken, is_last_round: false, tcp_start };
+        self.status = SenderStatus { round, stage: Stage::Taken, tcp_start, ..SenderStatus::default() };
         self.state = State::Lane;
         self.allowance = (tcp_room < WINDOW).then_some((acknowledged, tcp_room));
     }
@@ -213,6 +214,11 @@ impl Sender {
     pub fn leave_for_good(&mut self) {
         self.status.is_last_round = true;
         self.leave();
+    }
+
+    /// Has the status say why there will be no further round.
+    pub fn explain(&mut self, obstacle: Option<Obstacle>) {
+        self.status.obstacle = obstacle;
     }
 
     /// As [`Self::leave_for_good`], for a program that waits until that is done.

@@ -2,6 +2,8 @@
 
 use zerocopy::network_endian::U64;
 
+use super::obstacle::Obstacle;
+
 /// The most that a sender may have on a lane unconsumed. The kernel must be able to take it all at once.
 pub const WINDOW: usize = 256 << 10;
 
@@ -29,6 +31,8 @@ pub struct SenderStatus {
     pub is_last_round: bool,
     /// Bytes written to TCP before this round.
     pub tcp_start: u64,
+    /// Why this end is falling back, if it says. It is only for the peer's user, and decides nothing.
+    pub obstacle: Option<Obstacle>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -62,6 +66,7 @@ impl LaneStatus {
 const ROUND_SHIFT: u32 = 32;
 const STATE_SHIFT: u32 = 48;
 const LAST_ROUND: u64 = 1 << 56;
+const OBSTACLE_SHIFT: u32 = 57;
 pub(super) const OPEN: u64 = 1 << STATE_SHIFT;
 
 #[inline]
@@ -76,6 +81,7 @@ impl SenderStatus {
     #[inline]
     pub(super) fn to_word(self, written: u32) -> u64 {
         word(written, self.round, self.stage as u8, self.is_last_round)
+            | u64::from(Obstacle::code(self.obstacle)) << OBSTACLE_SHIFT
     }
 
     pub(super) fn parse(word: u64, tcp_start: u64) -> Option<Self> {
@@ -86,6 +92,7 @@ impl SenderStatus {
             stage,
             is_last_round: word & LAST_ROUND != 0,
             tcp_start,
+            obstacle: Obstacle::parse((word >> OBSTACLE_SHIFT) as u8),
         })
     }
 

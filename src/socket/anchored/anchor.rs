@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
+use zerocopy::TryFromBytes;
+
 use super::kernel_options;
 use crate::config::{Transport, settings};
 use crate::fd::fork_owner::ForkOwner;
@@ -17,14 +19,15 @@ use crate::runtime::notify::ANY;
 use crate::runtime::wait::Turn;
 use crate::runtime::{progress, signals};
 use crate::socket::plan::Plan;
-use crate::socket::sockopt;
+use crate::socket::{process_state, sockopt};
 use crate::status::{FallbackCause, Reason};
 use crate::sys::{Lock, Result, heap, kernel, process, seccomp, sockaddr};
 
 /// This many bytes make a connection as busy as one call does.
 pub const BYTES_PER_CALL: u64 = 8 << 10;
 
-static LANES_DISABLED: AtomicBool = AtomicBool::new(false);
+/// The [`FallbackCause`] that keeps every socket of the process on TCP, or 0.
+static COMMON_CAUSE: AtomicU8 = AtomicU8::new(0);
 
 /// Who makes a socket's calls. A socket only ever moves down this list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,8 +62,10 @@ pub struct Anchor {
     flags: CachedFlags,
     /// A write has already waited for the lane, as the first one does under `RSOCK_UPGRADE_AFTER=0`.
     pub(super) has_written: AtomicBool,
-    /// The socket has an option that needs the kernel and cannot be read back. Sockets that it accepts inherit that.
-    pub(super) has_hidden_option: AtomicBool,
+    /// The lane is in [`LaneState::OnTrial`].
+    pub(super) is_on_trial: AtomicBool,
+    /// What [`process_state::children`] was when the socket was made.
+    pub(super) earlier_children: u64,
     pub(super) control: Lock<Control>,
 }
 
@@ -68,6 +73,13 @@ pub struct Anchor {
 pub struct Control {
     /// Why the socket must stay on TCP.
     pub tcp_reason: Option<Reason>,
+    /// The socket has an option that needs the kernel and cannot be read back. Sockets that it accepts inherit that.
+    pub hidden_option: Option<FallbackCause>,
+    pub handover: Handover,
+    /// Since when a spawned child has been seen to hold the socket.
+    pub held_by_child_since: Option<Instant>,
+    /// How often this end has tried to tell its peer why it stays on TCP.
+    pub decline_count: u8,
     /// How often this end has looked for its peer, and the earliest time at which it may do so again.
     pub rendezvous_count: u8,
     pub next_rendezvous: Option<Instant>,
@@ -93,6 +105,19 @@ pub struct Control {
     pub is_in_totals: bool,
 }
 
+/// Where a socket stands in being passed from one process to another. See `handover`.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Handover {
+    #[default]
+    None,
+    /// This process has passed it once, and will say so when it lets go.
+    Sent,
+    /// This process has received it, and the sender has yet to let go.
+    Awaited,
+    /// It has been received, or other processes may hold it. This one cannot hand it over.
+    Over,
+}
+
 /// The kernel's flags and options that affect a read or write, as they were when last read.
 #[derive(Default)]
 struct CachedFlags {
@@ -100,7 +125,9 @@ struct CachedFlags {
     changes: AtomicU64,
     /// The time-outs in microseconds, indexed by [`Way`]. Zero means none.
     timeouts: [AtomicU64; 2],
-    adds_control_data: AtomicBool,
+    has_timestamps: AtomicBool,
+    /// TCP_INQ.
+    reports_unread: AtomicBool,
 }
 
 /// Whether the preload gives this process's TCP connections lanes.
@@ -109,14 +136,19 @@ pub fn is_enabled() -> bool {
     Plan::get().has_lanes
 }
 
-/// Whether the process has done something after which none of its sockets may get a lane.
+/// What the process has done after which none of its sockets may get a lane.
+fn common_cause() -> Option<FallbackCause> {
+    FallbackCause::try_read_from_bytes(&[COMMON_CAUSE.load(SeqCst)]).ok()
+}
+
+/// Whether that also keeps the library from watching them, as it otherwise does so as to report on them.
 pub fn are_lanes_disabled() -> bool {
-    LANES_DISABLED.load(Relaxed)
+    matches!(common_cause(), Some(FallbackCause::Seccomp | FallbackCause::Sanitizer))
 }
 
 /// Keeps every later socket on TCP. Returns false if that was so already.
-pub fn disable_lanes() -> bool {
-    !LANES_DISABLED.swap(true, SeqCst)
+pub fn disable_lanes(cause: FallbackCause) -> bool {
+    !are_lanes_disabled() && COMMON_CAUSE.swap(cause as u8, SeqCst) == 0
 }
 
 /// Starts watching a socket that the kernel has just made, or has just accepted from `listener`.
@@ -130,7 +162,7 @@ pub fn watch(fd: RawFd, listener: Option<RawFd>, transport: Option<Transport>) {
         if let Some(listener) = listener {
             let mut key = Key::of_listener(listener as u64);
             if let Ok(listener) = table::find::<Anchor>(listener) {
-                anchor.has_hidden_option.store(listener.has_hidden_option.load(Relaxed), Relaxed);
+                anchor.control.lock().hidden_option = listener.control.lock().hidden_option;
                 key = Key(listener.history_key.load(Relaxed));
             }
             anchor.consult_history(key);
@@ -159,7 +191,8 @@ impl Anchor {
             IS_PREPARED.store(true, Relaxed);
         }
         // The C library reads and writes the first three descriptors without going through a hook.
-        let tcp_reason = (fd <= 2).then_some(Reason::Exposed(FallbackCause::Stdio));
+        let tcp_reason =
+            (fd <= 2).then_some(FallbackCause::StandardDescriptor).or(common_cause()).map(Reason::Exposed);
         Some(Arc::new_cyclic(|me| Self {
             file: File::new(Arc::default()),
             me: me.clone(),
@@ -174,7 +207,8 @@ impl Anchor {
             lane: OnceLock::new(),
             flags: CachedFlags::default(),
             has_written: AtomicBool::new(false),
-            has_hidden_option: AtomicBool::new(false),
+            is_on_trial: AtomicBool::new(false),
+            earlier_children: process_state::children(),
             control: Lock::new(Control { tcp_reason, ..Control::default() }),
         }))
     }
@@ -272,7 +306,9 @@ impl Anchor {
     pub(super) fn check_epoll_sets(&self) {
         if !self.traffic.are_sets_clear.load(Relaxed) {
             let items = self.file.items.lock().clone();
-            self.traffic.are_sets_clear.store(items.iter().all(|item| item.is_managed()), SeqCst);
+            self.traffic
+                .are_sets_clear
+                .store(items.iter().all(|item| item.is_managed() || item.is_spent()), SeqCst);
         }
     }
 
@@ -290,7 +326,8 @@ impl Anchor {
     pub(super) fn read_flags(&self, fd: RawFd) {
         self.flags.changes.store(self.fork_owner().map_or(0, ForkOwner::changes), Relaxed);
         self.traffic.is_nonblocking.store(kernel::is_nonblocking(fd) == Ok(true), Relaxed);
-        self.flags.adds_control_data.store(kernel_options::has_control_data_option(fd), Relaxed);
+        self.flags.has_timestamps.store(kernel_options::has_timestamps(fd), Relaxed);
+        self.flags.reports_unread.store(kernel_options::is_on(fd, libc::IPPROTO_TCP, libc::TCP_INQ), Relaxed);
         for (micros, name) in self.flags.timeouts.iter().zip([libc::SO_RCVTIMEO, libc::SO_SNDTIMEO]) {
             let time = sockopt::timeout(fd, name).ok().flatten().unwrap_or_default();
             micros.store(time.as_micros().try_into().unwrap_or(0), Relaxed);
@@ -316,8 +353,13 @@ impl Anchor {
             .map(Duration::from_micros)
     }
 
-    /// Whether the kernel would add control data to a read, by the options as they were last read.
-    pub(super) fn adds_control_data(&self) -> bool {
-        self.flags.adds_control_data.load(Relaxed)
+    /// Whether the kernel would add a time stamp to a read, by the options as they were last read.
+    pub(super) fn has_timestamps(&self) -> bool {
+        self.flags.has_timestamps.load(Relaxed)
+    }
+
+    /// The same for the count of TCP_INQ.
+    pub(super) fn reports_unread(&self) -> bool {
+        self.flags.reports_unread.load(Relaxed)
     }
 }

@@ -9,7 +9,7 @@ use rustix::fs::OFlags;
 
 use super::anchor::{Anchor, Phase, ends_of};
 use super::io::await_reported_bytes;
-use super::kernel_options::{self, ADD_CONTROL_DATA, TCP_ZEROCOPY_RECEIVE};
+use super::kernel_options::{self, TCP_ZEROCOPY_RECEIVE};
 use super::{fall_back, info, kernel_call};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::table::{self, Ref};
@@ -21,7 +21,7 @@ use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::sockopt;
 use crate::status::{FallbackCause, Reason};
-use crate::sys::{Result, by_number, clock, kernel, sockaddr, tcp};
+use crate::sys::{self, Errno, Result, by_number, clock, kernel, sockaddr, tcp};
 
 /// Finds the socket behind `fd`, unless its calls are the kernel's for good.
 fn find_active(fd: RawFd) -> Outcome<Ref<Anchor>> {
@@ -33,15 +33,45 @@ fn with(fd: RawFd, find: fn(RawFd) -> Outcome<Ref<Anchor>>, work: impl FnOnce(&A
     let _ = guard::run(|| find(fd).map(|anchor| work(&anchor)));
 }
 
-/// Runs before a read that has room for control data. Only the kernel can supply that.
+/// Runs before a read that has room for control data. Only the kernel can supply time stamps.
 pub fn before_control_data(fd: RawFd) {
-    let adds_any = || {
+    let has_timestamps = || {
         let anchor = find_active(fd)?;
         anchor.refresh_flags(fd);
-        Ok(anchor.adds_control_data())
+        Ok(anchor.has_timestamps())
     };
-    if guard::run(adds_any) == Ok(true) {
-        fall_back::socket(fd, Reason::Exposed(FallbackCause::Option));
+    if guard::run(has_timestamps) == Ok(true) {
+        fall_back::socket(fd, Reason::Exposed(FallbackCause::Timestamp));
+    }
+}
+
+/// The value that TCP_INQ gives a read which has just ended, if the socket has that option.
+pub fn left_after_read(fd: RawFd) -> Option<i32> {
+    let count = || {
+        let anchor = table::find::<Anchor>(fd)?;
+        Ok(anchor.lane().filter(|_| anchor.reports_unread()).ok_or(Stop::Pass)?.left_after_read())
+    };
+    guard::run(count).ok().map(|left| left as i32)
+}
+
+/// Takes the socket's pending error, as `recvmmsg` does before its first message.
+pub fn take_error(fd: RawFd) -> Option<Errno> {
+    let take = || {
+        let anchor = find_active(fd)?;
+        let from_kernel = || kernel::get_int(fd, SOL_SOCKET, libc::SO_ERROR).ok().filter(|code| *code != 0);
+        Ok(anchor
+            .managing_lane()
+            .ok_or(Stop::Pass)?
+            .take_error()
+            .or_else(|| from_kernel().map(sys::to_errno)))
+    };
+    guard::run(take).ok().flatten()
+}
+
+/// Keeps an error for the socket's next call. The caller is inside the guard.
+pub fn keep_error(fd: RawFd, errno: Errno) {
+    if let Some(lane) = find_active(fd).ok().as_ref().and_then(|anchor| anchor.lane()) {
+        lane.keep_error(errno);
     }
 }
 
@@ -71,17 +101,17 @@ pub fn before_bind(address: SocketAddr) {
 }
 
 pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()> {
-    let is_hidden = kernel_options::is_hidden(level, name, value);
-    if is_hidden {
-        with(fd, table::find, |anchor| anchor.has_hidden_option.store(true, Relaxed));
+    let hidden = kernel_options::hidden_cause(level, name, value);
+    if hidden.is_some() {
+        with(fd, table::find, |anchor| anchor.control.lock().hidden_option = hidden);
     }
-    if is_hidden || kernel_options::is_visible(level, name, value) {
-        fall_back::socket(fd, Reason::Exposed(FallbackCause::Option));
+    if let Some(cause) = hidden.or_else(|| kernel_options::visible_cause(level, name, value)) {
+        fall_back::socket(fd, Reason::Exposed(cause));
     }
     let set = || kernel::set_option(fd, level, name, value);
     if Lane::borrows_option(level, name) {
         with_programs_options(fd, set)
-    } else if sockopt::timeout_name(level, name).is_some() || ADD_CONTROL_DATA.contains(&(level, name)) {
+    } else if sockopt::timeout_name(level, name).is_some() || kernel_options::adds_control_data(level, name) {
         guard::run(|| Ok(change_cached_flags(&*find_active(fd)?, fd, set)?))
     } else {
         Err(Stop::Pass)
@@ -112,7 +142,7 @@ pub fn get_option(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<
             Ok(info::tcp_info(&anchor, fd, into)?)
         }),
         (IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE) => {
-            fall_back::socket(fd, Reason::Exposed(FallbackCause::Option));
+            fall_back::socket(fd, Reason::Exposed(FallbackCause::ZeroCopyReceive));
             Err(Stop::Pass)
         }
         _ if Lane::borrows_option(level, name) => {
@@ -153,7 +183,7 @@ pub fn change_flags(fd: RawFd, call: impl FnOnce() -> Result<i32>) -> Outcome<i3
         Ok((result, may_have_lane && by_number::flags(fd)?.contains(OFlags::ASYNC)))
     })?;
     if is_async {
-        fall_back::socket(fd, Reason::Exposed(FallbackCause::AsyncIo));
+        fall_back::socket(fd, Reason::Exposed(FallbackCause::SignalDriven));
     }
     Ok(result)
 }

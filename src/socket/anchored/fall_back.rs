@@ -4,6 +4,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::anchor::{self, Anchor, Phase};
@@ -13,7 +14,7 @@ use crate::fd::{downcast, epoll};
 use crate::lane::{self, Path};
 use crate::runtime::{guard, progress};
 use crate::socket::process_state::is_in_use;
-use crate::status::{self, Reason};
+use crate::status::{self, FallbackCause, Reason};
 use crate::sys::{kernel, own_fd, process, tcp};
 
 /// How often another process is asked to give up its lane, and for how long.
@@ -106,6 +107,10 @@ impl Anchor {
 
     /// How long a `close` of `fd` must wait for the lane to end. `None` leaves the lane to the progress thread.
     fn close_limit(&self, fd: RawFd) -> Option<Duration> {
+        // A child that holds the socket may go on using it.
+        if self.traffic.is_lent.load(SeqCst) && self.lane().is_some() {
+            return Some(CLOSE_LIMIT);
+        }
         let items = self.file.items.lock().clone();
         if self.file.fds.lock().len() > 1 {
             // An epoll item outlives its number, but it can be handed back to the kernel only while that is open.
@@ -233,7 +238,7 @@ pub fn before_close(fd: RawFd) {
     }
 }
 
-fn those(reason: Reason, is_chosen: impl Fn(RawFd, &Anchor) -> bool) {
+pub(super) fn those(reason: Reason, is_chosen: impl Fn(RawFd, &Anchor) -> bool) {
     chosen(reason, || {
         let anchors = table::all::<Anchor>()
             .filter(|(fd, anchor)| anchor.phase() != Phase::Plain && is_chosen(*fd, anchor));
@@ -241,7 +246,7 @@ fn those(reason: Reason, is_chosen: impl Fn(RawFd, &Anchor) -> bool) {
     });
 }
 
-fn survives_exec(fd: RawFd) -> bool {
+pub(super) fn survives_exec(fd: RawFd) -> bool {
     kernel::is_close_on_exec(fd) == Ok(false)
 }
 
@@ -255,7 +260,13 @@ pub fn at_exec(reason: Reason) {
     let ends_lanes = !guard::is_vfork_child();
     those(reason, |fd, anchor| (ends_lanes && anchor.lane().is_some()) || survives_exec(fd));
     if is_in_use() && !process::skipped_fork_handlers() {
-        guard::enter(epoll::before_exec);
+        guard::enter(|| {
+            epoll::before_exec();
+            // The next program will know nothing of these sockets' past.
+            for (_, anchor) in table::all::<Anchor>().filter(|(_, anchor)| anchor.lane().is_some()) {
+                anchor.add_to_totals(&mut anchor.control.lock(), reason);
+            }
+        });
     }
 }
 
@@ -270,11 +281,12 @@ pub fn all(reason: Reason) {
 }
 
 /// Returns every socket to TCP, and keeps later ones there too.
-pub fn for_good(reason: Reason) {
+pub fn for_good(cause: FallbackCause) {
+    let reason = Reason::Exposed(cause);
     if guard::is_inside() || guard::is_vfork_child() {
         return;
     }
-    if anchor::disable_lanes() && anchor::is_enabled() {
+    if anchor::disable_lanes(cause) && anchor::is_enabled() {
         guard::enter(|| status::log(format_args!("every socket from now on: tcp ({reason})")));
     }
     all(reason);

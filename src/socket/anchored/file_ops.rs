@@ -128,12 +128,23 @@ impl Anchor {
             lane.close(is_exiting);
             // An offer that was not taken says nothing about the peer.
             if control.has_had_lane || control.rendezvous_count > 0 {
-                reason = if let LaneState::Over(reason) = lane.state() { reason } else { Reason::Closed };
+                reason = match lane.state() {
+                    // The search was still going on.
+                    LaneState::Over(Reason::PeerHasNoRsock) if control.is_searching => Reason::Rendezvous,
+                    LaneState::Over(reason) => reason,
+                    _ => Reason::Closed,
+                };
             }
             // Another process may go on using an epoll set that we have changed, so the set must be put back.
             if self.is_shared() && !is_exiting && !lane.has_link() {
                 self.set_phase(Phase::Plain);
             }
+        }
+        if !is_exiting {
+            self.complete_handover(&control);
+        }
+        if control.tcp_reason.is_some() {
+            self.add_to_totals(&mut control, reason);
         }
         if self.fork_owner().is_none_or(ForkOwner::is_mine) || self.lane().is_some() {
             if self.phase() != Phase::Plain {

@@ -50,7 +50,7 @@ impl Anchor {
         };
         let has_partner = lane::has_partner(&ends);
         let is_remote = Path::may_be_rdma(&ends, self.transport);
-        if !has_partner && !is_remote && !Path::is_surely_shm(&ends, self.transport) {
+        if !has_partner && !is_remote && !Path::may_be_shm(&ends, self.transport) {
             return if calls < busy { Effort::Nothing { until_busy: true } } else { Effort::Search };
         }
         let record = Key(self.history_key.load(Relaxed)).record();

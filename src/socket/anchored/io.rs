@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 
 use super::anchor::{Anchor, Phase};
-use super::{fall_back, first_write};
+use super::{fall_back, first_write, lending, questions};
 use crate::fd::readiness::Hint;
 use crate::fd::{Handle, table};
 use crate::lane::{self, Effort, Lane, Path, Room, Way};
@@ -59,14 +59,15 @@ fn send_the_rest(fd: RawFd, data: &[&[u8]], flags: i32, mut at_once: usize) -> O
     }
     let mut call = Call::new(fd, Way::Out, flags);
     call.done = at_once;
-    transfer(call, |_, lane, sent, effort| {
+    let step = |_: &Anchor, lane: &Lane, sent, effort| {
         lane.send(data, sent, flags, effort).map(|len| (sent + len, sent + len == total))
-    })
+    };
+    questions::around(fd, || transfer(call, step))
 }
 
 pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
     first_write::prepare(fd, file.count(), &[], 0);
-    transfer(Call::new(fd, Way::Out, 0), |_, lane, sent, effort| {
+    let step = |_: &Anchor, lane: &Lane, sent, effort: Effort| {
         if let Some(len) =
             file.copy_with(sent, |file, offset, limit| lane.send_file_at_once(file, offset, limit))
         {
@@ -85,7 +86,8 @@ pub fn send_file(fd: RawFd, mut file: FileSource) -> Outcome<usize> {
         }
         let sent = sent + lane.send(&[&chunk], 0, 0, effort)?;
         file.advance(sent).map(|left| (sent, left == 0))
-    })
+    };
+    questions::around(fd, || transfer(Call::new(fd, Way::Out, 0), step))
 }
 
 #[inline(never)]
@@ -235,6 +237,9 @@ fn begin(anchor: &Anchor, fd: RawFd) -> Outcome<()> {
     }
     if anchor.counts_calls() {
         anchor.count_call(0);
+    }
+    if anchor.traffic.is_lent.load(Relaxed) {
+        lending::look_for_holders();
     }
     Ok(())
 }

@@ -6,8 +6,8 @@ use crate::lane::{Lane, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::status::connection_table::RowDetails;
 use crate::status::{self, Reason, totals};
-use crate::sys::tcp;
 use crate::sys::verbs::device_text;
+use crate::sys::{kernel, tcp};
 
 impl Anchor {
     /// Asks the kernel about the connection, unless a seccomp filter might forbid that.
@@ -29,9 +29,13 @@ impl Anchor {
         self.traffic.moved(Way::In) + self.traffic.moved(Way::Out)
     }
 
-    /// Logs why the connection is on TCP. Under `--strict` that is a warning, if it is busy and never had a lane.
+    /// Logs why the connection is on TCP. Under `--strict` that is a warning, if it is busy and has never used a lane.
     pub(super) fn report(&self, control: &mut Control, reason: Reason) {
-        let is_warning = settings().strict && self.is_busy() && !control.has_had_lane;
+        if let (Reason::NoKey, true, Some(ends)) = (reason, self.is_busy(), control.ends) {
+            status::warn_of_missing_key(ends.peer);
+        }
+        let has_used_lane = control.has_had_lane && self.traffic.use_of_lane().1 > 0;
+        let is_warning = settings().strict && self.is_busy() && !has_used_lane;
         if (is_warning || settings().log)
             && control.last_reported.replace(reason) != Some(reason)
             && !(control.has_had_lane && reason == Reason::Closed)
@@ -79,16 +83,17 @@ impl Anchor {
         // No hook counts the bytes of a socket that is the kernel's for good, so the kernel's count may be higher.
         let on_tcp = self.kernel_info().map_or(0, |info| info.moved()).max(self.moved_on_tcp());
         let reason = control.tcp_reason.unwrap_or(reason);
-        let reason = control
-            .last_pause
-            .filter(|_| matches!(reason, Reason::Closed | Reason::PeerLeft))
-            .unwrap_or(reason);
+        let held_back = || self.lane()?.hindrance().map(Reason::HeldBack);
+        let is_vague = matches!(reason, Reason::Closed | Reason::PeerLeft | Reason::NotBusy);
+        let reason = control.last_pause.or_else(held_back).filter(|_| is_vague).unwrap_or(reason);
         let early =
             if control.has_had_lane && reason == Reason::Closed { on_tcp } else { control.early_bytes };
         if let Some(lane) = self.lane() {
             totals::add(Ok(lane.path.transport()), self.traffic.status_row.fast().iter().sum());
         }
-        totals::add(Err(Reason::NotBusy), early);
-        totals::add(Err(reason), on_tcp.saturating_sub(early));
+        let inode = self.file.with_fd(kernel::inode).and_then(Result::ok);
+        let counted = inode.map_or(0, |(_, inode)| totals::note_counted(inode, on_tcp));
+        totals::add(Err(Reason::NotBusy), early.saturating_sub(counted));
+        totals::add(Err(reason), on_tcp.saturating_sub(early.max(counted)));
     }
 }

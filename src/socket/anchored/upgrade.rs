@@ -9,7 +9,6 @@ use super::forecast::Effort;
 use super::kernel_options;
 use crate::config::settings;
 use crate::lane::{self, Holder, Lane, LaneState, Path};
-use crate::proto::lane::handshake::Ends;
 use crate::runtime::{progress, signals};
 use crate::status::{self, FallbackCause, Reason};
 use crate::sys::{heap, own_fd, process, tcp};
@@ -18,10 +17,14 @@ use crate::sys::{heap, own_fd, process, tcp};
 const MAX_RENDEZVOUS: u8 = 4;
 const RENDEZVOUS_PAUSE: Duration = Duration::from_secs(3);
 const RENDEZVOUS_CALLS: u64 = 32;
+/// How often an end that must stay on TCP tries to tell its peer why. Its traffic doubles between two tries.
+const MAX_DECLINES: u8 = 6;
 /// Over the network the later pauses are longer, so that a connection outlasts the server's memory of a refusal.
 const LATER_PAUSES_OVER_RDMA: [Duration; 2] = [Duration::from_secs(60), Duration::from_secs(120)];
 /// A row in `rsock status` would cost a connection that is shorter than this too much.
 const WORTH_SHOWING: Duration = Duration::from_millis(20);
+
+const PASSED: Reason = Reason::Exposed(FallbackCause::Passing);
 
 /// Below this RLIMIT_NOFILE there are no lanes. The kernel refuses to poll more descriptors than the limit, and a
 /// wait on a lane polls several.
@@ -57,6 +60,12 @@ impl Anchor {
             return;
         }
         let is_allowed = status::check_seccomp().is_ok();
+        if is_allowed && self.awaits_handover(&mut control) {
+            if self.is_busy() && control.last_pause.replace(PASSED).is_none() {
+                self.publish_status(Err(PASSED));
+            }
+            return self.look_again_later();
+        }
         let effort = match is_allowed && control.tcp_reason.is_none() {
             true => {
                 let effort = self.effort_deserved(&mut control);
@@ -90,20 +99,18 @@ impl Anchor {
             _ if must_wait() => return self.postpone_rendezvous(RENDEZVOUS_CALLS),
             Effort::Join | Effort::Search => {}
         }
-        let lane = match control.tcp_reason.map_or_else(|| self.make_lane(control.ends), Err) {
+        let lane = match control.tcp_reason.map_or_else(|| self.make_lane(&control), Err) {
             Ok(Some(lane)) => lane,
             Ok(None) => return,
             Err(reason) => {
                 // The user hears of the reason only once the socket has moved something.
-                let is_new = control.tcp_reason.replace(reason).is_none();
-                if let (Some(ends), Reason::NoKey | Reason::Protected, true) =
-                    (control.ends, reason, is_new && is_new_search)
-                {
-                    self.file.with_fd(|fd| lane::decline(fd, &ends, reason));
-                }
+                control.tcp_reason = Some(reason);
                 control.listening = None;
                 if self.is_busy() {
-                    self.stay_on_tcp(&mut control, reason);
+                    self.decline(&mut control, reason);
+                } else if let (Reason::NoKey | Reason::Protected, true) = (reason, control.decline_count == 0)
+                {
+                    self.tell_peer(&mut control, reason);
                 }
                 return;
             }
@@ -134,6 +141,32 @@ impl Anchor {
         self.follow_lane();
     }
 
+    /// Leaves a busy socket on TCP, once the peer has been told why. That may not be looking for this end yet, so the
+    /// socket stays watched for a few more tries.
+    fn decline(&self, control: &mut Control, reason: Reason) {
+        if self.tell_peer(control, reason) || control.decline_count >= MAX_DECLINES {
+            return self.stay_on_tcp(control, reason);
+        }
+        self.postpone_rendezvous(self.activity.load(Relaxed) / BYTES_PER_CALL);
+        if control.decline_count == 1 {
+            self.publish_status(Err(reason));
+        }
+        self.report(control, reason);
+    }
+
+    /// Returns false if that is worth trying again.
+    fn tell_peer(&self, control: &mut Control, reason: Reason) -> bool {
+        control.decline_count = control.decline_count.saturating_add(1);
+        // Telling it over the network may start a thread, which takes `malloc`.
+        if status::check_seccomp().is_err() || self.phase() != Phase::Watched || signals::may_be_in_handler()
+        {
+            return true;
+        }
+        let tell =
+            |fd| ends_of(fd, self.is_client).map(|ends| lane::decline(fd, &ends, self.transport, reason));
+        self.file.with_fd(tell) != Some(Ok(false))
+    }
+
     /// Tells `rsock status` of a busy socket that its predecessors keep from looking for a lane.
     fn show_if_held_back(&self, control: &mut Control) {
         let is_due = control.deserving_since.is_some_and(|(_, since)| since.elapsed() >= WORTH_SHOWING);
@@ -151,7 +184,7 @@ impl Anchor {
     }
 
     /// Returns the socket's lane, and makes it if need be. Gives `None` if the socket is not connected yet.
-    fn make_lane(&self, ends: Option<Ends>) -> Result<Option<&Arc<Lane>>, Reason> {
+    fn make_lane(&self, control: &Control) -> Result<Option<&Arc<Lane>>, Reason> {
         if let Some(lane) = self.lane.get() {
             return if lane.is_here() { Ok(Some(lane)) } else { Err(Reason::SharedWithAnotherProcess) };
         }
@@ -165,10 +198,10 @@ impl Anchor {
             return Err(Reason::OutOfMemory);
         } else if (own_fd::limit() as u64) < LEAST_DESCRIPTOR_LIMIT || own_fd::is_short() {
             return Err(Reason::OutOfDescriptors);
-        } else if self.has_hidden_option.load(Relaxed) || kernel_options::needs_kernel(fd) {
-            return Err(Reason::Exposed(FallbackCause::Option));
+        } else if let Some(cause) = control.hidden_option.or_else(|| kernel_options::needs_kernel(fd)) {
+            return Err(Reason::Exposed(cause));
         }
-        let ends = ends.map_or_else(|| ends_of(fd, self.is_client), Ok)?;
+        let ends = control.ends.map_or_else(|| ends_of(fd, self.is_client), Ok)?;
         let path = Path::choose(fd, &ends, self.transport)?;
         let holder = self.me.clone() as Weak<dyn Holder>;
         let lane = Lane::new(fd, ends, path, self.traffic.clone(), self.file.source.clone(), holder);
@@ -204,10 +237,13 @@ impl Anchor {
     pub(super) fn follow_lane(&self) {
         let mut control = self.control.lock();
         let Some(lane) = self.lane() else { return };
-        match lane.state() {
+        let state = lane.state();
+        self.is_on_trial.store(state == LaneState::OnTrial, Relaxed);
+        match state {
             _ if self.phase() == Phase::Plain => {}
             LaneState::Rendezvous => {}
-            state @ (LaneState::Linked | LaneState::Paused(_)) => {
+            LaneState::OnTrial => self.manage(),
+            LaneState::Linked | LaneState::Paused(_) => {
                 self.busy_at.store(u64::MAX, Relaxed);
                 control.listening = None;
                 self.manage();
@@ -219,6 +255,7 @@ impl Anchor {
             // Anybody can dial a client's port, so a failed proof there must not end its wait.
             LaneState::Missed(reason)
                 if control.rendezvous_count < MAX_RENDEZVOUS
+                    && !matches!(reason, Reason::PeerDeclined(_) if lane.path == Path::Shm)
                     && (reason != Reason::FailedProof || control.listening.is_some()) =>
             {
                 if reason == Reason::FailedProof {

@@ -90,6 +90,8 @@ fn ip_attribute(kind: u16, ip: IpAddr) -> DefaultNla {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Link {
     pub index: u32,
+    /// The VRF, bridge or bond that the interface belongs to.
+    pub master: Option<u32>,
     pub is_ipoib: bool,
     pub hardware: Vec<u8>,
     pub broadcast: Vec<u8>,
@@ -117,6 +119,7 @@ impl Link {
         };
         Some(Self {
             index,
+            master: number(attributes, libc::IFLA_MASTER),
             is_ipoib: hardware_type == libc::ARPHRD_INFINIBAND,
             hardware: attribute(attributes, libc::IFLA_ADDRESS).unwrap_or_default().into(),
             broadcast: attribute(attributes, libc::IFLA_BROADCAST).unwrap_or_default().into(),
@@ -159,6 +162,16 @@ impl Address {
         let ip = ip(attributes, libc::IFA_LOCAL).or_else(|| ip(attributes, libc::IFA_ADDRESS))?;
         Some(Self { link: header.link, ip, prefix_len: header.prefix_len })
     }
+}
+
+/// The interfaces that have this address, and their masters.
+pub fn interfaces_with(ip: IpAddr) -> Result<Vec<u32>> {
+    const LOOPBACK: u32 = 1;
+    let socket = Netlink::routing(0)?;
+    let with_ip =
+        Address::list(&socket)?.into_iter().filter(|address| address.ip == ip).map(|address| address.link);
+    let with_master = |index| [Some(index), Link::get(&socket, index).ok().and_then(|link| link.master)];
+    Ok(with_ip.chain(ip.is_loopback().then_some(LOOPBACK)).flat_map(with_master).flatten().collect())
 }
 
 /// A neighbour whose hardware address is known.

@@ -132,6 +132,7 @@ pub const LANES: &[Call] = &[
     needed!(SYS_recvfrom, NONE),
     needed!(SYS_ioctl, NONE, FIONREAD),
     needed!(SYS_ioctl, NONE, TIOCOUTQ),
+    optional!(SYS_ioctl, NONE, SIOCOUTQNSD),
     // Waiting.
     needed!(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK),
     needed!(SYS_epoll_create1, EPOLL_CLOEXEC),
@@ -177,6 +178,10 @@ pub const LANES: &[Call] = &[
     // The C library falls back on this when `clone3` is refused.
     optional!(SYS_clone, THREAD),
 ];
+
+/// The calls that are needed to meet in the containers' folder, and to stamp a socket that is passed on.
+pub const CHANGING_FILES: &[Call] =
+    &[needed!(SYS_unlinkat, AT_FDCWD), needed!(SYS_fchmodat, AT_FDCWD), needed!(SYS_utimensat, NONE)];
 
 /// The calls that `rsock run` needs to write a key file.
 pub const MAKING_A_KEY: &[Call] = &[

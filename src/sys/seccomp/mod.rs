@@ -18,6 +18,7 @@ use super::{files, low_fd, process};
 struct Allowed {
     logging: bool,
     lanes: bool,
+    changing_files: bool,
 }
 
 /// The result of the trial. A forked child inherits both the filter and this result.
@@ -40,16 +41,16 @@ fn allowed() -> Allowed {
     *ALLOWED.get_or_init(|| {
         // A filter that the program has installed itself is not put to the test: it is likely to forbid `clone`.
         if process::is_confined() {
-            return Allowed { logging: false, lanes: false };
+            return Allowed { logging: false, lanes: false, changing_files: false };
         }
         if !may_be_filtered() {
-            return Allowed { logging: true, lanes: true };
+            return Allowed { logging: true, lanes: true, changing_files: true };
         }
-        let passed = trial::run(&[calls::LOGGING, calls::LANES]);
+        let passed = trial::run(&[calls::LOGGING, calls::LANES, calls::CHANGING_FILES]);
         if passed < 2 {
             process::confine();
         }
-        Allowed { logging: passed >= 1, lanes: passed == 2 }
+        Allowed { logging: passed >= 1, lanes: passed >= 2, changing_files: passed == 3 }
     })
 }
 
@@ -57,6 +58,11 @@ fn allowed() -> Allowed {
 /// The first call may fork, so it belongs inside the guard, and only where those calls are about to be made.
 pub fn allows_own_calls() -> bool {
     allowed().lanes && !process::is_confined()
+}
+
+/// Whether the library may also keep a file in the containers' folder, and stamp a socket that is passed on.
+pub fn allows_changing_files() -> bool {
+    allows_own_calls() && allowed().changing_files
 }
 
 /// Whether [`allows_own_calls`] has been asked, and would say yes.

@@ -15,6 +15,11 @@ pub(super) const FIRST_BLOCK: usize = 8;
 pub(super) const TCP_START: usize = 16;
 /// When the sender last marked the lane for data, on the monotonic clock.
 const WOKEN_AT: usize = 24;
+/// These four serve a challenge, before the lane carries anything. See `challenge`.
+pub(super) const QUESTION: usize = 32;
+pub(super) const ANSWERED: usize = 40;
+pub(super) const ANSWER: usize = 48;
+pub(super) const VERDICT: usize = 56;
 /// The cache line that names the connection. It is used only to join the lane.
 pub const OFFER: usize = 64;
 /// The reader's status and cursor.

@@ -7,6 +7,7 @@
 //! the peer names, so a peer that scribbles spoils only its own connections.
 
 mod block;
+pub mod challenge;
 mod end;
 mod header;
 mod reader;

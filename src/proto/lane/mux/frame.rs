@@ -202,9 +202,7 @@ impl Frame {
                 let raw: Vec<_> = candidates.iter().map(|candidate| candidate.to_raw()).collect();
                 put(LISTENING, *attempt, &[tokens.as_bytes(), raw.as_bytes()].concat());
             }
-            &Self::Message(Message::RailDown { attempt, obstacle }) => {
-                put(RAIL_DOWN, attempt, &[obstacle as u8])
-            }
+            &Self::Message(Message::RailDown { attempt, obstacle }) => put(RAIL_DOWN, attempt, &[obstacle.0]),
         }
     }
 

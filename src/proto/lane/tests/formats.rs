@@ -23,11 +23,12 @@ fn a_report_has_these_bytes() {
             stage: Stage::Leaving,
             is_last_round: true,
             tcp_start: 0x0A0B,
+            obstacle: Some(Obstacle::NO_KEY),
         },
         reading: ReaderStatus { round: 0x0304, is_open: true, is_last_round: false },
     };
     let report = Report { status, written: 5, consumed: 6 };
-    let mut bytes = [1, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 0, 1, 3, 4, 0, 0, 0, 6];
+    let mut bytes = [7, 3, 1, 2, 0, 0, 0, 5, 0, 0, 0, 0, 0, 0, 10, 11, 0, 1, 3, 4, 0, 0, 0, 6];
     assert_eq!((report.to_bytes(), Report::parse(bytes)), (bytes, Some(report)));
     bytes[1] = 5;
     assert_eq!(Report::parse(bytes), None);
@@ -52,13 +53,13 @@ fn a_proof_holds_for_one_key_role_and_handshake() {
     // From Python's hmac over the fields that docs/lanes.md lists.
     assert_eq!(request.as_bytes()[56..60], [160, 210, 226, 226]);
     assert_eq!(request.check(&greeting, keyed), Ok(Purpose::Control));
-    assert_eq!(request.check(&greeting, with(Some(&[8; 32]))), Err(Obstacle::FailedProof));
-    assert_eq!(request.check(&greeting, with(None)), Err(Obstacle::NoKey));
+    assert_eq!(request.check(&greeting, with(Some(&[8; 32]))), Err(Obstacle::FAILED_PROOF));
+    assert_eq!(request.check(&greeting, with(None)), Err(Obstacle::NO_KEY));
     assert_eq!(request.check(&greeting, Credentials { key: None, trusts_peer: true }), Ok(Purpose::Control));
-    assert_eq!(request.check(&Greeting::new([1; 16], [4; 16]), keyed), Err(Obstacle::FailedProof));
+    assert_eq!(request.check(&Greeting::new([1; 16], [4; 16]), keyed), Err(Obstacle::FAILED_PROOF));
     assert_eq!(Reply::granting(&greeting, &request, keyed).check(&greeting, &request, keyed), Ok(()));
     let reflected = <Reply as zerocopy::FromBytes>::read_from_bytes(&request.as_bytes()[55..]).unwrap();
-    assert_eq!(reflected.check(&greeting, &request, keyed), Err(Obstacle::FailedProof));
+    assert_eq!(reflected.check(&greeting, &request, keyed), Err(Obstacle::FAILED_PROOF));
 }
 
 #[test]
@@ -78,7 +79,7 @@ fn frames_have_these_bytes_and_are_decoded_however_they_are_split() {
             addresses: vec![server.ip(), "2001:db8::1".parse().unwrap()],
         }),
         Frame::Message(Message::Listening { attempt: 1, tokens: [[1; 12], [2; 12]], candidates }),
-        Frame::Message(Message::RailDown { attempt: 1, obstacle: Obstacle::PathMtu }),
+        Frame::Message(Message::RailDown { attempt: 1, obstacle: Obstacle::PATH_MTU }),
     ];
     let mut bytes = Vec::new();
     frames.iter().for_each(|frame| frame.encode(&mut bytes));

@@ -87,6 +87,7 @@ enum Event {
     Kill,
     Grant,
     Read,
+    ReaderPauses,
     ReaderFallsBack,
     Cut,
     CutRail,
@@ -360,6 +361,11 @@ impl Lane {
                 require(world.seen == Ending::Open)?;
                 self.read(world)?;
             }
+            Event::ReaderPauses => {
+                require(!reader.is_done && reader.control.reader.is_round_open())?;
+                reader.control.reader.pause();
+                self.publish(world, READER);
+            }
             Event::ReaderFallsBack => {
                 require(!reader.is_done && !reader.control.sender.status().is_last_round)?;
                 reader.control.fall_back(true, self.now);
@@ -455,6 +461,7 @@ impl Model for Lane {
             events.extend([
                 Grant,
                 Read,
+                ReaderPauses,
                 ReaderFallsBack,
                 Cut,
                 CutRail,
