@@ -136,15 +136,20 @@ fn the_log_names_each_path_and_reason() {
     assert_eq!(log(&[], "", 200), ["shm"; 2]);
     assert_eq!(log(&[], "", 1), ["tcp (not busy yet)"; 2]);
     assert_eq!(log(&["--transport", "rdma"], "", 200), ["tcp (loopback address)"; 2]);
-    let exposed = ["tcp (exposed by exec)", "tcp (the peer has no rsock, or does not want a lane)"];
-    assert_eq!(log(&[], "a.set_inheritable(True); os.system('')", 200), exposed);
+    let stdio = "the socket is used through stdio, as by fdopen or dprintf; use read and write";
+    let mut both_ends = log(&[], "import ctypes; ctypes.CDLL(None).fdopen(a.fileno(), b'r')", 200);
+    both_ends.sort();
+    assert_eq!(both_ends, [format!("tcp (the peer declined: {stdio})"), format!("tcp ({stdio})")]);
 }
 
 #[test]
 fn strict_reports_only_busy_connections_that_stay_on_tcp() {
     let low_water =
         "for s in a, b: s.setsockopt(1, socket.SO_RCVLOWAT, 2); s.setsockopt(1, socket.SO_RCVLOWAT, 1)";
-    assert_eq!(said(&["--strict"], &[], low_water, 200), ["tcp (exposed by a socket option or flag)"; 2]);
+    assert_eq!(
+        said(&["--strict"], &[], low_water, 200),
+        ["tcp (the program set SO_RCVLOWAT; turn that off in the program)"; 2]
+    );
     for (flags, before, trips) in
         [(&["--strict"][..], "", 200), (&["--strict"], low_water, 1), (&[], low_water, 200)]
     {

@@ -65,8 +65,15 @@ while True:
         "loopback": ({"TRANSPORT": "rdma"}, "busy(*pair())"),
         "unseen": ({}, "a = socket.socket(fileno=libc.socket(2, 1, 0)); a.connect((HERE, PLAIN)); flood(a)"),
         "peer_has_no_rsock": ({}, "a = socket.socket(); a.bind((HERE, 0)); a.connect(a.getsockname()); busy(a)"),
-        "exposed": ({}, "a, b = lane(); a.set_inheritable(True); os.system(''); busy(a, b)"),
-        "peer_left": ({}, "a, b = lane(); a.setsockopt(1, socket.SO_RCVLOWAT, 2); b.send(b'xx'); a.recv(2); b.send(b'x')"),
+        "exposed": ({}, "a, b = lane(); a.setsockopt(1, socket.SO_RCVLOWAT, 2); b.send(b'xx'); a.recv(2)"),
+        "held_back": ({}, "a, b = lane(); a.set_inheritable(True); os.system('sleep 99 &'); busy(a, b)"),
+        "no_thread": (
+            {},
+            """libc.setuid(12345); libc.prctl(4, 1); libc.setrlimit(resource.RLIMIT_NPROC, bytes(16))
+busy(*pair())""",
+        ),
+        "peer_declined": ({}, "a, b = lane(); a.setsockopt(1, socket.SO_RCVLOWAT, 2); b.send(b'xx'); a.recv(2)"),
+        "peer_left": ({}, "a, b = lane(); a.close()"),
         "bypassed": ({}, "a, b = pair(); libc.send(a.fileno(), b'x', 1, 0); b.recv(1); busy(a, b)"),
         "shared_with_another_process": ({}, "a, b = lane(); os.fork(); busy(a, b)"),
         "out_of_descriptors": ({}, "a, b = pair(); resource.setrlimit(resource.RLIMIT_NOFILE, (8, 8)); busy(a, b)"),
@@ -97,7 +104,7 @@ os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/
             """libc.unshare(0x40000000); os.system("ip link set lo up")
 a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
         ),
-        "no_socket_diagnostics": ({}, "os.system('rmmod tcp_diag inet_diag'); busy(*pair())"),
+        "no_socket_diagnostics": ({"KEY_FILE": "/dev/null/key"}, "os.system('rmmod tcp_diag inet_diag'); busy(*pair())"),
     },
     "iwarp": {"iwarp_port": (RSOCKET, "a = dial(V4, PLAIN); a.send(b'x'); assert a.recv(99) == b'x'")},
     "pair": {
@@ -107,7 +114,8 @@ a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
     },
 }
 # tests/guest/fabric.py provokes these between two hosts.
-ELSEWHERE = {"unreliable", "not_on_link", "control_blocked", "translated", "peer_declined", "no_route", "path_mtu"}
+ELSEWHERE = {"unreliable", "not_on_link", "control_blocked", "translated", "no_route", "path_mtu"}
+ELSEWHERE |= {"failed_challenge"}  # tests/services/containers.py
 
 
 def echo(client):
@@ -146,10 +154,12 @@ def provoke(code, variables, program, port):
 
 
 source = (Path(__file__).resolve().parents[2] / "src/status/reason.rs").read_text()
-assert set(re.findall(r'\(\s*"([a-z_]+)",\s+"', source)) == ELSEWHERE.union(*CASES.values()), "a reason has no test"
+assert set(re.findall(r'\(\s*"([a-z_]+)",\s+(?:"|hindrance)', source)) == ELSEWHERE.union(*CASES.values()), "a reason has no test"
 plain = socket.create_server(("0.0.0.0" if sys.argv[1] in ("guest", "iwarp") else "127.0.0.1", 0))
 threading.Thread(target=serve, args=[plain], daemon=True).start()
 if sys.argv[1] == "guest":
     subprocess.run("ip link add other up type dummy; ip address add 198.51.100.1/32 dev other", shell=True, check=True)
+if os.geteuid():
+    del CASES["host"]["no_thread"]
 chosen = {code: case for code, case in CASES[sys.argv[1]].items() if code in (sys.argv[2:] or [code])}
 sys.exit(not all([provoke(code, *case, plain.getsockname()[1]) for code, case in chosen.items()]))

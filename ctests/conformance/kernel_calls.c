@@ -123,20 +123,59 @@ CASE(urgent_data_has_its_mark, ANCHORED)
     hear(p.server, "after");
 }
 
-CASE(control_data_comes_when_it_is_asked_for, ANCHORED)
+/* Reads up to `len` bytes, and returns the count of unread ones that TCP_INQ gives. */
+static int read_with_count(int fd, size_t len, size_t expected)
 {
     union {
         struct cmsghdr header;
-        char space[CMSG_SPACE(sizeof(int))];
+        char space[2 * CMSG_SPACE(sizeof(int))];
     } control;
-    struct msghdr message = {NULL, 0, &(struct iovec){&(char){0}, 1}, 1, &control, sizeof control, 0};
+    int left;
+    struct msghdr message = {NULL, 0, &(struct iovec){(char[8]){0}, len}, 1, &control, sizeof control, 0};
+    EQUAL(recvmsg(fd, &message, 0), expected);
+    EQUAL(message.msg_controllen, CMSG_SPACE(sizeof left));
+    CHECK(control.header.cmsg_len == CMSG_LEN(sizeof left) && control.header.cmsg_type == TCP_CM_INQ && !message.msg_flags);
+    return *(int *)memcpy(&left, CMSG_DATA(&control.header), sizeof left);
+}
+
+CASE(a_read_counts_what_is_left_and_keeps_its_lane, ANCHORED)
+{
     pair p = new_pair();
     set_int(p.server, IPPROTO_TCP, TCP_INQ, 1);
+    say(p.client, "abcde");
+    await(p.server, POLLIN);
+    EQUAL(read_with_count(p.server, 1, 1), 4);
+    struct msghdr without_room = {NULL, 0, &(struct iovec){&(char){0}, 1}, 1, NULL, 0, 0};
+    CHECK(recvmsg(p.server, &without_room, 0) == 1 && without_room.msg_flags == MSG_CTRUNC);
+    EQUAL(read_with_count(p.server, 8, 3), 0);
     EQUAL(takes_lane(p.client, p.server), on_lane);
+    say(p.client, "z");
+    OK(shutdown(p.client, SHUT_WR));
+    await(p.server, POLLRDHUP);
+    EQUAL(read_with_count(p.server, 8, 1), 1);
+}
+
+CASE(a_batch_keeps_its_lane, ANCHORED)
+{
+    pair p = new_pair();
+    struct mmsghdr one = {{.msg_iov = &(struct iovec){(char[2]){0}, 2}, .msg_iovlen = 1}, 0}, messages[] = {one, one, one};
     say(p.client, "abc");
     await(p.server, POLLIN);
-    CHECK(recvmsg(p.server, &message, 0) == 1 && message.msg_controllen && control.header.cmsg_type == TCP_CM_INQ);
-    OK(memcmp(CMSG_DATA(&control.header), &(int){2}, sizeof(int)));
+    CHECK(recvmmsg(p.server, messages, 3, MSG_WAITFORONE, NULL) == 2 && messages[1].msg_len == 1);
+    EQUAL(takes_lane(p.client, p.server), on_lane);
+}
+
+CASE(zero_copy_needs_the_kernel_only_once_it_is_used, ANCHORED)
+{
+    char space[200];
+    pair p = new_pair();
+    set_int(p.client, SOL_SOCKET, SO_ZEROCOPY, 1);
+    EQUAL(takes_lane(p.client, p.server), on_lane);
+    say(p.client, "lane, ");
+    EQUAL(send(p.client, "kernel", 6, MSG_ZEROCOPY), 6);
+    hear(p.server, "lane, kernel");
+    await(p.client, POLLERR);
+    OK(recvmsg(p.client, &(struct msghdr){.msg_control = space, .msg_controllen = sizeof space}, MSG_ERRQUEUE));
 }
 
 CASE(posix_aio_reads, ANCHORED)
@@ -290,15 +329,4 @@ CASE(seccomp_sees_only_the_programs_own_calls, ANCHORED)
     OK(shutdown(fd, SHUT_WR));
     CHECK(wait(&status) > 0);
     EQUAL(status, 0);
-}
-
-CASE(an_io_uring_can_read, ANCHORED)
-{
-    unsigned char got[100], parameters[120] = {0};
-    pair p = half_read_pair();
-    /* Whether or not this kernel allows one, the socket must be the kernel's from here on. */
-    syscall(SYS_io_uring_setup, 4, parameters);
-    EQUAL(unseen_call(SYS_read, p.server, (long)got, sizeof got, 0, 0), sizeof got);
-    check_pattern(pattern_sent_by(p.client), READ, got, sizeof got);
-    expect_the_rest(p, READ + sizeof got);
 }

@@ -88,7 +88,7 @@ wrappers! {
     fn unshare(flags: c_int) -> c_int = |real| { ours::before_new_namespaces(); real() };
     fn setns(fd: c_int, kind: c_int) -> c_int = |real| { ours::before_new_namespaces(); real() };
 
-    fn fork | __fork() -> pid_t = |real| ours::forking(real);
+    fn fork | __fork() -> pid_t = |real| { ours::check_environment_for_fork(); ours::forking(real) };
     fn _Fork() -> pid_t = |real| { ours::before_raw_fork(); real() };
     fn daemon(keep_folder: c_int, keep_stdio: c_int) -> c_int = |real| { ours::before_daemon(); real() };
 

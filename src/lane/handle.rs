@@ -19,7 +19,7 @@ use crate::proto::lane::handshake::Ends;
 use crate::rdma::Description;
 use crate::runtime::notify::{Events, READABLE, Source};
 use crate::runtime::progress;
-use crate::status::{Hindrance, Reason};
+use crate::status::Reason;
 use crate::sys::futex::Futex;
 use crate::sys::process::{ForkGeneration, PerProcess};
 use crate::sys::shared::Probe;
@@ -276,13 +276,8 @@ impl Lane {
         self.with(Driver::take_error)
     }
 
-    /// Keeps an error for the program's next call.
-    pub fn keep_error(&self, errno: Errno) {
-        self.with(|driver| driver.tcp.error = Some(errno));
-    }
-
     /// What has last kept a direction from the lane for long.
-    pub fn hindrance(&self) -> Option<Hindrance> {
+    pub fn hindrance(&self) -> Option<Reason> {
         self.driver.lock().hindrance
     }
 

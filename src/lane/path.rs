@@ -97,7 +97,8 @@ impl Path {
         let has_group = || super::rdma::has_group_with(ends);
         let is_held_here = || matches!(tcp::owner(ends.peer, ends.local), Ok(_) | Err(Errno::AGAIN));
         let is_near = || ends.is_surely_local() || (!has_group() && is_held_here());
-        let may_be_in_folder = || shm::has_folder() && super::rdma::may_reach(peer);
+        // A client's server may be behind any address, but a public server need not look for its visitors.
+        let may_be_in_folder = || shm::has_folder() && (ends.is_client || super::rdma::may_reach(peer));
         match Self::transport_for(ends, chosen) {
             Transport::Tcp => Err(Reason::Settings),
             Transport::Rsocket | Transport::Sdp if !rdma::is_available() => Err(Reason::NoDevice),

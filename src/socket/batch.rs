@@ -27,6 +27,11 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
     Ok(())
 }
 
+/// The flags for a message after the first. An anchored socket keeps the error of such a read by itself.
+pub fn later_flags(fd: RawFd, flags: i32) -> i32 {
+    if table::kind(fd) == Kind::Managed { flags | anchored::io::KEEPS_ERROR } else { flags }
+}
+
 /// Puts back the socket's error, if that is what a later message failed with.
 pub fn keep_error(fd: RawFd, errno: Errno) {
     guard::enter(|| match table::kind(fd) {
@@ -35,7 +40,6 @@ pub fn keep_error(fd: RawFd, errno: Errno) {
                 socket.keep_error();
             }
         }
-        Kind::Managed if errno != Errno::AGAIN && errno != Errno::INTR => anchored::keep_error(fd, errno),
         Kind::Datagram if errno != Errno::AGAIN && errno != Errno::INTR => datagram::keep_error(fd, errno),
         _ => {}
     });

@@ -94,7 +94,7 @@ impl FallbackCause {
             Self::PeekOffset => ("the program set SO_PEEK_OFF", TURN_OFF),
             Self::Timestamp => ("the program reads the time stamps of SO_TIMESTAMP", TURN_OFF),
             Self::Timestamping => ("the program set SO_TIMESTAMPING", TURN_OFF),
-            Self::ZeroCopy => ("the program set SO_ZEROCOPY", TURN_OFF),
+            Self::ZeroCopy => ("the program sends with MSG_ZEROCOPY", TURN_OFF),
             Self::ZeroCopyReceive => ("the program uses TCP_ZEROCOPY_RECEIVE", TURN_OFF),
             Self::Repair => ("the program set TCP_REPAIR", TURN_OFF),
             Self::UpperLayer => ("the program set TCP_ULP, as for kernel TLS", TURN_OFF),

@@ -84,8 +84,8 @@ pub enum Hindrance {
     Epoll,
     /// A thread is still in a call that it began before there was a lane.
     KernelCall,
-    /// The other end has not opened the lane, or has not written to it.
-    Peer,
+    /// A lane that was full has given way to TCP, whose buffers are larger.
+    SlowReader,
 }
 
 /// The error of a native connect that was not tried, for [`Reason::IwarpPort`].
@@ -108,7 +108,7 @@ impl From<Errno> for Reason {
 }
 
 /// Each obstacle that the peer may be told of, and whether it concerns both ends alike.
-const OBSTACLES: [(Obstacle, Reason, bool); 17] = [
+const OBSTACLES: [(Obstacle, Reason, bool); 20] = [
     (Obstacle::NO_KEY, Reason::NoKey, false),
     (Obstacle::FAILED_PROOF, Reason::FailedProof, true),
     (Obstacle::UNKNOWN_CONNECTION, Reason::Translated, true),
@@ -126,6 +126,9 @@ const OBSTACLES: [(Obstacle, Reason, bool); 17] = [
     (Obstacle::SHARED, Reason::SharedWithAnotherProcess, false),
     (Obstacle::ANCHOR_SILENT, Reason::AnchorSilent, true),
     (Obstacle::OVER_QUOTA, Reason::OverQuota, false),
+    (Obstacle::CHILD, Reason::HeldBack(Hindrance::Child), false),
+    (Obstacle::EPOLL, Reason::HeldBack(Hindrance::Epoll), false),
+    (Obstacle::KERNEL_CALL, Reason::HeldBack(Hindrance::KernelCall), false),
 ];
 
 impl Reason {
@@ -269,9 +272,7 @@ impl Hindrance {
             Self::KernelCall => {
                 "a thread is still in a call that it began before the lane; the lane starts when that returns"
             }
-            Self::Peer => {
-                "the peer is reading too slowly for the lane, or is held back itself; see rsock status there"
-            }
+            Self::SlowReader => "the reader has fallen behind; the lane starts again once it has caught up",
         }
     }
 }

@@ -346,6 +346,7 @@ pub unsafe fn recvmmsg(
                     batch::keep_error(fd, errno);
                 }
                 let got = got?;
+                flags = batch::later_flags(fd, flags);
                 if flags & libc::MSG_WAITFORONE != 0 {
                     flags |= libc::MSG_DONTWAIT;
                 }

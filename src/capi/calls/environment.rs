@@ -1,6 +1,7 @@
 //! The environment that a program gives the next one. Launchers often clear it, and the preload is then lost in silence.
 
 use std::ffi::{CStr, CString, OsStr, c_char};
+use std::fmt;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
@@ -8,13 +9,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::config::settings;
+use crate::fd::table;
 use crate::runtime::guard;
+use crate::socket::anchored::Anchor;
 use crate::status;
 use crate::sys::{process, program_file, stderr};
 
 /// A list of C strings that ends with a null pointer.
 pub type Strings = *const *const c_char;
 
+const REMEDY: &str = "try `rsock run --keep-preload`, or `rsock enable`";
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 /// A new environment is built on the stack, since a child of `vfork` could not free it. A longer one is left as it is.
 const MOST_VARIABLES: usize = 512;
@@ -61,11 +65,29 @@ pub(super) fn remember_environment() {
     }
 }
 
-/// Warns once, and only on the standard error that the program started with, since it may be reading its child's.
-fn warn(program: &CStr, what: &str) {
+/// Warns once, unless the program may be reading what its child writes to standard error.
+fn warn(message: fmt::Arguments<'_>) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if (stderr::is_original() || settings().log) && !HAS_WARNED.swap(true, Relaxed) {
-        status::warn(format_args!("{:?} will use TCP: {what}", OsStr::from_bytes(program.to_bytes())));
+        status::warn(message);
+    }
+}
+
+/// Runs before a fork. A launcher that has cleared its own environment is warned here, since its child may send standard
+/// error elsewhere before it calls exec. A server is not, since its children seldom do.
+pub fn check_environment_for_fork() {
+    let is_launcher = || table::all::<Anchor>().next().is_none();
+    // SAFETY: a program may not change its environment while another of its threads forks to exec.
+    let has_preload = || unsafe { entries(environment()) }.any(|entry| our_word(entry).is_some());
+    if ORIGINAL.get().is_some() && !settings().keep_preload && !process::is_confined() {
+        guard::enter(|| {
+            if !has_preload() && is_launcher() {
+                warn(format_args!(
+                    "what {:?} starts will use TCP: it has cleared LD_PRELOAD; {REMEDY}",
+                    process::program_name()
+                ));
+            }
+        });
     }
 }
 
@@ -83,13 +105,11 @@ unsafe fn check(program: *const c_char, list: Strings, can_restore: bool) -> boo
             unsafe { (program.as_ref().map_or(c"", |_| CStr::from_ptr(program)), entries(list)) };
         let has_preload = entries.clone().any(|entry| our_word(entry).is_some());
         let folders = entries.find_map(|entry| value_of(entry, b"PATH=")).unwrap_or_default();
+        let name = OsStr::from_bytes(program.to_bytes());
         if let Some(privilege) = program_file::privilege(program, folders) {
-            warn(program, privilege);
+            warn(format_args!("{name:?} will use TCP: {privilege}"));
         } else if !has_preload && !(can_restore && settings().keep_preload) {
-            warn(
-                program,
-                "its environment has lost LD_PRELOAD; try `rsock run --keep-preload`, or `rsock enable`",
-            );
+            warn(format_args!("{name:?} will use TCP: its environment has lost LD_PRELOAD; {REMEDY}"));
         }
         Ok(has_preload)
     };

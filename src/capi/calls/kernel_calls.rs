@@ -44,9 +44,11 @@ fn consumes(flags: c_int) -> bool {
 }
 
 #[inline]
-fn fall_back_if_urgent(fd: c_int, flags: c_int) {
+fn fall_back_for_flags(fd: c_int, flags: c_int) {
     if flags & libc::MSG_OOB != 0 {
         fall_back::socket(fd, Reason::Exposed(FallbackCause::UrgentData));
+    } else if flags & libc::MSG_ZEROCOPY != 0 {
+        fall_back::socket(fd, Reason::Exposed(FallbackCause::ZeroCopy));
     }
 }
 
@@ -73,7 +75,7 @@ pub fn writing(
     offer: impl FnOnce() -> Option<ssize_t>,
     real: impl FnOnce() -> ssize_t,
 ) -> ssize_t {
-    fall_back_if_urgent(fd, flags);
+    fall_back_for_flags(fd, flags);
     transfer((fd, &[Way::Out]), offer, real, |sent| sent.max(0) as usize)
 }
 
@@ -103,7 +105,7 @@ pub unsafe fn writing_many(
     offer: impl FnOnce() -> Option<c_int>,
     real: impl FnOnce() -> c_int,
 ) -> c_int {
-    fall_back_if_urgent(fd, flags);
+    fall_back_for_flags(fd, flags);
     // SAFETY: the caller's contract.
     transfer((fd, &[Way::Out]), offer, real, |count| unsafe { total(messages, count) })
 }

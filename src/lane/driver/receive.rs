@@ -75,8 +75,10 @@ impl Driver {
                 Err(Errno::AGAIN) => {}
                 result if result.is_ok() && flags & MSG_PEEK == 0 => {
                     self.control.reader.handle_read();
-                    if matches!(self.control.reader.source(), Source::Tcp | Source::Granted) {
-                        self.count_call_on_tcp(Way::In);
+                    if matches!(self.control.reader.source(), Source::Tcp | Source::Granted)
+                        && self.count_call_on_tcp(Way::In)
+                    {
+                        self.publish();
                     }
                     return result;
                 }

@@ -79,7 +79,10 @@ impl Driver {
                 Sink::Tcp => {
                     let sent = self.tcp.send(data, skip, flags);
                     self.tcp.has_refused = sent == Err(Errno::AGAIN);
-                    return sent.inspect(|_| self.count_call_on_tcp(Way::Out));
+                    if sent.is_ok() && self.count_call_on_tcp(Way::Out) {
+                        self.publish();
+                    }
+                    return sent;
                 }
                 Sink::Wait => _ = self.write_held_since.get_or_insert_with(Instant::now),
             }

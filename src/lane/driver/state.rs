@@ -9,7 +9,7 @@ use crate::lane::refill::Refill;
 use crate::lane::tcp::{Orphan, Tcp};
 use crate::lane::traffic::{LaneCounter, Way};
 use crate::proto::lane::handshake::Ends;
-use crate::proto::lane::{Burst, Control, Heartbeat, LaneStatus, Sink, Source};
+use crate::proto::lane::{Burst, Control, Heartbeat, LaneStatus, Obstacle, Sink, Source};
 use crate::runtime::notify::{ERROR, Events, READ_ENDED, READABLE};
 use crate::status::{Hindrance, Reason};
 
@@ -84,7 +84,7 @@ pub struct Driver {
     /// The calls in a row that have taken TCP although there was a link, in each direction.
     pub(super) calls_on_tcp: [u32; 2],
     /// What has last kept a direction from the lane for long.
-    pub hindrance: Option<Hindrance>,
+    pub hindrance: Option<Reason>,
     /// When a write first had to wait for the current switch to TCP.
     pub(super) write_held_since: Option<Instant>,
     /// There will be no further rendezvous.
@@ -162,21 +162,32 @@ impl Driver {
         let is_on_lane = self.control.sender.sink() == Sink::Lane
             || matches!(self.control.reader.source(), Source::Lane { .. });
         let is_lasting = self.calls_on_tcp.iter().any(|calls| *calls >= CALLS_HELD_BACK);
-        self.hindrance.filter(|_| is_lasting && !is_on_lane).map(Reason::HeldBack)
+        self.hindrance.filter(|_| is_lasting && !is_on_lane)
     }
 
-    /// Notes a call of the program's that has moved bytes over TCP.
-    pub(super) fn count_call_on_tcp(&mut self, way: Way) {
+    /// Notes a call of the program's that has moved bytes over TCP. Returns true if the status should be published.
+    #[must_use]
+    pub(super) fn count_call_on_tcp(&mut self, way: Way) -> bool {
         if self.link.is_none() || self.control.is_leaving() || self.obstacle.is_some() {
-            return;
+            return false;
         }
         let (calls, traffic) = (&mut self.calls_on_tcp[way as usize], &self.tcp.traffic);
         *calls = calls.saturating_add(1);
-        if *calls % CALLS_HELD_BACK == 0 {
-            self.hindrance =
-                Some(traffic.hindrance(way).or(traffic.hindrance(Way::In)).unwrap_or(Hindrance::Peer));
+        if calls.is_multiple_of(CALLS_HELD_BACK) {
+            let own = traffic.hindrance(way).or(traffic.hindrance(Way::In)).map(Reason::HeldBack);
+            let theirs = self.control.peer().sending.obstacle.map(Reason::of_peer);
+            self.hindrance = own.or(theirs).or(Some(Reason::HeldBack(Hindrance::SlowReader)));
             self.notify(0);
         }
+        // The peer must have heard by the time that it has counted as many calls.
+        self.calls_on_tcp[way as usize].is_multiple_of(CALLS_HELD_BACK / 2)
+    }
+
+    /// What the peer is told of why this end's bytes are on TCP.
+    pub(super) fn explanation(&self) -> Option<Obstacle> {
+        let is_counted = self.calls_on_tcp.iter().any(|calls| *calls >= CALLS_HELD_BACK / 2);
+        let hindrance = || [Way::In, Way::Out].into_iter().find_map(|way| self.tcp.traffic.hindrance(way));
+        self.reason.or_else(|| is_counted.then(hindrance)?.map(Reason::HeldBack))?.told()
     }
 
     /// Whether any of the program's bytes may still be outside the kernel's socket.

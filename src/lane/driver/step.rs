@@ -132,7 +132,7 @@ impl Driver {
             }
             let view = link.view();
             let window = if sender.sink() == Sink::Lane { link.send_window() } else { SendWindow::default() };
-            if let Some(obstacle) = view.peer.sending.obstacle {
+            if let Some(obstacle) = view.peer.sending.obstacle.filter(|_| view.peer.sending.is_last_round) {
                 self.reason.get_or_insert(Reason::of_peer(obstacle));
             }
             // The link's own end limits this fallback.
@@ -204,7 +204,7 @@ impl Driver {
 
     /// Tells the peer of a new status.
     pub(super) fn publish(&mut self) {
-        self.control.sender.explain(self.reason.and_then(Reason::told));
+        self.control.sender.explain(self.explanation());
         let status = self.control.status();
         if let Some(link) = &mut self.link
             && std::mem::replace(&mut self.published, status) != status

@@ -30,6 +30,10 @@ impl Obstacle {
     pub const SHARED: Self = Self(17);
     pub const ANCHOR_SILENT: Self = Self(18);
     pub const OVER_QUOTA: Self = Self(19);
+    /// These three do not end the lane.
+    pub const CHILD: Self = Self(20);
+    pub const EPOLL: Self = Self(21);
+    pub const KERNEL_CALL: Self = Self(22);
     // From 32 on, a value names something that the program has done. See `FallbackCause`.
 
     pub(crate) fn parse(code: u8) -> Option<Self> {

@@ -31,7 +31,7 @@ pub struct SenderStatus {
     pub is_last_round: bool,
     /// Bytes written to TCP before this round.
     pub tcp_start: u64,
-    /// Why this end is falling back, if it says. It is only for the peer's user, and decides nothing.
+    /// Why this end is falling back, or is not using the lane, if it says. It is only for the peer's user, and decides nothing.
     pub obstacle: Option<Obstacle>,
 }
 

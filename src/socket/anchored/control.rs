@@ -68,13 +68,6 @@ pub fn take_error(fd: RawFd) -> Option<Errno> {
     guard::run(take).ok().flatten()
 }
 
-/// Keeps an error for the socket's next call. The caller is inside the guard.
-pub fn keep_error(fd: RawFd, errno: Errno) {
-    if let Some(lane) = find_active(fd).ok().as_ref().and_then(|anchor| anchor.lane()) {
-        lane.keep_error(errno);
-    }
-}
-
 /// Leaves a socket that is about to listen to the kernel.
 pub fn stop_watching(fd: RawFd) {
     with(fd, find_active, |anchor| {

@@ -23,6 +23,9 @@ use crate::sys::{Errno, Result};
 /// The longest that a call waits for bytes that the program has been told are there.
 const REPORTED_BYTES_LIMIT: Duration = Duration::from_secs(1);
 
+/// A flag for a read whose error must stay for the next call. It is MSG_BATCH, which means nothing to a read.
+pub const KEEPS_ERROR: i32 = 0x40000;
+
 impl Blocking for Anchor {
     #[inline]
     fn timeout(&self, _: RawFd, way: Way) -> Result<Option<Duration>> {
@@ -203,7 +206,7 @@ fn transfer(
                 let effort = Effort {
                     asks_kernel: turn.has_slept || (timeout == Some(Duration::ZERO) && call.done == 0),
                     announces: timeout.is_some() || (turn.is_before_sleep() && !is_on_futex),
-                    has_moved: call.done > 0,
+                    has_moved: call.done > 0 || (call.way == Way::In && call.flags & KEEPS_ERROR != 0),
                 };
                 match step(anchor, lane, call.done, effort) {
                     Ok((done, true)) => {

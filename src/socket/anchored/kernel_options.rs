@@ -11,7 +11,6 @@ use crate::sys::{by_number, kernel};
 
 const SO_MAX_PACING_RATE: i32 = 47;
 const SO_ATTACH_BPF: i32 = 50;
-const SO_ZEROCOPY: i32 = 60;
 const SO_TIMESTAMP_NEW: i32 = 63;
 const SO_TIMESTAMPNS_NEW: i32 = 64;
 const SO_TIMESTAMPING_NEW: i32 = 65;
@@ -25,7 +24,6 @@ const ACT_ON_BYTES: &[(i32, i32, i32, FallbackCause)] = &[
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1, FallbackCause::PeekOffset),
     (SOL_SOCKET, libc::SO_TIMESTAMPING, 0, FallbackCause::Timestamping),
     (SOL_SOCKET, SO_TIMESTAMPING_NEW, 0, FallbackCause::Timestamping),
-    (SOL_SOCKET, SO_ZEROCOPY, 0, FallbackCause::ZeroCopy),
     (IPPROTO_TCP, libc::TCP_REPAIR, 0, FallbackCause::Repair),
     (IPPROTO_TCP, libc::TCP_ULP, 0, FallbackCause::UpperLayer),
 ];

@@ -27,6 +27,6 @@ mod upgrade;
 pub use anchor::{Anchor, are_lanes_disabled, is_enabled, watch};
 pub use control::{
     before_bind, before_connect, before_control_data, before_disconnect, change_flags, get_option,
-    keep_error, left_after_read, name, route, set_option, shutdown, stop_watching, take_error, unread,
+    left_after_read, name, route, set_option, shutdown, stop_watching, take_error, unread,
 };
 pub use upgrade::LEAST_DESCRIPTOR_LIMIT;

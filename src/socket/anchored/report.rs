@@ -83,7 +83,7 @@ impl Anchor {
         // No hook counts the bytes of a socket that is the kernel's for good, so the kernel's count may be higher.
         let on_tcp = self.kernel_info().map_or(0, |info| info.moved()).max(self.moved_on_tcp());
         let reason = control.tcp_reason.unwrap_or(reason);
-        let held_back = || self.lane()?.hindrance().map(Reason::HeldBack);
+        let held_back = || self.lane()?.hindrance();
         let is_vague = matches!(reason, Reason::Closed | Reason::PeerLeft | Reason::NotBusy);
         let reason = control.last_pause.or_else(held_back).filter(|_| is_vague).unwrap_or(reason);
         let early =
