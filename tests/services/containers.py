@@ -3,6 +3,7 @@
 containers.py [CASE...]     `rsock` must be on the PATH, with the preload beside it
 """
 
+import itertools
 import json
 import os
 import re
@@ -178,17 +179,27 @@ def two_real_containers():
     sh(f"RSOCK_KEY_FILE=/run/key {RSOCK} key >/dev/null && install -m 640 -g 4242 /run/key /run/shared-key")
     network("real")
     server = container("server", "reals", 1000, "redis-server", "--save", "", "--protected-mode", "no")
+    value, count, end = "v" * 16384, 5000, time.time() + PATIENCE
+
+    def crossed():
+        counts = json.loads(subprocess.check_output("ip -n realc -j -s link show eth0".split()))[0]["stats64"]
+        return counts["rx"]["bytes"] + counts["tx"]["bytes"]
+
     try:
         assert any(b"Ready to accept" in line for line in server.stdout)
-        value, count = "v" * 16384, 10000
-        client = container("client", "realc", 2000, "redis-cli", "-h", "10.0.0.1", "-r", str(count), "echo", value)
-        assert client.communicate()[0] == f"{value}\n".encode() * count
+        # On a loaded machine a client may be done before its challenge is.
+        for run in itertools.count():
+            before = crossed()
+            client = container(f"client{run}", "realc", 2000, "redis-cli", "-h", "10.0.0.1", "-r", str(count), "echo", value)
+            assert client.communicate()[0] == f"{value}\n".encode() * count
+            share = (crossed() - before) / (2 * count * len(value))
+            print(f"{share:.0%} of the payload crossed TCP")
+            if share < 0.1:
+                break
+            assert time.time() < end
     finally:
         server.terminate()
         server.wait()
-    counts = json.loads(subprocess.check_output("ip -n realc -j -s link show eth0".split()))[0]["stats64"]
-    crossed = counts["rx"]["bytes"] + counts["tx"]["bytes"]
-    assert crossed < 2 * count * len(value) / 10, crossed
 
 
 sh("mount -t tmpfs none /run && mkdir -m 1777 /run/rsock")

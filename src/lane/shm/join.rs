@@ -24,6 +24,7 @@ use crate::lane::link::{Link, Rendezvous, Trial};
 use crate::proto::lane::chain::challenge::Standing;
 use crate::proto::lane::group::offer::Offer;
 use crate::proto::lane::handshake::{Ends, Pair};
+use crate::runtime::progress;
 use crate::status::Reason;
 use crate::sys::tcp::{self, Identity};
 
@@ -174,7 +175,8 @@ impl Join {
             } else {
                 self.poll_server()
             };
-            self.trial = slot.map(SlotOnTrial::new);
+            // Questions are answered promptly only once the socket has heard of the trial.
+            self.trial = slot.map(SlotOnTrial::new).inspect(|_| progress::kick());
         }
         match self.trial.as_mut().map(|trial| trial.advance(fd)) {
             Some(Standing::Passed) => Ok(self.trial.take().map(|trial| trial.slot)),

@@ -52,7 +52,8 @@ enum Step {
     Queued,
     Hosting(Port),
     HostingForKey(Listener),
-    Proving(KeyProof),
+    /// A host keeps its listener meanwhile, since the guest checks its file once more after it has connected.
+    Proving(KeyProof, Option<Listener>),
     AwaitingRequest(Port, Peer),
     /// Another rendezvous is setting up the group that this one will use. Look again at this time.
     AwaitingGroup(Port, Peer, Instant),
@@ -99,7 +100,7 @@ impl Descriptors {
         for search in searches {
             match &search.step {
                 Step::Start(_) | Step::Queued => {}
-                Step::Hosting(_) | Step::HostingForKey(_) | Step::Proving(_) | Step::AwaitingRequest(..) => {
+                Step::Hosting(_) | Step::HostingForKey(_) | Step::Proving(..) | Step::AwaitingRequest(..) => {
                     descriptors.hosting += 1
                 }
                 Step::AwaitingGroup(..) | Step::AwaitingReply(.., Some(_)) => descriptors.dialling += 1,
@@ -161,7 +162,7 @@ impl Search {
             Step::Start(at) | Step::AwaitingGroup(.., at) => State::Pausing(*at),
             Step::Hosting(port)
             | Step::HostingForKey(Listener { port, .. })
-            | Step::Proving(KeyProof { port, .. })
+            | Step::Proving(KeyProof { port, .. }, _)
             | Step::AwaitingRequest(port, _)
             | Step::AwaitingReply(port, ..) => State::Watching(port.fd()),
         }
@@ -214,14 +215,14 @@ impl Search {
                 Err(errno) => return Err(errno.into()),
             },
             Step::HostingForKey(listener) => match listener.accept() {
-                Ok(guest) => Step::Proving(KeyProof::start(Side::Host, guest)?),
+                Ok(guest) => Step::Proving(KeyProof::start(Side::Host, guest)?, Some(listener)),
                 Err(Errno::AGAIN | Errno::CONNABORTED) => Step::HostingForKey(listener),
                 Err(errno) => return Err(errno.into()),
             },
-            Step::Proving(mut proof) => match proof.advance() {
+            Step::Proving(mut proof, listener) => match proof.advance() {
                 Ok(guest) if proof.side == Side::Host => Step::AwaitingRequest(proof.port, guest),
                 Ok(host) => self.request(proof.port, host, now, descriptors),
-                Err(Errno::AGAIN) => Step::Proving(proof),
+                Err(Errno::AGAIN) => Step::Proving(proof, listener),
                 Err(Errno::KEYREJECTED) => return Err(Reason::FailedProof),
                 Err(_) => self.count_stranger().map(|()| Step::Start(now + RETRY))?,
             },
@@ -305,7 +306,9 @@ impl Search {
     fn follow_to_key(&mut self) -> Option<Step> {
         let host = Place::of_connection(&self.ends).dial().ok()?;
         self.reason = Reason::NoKey;
-        site_key().and_then(|_| KeyProof::start(Side::Guest, host).ok()).map(Step::Proving)
+        site_key()
+            .and_then(|_| KeyProof::start(Side::Guest, host).ok())
+            .map(|proof| Step::Proving(proof, None))
     }
 
     fn start_by_key(
@@ -344,7 +347,7 @@ impl Search {
             true => places.find_map(|place| place.listen().ok()).map(Step::HostingForKey),
             false => places
                 .find_map(|place| KeyProof::start(Side::Guest, place.dial().ok()?).ok())
-                .map(Step::Proving),
+                .map(|proof| Step::Proving(proof, None)),
         };
         step.unwrap_or(Step::Start(now + ((now - self.started_at) / 2).min(LONGEST_RETRY)))
     }

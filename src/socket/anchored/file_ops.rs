@@ -130,7 +130,9 @@ impl Anchor {
             if control.has_had_lane || control.rendezvous_count > 0 {
                 reason = match lane.state() {
                     // The search was still going on.
-                    LaneState::Over(Reason::PeerHasNoRsock) if control.is_searching => Reason::Rendezvous,
+                    LaneState::Over(Reason::PeerHasNoRsock) if control.is_searching => {
+                        *control.tcp_reason.insert(Reason::Rendezvous)
+                    }
                     LaneState::Over(reason) => reason,
                     _ => Reason::Closed,
                 };
