@@ -109,6 +109,7 @@ impl Path {
             Transport::Shm => Err(Reason::OtherHost),
             _ if peer.is_loopback() => Err(Reason::Loopback),
             _ if has_group() => Ok(Self::Rdma),
+            _ if has_rdma() && !rdma::is_available() => Err(Reason::DeviceHidden),
             Transport::Auto if !rdma::is_available() && may_be_in_folder() => Ok(Self::Shm),
             Transport::Auto if !rdma::is_available() => Err(Reason::OutOfReach),
             _ if !rdma::is_available() => Err(Reason::NoDevice),

@@ -18,6 +18,8 @@ pub enum Reason {
     /// A process that has the key could not show that it has the connection's other end.
     FailedChallenge,
     NoThread,
+    /// The host had an RDMA device when this process made its first socket.
+    DeviceHidden,
     /// The other end's owner has no id in this user namespace.
     UnmappedUser,
     HeldBack(Hindrance),
@@ -108,7 +110,7 @@ impl From<Errno> for Reason {
 }
 
 /// Each obstacle that the peer may be told of, and whether it concerns both ends alike.
-const OBSTACLES: [(Obstacle, Reason, bool); 20] = [
+const OBSTACLES: [(Obstacle, Reason, bool); 21] = [
     (Obstacle::NO_KEY, Reason::NoKey, false),
     (Obstacle::FAILED_PROOF, Reason::FailedProof, true),
     (Obstacle::UNKNOWN_CONNECTION, Reason::Translated, true),
@@ -126,6 +128,7 @@ const OBSTACLES: [(Obstacle, Reason, bool); 20] = [
     (Obstacle::SHARED, Reason::SharedWithAnotherProcess, false),
     (Obstacle::ANCHOR_SILENT, Reason::AnchorSilent, true),
     (Obstacle::OVER_QUOTA, Reason::OverQuota, false),
+    (Obstacle::DEVICE_HIDDEN, Reason::DeviceHidden, false),
     (Obstacle::CHILD, Reason::HeldBack(Hindrance::Child), false),
     (Obstacle::EPOLL, Reason::HeldBack(Hindrance::Epoll), false),
     (Obstacle::KERNEL_CALL, Reason::HeldBack(Hindrance::KernelCall), false),
@@ -168,6 +171,10 @@ impl Reason {
     fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::NoDevice => ("no_device", "no RDMA device for this address"),
+            Self::DeviceHidden => (
+                "no_device",
+                "the RDMA device is gone, or a chroot hides /dev/infiniband and /sys; run the program without it",
+            ),
             Self::OutOfReach => (
                 "no_device",
                 "the peer is in another network namespace, and there is no RDMA device; on one host, share /run/rsock",

@@ -94,7 +94,7 @@ impl Area {
     }
 
     fn word(&self, at: u32) -> u32 {
-        assert!(at as usize + 4 <= self.1 && at % 4 == 0);
+        assert!(at as usize + 4 <= self.1 && at.is_multiple_of(4));
         // SAFETY: the word is within the mapping, and the kernel and the program too access it atomically.
         unsafe { AtomicU32::from_ptr(std::ptr::with_exposed_provenance_mut(self.0 + at as usize)) }
             .load(Acquire)

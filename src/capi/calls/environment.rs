@@ -108,7 +108,7 @@ unsafe fn check(program: *const c_char, list: Strings, can_restore: bool) -> boo
         let name = OsStr::from_bytes(program.to_bytes());
         if let Some(privilege) = program_file::privilege(program, folders) {
             warn(format_args!("{name:?} will use TCP: {privilege}"));
-        } else if !has_preload && !(can_restore && settings().keep_preload) {
+        } else if !(has_preload || can_restore && settings().keep_preload) {
             warn(format_args!("{name:?} will use TCP: its environment has lost LD_PRELOAD; {REMEDY}"));
         }
         Ok(has_preload)

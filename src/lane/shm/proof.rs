@@ -17,11 +17,11 @@ use crate::sys::{self, Errno, tcp};
 /// How a connection's two ends can find and check each other.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
-    ByOwner,
+    Owner,
     /// They see the same addresses, but this end needs the key, for the reason given.
-    ByKey(Reason),
+    Key(Reason),
     /// The other end is in another network namespace, or behind NAT.
-    ByPort,
+    ClientPort,
 }
 
 impl Method {
@@ -32,18 +32,18 @@ impl Method {
         });
         let method = match owners {
             Err(errno @ (Errno::MFILE | Errno::NFILE)) => return Err(errno.into()),
-            Ok([Ok(_), Err(Errno::NOENT)]) => Self::ByPort,
+            Ok([Ok(_), Err(Errno::NOENT)]) => Self::ClientPort,
             Ok([Ok(own), _]) if own != rustix::process::geteuid().as_raw() => {
-                Self::ByKey(Reason::Exposed(FallbackCause::Credentials))
+                Self::Key(Reason::Exposed(FallbackCause::Credentials))
             }
-            Ok([Ok(_), Ok(theirs)]) if !process::is_mapped_user(theirs) => Self::ByKey(Reason::UnmappedUser),
-            Ok([Ok(_), _]) => Self::ByOwner,
-            _ if ends.is_surely_local() => Self::ByKey(Reason::NoSocketDiagnostics),
-            _ => Self::ByPort,
+            Ok([Ok(_), Ok(theirs)]) if !process::is_mapped_user(theirs) => Self::Key(Reason::UnmappedUser),
+            Ok([Ok(_), _]) => Self::Owner,
+            _ if ends.is_surely_local() => Self::Key(Reason::NoSocketDiagnostics),
+            _ => Self::ClientPort,
         };
         match method {
-            Self::ByKey(reason) if site_key().is_none() => Err(reason),
-            Self::ByPort if site_key().is_none() => Err(Reason::NoKey),
+            Self::Key(reason) if site_key().is_none() => Err(reason),
+            Self::ClientPort if site_key().is_none() => Err(Reason::NoKey),
             method => Ok(method),
         }
     }

@@ -267,10 +267,10 @@ impl Search {
         let method = self.method.map_or_else(|| Method::of(&self.ends), Ok)?;
         self.method = Some(method);
         let step = match method {
-            Method::ByOwner => self.start_by_owner(now, descriptors)?,
+            Method::Owner => self.start_by_owner(now, descriptors)?,
             _ if now < self.started_at + BEFORE_CHALLENGE => Step::Start(self.started_at + BEFORE_CHALLENGE),
-            Method::ByKey(reason) => self.start_by_key(reason, now, descriptors)?,
-            Method::ByPort => self.start_by_port(now, descriptors),
+            Method::Key(reason) => self.start_by_key(reason, now, descriptors)?,
+            Method::ClientPort => self.start_by_port(now, descriptors),
         };
         if !matches!(step, Step::Start(_) | Step::Queued) {
             descriptors.take_descriptor();

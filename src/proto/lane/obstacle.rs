@@ -30,6 +30,7 @@ impl Obstacle {
     pub const SHARED: Self = Self(17);
     pub const ANCHOR_SILENT: Self = Self(18);
     pub const OVER_QUOTA: Self = Self(19);
+    pub const DEVICE_HIDDEN: Self = Self(23);
     /// These three do not end the lane.
     pub const CHILD: Self = Self(20);
     pub const EPOLL: Self = Self(21);
