@@ -77,7 +77,7 @@ fn the_summary_gives_shares_and_reasons() {
     let short = "import socket; l = socket.create_server(('127.0.0.1', 0)); socket.create_connection(l.getsockname()).send(b'x')";
     let summary = outcome(&mut rsock(&["run", "--summary", "--transport", "tcp", "python3", "-c", short])).2;
     assert!(
-        summary.starts_with("rsock: 0.0% of 1 B") && summary.contains("the settings say so"),
+        summary.starts_with("rsock: 0.0% of 1 B") && summary.contains("the settings choose TCP"),
         "{summary}"
     );
 }
