@@ -34,3 +34,4 @@ pub use traffic::{Traffic, Way};
 pub use tx::send_or_else;
 
 pub use crate::proto::lane::Room;
+pub use tcp::KEEPS_ERROR;

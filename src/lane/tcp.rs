@@ -15,6 +15,9 @@ use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT};
 use crate::sys::own_fd::{self, OwnFd};
 use crate::sys::{Errno, Result, by_number, files, kernel, tcp};
 
+/// A flag for a read whose error must stay for the next call. It is MSG_BATCH, which means nothing to a read.
+pub const KEEPS_ERROR: i32 = 0x40000;
+
 /// From Linux 5.14 on.
 const SO_BUF_LOCK: i32 = 72;
 
@@ -197,8 +200,13 @@ impl Tcp {
 
     /// As for [`Self::send`], a call that has moved bytes leaves an error for the next one. It gets 0 in its place.
     pub fn receive(&self, into: &mut [&mut [u8]], skip: usize, limit: usize, flags: i32) -> Result<usize> {
-        if skip > 0 && self.unread() == 0 {
-            let has_ended = self.events() & READABLE != 0 && self.unread() == 0;
+        if (skip > 0 || flags & KEEPS_ERROR != 0) && self.unread() == 0 {
+            let events = self.events();
+            let has_ended = events & READABLE != 0 && self.unread() == 0;
+            // The socket may be the kernel's by the next call, so the error must stay there. EPIPE just ends the batch.
+            if has_ended && skip == 0 && events & ERROR != 0 {
+                return Err(Errno::PIPE);
+            }
             return if has_ended { Ok(0) } else { Err(Errno::AGAIN) };
         }
         let mut parts: SmallVec<[IoSliceMut; 8]> =

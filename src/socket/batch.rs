@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use super::io::kind_for_io;
 use super::{anchored, datagram, native};
 use crate::fd::table::{self, Kind};
+use crate::lane::KEEPS_ERROR;
 use crate::runtime::{Outcome, guard};
 use crate::sys::Errno;
 
@@ -29,7 +30,7 @@ pub fn begin(fd: RawFd) -> Outcome<()> {
 
 /// The flags for a message after the first. An anchored socket keeps the error of such a read by itself.
 pub fn later_flags(fd: RawFd, flags: i32) -> i32 {
-    if table::kind(fd) == Kind::Managed { flags | anchored::io::KEEPS_ERROR } else { flags }
+    if table::kind(fd) == Kind::Managed { flags | KEEPS_ERROR } else { flags }
 }
 
 /// Puts back the socket's error, if that is what a later message failed with.

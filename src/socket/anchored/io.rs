@@ -11,7 +11,7 @@ use super::anchor::{Anchor, Phase};
 use super::{fall_back, first_write, lending, questions};
 use crate::fd::readiness::Hint;
 use crate::fd::{Handle, table};
-use crate::lane::{self, Effort, Lane, Path, Room, Way};
+use crate::lane::{self, Effort, KEEPS_ERROR, Lane, Path, Room, Way};
 use crate::runtime::notify::{READ_ENDED, READABLE, WRITABLE};
 use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, Stop, guard, progress};
@@ -22,9 +22,6 @@ use crate::sys::{Errno, Result};
 
 /// The longest that a call waits for bytes that the program has been told are there.
 const REPORTED_BYTES_LIMIT: Duration = Duration::from_secs(1);
-
-/// A flag for a read whose error must stay for the next call. It is MSG_BATCH, which means nothing to a read.
-pub const KEEPS_ERROR: i32 = 0x40000;
 
 impl Blocking for Anchor {
     #[inline]
