@@ -13,7 +13,7 @@ HARNESS := harness.c pattern.c runner.c
 # Each file in FOLDERS that holds a CASE is part of the program `sockets`, unless it has another program of its own.
 CASES := $(filter-out placement.c rogue.c manager.c,$(notdir $(shell grep -l '^CASE.[a-z]' $(FOLDERS:=/*.c))))
 # These cases make only calls that the C API has too.
-API_CASES := connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c
+API_CASES := connect.c stream.c ending.c readiness.c epoll.c signals.c prefork.c rdma_options.c sequences.c datagrams.c library.c
 
 all: $(OUT)/sockets $(OUT)/rsockets $(OUT)/route-dump $(OUT)/standalone $(OUT)/chaos $(OUT)/soak $(OUT)/rogue \
 	$(OUT)/manager $(OUT)/lookup $(OUT)/route $(OUT)/forking-echo $(patsubst %.c,$(OUT)/%,$(wildcard sandbox/*.c))

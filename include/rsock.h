@@ -2,8 +2,8 @@
  * rsock's C API: that of rdma-core's <rdma/rsocket.h>, with the repoll calls that its older releases
  * lack. It works with or without rdma-core's headers installed. Link with -lrsock.
  *
- * Each "r" function behaves as its namesake does on a Linux socket. Those that begin with rsock_ are rsock's
- * own. They return -1 or NULL with errno set, and take timeouts in milliseconds, with -1 for none.
+ * Each "r" function behaves as its namesake does on a Linux socket, but none raises SIGPIPE. Those that begin with
+ * rsock_ are rsock's own. They return -1 or NULL with errno set, and take timeouts in milliseconds, with -1 for none.
  */
 #ifndef RSOCK_H
 #define RSOCK_H
@@ -72,10 +72,16 @@ size_t riowrite(int fd, const void *buffer, size_t len, off_t offset, int flags)
 
 #endif /* SOL_RDMA */
 
-/* As epoll_create1, epoll_ctl and epoll_wait, for rsockets and other descriptors alike. Close with rclose. */
+/*
+ * As epoll_create1, epoll_ctl and epoll_wait, for rsockets and other descriptors alike. The kernel's poll and epoll find
+ * a set readable while it has events, so any event loop can watch it. Close it with rclose.
+ */
 int repoll_create(int flags);
 int repoll_ctl(int set, int operation, int fd, struct epoll_event *event);
 int repoll_wait(int set, struct epoll_event *events, int count, int timeout);
+
+/* A `protocol` for rsocket(): TCP, with shared memory or RDMA wherever the peer runs rsock too. It needs no device. */
+#define RSOCK_AUTO 0x7273
 
 /* An int option of SOL_RDMA, to be set before rbind and rconnect. */
 #define RSOCK_PROTOCOL 0x100

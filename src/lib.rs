@@ -49,7 +49,7 @@ pub mod observed {
 #[doc(hidden)]
 pub mod hooks {
     pub use crate::capi::calls::*;
-    pub use crate::capi::{rsocket, shared_library};
+    pub use crate::capi::{detour, lookup, rsocket, shared_library};
     pub use crate::runtime::heap::Heap;
     pub use crate::sys::real::{Next, missing};
     pub use crate::sys::symbols;

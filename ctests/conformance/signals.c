@@ -30,6 +30,13 @@ static void *interrupt(void *fd)
     return NULL;
 }
 
+static void *interrupt_late(void *fd)
+{
+    await_asleep(target);
+    sleep_ms(scaled(300));
+    return interrupt(fd);
+}
+
 static pthread_t interrupt_soon(int flags)
 {
     handle(SIGUSR1, count, flags);
@@ -51,6 +58,23 @@ CASE(read_restarts_only_when_asked, 0)
     interrupt_soon(SA_RESTART);
     FAILS(read(ends.server, &byte, 1), EINTR);
     EQUAL(calls, 3);
+}
+
+CASE(each_handler_decides_for_itself, 0)
+{
+    ends = new_pair();
+    for (int round = 0; round < 4; round++) {
+        bool restarts = round % 2 == 0;
+        handle(SIGINT, count, restarts ? 0 : SA_RESTART);
+        handle(SIGUSR1, count, restarts ? SA_RESTART : 0);
+        target = pthread_self();
+        pthread_t thread = spawn(interrupt_late, ends.client);
+        if (!restarts)
+            FAILS(read(ends.server, &byte, 1), EINTR);
+        EQUAL(read(ends.server, &byte, 1), 1);
+        join(thread);
+        EQUAL(calls, round + 1);
+    }
 }
 
 static void *only_interrupt(void *unused)
@@ -84,7 +108,13 @@ CASE(broken_pipe_raises_a_signal, 0)
     FAILS(send(ends.client, "x", 1, MSG_NOSIGNAL), EPIPE);
     EQUAL(calls, 0);
     FAILS(write(ends.client, "x", 1), EPIPE);
-    EQUAL(calls, 1);
+    FAILS(writev(ends.client, &(struct iovec){"x", 1}, 1), EPIPE);
+#ifdef USE_RSOCKETS
+    /* Programs that were written for stock do not expect the signal. */
+    EQUAL(calls, 0);
+#else
+    EQUAL(calls, 2);
+#endif
 }
 
 static void note_cleanup(void *unused)

@@ -3,7 +3,7 @@ OUT := ../../target/ctests/loader
 CFLAGS := -std=gnu11 -O1 -g -Wall -Wextra -Wshadow -Werror -D_GNU_SOURCE -pthread
 HERE := -Wl,--enable-new-dtags,-rpath,'$$ORIGIN'
 HEADERS := busy.h ../harness/kernel_tcp.h
-PROGRAMS := symbols bypasses opening tools tools-address tools-thread tools-own-defaults foreign-musl
+PROGRAMS := by_name symbols bypasses opening tools tools-address tools-thread tools-own-defaults foreign-musl
 LIBRARIES := liblibrary.so plugin.so waiting_plugin.so interposer.so stock_user.so
 ifeq ($(shell uname -m),x86_64)
 PROGRAMS += foreign-32

@@ -4,8 +4,11 @@
 #[macro_use]
 mod export;
 
+mod api_calls;
 pub mod calls;
 mod cm;
+pub mod detour;
+pub mod lookup;
 mod outcome;
 mod resolve;
 pub mod rsocket;

@@ -11,6 +11,7 @@ use libc::{
     epoll_event, fd_set, iovec, msghdr, nfds_t, off_t, pollfd, size_t, sockaddr, socklen_t, ssize_t, timeval,
 };
 
+use super::api_calls::{self, reading, writing};
 use super::calls::{self, refuse};
 
 /// Gives `$callback!` the names of the functions below that rdma-core exports with the version `RDMACM_1.0`.
@@ -18,17 +19,17 @@ use super::calls::{self, refuse};
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_rsocket_names {
-    ($callback:ident) => {
+    ($callback:ident $(, $($more:ident)*)?) => {
         $callback! {
             rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rread rreadv rsend rsendto
             rsendmsg rwrite rwritev rpoll rselect rgetpeername rgetsockname rsetsockopt rgetsockopt rfcntl riomap
-            riounmap riowrite
+            riounmap riowrite $($($more)*)?
         }
     };
 }
 
 api! {
-    fn repoll_create(flags: c_int) -> c_int = calls::api_epoll_create(flags), else libc::epoll_create1(flags);
+    fn repoll_create(flags: c_int) -> c_int = calls::repoll_create(flags), else libc::epoll_create1(flags);
     fn repoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int =
         calls::epoll_ctl(set, operation, fd, event), else libc::epoll_ctl(set, operation, fd, event);
     fn repoll_wait(set: c_int, events: *mut epoll_event, count: c_int, timeout: c_int) -> c_int =
@@ -39,51 +40,57 @@ api! {
 api! {
     unexported:
     fn rsocket(domain: c_int, kind: c_int, protocol: c_int) -> c_int =
-        calls::api_socket(domain, kind, protocol), else refuse(libc::ENOTSUP);
+        api_calls::socket(domain, kind, protocol), else refuse(libc::ENOTSUP);
     fn rbind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
         calls::bind(fd, address, len), else libc::bind(fd, address, len);
     fn rlisten(fd: c_int, backlog: c_int) -> c_int = calls::listen(fd, backlog), else libc::listen(fd, backlog);
-    fn raccept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
-        calls::accept4(fd, address, len, 0), else libc::accept(fd, address, len);
+    fn raccept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int = api_calls::accept(fd, address, len);
     fn rconnect(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int =
         calls::connect(fd, address, len), else libc::connect(fd, address, len);
     fn rshutdown(fd: c_int, how: c_int) -> c_int = calls::shutdown(fd, how), else libc::shutdown(fd, how);
-    fn rclose(fd: c_int) -> c_int = Some(calls::closing(fd, || libc::close(fd))), else libc::close(fd);
+    fn rclose(fd: c_int) -> c_int = calls::closing(fd, || libc::close(fd));
 
     fn rrecv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t =
-        calls::recv(fd, buffer, len, flags), else libc::recv(fd, buffer, len, flags);
+        reading(fd, flags, || calls::recv(fd, buffer, len, flags), || libc::recv(fd, buffer, len, flags));
     fn rrecvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, from: *mut sockaddr, from_len: *mut socklen_t)
-        -> ssize_t = calls::recvfrom(fd, buffer, len, flags, from, from_len),
-        else libc::recvfrom(fd, buffer, len, flags, from, from_len);
+        -> ssize_t = reading(
+            fd, flags, || calls::recvfrom(fd, buffer, len, flags, from, from_len),
+            || libc::recvfrom(fd, buffer, len, flags, from, from_len)
+        );
     fn rrecvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t =
-        calls::recvmsg(fd, message, flags), else libc::recvmsg(fd, message, flags);
+        reading(fd, flags, || calls::recvmsg(fd, message, flags), || libc::recvmsg(fd, message, flags));
     fn rread(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t =
-        calls::read(fd, buffer, len), else libc::read(fd, buffer, len);
+        reading(fd, 0, || calls::read(fd, buffer, len), || libc::read(fd, buffer, len));
     fn rreadv(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
-        calls::readv(fd, vectors, count, 0), else libc::readv(fd, vectors, count);
+        reading(fd, 0, || calls::readv(fd, vectors, count, 0), || libc::readv(fd, vectors, count));
 
     fn rsend(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t =
-        calls::send(fd, buffer, len, flags), else libc::send(fd, buffer, len, flags);
+        writing(fd, flags, |flags| calls::send(fd, buffer, len, flags), |flags| libc::send(fd, buffer, len, flags));
     fn rsendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, to: *const sockaddr, to_len: socklen_t)
-        -> ssize_t = calls::sendto(fd, buffer, len, flags, to, to_len), else libc::sendto(fd, buffer, len, flags, to, to_len);
+        -> ssize_t = writing(
+            fd, flags, |flags| calls::sendto(fd, buffer, len, flags, to, to_len),
+            |flags| libc::sendto(fd, buffer, len, flags, to, to_len)
+        );
     fn rsendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t =
-        calls::sendmsg(fd, message, flags), else libc::sendmsg(fd, message, flags);
-    fn rwrite(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t =
-        calls::send(fd, buffer, len, 0), else libc::write(fd, buffer, len);
-    fn rwritev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t =
-        calls::writev(fd, vectors, count, 0), else libc::writev(fd, vectors, count);
+        writing(fd, flags, |flags| calls::sendmsg(fd, message, flags), |flags| libc::sendmsg(fd, message, flags));
+    fn rwrite(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t = writing(
+        fd, 0, |flags| calls::send(fd, buffer, len, flags),
+        |flags| if flags == 0 { libc::write(fd, buffer, len) } else { libc::send(fd, buffer, len, flags) }
+    );
+    fn rwritev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t = writing(
+        fd, 0, |flags| calls::writev(fd, vectors, count, flags), |flags| api_calls::kernel_writev(fd, vectors, count, flags)
+    );
 
-    fn rpoll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int =
-        calls::poll(fds, count, timeout), else libc::poll(fds, count, timeout);
+    fn rpoll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int = api_calls::poll(fds, count, timeout);
     fn rselect(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set, timeout: *mut timeval) -> c_int =
-        calls::select(count, read, write, except, timeout), else libc::select(count, read, write, except, timeout);
+        api_calls::select(count, [read, write, except], timeout);
 
     fn rgetpeername(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
         calls::getpeername(fd, address, len), else libc::getpeername(fd, address, len);
     fn rgetsockname(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int =
         calls::getsockname(fd, address, len), else libc::getsockname(fd, address, len);
     fn rsetsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int =
-        calls::setsockopt(fd, level, name, value, len), else libc::setsockopt(fd, level, name, value, len);
+        api_calls::setsockopt(fd, level, name, value, len), else libc::setsockopt(fd, level, name, value, len);
     fn rgetsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int =
         calls::getsockopt(fd, level, name, value, len), else libc::getsockopt(fd, level, name, value, len);
     // Variadic in C. Linux passes such an argument like any other on x86-64 and AArch64.

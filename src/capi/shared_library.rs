@@ -36,6 +36,7 @@ macro_rules! shared_library {
 
         $crate::define_symbol!(".hidden", "__wrap_clock_gettime", $crate::hooks::shared_library::read_clock);
         $crate::define_symbol!(".hidden", "__wrap_dlsym", $crate::hooks::shared_library::find_symbol);
+        $crate::hook_lookups!();
     };
 }
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::value::{MAX_ENTRIES, NO_MEMORY, Parsed, ports, switch};
-use super::{BadSetting, Origin, Settings, Sizes};
+use super::{BadSetting, Origin, Settings, Sizes, Transport};
 
 /// The variable that names the transport.
 pub const TRANSPORT_VARIABLE: &str = "RSOCK_TRANSPORT";
@@ -57,6 +57,7 @@ macro_rules! field {
 
 pub const FIELDS: &[Field] = &[
     field!("transport", TRANSPORT_VARIABLE, transport, str::parse),
+    field!("c_api", "RSOCK_C_API", c_api, api_transport),
     field!("strict", STRICT_VARIABLE, strict, switch),
     field!("log", "RSOCK_LOG", log, switch),
     field!("trust", TRUST_VARIABLE, trusted, subnets, show_subnets),
@@ -90,6 +91,11 @@ impl Settings {
             (field.key, (field.show)(self), origin.map_or(Origin::Default, |(_, origin)| origin.clone()))
         })
     }
+}
+
+fn api_transport(text: &str) -> Parsed<Transport> {
+    let is_offered = |transport: &Transport| matches!(transport, Transport::Rsocket | Transport::Auto);
+    text.parse().ok().filter(is_offered).ok_or("expected rsocket or auto")
 }
 
 fn up_to(text: &str, most: u64, expected: &'static str) -> Parsed<u64> {

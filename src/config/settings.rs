@@ -18,6 +18,8 @@ pub const SYSTEM_KEY: &str = "/etc/rsock/key";
 pub struct Settings {
     /// What the preload does with TCP sockets for which there is no rule.
     pub transport: Transport,
+    /// What `rsocket` makes: `Rsocket` for native connections, or `Auto` for TCP connections with lanes.
+    pub c_api: Transport,
     /// Report each busy connection that stays on TCP; on a native transport, fail it.
     pub strict: bool,
     /// Print each connection's path on standard error.
@@ -78,11 +80,17 @@ impl Sizes {
     };
     pub const MAX_QUEUE: u32 = 65534;
     pub const MAX_BUFFER: usize = 64 << 20;
+
+    /// The size to which the send ring really grows, which is a power of two.
+    pub fn send_ring(&self) -> usize {
+        1 << self.send_buffer.max(1).ilog2()
+    }
 }
 
 impl Settings {
     pub(super) const DEFAULT: Self = Self {
         transport: Transport::Auto,
+        c_api: Transport::Rsocket,
         strict: false,
         log: false,
         spin: Duration::from_micros(50),

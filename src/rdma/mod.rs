@@ -23,6 +23,7 @@ mod stream;
 pub use connection::Connection;
 pub use engine::{close_obsolete_devices, handle_device_removal, is_settling};
 pub use native::{Dial, Listener, Local, Reservation, Target};
+pub use pool::growth_limit;
 pub use protocol::Hello;
 pub use route::RouteQuery;
 pub use silent_hosts::has_been_silent;

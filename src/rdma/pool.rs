@@ -28,23 +28,26 @@ impl Drop for Pinned {
     }
 }
 
+/// Buffers grow only within half of the locked-memory limit. The rest is for new connections.
+pub fn growth_limit() -> usize {
+    opening_own_fds(process::pin_limit).map_or(usize::MAX, |limit| limit / 2)
+}
+
 pub struct Pool {
     context: Arc<Context>,
     idle: Lock<Vec<(Arc<Domain>, Vec<Pinned>)>>,
     /// The bytes in all of the pool's blocks, idle or in use.
     pinned: Arc<AtomicUsize>,
-    /// Buffers grow only within half of the locked-memory limit. The rest is for new connections.
     growth_limit: usize,
 }
 
 impl Pool {
     pub fn new(context: &Arc<Context>) -> Arc<Self> {
-        let growth_limit = opening_own_fds(process::pin_limit).map_or(usize::MAX, |limit| limit / 2);
         Arc::new(Self {
             context: context.clone(),
             idle: Lock::default(),
             pinned: Arc::default(),
-            growth_limit,
+            growth_limit: growth_limit(),
         })
     }
 

@@ -80,7 +80,7 @@ impl AnyStream {
         sizes.inline = sizes.inline.max(if context.is_iwarp { 4 } else { 0 });
         sizes.iomap_size = rsocket::round_iomap_size(sizes.iomap_size);
         let (send_depth, receive_buffer) = (sizes.send_queue.min(MAX_SEND_DEPTH), sizes.receive_buffer);
-        let send_buffer = 1 << sizes.send_buffer.max(1).ilog2();
+        let send_buffer = sizes.send_ring();
         let (stream, receives, hello) = if tuning.protocol == Protocol::Sdp {
             let caller =
                 is_client.then_some(Caller { is_v6: local.is_ipv6(), port: local.port(), addresses: None });

@@ -24,6 +24,8 @@ struct Wrapped {
 static WRAPPED: [Wrapped; 64] =
     [const { Wrapped { handler: AtomicUsize::new(SIG_DFL), wants_info: AtomicBool::new(false) } }; 64];
 
+static HAS_HOOKS: AtomicBool = AtomicBool::new(false);
+
 fn wrapper_address() -> sighandler_t {
     wrapper as Handler as sighandler_t
 }
@@ -115,10 +117,19 @@ pub fn adopt(signal: i32, old: sighandler_t) -> sighandler_t {
     old
 }
 
-/// Lists the signals whose handlers could have interrupted a wait without the wrapper seeing them.
+/// From now on the preload's hooks wrap each handler that the program installs.
+pub fn rely_on_hooks() {
+    HAS_HOOKS.store(true, Relaxed);
+}
+
+pub(super) fn are_wrapped() -> bool {
+    HAS_HOOKS.load(Relaxed)
+}
+
+/// Lists the signals whose handlers run without the wrapper seeing them.
 pub(super) fn unwrapped() -> Set {
     let is_unwrapped =
         |action: sigaction| ![SIG_DFL, SIG_IGN, wrapper_address()].contains(&action.sa_sigaction);
     let handled = (1..=64).filter(|signal| signal::current_action(*signal).is_ok_and(is_unwrapped));
-    handled.fold(0, |set, signal| set | bit(signal)) & !FAULTS & !signal::block(0)
+    handled.fold(0, |set, signal| set | bit(signal)) & !FAULTS
 }

@@ -10,6 +10,7 @@ pub mod handlers;
 pub mod heap;
 pub mod notify;
 pub mod progress;
+mod restart;
 pub mod shared_clock;
 pub mod short_spin;
 pub mod signals;

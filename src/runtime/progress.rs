@@ -7,7 +7,7 @@
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -98,6 +98,8 @@ struct Progress {
 }
 
 static HAS_MAIN_LEFT: AtomicBool = AtomicBool::new(false);
+/// How many event loops may be sleeping in the kernel, where they poll no wake-up descriptor. A child inherits them.
+static FOREIGN_LOOPS: AtomicUsize = AtomicUsize::new(0);
 static PROGRESS: PerProcess<Progress> = PerProcess::new();
 
 impl Progress {
@@ -332,6 +334,16 @@ pub fn wake_fds_changed() {
     kick();
 }
 
+/// Counts an event loop in or out. While there is one, the progress thread polls the wake-up descriptors whenever no
+/// leader does.
+pub fn count_foreign_loop(is_new: bool) {
+    if !is_new {
+        FOREIGN_LOOPS.fetch_sub(1, SeqCst);
+    } else if FOREIGN_LOOPS.fetch_add(1, SeqCst) == 0 {
+        kick();
+    }
+}
+
 /// Notes that a thread is about to sleep until a completion. The first becomes the leader, and gets the wake-up
 /// descriptors to poll.
 pub(super) fn add_sleeper(waker: &Arc<Waker>, wake_fds: &mut PollSet) {
@@ -449,7 +461,8 @@ impl Worker {
         }
         let (is_attended, has_leader) = {
             let mut sleepers = self.progress.sleepers.lock();
-            sleepers.is_thread_idle = !self.progress.attended.swap(false, Relaxed);
+            sleepers.is_thread_idle =
+                !self.progress.attended.swap(false, Relaxed) || FOREIGN_LOOPS.load(SeqCst) > 0;
             (!sleepers.is_thread_idle, sleepers.leader.is_some())
         };
         if !is_attended && !has_leader {

@@ -35,9 +35,12 @@ pub fn may_be_in_handler() -> bool {
     running != 0 || (blocked & FAULTS).count_ones() == 1
 }
 
-/// Whether the handlers of all these signals ask for interrupted calls to be restarted.
-pub(super) fn all_restart(set: Set) -> bool {
+/// Those of the signals whose handlers ask for interrupted calls to be restarted.
+pub(super) fn restarting(set: Set) -> Set {
     let restarts =
-        |signal| signal::current_action(signal).is_ok_and(|action| action.sa_flags & SA_RESTART != 0);
-    (1..=64).filter(|signal| set & bit(*signal) != 0).all(restarts)
+        |signal: &i32| signal::current_action(*signal).is_ok_and(|action| action.sa_flags & SA_RESTART != 0);
+    (1..=64)
+        .filter(|signal| set & bit(*signal) != 0)
+        .filter(restarts)
+        .fold(0, |set, signal| set | bit(signal))
 }

@@ -14,7 +14,7 @@ use super::guard::{self, THREAD};
 use super::notify::{Source, Waker};
 use super::progress::{self, PollSet};
 use super::sleeper::{self, Held, Sleeper, with_sleeper};
-use super::{Outcome, Stop, handlers, signals};
+use super::{Outcome, Stop, handlers, restart, signals};
 use crate::sys::futex::{self, Futex};
 use crate::sys::shared::Probe;
 use crate::sys::{self, Errno, clock, kernel, real, signal};
@@ -203,6 +203,10 @@ struct Waiting {
     has_mask: bool,
     /// The signals that this mask lets in have had their chance.
     has_tried_mask: bool,
+    /// When the call first planned a sleep with handlers that are not wrapped, the last such plan, and its mask.
+    first_plan: Option<Instant>,
+    plan: restart::Plan,
+    planned_mask: Option<signal::Set>,
 }
 
 /// Calls `attempt` until it is done, and returns `None` if its time runs out. `mask` applies once a try has failed.
@@ -286,6 +290,8 @@ impl Waiting {
                     if added_to_mask.is_none() {
                         added_to_mask = mask.map(AddedToMask::new);
                     }
+                    let planned_mask = self.planned_mask.map(signal::set_of);
+                    let mask = mask.or(planned_mask.as_ref());
                     self.was_interrupted =
                         sleep(&mut self.fds, timeout, mask).inspect_err(|_| sleeper::stop_sleeping())?;
                 }
@@ -352,7 +358,8 @@ impl Waiting {
             {
                 return next;
             }
-            let next = self.prepare_sleep(sleeper, attempt, time_left);
+            let longest = self.plan_for_signals(restarts);
+            let next = self.prepare_sleep(sleeper, attempt, || time_left().into_iter().chain(longest).min());
             if !matches!(next, Ok(Next::Sleep(_) | Next::SleepOnFutex(..))) {
                 sleeper.unsubscribe(&[]);
                 self.fds.clear();
@@ -363,13 +370,24 @@ impl Waiting {
 
     /// Fails with EINTR if a signal handler has run, unless the call `restarts` and the handler has SA_RESTART.
     fn check_signals(&mut self, restarts: bool) -> Outcome<()> {
-        let handled = match THREAD.with(|thread| thread.handled.swap(0, Relaxed)) {
-            0 if self.was_interrupted => handlers::unwrapped(),
-            0 => return Ok(()),
-            handled => handled,
+        let was_interrupted = std::mem::take(&mut self.was_interrupted);
+        let goes_on = match THREAD.with(|thread| thread.handled.swap(0, Relaxed)) {
+            0 if was_interrupted => restarts && self.plan.restarts(self.planned_mask.is_some()),
+            0 => true,
+            handled => restarts && signals::restarting(handled) == handled,
         };
-        self.was_interrupted = false;
-        if restarts && signals::all_restart(handled) { Ok(()) } else { Err(Errno::INTR.into()) }
+        if goes_on { Ok(()) } else { Err(Errno::INTR.into()) }
+    }
+
+    /// Prepares to tell the two kinds of handler apart, if no wrapper will. Returns the longest that the sleep may last.
+    fn plan_for_signals(&mut self, restarts: bool) -> Option<Duration> {
+        if handlers::are_wrapped() {
+            self.plan = restart::Plan::WITH_WRAPPER;
+        } else if restarts {
+            self.plan = restart::Plan::new(*self.first_plan.get_or_insert_with(Instant::now));
+            self.planned_mask = self.plan.mask();
+        }
+        self.plan.is_stale.then_some(restart::TRUSTED_FOR)
     }
 
     /// Makes the last try before a sleep, in which the call says what should wake it.
@@ -385,7 +403,9 @@ impl Waiting {
         self.may_hold = true;
         let wake_fd = waker.begin_poll();
         self.fds.push(kernel::interest(wake_fd.unwrap_or(-1), POLLIN));
-        let futex_time = self.futex_time(sleeper).filter(|_| wake_fd.is_some());
+        let signal_fd = self.planned_mask.and(self.plan.signal_fd);
+        self.fds.extend(signal_fd.map(|fd| kernel::interest(fd, POLLIN)));
+        let futex_time = self.futex_time(sleeper).filter(|_| wake_fd.is_some() && signal_fd.is_none());
         let mut turn = Turn {
             before_sleep: Some(Watching {
                 waker: &waker,

@@ -95,6 +95,11 @@ pub fn transport_of(fd: RawFd) -> Transport {
     guard::run(find).unwrap_or(Transport::Tcp)
 }
 
+/// Whether `fd` is a TCP socket that may get a lane, has one, or once could have.
+pub fn is_anchored(fd: RawFd) -> bool {
+    matches!(table::kind(fd), Kind::Watched | Kind::Managed | Kind::Plain)
+}
+
 /// Whether the library carries the bytes of `fd`, so that the kernel would not know of them.
 pub fn is_connected(fd: RawFd) -> bool {
     matches!(table::kind(fd), Kind::Managed | Kind::Datagram)

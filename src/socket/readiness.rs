@@ -25,6 +25,12 @@ pub fn epoll_create(flags: i32) -> Outcome<RawFd> {
     epoll::create(flags, anchored::is_enabled())
 }
 
+/// Makes a set that the kernel's `poll` and `epoll` can watch.
+pub fn repoll_create(flags: i32) -> Outcome<RawFd> {
+    lifecycle::on_use();
+    epoll::create_exposed(flags)
+}
+
 pub fn epoll_control(set: RawFd, operation: i32, fd: RawFd, events: Events, data: u64) -> Outcome<()> {
     if set == fd || !matches!(operation, EPOLL_CTL_ADD | EPOLL_CTL_MOD | EPOLL_CTL_DEL) {
         return Err(Stop::Pass);

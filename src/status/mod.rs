@@ -9,15 +9,15 @@ pub mod totals;
 use std::fmt;
 use std::io::Write;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use cause::FallbackCause;
 pub(crate) use reason::IWARP_PORT;
 pub use reason::{Hindrance, Reason};
 
-use crate::sys::seccomp;
 pub use crate::sys::stderr::warn;
+use crate::sys::{clock, seccomp};
 
 /// Formats text into a field of fixed size, cut to fit and padded with zeros. It does not allocate.
 fn field<const N: usize>(text: impl fmt::Display) -> [u8; N] {
@@ -49,6 +49,18 @@ pub fn warn_of_missing_key(peer: SocketAddr) {
     if let (Err(problem), false) = (crate::config::read_site_key(), HAS_WARNED.swap(true, Relaxed)) {
         warn(format_args!("staying on TCP with {peer}: {problem}"));
     }
+}
+
+/// Says why a listener has refused a client. The program sees nothing of that, and to the client the server seems to be
+/// down. So a shortage in this process is worth a warning, though only one in a minute.
+pub fn report_refusal(client: SocketAddr, reason: Reason) {
+    static NEXT_WARNING: AtomicU64 = AtomicU64::new(0);
+    let is_shortage = matches!(reason, Reason::OutOfMemory | Reason::OverQuota | Reason::OutOfDescriptors);
+    let now = clock::coarse_millis();
+    let is_due =
+        || NEXT_WARNING.fetch_update(Relaxed, Relaxed, |next| (next <= now).then_some(now + 60_000)).is_ok();
+    let say = if is_shortage && is_due() { warn } else { log };
+    say(format_args!("refused an RDMA connection from {client}: {reason}"));
 }
 
 /// Fails if a seccomp filter forbids the library's own system calls. The first failure is reported, since

@@ -42,6 +42,7 @@ pub mod signal;
 pub mod sockaddr;
 pub mod stamp;
 pub mod stderr;
+pub mod stock;
 pub mod symbols;
 pub mod tcp;
 pub mod thread;

@@ -1,6 +1,7 @@
 //! Signal masks and dispositions. Everything here is safe in a signal handler.
 
 use std::mem::zeroed;
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use libc::{siginfo_t, sigset_t};
 
@@ -46,6 +47,26 @@ pub fn unblock(set: Set) {
 
 pub fn set_mask(set: Set) {
     change_mask(libc::SIG_SETMASK, set);
+}
+
+/// The signals that wait for this thread to unblock them.
+pub fn pending() -> Set {
+    let mut set = set_of(0);
+    // SAFETY: the set lives for the call.
+    unsafe { libc::sigpending(&mut set) };
+    bits_of(&set)
+}
+
+/// Makes a signalfd(2), which a thread finds readable while one of these signals is pending for it.
+pub fn descriptor_for(set: Set) -> Result<OwnedFd> {
+    // SAFETY: the set lives for the call, and the descriptor is new.
+    unsafe { check(libc::signalfd(-1, &set_of(set), libc::SFD_CLOEXEC)).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// Gives a signalfd other signals.
+pub fn redirect(signal_fd: RawFd, set: Set) {
+    // SAFETY: the set lives for the call.
+    unsafe { libc::signalfd(signal_fd, &set_of(set), 0) };
 }
 
 /// Sends a signal to this thread.

@@ -86,6 +86,18 @@ unsafe fn element<T: Copy>(table: usize, index: usize) -> T {
     unsafe { with_exposed_provenance::<T>(table).add(index).read() }
 }
 
+/// Measures a C string without `strlen`, which a sanitizer replaces, and which fails while that is looking up symbols.
+///
+/// # Safety
+/// `text` must be a C string that outlives the result.
+pub unsafe fn c_string<'a>(text: *const c_char) -> &'a CStr {
+    // SAFETY: the caller's contract. The reads are volatile so that the compiler does not call `strlen`.
+    unsafe {
+        let len = (0..).take_while(|at| text.add(*at).read_volatile() != 0).count();
+        CStr::from_bytes_with_nul_unchecked(std::slice::from_raw_parts(text.cast(), len + 1))
+    }
+}
+
 impl Object {
     /// # Safety
     /// `dynamic` must be null, or the dynamic section of an object that is loaded at `base`.
@@ -199,7 +211,8 @@ impl Object {
         self.definition(symbol).is_some()
     }
 
-    fn address_of(&self, symbol: &[u8]) -> Option<usize> {
+    /// Where the object has `symbol`.
+    pub fn address_of(&self, symbol: &[u8]) -> Option<usize> {
         let entry = self.definition(symbol)?;
         let address = self.base.wrapping_add(entry.st_value as usize);
         if entry.st_info & 0xf != STT_GNU_IFUNC {
@@ -265,8 +278,13 @@ pub fn is_interposed(symbol: &[u8]) -> bool {
 
 /// Whether any loaded object, plug-ins included, passes `test`. The lock that this takes is not the one that
 /// `dlopen` holds while constructors run.
-pub fn any_object<F: Fn(&Object) -> bool>(test: F) -> bool {
-    unsafe extern "C" fn visit<F: Fn(&Object) -> bool>(
+pub fn any_object(test: impl Fn(&Object) -> bool) -> bool {
+    any_file(|object, _| test(object))
+}
+
+/// As [`any_object`], for a test that also needs the path by which the object was loaded.
+pub fn any_file<F: Fn(&Object, &CStr) -> bool>(test: F) -> bool {
+    unsafe extern "C" fn visit<F: Fn(&Object, &CStr) -> bool>(
         info: *mut libc::dl_phdr_info,
         _size: usize,
         test: *mut c_void,
@@ -280,7 +298,8 @@ pub fn any_object<F: Fn(&Object) -> bool>(test: F) -> bool {
                 return 0;
             };
             let dynamic = base.wrapping_add((*(*info).dlpi_phdr.add(index)).p_vaddr as usize);
-            (*test.cast::<F>())(&Object::new(base, with_exposed_provenance(dynamic))).into()
+            let path = c_string((*info).dlpi_name);
+            (*test.cast::<F>())(&Object::new(base, with_exposed_provenance(dynamic)), path).into()
         }
     }
     // SAFETY: the callback gets the closure that it expects.

@@ -51,11 +51,6 @@ pub fn accepting(listener: c_int, real: impl Fn() -> c_int) -> c_int {
     fd
 }
 
-pub(in crate::capi) fn api_socket(domain: c_int, kind: c_int, protocol: c_int) -> Option<c_int> {
-    finish(open::native(domain, kind, protocol, Policy::Api))
-        .or_else(|| finish(open::datagram(domain, kind, protocol, Policy::Api)))
-}
-
 pub(in crate::capi) unsafe fn address_in<'a>(address: *const sockaddr, len: socklen_t) -> Outcome<&'a [u8]> {
     if len as usize > size_of::<libc::sockaddr_storage>() {
         return Err(Stop::Pass);

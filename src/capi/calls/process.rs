@@ -23,6 +23,7 @@ pub fn is_active() -> bool {
 /// Runs when the preload has been loaded. It reads the settings before the program can change its environment.
 pub fn start() {
     if is_active() {
+        handlers::rely_on_hooks();
         remember_environment();
         open::inherited();
     }

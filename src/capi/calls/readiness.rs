@@ -10,7 +10,7 @@ use super::descriptors::{opening_program_fd, returned, with_room};
 use super::process::is_active;
 use crate::fd::epoll;
 use crate::fd::table::{self, Kind};
-use crate::runtime::Stop;
+use crate::runtime::{Outcome, Stop};
 use crate::socket::anchored::kernel_call;
 use crate::socket::readiness;
 
@@ -72,14 +72,15 @@ pub unsafe fn polling(
 }
 
 pub fn epoll_create1(flags: c_int) -> Option<c_int> {
-    if is_active() { api_epoll_create(flags) } else { None }
+    if is_active() { make_set(|| readiness::epoll_create(flags)) } else { None }
 }
 
-pub(in crate::capi) fn api_epoll_create(flags: c_int) -> Option<c_int> {
-    with_room(
-        || opening_program_fd(|| finish(readiness::epoll_create(flags))),
-        |fd| returned(&fd.unwrap_or(-1)),
-    )
+pub(in crate::capi) fn repoll_create(flags: c_int) -> Option<c_int> {
+    make_set(|| readiness::repoll_create(flags))
+}
+
+fn make_set(create: impl Fn() -> Outcome<c_int>) -> Option<c_int> {
+    with_room(|| opening_program_fd(|| finish(create())), |fd| returned(&fd.unwrap_or(-1)))
 }
 
 #[inline]

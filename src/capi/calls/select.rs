@@ -114,17 +114,6 @@ pub fn select_count(count: c_int) -> c_int {
     }
 }
 
-pub unsafe fn select(
-    count: c_int,
-    read: *mut fd_set,
-    write: *mut fd_set,
-    except: *mut fd_set,
-    timeout: *mut timeval,
-) -> Option<c_int> {
-    // SAFETY: the caller's contract.
-    unsafe { Selection::parse(count, [read, write, except])?.select(timeout) }
-}
-
 /// Makes the call through `real` if the kernel can answer for every descriptor, or else through `offer`.
 fn choose(
     selection: Option<Selection>,

@@ -21,12 +21,21 @@ use crate::sys::{Errno, Result, heap, kernel, process};
 
 /// Makes a set. Without `may_wait_in_kernel`, it is in library mode from the start.
 pub fn create(flags: i32, may_wait_in_kernel: bool) -> Outcome<RawFd> {
+    make(flags, || Epoll::new(may_wait_in_kernel))
+}
+
+/// Makes a set that the kernel's `poll` and `epoll` can watch.
+pub fn create_exposed(flags: i32) -> Outcome<RawFd> {
+    make(flags, Epoll::exposed)
+}
+
+fn make(flags: i32, new: impl FnOnce() -> Epoll) -> Outcome<RawFd> {
     guard::run(|| {
         if process::skipped_fork_handlers() || !heap::has_room() {
             return Err(Stop::Pass);
         }
         let fd = epoll::create(CreateFlags::from_bits_retain(flags as u32))?;
-        Ok(table::adopt(fd, Arc::new(Epoll::new(may_wait_in_kernel)))?)
+        Ok(table::adopt(fd, Arc::new(new()))?)
     })
 }
 
@@ -49,8 +58,9 @@ pub fn control(
             set.has_unknown_users.store(kernel::is_close_on_exec(set_fd) == Ok(false), Relaxed);
             table::insert(set_fd, Arc::new(set))?;
         }
-        let set = table::get(set_fd).and_then(downcast).ok_or(Stop::Pass)?;
-        apply(&set, operation, fd, target.clone(), events, data)?;
+        let set: Arc<Epoll> = table::get(set_fd).and_then(downcast).ok_or(Stop::Pass)?;
+        let changed = set.looking(|| apply(&set, operation, fd, target.clone(), events, data));
+        changed?;
         if operation == EPOLL_CTL_ADD
             && target.is_switchable()
             && target.backing() != Backing::Kernel

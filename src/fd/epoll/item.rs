@@ -104,6 +104,7 @@ impl Watcher for Item {
         {
             set.ready.lock().push_back(self);
             set.file.source.notify(READABLE);
+            set.raise();
         }
     }
 }

@@ -21,13 +21,14 @@ pub fn after_fork_in_child() {
         set.is_inherited.store(true, Relaxed);
         set.is_unused_since_fork.store(true, Relaxed);
         *set.recall_event.lock() = None;
+        set.lower();
     }
 }
 
 /// Closes the descriptors by which sets recall their waiting threads, unless a recall is under way.
 pub fn close_idle_descriptors() {
     for (_, set) in table::all::<Epoll>() {
-        set.recall_event.lock().take_if(|_| !set.mode().needs_recall());
+        set.recall_event.lock().take_if(|_| !set.mode().needs_recall() && set.exposure.is_none());
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Instant;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD};
 use zerocopy::transmute;
 
+use super::exposure::Exposure;
 use super::mode::Mode;
 use crate::fd::file::File;
 use crate::fd::fork_owner::{self, ForkOwner, Use};
@@ -58,6 +59,8 @@ pub struct Set<Item> {
     pub owner: OnceLock<ForkOwner>,
     /// The earliest time at which the kernel may be asked again which one-shot entries have fired.
     pub next_search: Lock<Option<Instant>>,
+    /// It exists if the kernel must find the set readable whenever the library does.
+    pub exposure: Option<Exposure>,
     mode: AtomicU64,
     /// It is held for the length of a move, and taken after an item's lock.
     mover: Lock<()>,
@@ -80,6 +83,13 @@ impl<Item> Drop for Move<'_, Item> {
 }
 
 impl<Item> Set<Item> {
+    /// Makes a set that the kernel's `poll` and `epoll` can watch.
+    pub fn exposed() -> Self {
+        let exposure = Exposure::default();
+        exposure.set_watched(true);
+        Self { exposure: Some(exposure), ..Self::new(false) }
+    }
+
     pub fn new(may_wait_in_kernel: bool) -> Self {
         Self {
             file: File::new(Arc::default()),
@@ -95,6 +105,7 @@ impl<Item> Set<Item> {
             is_unused_since_fork: AtomicBool::new(false),
             mode: AtomicU64::new(transmute!(Mode::new(may_wait_in_kernel))),
             owner: OnceLock::new(),
+            exposure: None,
             next_search: Lock::default(),
             mover: Lock::default(),
             recall_event: Lock::default(),
@@ -195,6 +206,24 @@ impl<Item> Set<Item> {
         {
             self.arm_recall();
         }
+    }
+
+    /// Makes an exposed set readable for the kernel, if it is not yet.
+    #[inline]
+    pub fn raise(&self) {
+        if self.exposure.as_ref().is_some_and(Exposure::must_raise) {
+            self.arm_recall();
+        }
+    }
+
+    /// Undoes [`Self::raise`], and says whether there was anything to undo.
+    pub fn lower(&self) -> bool {
+        let event = self.recall_event.lock();
+        let was_raised = self.exposure.as_ref().is_some_and(Exposure::lower);
+        if let (Some(event), true) = (&*event, was_raised) {
+            let _ = self.kernel_ctl(EPOLL_CTL_MOD, event.0.as_raw_fd(), ONE_SHOT, RECALL_TOKEN);
+        }
+        was_raised
     }
 
     fn arm_recall(&self) {

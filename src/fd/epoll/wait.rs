@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use libc::{POLLIN, epoll_event, sigset_t};
+use libc::{POLLIN, epoll_event, pollfd, sigset_t};
 
+use super::exposure::Exposure;
 use super::item::{Epoll, Item};
 use super::mode::Mark;
 use super::set::{EDGE, ONE_SHOT, RECALL_TOKEN, is_token};
 use crate::fd::file::{Backing, File, FileOps, Kind};
 use crate::fd::handle::Handle;
+use crate::fd::readiness::{Hint, Reported};
 use crate::fd::table;
 use crate::runtime::notify::{ANY, Events, READABLE, Watcher};
-use crate::runtime::wait::{self, Step};
+use crate::runtime::wait::{self, Step, Turn};
 use crate::runtime::{Outcome, guard, progress};
 use crate::sys::{Result, kernel};
 
@@ -30,14 +32,17 @@ pub fn wait(
     let count = wait::block(mask, |turn| {
         let set = handle.get::<Epoll>(turn)?;
         turn.watch_fd(handle.fd, POLLIN);
-        if set.needs_completions.load(Relaxed) {
-            turn.needs_completions();
-            progress::drive();
-        }
-        let mut count =
-            if turn.checks_kernel { set.collect_all(handle.fd, into, &mut took_recall)? } else { 0 };
-        if count == 0 {
-            count = set.collect_ours(set.mode().mark(), &[], into);
+        let count = set.looking(|| -> Result<usize> {
+            if set.needs_completions.load(Relaxed) {
+                turn.needs_completions();
+                progress::drive();
+            }
+            let count =
+                if turn.checks_kernel { set.collect_all(handle.fd, into, &mut took_recall)? } else { 0 };
+            Ok(if count == 0 { set.collect_ours(set.mode().mark(), &[], into) } else { count })
+        })?;
+        if let Some(exposure) = &set.exposure {
+            exposure.note_wait(timeout, count);
         }
         Ok(if count == 0 { Step::Wait { timeout, restarts: false } } else { Step::Done(count) })
     });
@@ -49,6 +54,20 @@ pub fn wait(
 }
 
 impl Epoll {
+    /// Runs `work`, which may put items on the ready list. An exposed set is then raised only if one of them is ready.
+    #[inline]
+    pub(super) fn looking<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Some(exposure) = &self.exposure else { return work() };
+        let (result, is_ready) = exposure.during(|| (work(), self.events() != 0));
+        if !is_ready {
+            self.lower();
+        }
+        if !self.ready.lock().is_empty() {
+            self.raise();
+        }
+        result
+    }
+
     fn collect_all(&self, fd: RawFd, into: &mut [epoll_event], took_recall: &mut bool) -> Result<usize> {
         loop {
             // The kernel is always asked first, since its tokens add to the ready list. On every other call it
@@ -72,8 +91,13 @@ impl Epoll {
 
     fn collect_kernel(&self, fd: RawFd, into: &mut [epoll_event], took_recall: &mut bool) -> Result<usize> {
         let got = if into.is_empty() { 0 } else { kernel::epoll_now(fd, into)? };
-        *took_recall |= into[..got].iter().any(|event| { event.u64 } == RECALL_TOKEN);
+        let has_recall = into[..got].iter().any(|event| { event.u64 } == RECALL_TOKEN);
+        *took_recall |= has_recall;
         let count = self.take_tokens(&mut into[..got]);
+        // The event that had raised the set must not keep one of the kernel's from a call with room for only one.
+        if has_recall && self.exposure.as_ref().is_some_and(Exposure::lower) && into.len() == 1 {
+            return self.collect_kernel(fd, into, took_recall);
+        }
         if count > 0 || got < into.len() {
             self.has_new_tokens.store(false, SeqCst);
         }
@@ -176,7 +200,25 @@ impl FileOps for Epoll {
         0
     }
 
+    fn poll(&self, _: &pollfd, asked: Option<&pollfd>, turn: &mut Turn) -> Events {
+        turn.needs_completions();
+        match asked {
+            Some(asked) if asked.revents != 0 && self.exposure.is_some() => {
+                self.epoll(READABLE, Hint::Ready, None)
+            }
+            _ => self.events() | asked.map_or(0, |asked| Events::from(asked.revents as u16)),
+        }
+    }
+
+    /// What has raised an exposed set may be over, so the kernel is asked once the set has been looked at.
+    fn epoll(&self, _: Events, _: Hint, _: Option<&mut Reported>) -> Events {
+        self.looking(|| self.events()) | self.file.kernel_events(READABLE)
+    }
+
     fn close(&self) {
+        if let Some(exposure) = &self.exposure {
+            exposure.set_watched(false);
+        }
         let items = std::mem::take(&mut *self.items.lock());
         items.values().for_each(Item::detach);
         self.ready.lock().clear();

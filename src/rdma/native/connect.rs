@@ -1,7 +1,7 @@
 //! A bound port and a connect in progress, as the socket layer holds them.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::dials::{Dialling, OnConnected};
@@ -15,23 +15,32 @@ use crate::rdma::setup::Outgoing;
 use crate::rdma::stream::Tuning;
 use crate::resolve;
 use crate::runtime::notify::Source;
-use crate::sys::Result;
+use crate::sys::{Lock, Result};
 
 /// A port that is held until a listener or a connect takes it over, or this value is dropped.
 pub struct Reservation {
     pub(super) key: Key,
-    pub address: SocketAddr,
+    /// The address that it was given, with the port filled in.
+    pub local: Local,
 }
 
 impl Reservation {
-    pub fn new(local: Local) -> Result<Self> {
+    pub fn new(mut local: Local) -> Result<Arc<Self>> {
+        static SHARED: Lock<Vec<Weak<Reservation>>> = Lock::new(Vec::new());
         // A socket that a signal handler has closed may still hold the port.
         deferred::catch_up();
+        let mut shared = SHARED.lock();
+        shared.retain(|other| other.strong_count() > 0);
+        if let Some(other) = shared.iter().filter_map(Weak::upgrade).find(|other| local.joins(&other.local)) {
+            return Ok(other);
+        }
         let (mut manager, key) = (MANAGER.lock(), Owner::Native.new_key());
         let id = manager.bind(key, local, None)?;
-        let address = id.local_address()?;
+        local.address = id.local_address()?;
         manager.reserved.insert(key, id);
-        Ok(Self { key, address })
+        let new = Arc::new(Self { key, local });
+        shared.extend(local.shares_port.then(|| Arc::downgrade(&new)));
+        Ok(new)
     }
 }
 

@@ -1,107 +1,144 @@
-//! A listener as the socket layer holds it. Unlike a connection, it is still of use in a forked child.
+//! A listener as the socket layer holds it. It has a port to itself, or shares one under SO_REUSEPORT.
+//!
+//! As in Linux, each connection to a shared port belongs to one listener, so that an `accept` after a `poll` does not
+//! block. The listeners that this process has waited on are dealt one connection at a time, by turns.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 
-use super::accept_queue::{ListenerData, ListenerState};
 use super::connect::Reservation;
 use super::local::Local;
-use super::manager::MANAGER;
-use super::shared_queue::SharedQueue;
-use crate::cm::deferred::{self, outside_handlers};
-use crate::cm::event_loop::{self, Owner};
+use super::port::Port;
 use crate::rdma::stream::{Transport, Tuning};
-use crate::runtime::notify::Source;
-use crate::status;
+use crate::runtime::notify::{Events, READABLE, Source, Watcher};
 use crate::sys::process::ForkGeneration;
 use crate::sys::{Lock, Result};
 
+/// The ports that were opened with SO_REUSEPORT.
+static SHARED: Lock<Vec<(Arc<Port>, Arc<Sharers>)>> = Lock::new(Vec::new());
+
+/// The listeners of a shared port, with the one whose turn it is at the front.
+#[derive(Default)]
+struct Sharers {
+    listeners: Lock<VecDeque<Weak<Listener>>>,
+    /// This is held while connections are dealt, and is taken before any other lock.
+    dealing: Lock<()>,
+}
+
+impl Sharers {
+    fn all(&self) -> Vec<Arc<Listener>> {
+        self.listeners.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn remove(&self, listener: &Listener) {
+        self.listeners.lock().retain(|other| !std::ptr::eq(other.as_ptr(), listener));
+    }
+}
+
+impl Watcher for Sharers {
+    fn notify(self: Arc<Self>, events: Events) {
+        self.all().iter().for_each(|listener| listener.source.notify(events));
+    }
+}
+
+#[derive(Default)]
+struct Dealt {
+    /// The last process to have waited or accepted here.
+    user: Option<ForkGeneration>,
+    connections: VecDeque<Arc<dyn Transport>>,
+}
+
+impl Dealt {
+    /// Makes this process the user, and leaves to a parent what was dealt there.
+    fn take_over(&mut self) -> &mut VecDeque<Arc<dyn Transport>> {
+        if self.user.replace(ForkGeneration::now()) != self.user {
+            std::mem::forget(std::mem::take(&mut self.connections));
+        }
+        &mut self.connections
+    }
+}
+
 pub struct Listener {
-    /// The address that it was given, with the port filled in.
-    pub local: Local,
-    data: Arc<ListenerData>,
+    pub port: Arc<Port>,
+    source: Arc<Source>,
+    sharers: Option<Arc<Sharers>>,
+    dealt: Lock<Dealt>,
 }
 
 impl Listener {
     /// The listener announces on `source` when there may be something to accept.
     pub fn open(
-        mut local: Local,
+        local: Local,
         reservation: Option<&Reservation>,
         backlog: usize,
         tuning: Tuning,
         source: Arc<Source>,
     ) -> Result<Arc<Self>> {
-        // A listener that a signal handler has closed may still hold the port.
-        deferred::catch_up();
-        let (mut manager, key) = (MANAGER.lock(), Owner::Native.new_key());
-        let mut id = manager.bind(key, local, reservation.map(|reservation| reservation.key))?;
-        id.listen()?;
-        local.address.set_port(id.local_address()?.port());
-        event_loop::wake()?;
-        let state = ListenerState {
-            backlog,
-            tuning,
-            shared_queue: None,
-            user: None,
-            has_ready: false,
-            may_have_queued: false,
+        let open = |source| Port::open(local, reservation, backlog, tuning, source).map(Arc::new);
+        if !local.shares_port {
+            return Ok(Arc::new(Self {
+                port: open(source.clone())?,
+                source,
+                sharers: None,
+                dealt: Lock::default(),
+            }));
+        }
+        let mut shared = SHARED.lock();
+        let (port, sharers) = match shared.iter().find(|(port, _)| local.joins(&port.local)) {
+            Some(existing) => existing.clone(),
+            None => {
+                let (common_source, sharers) = (Arc::new(Source::default()), Arc::new(Sharers::default()));
+                common_source.subscribe(sharers.clone());
+                let new = (open(common_source)?, sharers);
+                shared.push(new.clone());
+                new
+            }
         };
-        let data = Arc::new(ListenerData { key, local, source, state: Lock::new(state) });
-        manager.queues.get_or_create(&data).id = Some(id);
-        Ok(Arc::new(Self { local, data }))
-    }
-
-    /// Changes the backlog, and the tuning of later connections.
-    pub fn adjust(&self, backlog: Option<usize>, tuning: Tuning) {
-        let mut state = self.data.state.lock();
-        state.backlog = backlog.unwrap_or(state.backlog);
-        state.tuning = tuning;
+        let new = Arc::new(Self { port, source, sharers: Some(sharers.clone()), dealt: Lock::default() });
+        sharers.listeners.lock().push_back(Arc::downgrade(&new));
+        Ok(new)
     }
 
     /// Whether there may be something to accept. Asking marks this process as one that accepts here.
     pub fn is_ready(&self) -> bool {
-        let last_user = self.data.state.lock().user.replace(ForkGeneration::now());
-        if last_user != Some(ForkGeneration::now()) {
-            self.start_accepting();
+        let Some(sharers) = &self.sharers else { return self.port.is_ready() };
+        let _dealing = sharers.dealing.lock();
+        self.dealt.lock().take_over();
+        for listener in sharers.all().iter().filter(|listener| listener.has_room()) {
+            let Some(connection) = self.port.accept() else { break };
+            listener.deal(connection);
+            sharers.remove(listener);
+            sharers.listeners.lock().push_back(Arc::downgrade(listener));
         }
-        let mut state = self.data.state.lock();
-        state.may_have_queued =
-            state.may_have_queued && state.shared_queue.as_ref().is_some_and(SharedQueue::has_request);
-        state.has_ready || state.may_have_queued
+        !self.dealt.lock().connections.is_empty()
     }
 
-    fn start_accepting(&self) {
-        let mut manager = MANAGER.lock();
-        manager.queues.get_or_create(&self.data).is_used = true;
-        match event_loop::wake() {
-            Ok(()) => manager.serve_waiting(self.data.key),
-            Err(errno) => {
-                status::warn(format_args!("cannot accept over RDMA on {}: {errno}", self.local.address))
-            }
-        }
+    fn has_room(&self) -> bool {
+        let dealt = self.dealt.lock();
+        dealt.user == Some(ForkGeneration::now()) && dealt.connections.is_empty()
     }
 
+    fn deal(&self, connection: Arc<dyn Transport>) {
+        self.dealt.lock().take_over().push_back(connection);
+        self.source.notify(READABLE);
+    }
+
+    /// Takes a connection, after [`Self::is_ready`].
     pub fn accept(&self) -> Option<Arc<dyn Transport>> {
-        if self.is_ready() { MANAGER.lock().accept(self.data.key).map(|new| new as _) } else { None }
+        if self.sharers.is_none() { self.port.accept() } else { self.dealt.lock().take_over().pop_front() }
     }
 
-    /// This process has no descriptor for the listener any more.
-    pub fn close(self: Arc<Self>) {
-        outside_handlers(move || MANAGER.lock().close_listener(&self.data));
-    }
-
-    pub fn before_fork(&self) {
-        if let Err(errno) = MANAGER.lock().share(&self.data) {
-            status::warn(format_args!("children cannot accept over RDMA on {}: {errno}", self.local.address));
+    /// This process has no descriptor for the listener any more. Another on the same port gets what was dealt to it.
+    pub fn close(&self) {
+        let Some(sharers) = &self.sharers else { return self.port.close() };
+        let (_dealing, mut shared) = (sharers.dealing.lock(), SHARED.lock());
+        sharers.remove(self);
+        let left = std::mem::take(self.dealt.lock().take_over());
+        if let Some(heir) = sharers.all().first() {
+            return left.into_iter().for_each(|connection| heir.deal(connection));
         }
-    }
-
-    /// A process that forks workers registers with the owner too, because it is the best one to take the port over if
-    /// the owner exits.
-    pub fn after_fork_in_parent(&self) {
-        let mut manager = MANAGER.lock();
-        if event_loop::wake().is_ok() {
-            manager.queues.get_or_create(&self.data);
-            manager.serve_waiting(self.data.key);
-        }
+        left.iter().for_each(|connection| connection.close(true));
+        shared.retain(|(port, _)| !Arc::ptr_eq(port, &self.port));
+        self.port.close();
     }
 }

@@ -118,7 +118,7 @@ fn prepare_answer(key: Key, request: &RequestInfo, tuning: Tuning) -> Result<Arc
     Hello::of_request(tuning.protocol, request)
         .and_then(|hello| setup::prepare_answer(key, request, hello, tuning))
         .inspect_err(|errno| {
-            status::log(format_args!("rejected {}: {}", request.endpoints.peer(), Reason::from(*errno)));
+            status::report_refusal(request.endpoints.peer(), Reason::from(*errno));
         })
 }
 

@@ -10,6 +10,7 @@ mod listener;
 mod local;
 mod manager;
 mod open;
+mod port;
 mod prefork;
 mod shared_queue;
 

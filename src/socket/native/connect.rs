@@ -31,7 +31,7 @@ impl Socket {
 
     pub(super) fn bound_address(&self, fd: RawFd, control: &Control) -> Result<SocketAddr> {
         match &control.reservation {
-            Some(reservation) => Ok(reservation.address),
+            Some(reservation) => Ok(reservation.local.address),
             None if self.family == Family::Ib => Ok(sockaddr::of_gid([0; 16], 0, 0xFFFF)),
             None => sockaddr::name_of(fd),
         }
@@ -44,12 +44,13 @@ impl Socket {
 
     fn local_at(&self, fd: RawFd, address: SocketAddr) -> Local {
         let is_on = |level, name| kernel::get_int(fd, level, name).is_ok_and(|value| value != 0);
-        let options = self.options.lock();
+        let (options, shares_port) = (self.options.lock(), is_on(libc::SOL_SOCKET, libc::SO_REUSEPORT));
         Local {
             address: sockaddr::unmapped(address),
             // Under the preload, the kernel's TCP bind has already decided who may have the port.
             reuse_address: address.port() != 0
-                && (self.policy != Policy::Api || is_on(libc::SOL_SOCKET, libc::SO_REUSEADDR)),
+                && (self.policy != Policy::Api || shares_port || is_on(libc::SOL_SOCKET, libc::SO_REUSEADDR)),
+            shares_port,
             v6_only: self.is_v6() && is_on(libc::IPPROTO_IPV6, libc::IPV6_V6ONLY),
             type_of_service: options.type_of_service,
             protocol: options.tuning.protocol,
@@ -127,7 +128,7 @@ impl Socket {
         let may_be_tcp_port =
             self.policy == Policy::Fallback && !settings().names_port(target.ip(), target.port());
         let target = Target { local, peer: target, route, tuning, timeout, may_be_tcp_port };
-        let dial = Dial::start(target, control.reservation.as_ref(), self.file.source.clone(), report)?;
+        let dial = Dial::start(target, control.reservation.as_deref(), self.file.source.clone(), report)?;
         let local = SocketAddr::new(local.address.ip(), dial.local_port);
         self.begin_attempt(control, Attempt { dial, peer, local, is_named: false, identity });
         Ok(())

@@ -11,11 +11,16 @@ use libc::{IPPROTO_TCP, SOL_SOCKET, tcp_info};
 use super::socket::{Mode, Socket};
 use crate::fd::table;
 use crate::proto::route::Route;
+use crate::rdma;
 use crate::runtime::notify::READABLE;
 use crate::runtime::{Outcome, Stop, guard, progress};
+use crate::socket::plan::Policy;
 use crate::socket::sockopt::{SOL_RDMA, copy_out, get_rdma};
 use crate::sys::sockaddr::{self, Family};
 use crate::sys::{Errno, Result, kernel, tcp};
+
+/// A connection has a buffer of this size in each direction, however little it may grow.
+const FIRST_BUFFER: usize = 8 << 10;
 
 pub fn shutdown(fd: RawFd, read: bool, write: bool) -> Outcome<()> {
     guard::run(|| {
@@ -54,7 +59,7 @@ impl Socket {
             attempt.is_named = true;
             sockaddr::source_for(attempt.local, sockaddr::unmapped(attempt.peer))
         } else if let Some(listener) = self.listener() {
-            listener.local.address
+            listener.port.local.address
         } else if control.reservation.is_some() || self.family == Family::Ib {
             self.bound_address(fd, &control)?
         } else {
@@ -93,7 +98,7 @@ impl Socket {
             self.file.source.notify(READABLE);
         }
         if let Some(listener) = self.listener() {
-            listener.adjust(None, options.tuning);
+            listener.port.adjust(None, options.tuning);
         }
         if let Some(stream) = self.usable_stream() {
             stream.transport.set_urgent_inline(options.is_urgent_inline);
@@ -118,6 +123,14 @@ impl Socket {
                 };
                 let route = if mode == Mode::Tcp { &Route::default() } else { route };
                 return Ok(get_rdma(name, tuning, route, into)?);
+            }
+            (SOL_SOCKET, libc::SO_SNDBUF | libc::SO_RCVBUF, _)
+                if mode == Mode::Connected || self.policy != Policy::Fallback && mode != Mode::Tcp =>
+            {
+                let sizes =
+                    description.map_or_else(|| self.options.lock().tuning.sizes, |about| about.tuning.sizes);
+                let most = if name == libc::SO_SNDBUF { sizes.send_ring() } else { sizes.receive_buffer };
+                most.min(rdma::growth_limit()).max(FIRST_BUFFER) as i32
             }
             (_, _, Mode::Fresh | Mode::Tcp) => return Err(Stop::Pass),
             (SOL_SOCKET, libc::SO_ERROR, _) => self.take_error().map_or(0, Errno::raw_os_error),

@@ -12,13 +12,13 @@ fn pending() -> Vec<Arc<Socket>> {
 
 pub fn before_fork() {
     for listener in pending().iter().filter_map(|socket| socket.listener()) {
-        listener.before_fork();
+        listener.port.before_fork();
     }
 }
 
 pub fn after_fork_in_parent() {
     for listener in pending().iter().filter_map(|socket| socket.listener()) {
-        listener.after_fork_in_parent();
+        listener.port.after_fork_in_parent();
     }
 }
 

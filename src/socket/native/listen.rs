@@ -31,7 +31,7 @@ impl Socket {
     fn start_listening(&self, fd: RawFd, backlog: usize, control: &Control) -> Result<()> {
         let tuning = self.options.lock().tuning;
         let (local, source) = (self.local(fd, control)?, self.file.source.clone());
-        let open = || Listener::open(local, control.reservation.as_ref(), backlog, tuning, source);
+        let open = || Listener::open(local, control.reservation.as_deref(), backlog, tuning, source);
         // On iWARP the listener needs the TCP port too, which a strict socket holds and does not listen on.
         self.set_listener(if self.policy == Policy::Strict {
             kernel::sharing_port(fd, open)
@@ -102,7 +102,7 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
             (Mode::Fresh, _) => {}
             (Mode::Tcp, _) => return Err(Stop::Pass),
             (mode, Some(listener)) => {
-                listener.adjust(Some(backlog), socket.options.lock().tuning);
+                listener.port.adjust(Some(backlog), socket.options.lock().tuning);
                 return if mode == Mode::ListeningOnBoth { Err(Stop::Pass) } else { Ok(()) };
             }
             _ => return Err(Errno::INVAL.into()),

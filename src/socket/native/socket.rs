@@ -65,7 +65,7 @@ pub struct Socket {
 #[derive(Default)]
 pub struct Control {
     /// Under `Policy::Api`, the address that was given to `bind`.
-    pub reservation: Option<Reservation>,
+    pub reservation: Option<Arc<Reservation>>,
     pub attempt: Option<Attempt>,
     /// Only `fork_scheme` uses this.
     pub fork_role: Option<ForkRole>,

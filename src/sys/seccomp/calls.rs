@@ -183,6 +183,9 @@ pub const LANES: &[Call] = &[
 pub const CHANGING_FILES: &[Call] =
     &[needed!(SYS_unlinkat, AT_FDCWD), needed!(SYS_fchmodat, AT_FDCWD), needed!(SYS_utimensat, NONE)];
 
+/// The call that tells which kind of signal handler has interrupted a wait, where no hook wraps the handlers.
+pub const SIGNALFD: &[Call] = &[needed!(SYS_signalfd4, NONE)];
+
 /// The calls that `rsock run` needs to write a key file.
 pub const MAKING_A_KEY: &[Call] = &[
     optional!(SYS_statx, AT_FDCWD),

@@ -19,6 +19,7 @@ struct Allowed {
     logging: bool,
     lanes: bool,
     changing_files: bool,
+    signalfd: bool,
 }
 
 /// The result of the trial. A forked child inherits both the filter and this result.
@@ -41,16 +42,21 @@ fn allowed() -> Allowed {
     *ALLOWED.get_or_init(|| {
         // A filter that the program has installed itself is not put to the test: it is likely to forbid `clone`.
         if process::is_confined() {
-            return Allowed { logging: false, lanes: false, changing_files: false };
+            return Allowed { logging: false, lanes: false, changing_files: false, signalfd: false };
         }
         if !may_be_filtered() {
-            return Allowed { logging: true, lanes: true, changing_files: true };
+            return Allowed { logging: true, lanes: true, changing_files: true, signalfd: true };
         }
-        let passed = trial::run(&[calls::LOGGING, calls::LANES, calls::CHANGING_FILES]);
+        let passed = trial::run(&[calls::LOGGING, calls::LANES, calls::CHANGING_FILES, calls::SIGNALFD]);
         if passed < 2 {
             process::confine();
         }
-        Allowed { logging: passed >= 1, lanes: passed >= 2, changing_files: passed == 3 }
+        Allowed {
+            logging: passed >= 1,
+            lanes: passed >= 2,
+            changing_files: passed >= 3,
+            signalfd: passed == 4,
+        }
     })
 }
 
@@ -63,6 +69,11 @@ pub fn allows_own_calls() -> bool {
 /// Whether the library may also keep a file in the containers' folder, and stamp a socket that is passed on.
 pub fn allows_changing_files() -> bool {
     allows_own_calls() && allowed().changing_files
+}
+
+/// Whether the library may also watch for signals.
+pub fn allows_signalfd() -> bool {
+    allows_own_calls() && allowed().signalfd
 }
 
 /// Whether [`allows_own_calls`] has been asked, and would say yes.
