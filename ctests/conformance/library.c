@@ -155,5 +155,7 @@ CASE(listeners_share_a_port, 0)
     OK(close(listeners[0].fd) || close(listeners[1].fd));
     serve_one(listeners + 2, 1, a);
     OK(close(listeners[2].fd));
-    FAILS(connect_to(new_socket(), a), ECONNREFUSED);
+    listeners[0].fd = bound_with_others(a);
+    OK(listen(listeners[0].fd, 8));
+    serve_one(listeners, 1, a);
 }

@@ -14,6 +14,8 @@ pub mod poll;
 pub mod readiness;
 #[allow(unsafe_code)]
 mod slot;
+#[cfg(feature = "tokio")]
+pub mod subscription;
 #[allow(unsafe_code)]
 pub mod table;
 #[cfg(test)]

@@ -4,19 +4,19 @@
 //! thread waits on all such sockets, and keeps their mirrors up to date.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, POLLERR, POLLHUP, POLLIN, POLLOUT, epoll_event};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP, epoll_event};
+use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType};
 
 use super::outcome::or_kernel;
 use crate::fd::epoll;
 use crate::runtime::{Stop, callback};
 use crate::socket::{anchored, readiness};
 use crate::sys::process::PerProcess;
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result, kernel, tcp};
 
 #[derive(Default)]
 struct Reactor {
@@ -61,13 +61,13 @@ impl Pair {
     fn show(&self, shown: &mut i16, wanted: i16) {
         let drain = |fd: &OwnedFd| while rustix::io::read(fd, &mut [0; 8192]).is_ok_and(|len| len > 0) {};
         match ((*shown ^ wanted) & POLLIN != 0, wanted & POLLIN != 0) {
-            (true, true) => _ = rustix::io::write(&self.back, &[0]),
+            (true, true) => _ = net::send(&self.back, &[0], SendFlags::NOSIGNAL),
             (true, false) => drain(&self.shown),
             (false, _) => {}
         }
         match ((*shown ^ wanted) & POLLOUT != 0, wanted & POLLOUT != 0) {
             (true, true) => drain(&self.back),
-            (true, false) => while rustix::io::write(&self.shown, &[0; 4096]).is_ok() {},
+            (true, false) => while net::send(&self.shown, &[0; 4096], SendFlags::NOSIGNAL).is_ok() {},
             (false, _) => {}
         }
         *shown = wanted;
@@ -77,7 +77,7 @@ impl Pair {
     /// gets a new edge.
     fn refresh(&self, was_lacking: i16) {
         let (Some(fd), shown) = &mut *lock(&self.state) else { return };
-        let mut fds = [kernel::interest(*fd, POLLIN | POLLOUT)];
+        let mut fds = [kernel::interest(*fd, POLLIN | POLLOUT | POLLRDHUP)];
         anchored::kernel_call::note_use(*fd);
         let _ =
             or_kernel(readiness::poll(&mut fds, Some(Duration::ZERO), None), || kernel::poll_now(&mut fds));
@@ -86,6 +86,10 @@ impl Pair {
             shown,
             if fds[0].revents & (POLLERR | POLLHUP) != 0 { POLLIN | POLLOUT } else { fds[0].revents },
         );
+        // This cannot be undone, and a socket that has yet to connect has only POLLHUP.
+        if fds[0].revents & POLLRDHUP != 0 {
+            let _ = tcp::shutdown(self.back.as_raw_fd(), fds[0].revents & POLLHUP != 0, true);
+        }
     }
 }
 
@@ -115,7 +119,7 @@ impl Mirror {
         let (set, token, events) = (
             reactor.set.ok_or(Errno::IO)?,
             reactor.last_token,
-            (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLET) as u32,
+            (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLRDHUP | libc::EPOLLET) as u32,
         );
         or_kernel(readiness::epoll_control(set, EPOLL_CTL_ADD, fd, events, token), || {
             kernel::epoll_ctl(set, EPOLL_CTL_ADD, fd, events, token)

@@ -14,18 +14,29 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! For a poll loop, make them non-blocking and watch [`Stream::poll_fd`]. With the feature `tokio`, the module
-//! of that name does so.
+//! [`Builder`] sets options before a socket connects or listens. For a poll loop, make the sockets non-blocking and watch
+//! [`Stream::poll_fd`]. With the feature `tokio`, the module of that name has asynchronous ones.
 
+#[macro_use]
+mod options;
+
+mod builder;
+mod datagram;
 mod listener;
 mod mirror;
 mod outcome;
+mod placement;
 mod socket;
+mod status;
 mod stream;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
+pub use builder::Builder;
+pub use datagram::Datagram;
 pub use listener::Listener;
+pub use placement::{Region, SendBuffer};
+pub use status::{Status, TcpReason};
 pub use stream::Stream;

@@ -1,31 +1,38 @@
-//! What a stream and a listener share. Where the socket layer passes a call on, it goes straight to the kernel,
+//! What every kind of socket shares. Where the socket layer passes a call on, it goes straight to the kernel,
 //! so that a preload in the same process never sees these sockets.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
+use std::time::Duration;
 
+use libc::SOL_SOCKET;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use zerocopy::IntoBytes;
 
 use super::mirror::Mirror;
 use super::outcome::or_kernel;
 use crate::config::{Transport, settings};
-use crate::socket::sockopt::{RSOCK_PROTOCOL, SOL_RDMA};
-use crate::socket::{Policy, connect, descriptor, open, options};
+use crate::socket::sockopt::{self, RSOCK_PROTOCOL, SOL_RDMA};
+use crate::socket::{Policy, connect, descriptor, open, options, readiness};
 use crate::sys::sockaddr::{self, RawAddress};
-use crate::sys::{Errno, Result, kernel};
+use crate::sys::{Errno, Result, kernel, real};
+
+pub fn no_address() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, "could not resolve to any addresses")
+}
 
 /// Tries each address in turn, as std does.
 pub fn each_address<T>(
     addresses: impl ToSocketAddrs,
-    mut open: impl FnMut(SocketAddr) -> Result<T>,
+    mut open: impl FnMut(SocketAddr) -> io::Result<T>,
 ) -> io::Result<T> {
-    let mut result = Err(io::Error::new(io::ErrorKind::InvalidInput, "could not resolve to any addresses"));
+    let mut result = Err(no_address());
     for address in addresses.to_socket_addrs()? {
-        result = result.or_else(|_| Ok(open(address)?));
+        result = result.or_else(|_| open(address));
     }
     result
 }
@@ -65,19 +72,52 @@ impl Socket {
         Ok(unsafe { Self::own(kernel::release(fd), transport) })
     }
 
+    /// Makes a datagram socket for use with `address`.
+    pub fn open_datagram(address: SocketAddr) -> Result<Self> {
+        let family = if address.is_ipv6() { libc::AF_INET6 } else { libc::AF_INET };
+        let made = open::datagram(family, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0, Policy::Api);
+        // SAFETY: the descriptor is new.
+        Ok(unsafe { Self::own(or_kernel(made, || Err(Errno::DEADLK))?, None) })
+    }
+
+    /// Takes over a socket that the library has not followed.
+    pub fn adopt(fd: OwnedFd) -> Self {
+        // SAFETY: the caller has given up the descriptor.
+        unsafe { Self::own(kernel::release(fd), None) }
+    }
+
     pub fn borrow(&self) -> BorrowedFd<'_> {
         // SAFETY: this socket owns the descriptor, and closes it only when dropped.
         unsafe { BorrowedFd::borrow_raw(self.fd) }
     }
 
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        or_kernel(connect::bind(self.fd, &RawAddress::from(address).encode()), || {
+            rustix::net::bind(self.borrow(), &address)
+        })
+    }
+
+    /// Connects, or only begins to if the socket is non-blocking.
     pub fn connect(&self, address: SocketAddr) -> Result<()> {
         let attempt = || {
             or_kernel(connect::connect(self.fd, &RawAddress::from(address).encode()), || {
                 rustix::net::connect(self.borrow(), &address)
             })
         };
-        rustix::io::retry_on_intr(attempt)
-            .or_else(|errno| if errno == Errno::ISCONN { Ok(()) } else { Err(errno) })
+        match rustix::io::retry_on_intr(attempt) {
+            Err(Errno::ISCONN | Errno::INPROGRESS) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Gives the result of a connect that has been begun, or `WouldBlock` if there is none within `timeout`.
+    pub fn finish_connect(&self, timeout: Duration) -> io::Result<()> {
+        let mut fds = [kernel::interest(self.fd, libc::POLLOUT)];
+        let outcome = readiness::poll(&mut fds, Some(timeout), None);
+        match or_kernel(outcome, || real::ppoll(&mut fds, Some(timeout), None)) {
+            Ok(0) | Err(Errno::INTR) => Err(Errno::AGAIN.into()),
+            ready => ready.map_err(io::Error::from).and_then(|_| self.take_error()?.map_or(Ok(()), Err)),
+        }
     }
 
     pub fn set(&self, level: i32, name: i32, value: &[u8]) -> Result<()> {
@@ -96,6 +136,43 @@ impl Socket {
         Ok(i32::from_ne_bytes(value))
     }
 
+    pub fn set_int(&self, level: i32, name: i32, value: i32) -> io::Result<()> {
+        Ok(self.set(level, name, value.as_bytes())?)
+    }
+
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        let code = self.get_int(SOL_SOCKET, libc::SO_ERROR)?;
+        Ok((code != 0).then(|| io::Error::from_raw_os_error(code)))
+    }
+
+    pub fn set_timeout(&self, name: i32, timeout: Option<Duration>) -> io::Result<()> {
+        if timeout == Some(Duration::ZERO) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "cannot set a 0 duration timeout"));
+        }
+        let time = timeout.map_or(Duration::ZERO, |time| time.max(Duration::from_micros(1)));
+        Ok(self.set(
+            SOL_SOCKET,
+            name,
+            [time.as_secs().min(i32::MAX as u64), time.subsec_micros().into()].as_bytes(),
+        )?)
+    }
+
+    pub fn timeout(&self, name: i32) -> io::Result<Option<Duration>> {
+        Ok(sockopt::timeout(self.fd, name)?)
+    }
+
+    pub fn set_linger(&self, linger: Option<Duration>) -> io::Result<()> {
+        let value =
+            [linger.is_some().into(), linger.unwrap_or_default().as_secs().min(i32::MAX as u64) as i32];
+        Ok(self.set(SOL_SOCKET, libc::SO_LINGER, value.as_bytes())?)
+    }
+
+    pub fn linger(&self) -> io::Result<Option<Duration>> {
+        let mut value = [0_u32; 2];
+        self.get(SOL_SOCKET, libc::SO_LINGER, value.as_mut_bytes())?;
+        Ok((value[0] != 0).then(|| Duration::from_secs(value[1].into())))
+    }
+
     pub fn set_nonblocking(&self, on: bool) -> io::Result<()> {
         let set = || kernel::set_nonblocking(self.fd, on).map(|()| 0);
         Ok(or_kernel(options::change_flags(self.fd, set), set).map(drop)?)
@@ -103,6 +180,10 @@ impl Socket {
 
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         Ok(or_kernel(connect::local_name(self.fd), || sockaddr::name_of(self.fd))?)
+    }
+
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        Ok(or_kernel(connect::peer_name(self.fd), || sockaddr::peer_of(self.fd))?)
     }
 
     pub fn try_clone(&self) -> io::Result<Self> {

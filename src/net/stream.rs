@@ -2,50 +2,74 @@
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Shutdown, SocketAddr, ToSocketAddrs};
-use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use libc::{IPPROTO_TCP, MSG_NOSIGNAL, MSG_PEEK, POLLIN, POLLOUT, SOL_SOCKET};
+use libc::{MSG_NOSIGNAL, MSG_PEEK, POLLIN, POLLOUT};
 use rustix::net::{self, RecvFlags, SendFlags};
 use smallvec::SmallVec;
-use zerocopy::IntoBytes;
 
+use super::builder::Builder;
 use super::outcome::or_kernel;
 use super::socket::{Socket, each_address};
 use crate::config::Transport;
 use crate::proto::route::{MAX_PATHS, PATH_LEN, Route};
 use crate::runtime::Outcome;
 use crate::socket::anchored::kernel_call::{self, Way};
-use crate::socket::sockopt::{self, RDMA_ROUTE, SOL_RDMA};
+use crate::socket::sockopt::{RDMA_ROUTE, SOL_RDMA};
 use crate::socket::{self, connect, options};
-use crate::sys::{Result, sockaddr, tcp};
+use crate::sys::{Result, tcp};
 
 /// A connection, with the methods of [`std::net::TcpStream`].
 ///
 /// It has no `AsRawFd`, since the kernel does not see the bytes of a fast path. See [`Self::poll_fd`].
 pub struct Stream(pub(super) Socket);
 
+impl Builder {
+    /// Connects to the first of the addresses that answers.
+    pub fn connect(&self, address: impl ToSocketAddrs) -> io::Result<Stream> {
+        each_address(address, |address| self.dial(address, false).map(Stream))
+    }
+
+    /// Connects, or fails with `TimedOut`.
+    pub fn connect_timeout(&self, address: &SocketAddr, timeout: Duration) -> io::Result<Stream> {
+        self.dial_within(*address, timeout).map(Stream)
+    }
+
+    /// Begins to connect, and returns a non-blocking stream at once. When [`Stream::poll_fd`] is writable,
+    /// [`Stream::take_error`] has the result.
+    pub fn start_connect(&self, address: SocketAddr) -> io::Result<Stream> {
+        self.dial(address, true).map(Stream)
+    }
+}
+
+/// The stream stays on TCP, since the library has not seen its start.
+impl From<std::net::TcpStream> for Stream {
+    fn from(stream: std::net::TcpStream) -> Self {
+        Self(Socket::adopt(stream.into()))
+    }
+}
+
 impl Stream {
     /// Connects on the transport that the settings give this address.
     pub fn connect(address: impl ToSocketAddrs) -> io::Result<Self> {
-        Self::open(address, None)
+        Builder::new().connect(address)
     }
 
     /// Connects on this transport. `Rsocket` and `Sdp` then fail where RDMA cannot be had.
     pub fn connect_with(address: impl ToSocketAddrs, transport: Transport) -> io::Result<Self> {
-        Self::open(address, Some(transport))
+        Builder::new().transport(transport).connect(address)
     }
 
-    pub(super) fn open(address: impl ToSocketAddrs, transport: Option<Transport>) -> io::Result<Self> {
-        each_address(address, |address| {
-            Socket::open(address, transport).and_then(|socket| socket.connect(address).map(|()| Self(socket)))
-        })
+    /// Connects, or fails with `TimedOut`.
+    pub fn connect_timeout(address: &SocketAddr, timeout: Duration) -> io::Result<Self> {
+        Builder::new().connect_timeout(address, timeout)
     }
 
-    /// Says what carries the stream's bytes now: `Shm`, `Rdma`, `Rsocket`, `Sdp` or `Tcp`.
-    pub fn transport(&self) -> Transport {
-        socket::transport_of(self.0.fd)
+    fn socket(&self) -> &Socket {
+        &self.0
     }
+
+    socket_methods!(common peer blocking timeouts stream);
 
     /// The RDMA path to the peer: the connection's, or the one that a lane would get. It is empty if there is none.
     pub fn route(&self) -> io::Result<Route> {
@@ -54,22 +78,6 @@ impl Stream {
         Ok(Route(
             bytes[..len].as_chunks::<PATH_LEN>().0.iter().map(|path| zerocopy::transmute!(*path)).collect(),
         ))
-    }
-
-    /// A descriptor that `poll`, `epoll` and the like find readable and writable when the stream is. Only watch
-    /// it: reading and writing go through the stream. The first call starts a thread that all streams share.
-    pub fn poll_fd(&self) -> io::Result<BorrowedFd<'_>> {
-        self.0.poll_fd()
-    }
-
-    /// Returns this end's address.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.0.local_addr()
-    }
-
-    /// Returns the other end's address.
-    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        Ok(or_kernel(connect::peer_name(self.0.fd), || sockaddr::peer_of(self.0.fd))?)
     }
 
     /// Ends one direction, or both.
@@ -86,65 +94,6 @@ impl Stream {
             or_kernel(connect::shutdown(self.0.fd, code), || tcp::shutdown(self.0.fd, read, write)),
             0,
         )
-    }
-
-    /// Returns another handle on the same connection.
-    pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
-    }
-
-    /// Makes calls fail with `WouldBlock` rather than wait.
-    pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
-        self.0.set_nonblocking(nonblocking)
-    }
-
-    /// Sets `TCP_NODELAY`, which matters while the bytes are on TCP.
-    pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        Ok(self.0.set(IPPROTO_TCP, libc::TCP_NODELAY, i32::from(nodelay).as_bytes())?)
-    }
-
-    /// Returns the value of `TCP_NODELAY`.
-    pub fn nodelay(&self) -> io::Result<bool> {
-        Ok(self.0.get_int(IPPROTO_TCP, libc::TCP_NODELAY)? != 0)
-    }
-
-    fn set_timeout(&self, name: i32, timeout: Option<Duration>) -> io::Result<()> {
-        if timeout == Some(Duration::ZERO) {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "cannot set a 0 duration timeout"));
-        }
-        let time = timeout.map_or(Duration::ZERO, |time| time.max(Duration::from_micros(1)));
-        Ok(self.0.set(
-            SOL_SOCKET,
-            name,
-            [time.as_secs().min(i32::MAX as u64), time.subsec_micros().into()].as_bytes(),
-        )?)
-    }
-
-    /// Sets how long a read waits before it fails with `WouldBlock`.
-    pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.set_timeout(libc::SO_RCVTIMEO, timeout)
-    }
-
-    /// Sets how long a write waits before it fails with `WouldBlock`.
-    pub fn set_write_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.set_timeout(libc::SO_SNDTIMEO, timeout)
-    }
-
-    /// Returns the time-out for reads.
-    pub fn read_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(sockopt::timeout(self.0.fd, libc::SO_RCVTIMEO)?)
-    }
-
-    /// Returns the time-out for writes.
-    pub fn write_timeout(&self) -> io::Result<Option<Duration>> {
-        Ok(sockopt::timeout(self.0.fd, libc::SO_SNDTIMEO)?)
-    }
-
-    /// Takes the pending error, if any.
-    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
-        Ok(Some(self.0.get_int(SOL_SOCKET, libc::SO_ERROR)?)
-            .filter(|code| *code != 0)
-            .map(io::Error::from_raw_os_error))
     }
 
     /// Reads without consuming.
@@ -183,6 +132,10 @@ impl Stream {
                 )
             },
             |into| {
+                if let [only] = into {
+                    let flags = RecvFlags::from_bits_retain(flags as u32);
+                    return net::recv(self.0.borrow(), &mut **only, flags).map(|(got, _)| got);
+                }
                 net::recvmsg(
                     self.0.borrow(),
                     into,
@@ -224,7 +177,10 @@ impl Write for &Stream {
                     MSG_NOSIGNAL,
                 )
             },
-            |data| net::sendmsg(self.0.borrow(), data, &mut Default::default(), SendFlags::NOSIGNAL),
+            |data| match data {
+                [only] => net::send(self.0.borrow(), only, SendFlags::NOSIGNAL),
+                _ => net::sendmsg(self.0.borrow(), data, &mut Default::default(), SendFlags::NOSIGNAL),
+            },
         );
         self.0.finish_call(sent, POLLOUT)
     }

@@ -68,21 +68,3 @@ fn the_poll_descriptor_follows_the_lane_both_ways() {
     drop(server);
     assert!(comes(POLLIN) && client.read(&mut [0]).unwrap() == 0);
 }
-
-#[cfg(feature = "tokio")]
-#[test]
-fn tokio_echoes_both_ways_at_once_on_a_lane() {
-    use ::tokio::io::{self, AsyncReadExt, AsyncWriteExt};
-    let ((client, server), data) =
-        (pair_on_lane(), (0..8 << 20).map(|at: u32| (at % 251) as u8).collect::<Vec<_>>());
-    let echoed =
-        ::tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
-            let (mut from_client, mut to_client) = io::split(tokio::Stream::new(server).unwrap());
-            let (mut reader, mut writer) = io::split(tokio::Stream::new(client).unwrap());
-            let (sent, mut echoed) = (data.clone(), Vec::new());
-            ::tokio::spawn(async move { io::copy(&mut from_client, &mut to_client).await });
-            ::tokio::spawn(async move { writer.write_all(&sent).await.and(writer.shutdown().await) });
-            reader.read_to_end(&mut echoed).await.map(|_| echoed)
-        });
-    assert!(echoed.unwrap() == data);
-}

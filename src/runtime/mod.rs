@@ -8,6 +8,8 @@ pub mod guard;
 pub mod handlers;
 #[allow(unsafe_code)]
 pub mod heap;
+#[cfg(feature = "tokio")]
+pub mod lookout;
 pub mod notify;
 pub mod progress;
 mod restart;

@@ -56,8 +56,13 @@ impl Source {
     }
 
     #[inline]
+    pub fn is_watched(&self) -> bool {
+        self.is_watched.load(SeqCst)
+    }
+
+    #[inline]
     pub fn notify(&self, events: Events) {
-        if self.is_watched.load(SeqCst) {
+        if self.is_watched() {
             for watcher in self.watchers.lock().iter() {
                 watcher.clone().notify(events);
             }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use libc::{POLLIN, pollfd};
 use smallvec::SmallVec;
 
-use super::notify::Waker;
+use super::notify::{STATE_CHANGED, Source, Waker};
 use super::{guard, signals};
 use crate::sys::event_fd::EventFd;
 use crate::sys::kernel;
@@ -89,6 +89,8 @@ struct Progress {
     /// While this is set, the thread does no work.
     is_parked: AtomicBool,
     sleepers: Lock<Sleepers>,
+    /// The event loops that poll the wake-up descriptors for themselves.
+    lookouts: Source,
     /// The program has reaped completions since the last tick.
     attended: AtomicBool,
     /// The flush interval in nanoseconds that a held write asked for since the last flush, or 0.
@@ -331,7 +333,23 @@ pub fn wake_fds_changed() {
     if let Some(leader) = &PROGRESS.get().sleepers.lock().leader {
         leader.wake();
     }
+    lookouts().notify(STATE_CHANGED);
     kick();
+}
+
+/// Announces each change in the list of wake-up descriptors. While it has watchers, those descriptors stay armed.
+pub(super) fn lookouts() -> &'static Source {
+    &PROGRESS.get().lookouts
+}
+
+/// Drains the wake-up descriptors that were `polled` readable, arms all of them, and lists them.
+#[cfg(feature = "tokio")]
+pub(super) fn arm_for_lookout(polled: &[pollfd]) -> PollSet {
+    let (progress, mut wake_fds) = (PROGRESS.get(), PollSet::new());
+    progress.attend();
+    progress.backends().for_each(|backend| backend.acknowledge(polled));
+    progress.backends().for_each(|backend| backend.arm(&mut wake_fds));
+    wake_fds
 }
 
 /// Counts an event loop in or out. While there is one, the progress thread polls the wake-up descriptors whenever no
@@ -364,7 +382,9 @@ pub(super) fn remove_sleeper(waker: &Arc<Waker>, polled: &[pollfd]) {
     let Some(progress) = PROGRESS.existing() else { return };
     progress.backends().for_each(|backend| backend.acknowledge(polled));
     // This is done while the thread is still the leader, so that it cannot undo the next leader's `arm`.
-    if progress.sleepers.lock().leader.as_ref().is_some_and(|leader| Arc::ptr_eq(leader, waker)) {
+    if progress.sleepers.lock().leader.as_ref().is_some_and(|leader| Arc::ptr_eq(leader, waker))
+        && !progress.lookouts.is_watched()
+    {
         progress.backends().for_each(Backend::disarm);
     }
     let mut sleepers = progress.sleepers.lock();

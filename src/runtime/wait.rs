@@ -240,6 +240,19 @@ pub fn block<T>(
     }
 }
 
+/// Tries `attempt` once, and then for as long as a call would spin if it `may_spin`. It is for an event loop that
+/// sleeps by itself, and is called inside the guard.
+#[cfg(feature = "tokio")]
+pub fn without_sleeping<T>(may_spin: bool, mut attempt: impl FnMut(&mut Turn) -> Option<T>) -> Option<T> {
+    let mut turn = Turn::new(false);
+    attempt(&mut turn).or_else(|| {
+        progress::flush();
+        let spin =
+            |sleeper: &mut Sleeper| sleeper.spinner.spin(None, None, |_, _| attempt(&mut Turn::new(false)));
+        (may_spin && turn.needs_completions).then(|| with_sleeper(spin))?
+    })
+}
+
 /// Tries `attempt` until it has something, whatever signals come. Fails with ETIMEDOUT if its time runs out.
 pub fn until<T>(
     timeout: Option<Duration>,

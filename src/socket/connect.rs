@@ -11,6 +11,7 @@ use super::plan::CREATION_FLAGS;
 use crate::config::Transport;
 use crate::fd::table::{self, Kind};
 use crate::runtime::{Outcome, Stop, guard};
+use crate::status::Reason;
 use crate::sys::sockaddr;
 
 pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
@@ -86,13 +87,13 @@ pub fn peer_name(fd: RawFd) -> Outcome<SocketAddr> {
     })
 }
 
-/// Says what carries the bytes of `fd` now.
-pub fn transport_of(fd: RawFd) -> Transport {
+/// Says what carries the bytes of `fd`, or why that is TCP, and how many it has received and sent on a fast path.
+pub fn path_of(fd: RawFd) -> (Result<Transport, Reason>, [u64; 2]) {
     let find = || match table::find::<Socket>(fd) {
-        Ok(socket) => Ok(socket.transport()),
-        Err(_) => Ok(table::find::<Anchor>(fd)?.transport()),
+        Ok(socket) => Ok((socket.path(), socket.fast_bytes())),
+        Err(_) => table::find::<Anchor>(fd).map(|anchor| (anchor.path(), anchor.fast_bytes())),
     };
-    guard::run(find).unwrap_or(Transport::Tcp)
+    guard::run(find).unwrap_or((Err(Reason::Unseen), [0; 2]))
 }
 
 /// Whether `fd` is a TCP socket that may get a lane, has one, or once could have.

@@ -29,5 +29,5 @@ pub mod readiness;
 pub mod ring;
 pub mod sockopt;
 
-pub use connect::{is_anchored, is_connected, transport_of};
+pub use connect::{is_anchored, is_connected, path_of};
 pub use plan::Policy;

@@ -13,10 +13,10 @@ use crate::rdma::{Protocol, Tuning};
 use crate::sys::{Errno, Result, by_number};
 
 pub const SOL_RDMA: i32 = 0x10000;
-const RDMA_SQSIZE: i32 = 0;
-const RDMA_RQSIZE: i32 = 1;
-const RDMA_INLINE: i32 = 2;
-const RDMA_IOMAPSIZE: i32 = 3;
+pub const RDMA_SQSIZE: i32 = 0;
+pub const RDMA_RQSIZE: i32 = 1;
+pub const RDMA_INLINE: i32 = 2;
+pub const RDMA_IOMAPSIZE: i32 = 3;
 pub const RDMA_ROUTE: i32 = 4;
 /// An option that stock rsocket lacks. It is 0 for rsocket's protocol, and 1 for SDP.
 pub const RSOCK_PROTOCOL: i32 = 0x100;

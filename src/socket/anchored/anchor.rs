@@ -13,7 +13,7 @@ use crate::config::{Transport, settings};
 use crate::fd::fork_owner::ForkOwner;
 use crate::fd::{File, Kind, table};
 use crate::lane::history::Key;
-use crate::lane::{self, Lane, LaneState, Listening, Path, Traffic, Way};
+use crate::lane::{self, Lane, Listening, Path, Traffic, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::notify::ANY;
 use crate::runtime::wait::Turn;
@@ -62,7 +62,7 @@ pub struct Anchor {
     flags: CachedFlags,
     /// A write has already waited for the lane, as the first one does under `RSOCK_UPGRADE_AFTER=0`.
     pub(super) has_written: AtomicBool,
-    /// The lane is in [`LaneState::OnTrial`].
+    /// The lane is in [`lane::LaneState::OnTrial`].
     pub(super) is_on_trial: AtomicBool,
     /// What [`process_state::children`] was when the socket was made.
     pub(super) earlier_children: u64,
@@ -278,13 +278,6 @@ impl Anchor {
     #[inline]
     pub(super) fn fork_owner(&self) -> Option<&ForkOwner> {
         self.traffic.fork_owner.get()
-    }
-
-    /// Says what carries the socket's bytes now.
-    pub fn transport(&self) -> Transport {
-        self.managing_lane()
-            .filter(|lane| lane.has_link() && lane.state() == LaneState::Linked)
-            .map_or(Transport::Tcp, |lane| lane.path.transport())
     }
 
     /// Whether the socket has done enough to deserve a lane.

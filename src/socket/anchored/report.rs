@@ -2,8 +2,9 @@
 
 use super::anchor::{Anchor, Control, ends_of};
 use crate::config::{Transport, settings};
-use crate::lane::{Lane, Way};
+use crate::lane::{Lane, LaneState, Way};
 use crate::proto::lane::handshake::Ends;
+use crate::runtime::notify::READ_ENDED;
 use crate::status::connection_table::RowDetails;
 use crate::status::{self, Reason, totals};
 use crate::sys::verbs::device_text;
@@ -27,6 +28,36 @@ impl Anchor {
     /// The bytes that hooked calls have moved over TCP.
     fn moved_on_tcp(&self) -> u64 {
         self.traffic.moved(Way::In) + self.traffic.moved(Way::Out)
+    }
+
+    /// Says what carries the socket's bytes or last did, or else why that is TCP.
+    pub fn path(&self) -> Result<Transport, Reason> {
+        let control = self.control.lock();
+        let untried =
+            match self.transport.map_or(settings().may_use(Transport::is_anchored), Transport::is_anchored) {
+                false => Reason::Settings,
+                true if self.is_busy() && control.deserving_since.is_some() => Reason::NotPaying,
+                true => Reason::NotBusy,
+            };
+        let Some(lane) = self.lane() else { return Err(control.tcp_reason.unwrap_or(untried)) };
+        let has_ended = || self.file.kernel_events(READ_ENDED) & READ_ENDED != 0;
+        match lane.state() {
+            LaneState::Linked if lane.has_link() => Ok(lane.path.transport()),
+            // A lane that has lasted as long as its connection has not given way to TCP.
+            LaneState::Over(Reason::Closed | Reason::Reset | Reason::PeerLeft)
+                if control.has_had_lane && has_ended() =>
+            {
+                Ok(lane.path.transport())
+            }
+            LaneState::Paused(reason) | LaneState::Missed(reason) | LaneState::Over(reason) => Err(reason),
+            _ if self.is_busy() => Err(control.tcp_reason.unwrap_or(Reason::Rendezvous)),
+            _ => Err(control.tcp_reason.unwrap_or(untried)),
+        }
+    }
+
+    /// The bytes received and sent on the lane.
+    pub fn fast_bytes(&self) -> [u64; 2] {
+        self.traffic.status_row.fast()
     }
 
     /// Logs why the connection is on TCP. Under `--strict` that is a warning, if it is busy and has never used a lane.

@@ -193,6 +193,17 @@ impl Socket {
         protocol.map_or(config::Transport::Tcp, Protocol::transport)
     }
 
+    /// The same, or else why that is TCP.
+    pub fn path(&self) -> std::result::Result<config::Transport, Reason> {
+        let reason = || self.fallback.get().map_or(Reason::Rendezvous, |(reason, _)| *reason);
+        self.stream.get().map(|_| self.transport()).ok_or_else(reason)
+    }
+
+    /// The bytes received and sent over RDMA.
+    pub fn fast_bytes(&self) -> [u64; 2] {
+        self.stream.get().map_or([0; 2], |stream| stream.transport.status_row().fast())
+    }
+
     /// The socket's stream, unless it has none or a parent process made it.
     #[inline(always)]
     pub(super) fn usable_stream(&self) -> Option<&Stream> {
