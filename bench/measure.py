@@ -1,6 +1,6 @@
 """Takes the measurements of one part of the benchmark.
 
-measure.py host | everyday | memory | guest FILE [ROW...]
+measure.py host | everyday | memory | tools | guest FILE [ROW...]
 
 FILE is rewritten after each row, as JSON: {row: {column: [the figures of each run, or null if it failed]}}.
 A failure does not stop the other measurements, but makes the exit status 1.
@@ -19,7 +19,7 @@ from commands import Figures, Row
 
 RUNS = int(os.environ.get("RUNS", "5"))
 # Each part is a module with a function `rows`.
-PARTS = ("host", "everyday", "memory", "guest")
+PARTS = ("host", "everyday", "memory", "tools", "guest")
 # A round is run again, up to so many times in all, if a hypervisor took this share of the cores' time.
 TRIES, STOLEN = 4, 0.03
 

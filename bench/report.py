@@ -1,6 +1,6 @@
 """Puts the results of one part into docs/performance.md, between that part's marks.
 
-report.py host | everyday | memory FILE
+report.py host | everyday | memory | tools FILE
 report.py rdma FILE-6.12 FILE-6.1
 
 The host part also draws docs/speed.svg, and prints the ratios to a baseline if one was measured.
@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from everyday import MOST_P99, WORKLOADS
-from results import Results, load, ratio, value
+from results import Results, load, ratio, series, value
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 
@@ -118,6 +118,24 @@ def memory_table(memory: Results) -> str:
     return table(["Memory in MiB", "TCP", "rsock", "Target"], rows)
 
 
+def tools_tables(tools: Results) -> str:
+    def echo(title: str, name: str) -> list[str]:
+        rates = (show(value(tools[name], column)) for column in ("tcp", "rsock"))
+        return [title, *rates, judged(ratio(tools[name], "rsock", "tcp"), least=3), "3"]
+
+    def spread(name: str, column: str) -> str:
+        rates = series(tools[name], column, "rate") or [math.nan]
+        return f"{show(value(tools[name], column))} ({show(min(rates))} to {show(max(rates))})"
+
+    def agreement(title: str, name: str) -> list[str]:
+        return [title, spread(name, "iperf3"), spread(name, "bench"), show(ratio(tools[name], "bench", "iperf3"))]
+
+    echoes = [echo("1 connection", "tokio-1"), echo("50 connections", "tokio-50")]
+    streams = [agreement("1 stream", "streams-1"), agreement("4 streams", "streams-4")]
+    first = table(["64 B round trips each second", "`tokio::net`", "`rsock::net::tokio`", "Ratio", "Target"], echoes)
+    return first + "\n" + table(["Gb/s in 64 KiB writes, on lanes", "iperf3", "`rsock bench`", "Ratio"], streams)
+
+
 def guest_table(kernel: str, guest: Results) -> str:
     rows = []
     for name, (title, target) in GUEST.items():
@@ -191,6 +209,8 @@ def main() -> None:
             rewrite("everyday", everyday_table(load(file)))
         case ["memory", file]:
             rewrite("memory", memory_table(load(file)))
+        case ["tools", file]:
+            rewrite("tools", tools_tables(load(file)))
         case ["rdma", newer_file, older_file]:
             newer, older = load(newer_file), load(older_file)
             rewrite("rdma", guest_table("6.12", newer) + "\n" + guest_table("6.1", older))

@@ -53,6 +53,15 @@ $(OUT)/manager: $(call objects,,manager.c)
 $(OUT)/lookup $(OUT)/route: $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT)
 	$(CC) $(CFLAGS) $< $(OURS) -o $@
 
+EXAMPLES := $(addprefix $(OUT)/,stream_server repoll_libevent riomap)
+all: $(EXAMPLES) $(OUT)/stock-accept
+
+$(EXAMPLES): $(OUT)/%: ../examples/%.c ../include/rsock.h | $(OUT)
+	$(CC) $(CFLAGS) $< $(OURS) $(if $(findstring libevent,$@),-levent) -o $@
+
+$(OUT)/stock-accept: stock_accept.c | $(OUT)
+	$(CC) $(CFLAGS) $< -lrdmacm -o $@
+
 all: $(OUT)/rdma-guest $(OUT)/rdma-guest.so
 
 $(OUT)/rdma-guest: rdma_guest.c | $(OUT)

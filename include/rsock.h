@@ -87,6 +87,9 @@ int repoll_wait(int set, struct epoll_event *events, int count, int timeout);
 #define RSOCK_PROTOCOL 0x100
 enum { RSOCK_PROTOCOL_RSOCKET = 0, RSOCK_PROTOCOL_SDP = 1 };
 
+/* An int option of SOL_RDMA that can only be read: the most bytes that the peer may have in flight over RDMA, or 0. */
+#define RSOCK_WINDOW 0x101
+
 /*
  * The connection manager, for your own queue pairs. A handle goes through these stages, and a call that its stage
  * does not have gives EINVAL:

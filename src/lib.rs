@@ -41,6 +41,7 @@ pub mod fuzz {
 pub mod observed {
     pub use crate::status::{FallbackCause, Reason, connection_table, text_of, totals};
     pub use crate::sys::netlink::ipsec::outgoing_ipsec_policies;
+    pub use crate::sys::process::pin_limit;
     pub use crate::sys::rdmacm::is_present as has_rdma;
     pub use crate::sys::tcp::byte_counts;
 }

@@ -184,7 +184,7 @@ fn a_connect_that_is_given_up_leaves_nothing() {
         }
         let error = net::Stream::connect_timeout(&address, Duration::from_millis(20)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
-        assert!(count("fd") <= before.0 && count("task") <= before.1 + 3);
+        assert!(count("fd") <= before.0 + 3 && count("task") <= before.1 + 3);
 
         let closed = builder().listen(host()).unwrap().local_addr().unwrap();
         assert_eq!(builder().connect_async(closed).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);

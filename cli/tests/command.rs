@@ -3,8 +3,6 @@
 mod common;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -170,43 +168,4 @@ fn under_the_name_of_stocks_preload_it_is_native() {
         .0
     };
     assert_eq!((status(preload()), status(&link)), (0, 1));
-}
-
-#[test]
-fn bench_measures_tcp() {
-    let arguments =
-        ["bench", "--local", "127.0.0.1", "-t", "tcp", "--seconds", "0.05", "--runs", "2", "--json"];
-    let (status, output, _) = outcome(&mut rsock(&arguments));
-    let report: serde_json::Value = serde_json::from_str(&output).unwrap();
-    let figure = |name: &str| report["results"][0][name].as_f64().unwrap();
-    assert_eq!(
-        (status, &report["version"], &report["results"][0]["transport"]),
-        (0, &1.into(), &"tcp".into())
-    );
-    assert!(figure("round_trip_p50_us") > 0.0 && figure("round_trip_p50_us") <= figure("round_trip_p999_us"));
-    for rate in ["round_trips", "small_writes", "throughput_gbit", "connects"] {
-        assert!(figure(&format!("{rate}_per_second")) > 0.0);
-    }
-}
-
-#[test]
-fn the_bench_server_outlasts_bad_clients() {
-    let mut server =
-        rsock(&["bench", "--server", "127.0.0.1", "--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-    let mut line = String::new();
-    BufReader::new(server.stderr.take().unwrap()).read_line(&mut line).unwrap();
-    let port = line.trim().rsplit(':').next().unwrap();
-    let answers = ["GET /\n", "rsock-bench 1 ; reboot\n"].map(|request| {
-        let (mut client, mut answer) =
-            (TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), String::new());
-        client.write_all(request.as_bytes()).unwrap();
-        client.read_to_string(&mut answer).unwrap();
-        answer
-    });
-    let (status, table, _) =
-        outcome(&mut rsock(&["bench", "127.0.0.1", "-p", port, "-t", "tcp", "--seconds", "0.02"]));
-    server.kill().unwrap();
-    server.wait().unwrap();
-    assert_eq!(answers, ["error this is rsock-bench 1\n", "error unknown transport\n"]);
-    assert!(status == 0 && table.contains("connects/s"), "{table}");
 }

@@ -5,11 +5,11 @@ use std::os::fd::RawFd;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 
 use super::plan::Plan;
-use super::sockopt::{RDMA_ROUTE, SOL_RDMA, get_rdma, set_size};
+use super::sockopt::{RDMA_ROUTE, RSOCK_WINDOW, SOL_RDMA, copy_out, get_rdma, set_size};
 use super::{anchored, datagram, native};
 use crate::fd::table::{self, Kind};
 use crate::proto::route::Route;
-use crate::rdma::Tuning;
+use crate::rdma::{self, Tuning};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::sys::{Result, kernel};
 
@@ -31,6 +31,9 @@ pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> 
     if is_anchored && level != SOL_RDMA {
         return anchored::get_option(fd, level, name, into);
     }
+    if (level, name) == (SOL_RDMA, RSOCK_WINDOW) {
+        return guard::run(|| Ok(copy_out(&(window(fd)? as i32).to_ne_bytes(), into)));
+    }
     let route = if is_anchored && name == RDMA_ROUTE { anchored::route(fd)? } else { Route::default() };
     // Under the preload, any TCP socket answers at the level SOL_RDMA with what a lane would use.
     let answers_as_lane = level == SOL_RDMA && (is_anchored || Plan::get().is_active());
@@ -43,6 +46,14 @@ pub fn get(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<usize> 
         }
         Err(stop) => Err(stop),
     })
+}
+
+fn window(fd: RawFd) -> Outcome<usize> {
+    let tuning = match table::find::<native::Socket>(fd) {
+        Ok(socket) => socket.tuning(),
+        Err(_) => table::find::<anchored::Anchor>(fd)?.tuning(),
+    };
+    Ok(tuning.map_or(0, |tuning| tuning.sizes.receive_buffer.min(rdma::growth_limit())))
 }
 
 /// Carries out FIONREAD if `incoming`, and otherwise SIOCOUTQ.

@@ -21,6 +21,9 @@ pub const RDMA_ROUTE: i32 = 4;
 /// An option that stock rsocket lacks. It is 0 for rsocket's protocol, and 1 for SDP.
 pub const RSOCK_PROTOCOL: i32 = 0x100;
 
+/// Another, which can only be read: the bytes that the peer may have in flight over RDMA at most, or 0 without RDMA.
+pub const RSOCK_WINDOW: i32 = 0x101;
+
 pub fn parse_int(value: &[u8]) -> Result<i32> {
     value.first_chunk().map(|bytes| i32::from_ne_bytes(*bytes)).ok_or(Errno::INVAL)
 }

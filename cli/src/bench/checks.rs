@@ -2,32 +2,20 @@
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use socket2::Socket;
 
-use super::client::{Client, repeat};
+use super::client::Client;
+use super::job::Check;
 use super::options::BenchTransport;
 use super::wire::{LAST_WORDS, MIRROR};
 
 /// A call that waits this much longer than its check should last has hung.
 const HANG: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Check {
-    Sizes,
-    Stream,
-    SlowReader,
-    HalfClose,
-    Idle,
-    Pool,
-    ShortConnections,
-    KilledPeer,
-}
 
 /// A connection to a mirror, whose bytes depend on their offset and on the connection.
 struct Mirrored {
@@ -39,9 +27,19 @@ fn pattern(offset: u64, len: usize) -> Vec<u8> {
     (offset..).take(len).map(|at| (at.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
 }
 
+/// Repeats `step` for `time`, and at least once.
+fn repeat(time: Duration, mut step: impl FnMut() -> Result<()>) -> Result<()> {
+    let start = Instant::now();
+    step()?;
+    while start.elapsed() < time {
+        step()?;
+    }
+    Ok(())
+}
+
 impl Mirrored {
     fn open(client: &Client, number: u64, time: Duration) -> Result<Self> {
-        let socket = client.open(MIRROR)?;
+        let socket = client.open(&[MIRROR])?;
         socket.set_tcp_nodelay(true)?;
         socket.set_read_timeout(Some(time + HANG))?;
         socket.set_write_timeout(Some(time + HANG))?;
@@ -76,8 +74,12 @@ impl Mirrored {
         })
     }
 
-    fn reach_fast_path(&mut self, client: &Client) -> Result<()> {
-        client.reach_fast_path(self.socket.as_raw_fd(), || self.echo(64, Duration::ZERO))
+    fn reach_fast_path(&self, client: &Client) -> Result<()> {
+        client.reach_fast_path(&self.socket, || {
+            let bytes = pattern(self.offset, 64);
+            (&self.socket).write_all(&bytes)?;
+            self.expect(&bytes)
+        })
     }
 }
 
@@ -113,19 +115,17 @@ impl Check {
             Self::Sizes => (1..=22)
                 .flat_map(|power| (1 << power) - 1..=(1 << power) + 1)
                 .try_for_each(|len| first.echo(len, at_once))?,
-            Self::Stream => drop(repeat(time, 1, || first.echo(3_000_017, at_once))?),
+            Self::Stream => repeat(time, || first.echo(3_000_017, at_once))?,
             Self::SlowReader => first.echo(16 << 20, time)?,
             Self::Idle => thread::sleep(time),
             Self::Pool => {
-                let mut pool =
+                let pool =
                     (1..50).map(|number| Mirrored::open(client, number, time)).collect::<Result<Vec<_>>>()?;
-                (0..2).try_for_each(|_| {
-                    pool.iter_mut().try_for_each(|member| member.reach_fast_path(client))
-                })?;
+                (0..2).try_for_each(|_| pool.iter().try_for_each(|member| member.reach_fast_path(client)))?;
             }
             Self::ShortConnections => {
                 let requests = |mut short: Mirrored| (0..20).try_for_each(|_| short.echo(200, at_once));
-                repeat(time, 1, || Mirrored::open(client, 1, time).and_then(requests))?;
+                repeat(time, || Mirrored::open(client, 1, time).and_then(requests))?;
             }
             Self::HalfClose => {
                 let bytes = pattern(0, 3000);

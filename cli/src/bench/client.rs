@@ -1,158 +1,114 @@
-//! The worker that connects and measures.
+//! Opens a worker's connections, and gets them onto the path that is to be measured.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr};
-use std::os::fd::{AsRawFd, RawFd};
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
+use super::c_api::{self, RDMA_SQSIZE, SOL_RDMA};
+use super::job::Job;
 use super::options::BenchTransport;
-use super::wire::{ECHO, HELLO, LARGE, SINK, SMALL, new_socket};
+use super::wire::{HELLO, REGION, START, new_socket};
 
 /// How long a connection has to get onto a lane.
-const LANE_LIMIT: Duration = Duration::from_secs(10);
-/// Latencies are kept for this many round trips at most.
-const MAX_SAMPLES: usize = 1 << 24;
+pub const LANE_LIMIT: Duration = Duration::from_secs(10);
+/// Under `auto`, a reason for TCP that has stood this long is taken as the answer.
+const REASON_LIMIT: Duration = Duration::from_secs(1);
+/// These reasons say only that a lane has not come yet.
+const PASSING_REASONS: [&str; 4] = ["not_busy", "not_paying", "meeting", "held_back"];
 /// The start of the message for a connection that has found no lane. The reason's code and its text follow.
 pub const STAYED_ON_TCP: &str = "the connection stayed on TCP";
 
-/// The results of one run. The names are those of the JSON output.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Figures {
-    pub round_trips_per_second: f64,
-    pub round_trip_p50_us: f64,
-    pub round_trip_p99_us: f64,
-    pub round_trip_p999_us: f64,
-    pub small_writes_per_second: f64,
-    pub throughput_gbit_per_second: f64,
-    pub connects_per_second: f64,
+/// `tcp_info`'s counts of segments with data. Unlike its byte counts, they exclude what a fast path carries.
+pub fn segments_on_tcp(socket: &Socket) -> Option<Vec<u8>> {
+    Some(c_api::option::<160>(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?.get(152..)?.to_vec())
 }
 
-#[allow(unsafe_code)]
-fn option<const N: usize>(fd: RawFd, level: i32, name: i32) -> Option<[u8; N]> {
-    let (mut value, mut len) = ([0; N], N as libc::socklen_t);
-    // SAFETY: the value has room for the length given.
-    (unsafe { libc::getsockopt(fd, level, name, value.as_mut_ptr().cast(), &mut len) } == 0).then_some(value)
+/// The code and the text of the reason why one of this process's connections is on TCP.
+fn reason_for_tcp() -> Result<Option<(String, String)>> {
+    let rows = crate::status::connections(Some(std::process::id()))?;
+    Ok(rows.into_iter().find_map(|row| row.reason_code.zip(row.reason)))
 }
 
-pub struct Client {
-    pub transport: BenchTransport,
-    pub address: SocketAddr,
+pub struct Client<'a> {
+    pub job: &'a Job,
+    /// The transport is `auto`, and has turned out to be TCP.
+    stays_on_tcp: AtomicBool,
 }
 
-/// Repeats `step` for `time`, looking at the clock once in `batch`. Returns the count.
-pub fn repeat(time: Duration, batch: u64, mut step: impl FnMut() -> Result<()>) -> Result<u64> {
-    let (start, mut count) = (Instant::now(), 0);
-    while count == 0 || start.elapsed() < time {
-        (0..batch).try_for_each(|_| step())?;
-        count += batch;
+impl<'a> Client<'a> {
+    pub fn new(job: &'a Job) -> Self {
+        Self { job, stays_on_tcp: AtomicBool::new(false) }
     }
-    Ok(count)
-}
 
-impl Client {
-    pub fn open(&self, test: u8) -> Result<Socket> {
-        let mut socket = new_socket(self.address)?;
-        socket.connect(&self.address.into())?;
-        socket.write_all(&[test])?;
+    pub fn connect(&self, socket: Socket) -> Result<Socket> {
+        if let Some(source) = self.job.source {
+            socket.bind(&SocketAddr::new(source, 0).into())?;
+        }
+        socket.connect(&self.job.address.into())?;
         Ok(socket)
     }
 
-    pub fn measure(&self, time: Duration) -> Result<Figures> {
-        let (round_trips_per_second, latencies) = self.round_trips(time)?;
-        let percentile =
-            |share: f64| latencies[((latencies.len() - 1) as f64 * share) as usize].as_secs_f64() * 1e6;
-        Ok(Figures {
-            round_trips_per_second,
-            round_trip_p50_us: percentile(0.5),
-            round_trip_p99_us: percentile(0.99),
-            round_trip_p999_us: percentile(0.999),
-            small_writes_per_second: self.writes(time, SMALL, 64)?,
-            throughput_gbit_per_second: self.writes(time, LARGE, 1)? * (LARGE * 8) as f64 / 1e9,
-            connects_per_second: self.connects(time)?,
-        })
+    /// Connects, and sends the bytes that name a test.
+    pub fn open(&self, greeting: &[u8]) -> Result<Socket> {
+        let socket = new_socket(self.job.address, self.job.options)?;
+        if greeting[0] == REGION {
+            c_api::allow_region(&socket)?;
+        }
+        let mut socket = self.connect(socket)?;
+        socket.write_all(greeting)?;
+        Ok(socket)
     }
 
-    fn is_on_fast_path(&self, fd: RawFd, exchange: impl FnOnce() -> Result<()>) -> Result<bool> {
-        const SOL_RDMA: i32 = 0x10000;
-        // These are `tcp_info`'s counts of segments with data. Unlike its byte counts, they exclude what a lane
-        // carries.
-        let on_tcp = || option::<160>(fd, libc::IPPROTO_TCP, libc::TCP_INFO).map(|info| info[152..].to_vec());
-        match self.transport {
-            BenchTransport::Tcp => Ok(true),
-            BenchTransport::Shm | BenchTransport::Rdma => {
-                let before = on_tcp();
-                exchange().map(|()| on_tcp() == before)
-            }
-            _ if option::<4>(fd, SOL_RDMA, 0).is_some() => Ok(true),
-            _ => bail!("the connection fell back to TCP"),
-        }
+    /// Makes a connection with one round trip.
+    pub fn say_hello(&self) -> Result<Socket> {
+        let mut socket = self.open(&[HELLO])?;
+        socket.read_exact(&mut [0])?;
+        Ok(socket)
+    }
+
+    /// Opens a connection for messages of this size, and starts its test once it is on the fast path.
+    pub fn start(&self, test: u8, size: u32) -> Result<Socket> {
+        let socket = self.open(&[&[test][..], &size.to_be_bytes()].concat())?;
+        socket.set_tcp_nodelay(true)?;
+        let exchange =
+            |byte| Ok((&socket).write_all(&[byte]).and_then(|()| (&socket).read_exact(&mut [0]))?);
+        self.reach_fast_path(&socket, || exchange(0))?;
+        exchange(START)?;
+        Ok(socket)
     }
 
     /// Repeats an exchange on a socket until that takes the transport's path.
-    pub fn reach_fast_path(&self, fd: RawFd, mut exchange: impl FnMut() -> Result<()>) -> Result<()> {
-        let start = Instant::now();
-        while !self.is_on_fast_path(fd, &mut exchange)? {
-            if start.elapsed() > LANE_LIMIT {
-                let rows = crate::status::connections(Some(std::process::id()))?;
-                let reason = rows
-                    .into_iter()
-                    .find_map(|row| Some(format!(" ({}): {}", row.reason_code?, row.reason?)));
+    pub fn reach_fast_path(&self, socket: &Socket, exchange: impl Fn() -> Result<()>) -> Result<()> {
+        let (transport, start) = (self.job.transport, Instant::now());
+        if transport.is_native() {
+            ensure!(
+                c_api::option::<4>(socket, SOL_RDMA, RDMA_SQSIZE).is_some(),
+                "the connection fell back to TCP"
+            );
+            return Ok(());
+        }
+        let (is_auto, mut next_look) = (transport == BenchTransport::Auto, REASON_LIMIT);
+        while transport != BenchTransport::Tcp && !self.stays_on_tcp.load(Relaxed) {
+            let before = segments_on_tcp(socket);
+            exchange()?;
+            if segments_on_tcp(socket) == before {
+                break;
+            }
+            let is_late = start.elapsed() > LANE_LIMIT;
+            if is_auto && start.elapsed() > next_look {
+                next_look += REASON_LIMIT;
+                let is_final = reason_for_tcp()?.is_some_and(|(code, _)| !PASSING_REASONS.contains(&&*code));
+                self.stays_on_tcp.store(is_final || is_late, Relaxed);
+            } else if is_late && !is_auto {
+                let reason = reason_for_tcp()?.map(|(code, text)| format!(" ({code}): {text}"));
                 bail!("{STAYED_ON_TCP}{}", reason.unwrap_or_default());
             }
         }
         Ok(())
-    }
-
-    fn round_trips(&self, time: Duration) -> Result<(f64, Vec<Duration>)> {
-        let mut socket = self.open(ECHO)?;
-        socket.set_tcp_nodelay(true)?;
-        let probe = socket.as_raw_fd();
-        let (mut message, mut sequence) = ([0; SMALL], 0_u8);
-        let mut exchange = || {
-            sequence = sequence.wrapping_add(1);
-            socket.write_all(&[sequence; SMALL])?;
-            socket.read_exact(&mut message)?;
-            ensure!(message == [sequence; SMALL], "the echo differs from what was sent");
-            Ok(())
-        };
-        repeat(time / 10, 1, &mut exchange)?;
-        self.reach_fast_path(probe, &mut exchange)?;
-        let (start, mut latencies) = (Instant::now(), Vec::new());
-        let (mut last, mut count) = (start, 0_u64);
-        while count == 0 || last - start < time {
-            exchange()?;
-            let now = Instant::now();
-            if latencies.len() < MAX_SAMPLES {
-                latencies.push(now - last);
-            }
-            last = now;
-            count += 1;
-        }
-        latencies.sort_unstable();
-        Ok((count as f64 / (last - start).as_secs_f64(), latencies))
-    }
-
-    /// Writes per second, up to when the server confirms that it has read every byte.
-    fn writes(&self, time: Duration, size: usize, batch: u64) -> Result<f64> {
-        let (mut socket, message, mut total) = (self.open(SINK)?, vec![0x5A; size], [0; 8]);
-        let start = Instant::now();
-        let count = repeat(time, batch, || Ok(socket.write_all(&message)?))?;
-        socket.shutdown(Shutdown::Write)?;
-        socket.read_exact(&mut total)?;
-        ensure!(
-            u64::from_be_bytes(total) == count * size as u64,
-            "the server counted a different number of bytes"
-        );
-        Ok(count as f64 / start.elapsed().as_secs_f64())
-    }
-
-    fn connects(&self, time: Duration) -> Result<f64> {
-        let start = Instant::now();
-        let count = repeat(time, 1, || Ok(self.open(HELLO)?.read_exact(&mut [0])?))?;
-        Ok(count as f64 / start.elapsed().as_secs_f64())
     }
 }

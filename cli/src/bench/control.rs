@@ -1,74 +1,98 @@
-//! The control connection. The client sends "rsock-bench 1 TRANSPORT", and the server answers "port N" or
-//! "error TEXT". The server's worker lives until the client hangs up.
+//! The control connection between the two `bench` processes. docs/protocol.md has the format.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::{Child, Stdio};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::TcpStream;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
-use clap::ValueEnum;
+use anyhow::{Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use super::options::{BenchTransport, MAX_SECONDS};
-use super::worker;
+use super::options::{BenchTransport, SocketOptions};
+use super::usage::Usage;
 
-const REQUEST_PREFIX: &str = "rsock-bench 1 ";
-const MAX_LINE: u64 = 512;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
-const SESSION_TIMEOUT: Duration = Duration::from_secs(5 * MAX_SECONDS as u64);
+pub const GREETING: &str = "rsock-bench 2";
+/// A client speaks this often while a test runs.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// Either end gives up on the other after a silence of this length.
+pub const SILENCE: Duration = Duration::from_secs(10);
+const MAX_LINE: u64 = 1 << 20;
 
-fn read_line(from: impl Read) -> Result<String> {
-    let mut line = String::new();
-    BufReader::new(from.take(MAX_LINE)).read_line(&mut line)?;
-    Ok(line.trim_end().to_owned())
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Request {
+    /// The server starts a worker, for at most this many seconds, and answers with its port.
+    Start {
+        transport: BenchTransport,
+        options: SocketOptions,
+        has_datagrams: bool,
+        seconds: f64,
+    },
+    Usage,
+    Ping,
+    Stop,
 }
 
-/// Returns the session, which must stay open, and where the server's worker listens.
-pub fn request(mut server: SocketAddr, transport: BenchTransport) -> Result<(TcpStream, SocketAddr)> {
-    let mut session = TcpStream::connect_timeout(&server, ANSWER_TIMEOUT)
-        .with_context(|| format!("cannot reach `rsock bench --server` at {server}"))?;
-    session.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    session.write_all(format!("{REQUEST_PREFIX}{}\n", transport.name()).as_bytes())?;
-    let answer = read_line(&session).context("no answer from the server")?;
-    match answer.strip_prefix("port ").and_then(|port| port.parse().ok()) {
-        Some(port) => server.set_port(port),
-        None => bail!("the server says {:?}", answer.strip_prefix("error ").unwrap_or(&answer)),
+/// The answer to a greeting.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Versions {
+    pub rsock: String,
+    pub kernel: String,
+}
+
+impl Versions {
+    pub fn here() -> Self {
+        let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+        Self { rsock: env!("CARGO_PKG_VERSION").into(), kernel: kernel.trim().into() }
     }
-    Ok((session, server))
 }
 
-pub fn serve(listener: &TcpListener, sessions: usize) {
-    for mut session in listener.incoming().take(sessions).flatten() {
-        match start_worker(&session) {
-            Ok((mut worker, port)) => {
-                let _ = writeln!(session, "port {port}")
-                    .and_then(|()| session.set_read_timeout(Some(SESSION_TIMEOUT)))
-                    .and_then(|()| session.read(&mut [0]));
-                let _ = worker.kill().and_then(|()| worker.wait());
-            }
-            Err(error) => _ = writeln!(session, "error {error:#}"),
+/// The answer to [`Request::Usage`], which is `None` while there is no worker.
+pub type UsageAnswer = Option<Usage>;
+
+pub struct Channel(BufReader<TcpStream>);
+
+impl Channel {
+    pub fn new(stream: TcpStream) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(SILENCE))?;
+        stream.set_write_timeout(Some(SILENCE))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    pub fn stream(&self) -> &TcpStream {
+        self.0.get_ref()
+    }
+
+    pub fn write_line(&self, line: &str) -> Result<()> {
+        Ok(self.stream().write_all(format!("{line}\n").as_bytes())?)
+    }
+
+    /// Returns `None` once the other end has hung up.
+    pub fn read_line(&mut self) -> Result<Option<String>> {
+        let mut line = String::new();
+        match self.0.by_ref().take(MAX_LINE).read_line(&mut line) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => bail!("the other end has gone silent"),
+            len => ensure!(len? < MAX_LINE as usize, "a line is too long"),
         }
+        Ok(line.strip_suffix('\n').map(|line| line.trim_end().into()))
     }
-}
 
-fn start_worker(session: &TcpStream) -> Result<(Child, u16)> {
-    session.set_read_timeout(Some(REQUEST_TIMEOUT))?;
-    let request = read_line(session)?;
-    let name = request.strip_prefix(REQUEST_PREFIX).context("this is rsock-bench 1")?;
-    let transport = BenchTransport::from_str(name, false).map_err(|_| anyhow!("unknown transport"))?;
-    let mut address = session.local_addr()?;
-    address.set_ip(address.ip().to_canonical());
-    address.set_port(0);
-    // The worker ends when its standard input does, even if this process is killed.
-    let mut child = transport
-        .worker(address)?
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    match child.stdout.as_mut().and_then(|output| read_line(output).ok()?.parse().ok()) {
-        Some(port) => Ok((child, port)),
-        None => bail!("{}", worker::failure_message(&child.wait_with_output()?)),
+    pub fn answer(&self, answer: Result<impl Serialize>) -> Result<()> {
+        self.write_line(&match answer {
+            Ok(value) => format!("ok {}", serde_json::to_string(&value)?),
+            Err(error) => format!("error {error:#}").replace(char::is_control, " "),
+        })
+    }
+
+    /// Sends a line, and reads the server's answer.
+    pub fn ask<T: DeserializeOwned>(&mut self, line: &str) -> Result<T> {
+        self.write_line(line)?;
+        let Some(answer) = self.read_line()? else { bail!("the server has hung up") };
+        match answer.split_once(' ') {
+            Some(("ok", value)) => Ok(serde_json::from_str(value)?),
+            Some(("error", text)) => bail!("the server says {:.300}", format!("{text:?}")),
+            _ => bail!("that port does not belong to `rsock bench --server`"),
+        }
     }
 }

@@ -1,42 +1,44 @@
 //! The measured program: blocking sockets, with only the calls that stock's preload also carries.
 
-use std::net::SocketAddr;
-use std::process::{ExitCode, Output};
+use std::io::Read;
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::checks::Check;
-use super::client::{Client, STAYED_ON_TCP};
-use super::options::{BenchTransport, parse_seconds};
+use super::client::Client;
+use super::job::{Event, Job, Task};
+use super::measure::measure;
 use super::server::serve;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    transport: BenchTransport,
-    address: SocketAddr,
-    /// Be the client
-    #[arg(long, value_parser = parse_seconds)]
-    seconds: Option<f64>,
-    /// Be the client, and make this check instead of measuring
-    #[arg(long)]
-    check: Option<Check>,
+    job: String,
 }
 
-/// Why a worker failed, in one line.
-pub fn failure_message(output: &Output) -> String {
-    let text = String::from_utf8_lossy(&output.stderr);
-    let line = text.lines().find(|line| line.contains(STAYED_ON_TCP)).or(text.lines().next());
-    let message = line.map(|line| line.split_once(": ").map_or(line, |(_, message)| message));
-    message.map_or_else(|| format!("the worker ended with {}", output.status), str::to_owned)
+fn work(job: &Job) -> Result<()> {
+    let client = Client::new(job);
+    if !matches!(job.task, Task::Serve { .. }) {
+        client.say_hello().with_context(|| format!("cannot connect to {}", job.address))?;
+        Event::Connected.print();
+    }
+    match &job.task {
+        Task::Serve { has_datagrams } => serve(job, *has_datagrams),
+        Task::Check(check, seconds) => check.run(&client, Duration::from_secs_f64(*seconds)),
+        Task::Measure(cases, timing) => cases.iter().try_for_each(|case| {
+            measure(&client, case, *timing).map(|run| Event::Measured(Box::new(run)).print())
+        }),
+    }
 }
 
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
-    let client = Client { transport: arguments.transport, address: arguments.address };
-    match (arguments.check, arguments.seconds.map(Duration::from_secs_f64)) {
-        (Some(check), Some(time)) => check.run(&client, time)?,
-        (_, Some(time)) => println!("{}", serde_json::to_string(&client.measure(time)?)?),
-        (_, None) => serve(arguments.address)?,
-    }
+    // A worker ends when its standard input does, even if its parent is killed.
+    std::thread::spawn(|| {
+        let _ = std::io::stdin().read(&mut [0]);
+        #[allow(clippy::exit)]
+        std::process::exit(0);
+    });
+    let result = work(&serde_json::from_str(&arguments.job)?);
+    result.map_or_else(|error| Event::Failed(format!("{error:#}")), |()| Event::Done).print();
     Ok(ExitCode::SUCCESS)
 }

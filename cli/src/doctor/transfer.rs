@@ -32,13 +32,7 @@ impl Findings {
         let topic = &format!("{} to {}", transport.name(), server.ip());
         let error = match bench::try_out(transport, server, is_local) {
             Ok(figures) => {
-                self.ok(
-                    topic,
-                    format!(
-                        "{:.0} round trips/s, {:.1} Gb/s",
-                        figures.round_trips_per_second, figures.throughput_gbit_per_second
-                    ),
-                );
+                self.ok(topic, format!("{:.0} round trips/s, {:.1} Gb/s", figures[0], figures[1]));
                 return true;
             }
             Err(error) => format!("{error:#}"),
@@ -53,6 +47,10 @@ impl Findings {
             .iter()
             .find(|(code, _)| !is_local && error.starts_with(&format!("{STAYED_ON_TCP} ({code})")));
         let fix = match (transport, known) {
+            _ if error.contains("busy with") => "try again once that client has finished".into(),
+            (BenchTransport::Tcp, _) if error.starts_with("no answer from TCP port") => {
+                "on that host, let TCP in to that port, or choose another with --data-port".into()
+            }
             (BenchTransport::Tcp, _) if !is_local => {
                 format!("on that host: rsock bench --server --port {}", server.port())
             }

@@ -4,6 +4,7 @@ mod connection;
 mod gather;
 mod prometheus;
 
+pub use connection::Connection;
 pub use gather::connections;
 
 use std::collections::HashMap;
@@ -14,7 +15,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::table;
-use connection::Connection;
 
 #[derive(clap::Args)]
 pub struct Arguments {

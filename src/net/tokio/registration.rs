@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind};
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker, ready};
 
@@ -29,8 +29,10 @@ fn events_of(way: Way) -> Events {
 /// The tasks that wait for one direction. tokio wakes them through this, since it keeps only one waker itself.
 struct Direction {
     wakers: Lock<SmallVec<[Waker; 1]>>,
-    /// A call may succeed: the last one did, or something has happened since.
-    may_be_ready: AtomicBool,
+    /// How often something has happened that may let a call succeed.
+    news: AtomicU64,
+    /// What that count was when the last call began that found that it would have to wait.
+    exhausted_at: AtomicU64,
     /// The direction counts in [`Reactor::runnable`].
     is_runnable: AtomicBool,
     reactor: Arc<Reactor>,
@@ -40,7 +42,8 @@ impl Direction {
     fn new(reactor: Arc<Reactor>) -> Arc<Self> {
         Arc::new(Self {
             wakers: Lock::default(),
-            may_be_ready: true.into(),
+            news: 1.into(),
+            exhausted_at: 0.into(),
             is_runnable: false.into(),
             reactor,
         })
@@ -88,7 +91,7 @@ struct Directions([Arc<Direction>; 2]);
 impl Watcher for Directions {
     fn notify(self: Arc<Self>, events: Events) {
         for way in [Way::In, Way::Out].into_iter().filter(|way| events & events_of(*way) != 0) {
-            self.0[way as usize].may_be_ready.store(true, SeqCst);
+            self.0[way as usize].news.fetch_add(1, SeqCst);
             self.0[way as usize].wake_by_ref();
         }
     }
@@ -154,11 +157,11 @@ impl Registration {
         let from_kernel =
             if backing == Backing::Library { Ready::EMPTY } else { self.take_kernel_events(way)? };
         if !from_kernel.is_empty() {
-            direction.may_be_ready.store(true, SeqCst);
+            direction.news.fetch_add(1, SeqCst);
         }
         // A read that finds a lane empty would cost a system call, but a write nearly always finds room.
         if backing == Backing::Kernel || (way == Way::Out && from_kernel.is_empty()) {
-            if direction.may_be_ready.load(SeqCst) {
+            if direction.news.load(SeqCst) > direction.exhausted_at.load(SeqCst) {
                 return Ok(plain | from_kernel);
             } else if backing == Backing::Kernel {
                 return Ok(Ready::EMPTY);
@@ -166,7 +169,11 @@ impl Registration {
         }
         self.reactor.start();
         let is_idle = || may_spin && self.reactor.runnable.load(Relaxed) == 0;
-        Ok(match self.library.events(events_of(way), !from_kernel.is_empty(), is_idle) {
+        let events = self.library.events(events_of(way), !from_kernel.is_empty(), is_idle);
+        if way == Way::Out && events != 0 {
+            direction.news.fetch_add(1, SeqCst);
+        }
+        Ok(match events {
             0 => Ready::EMPTY,
             events if way == Way::In && events & READ_ENDED != 0 => plain | Ready::READ_CLOSED,
             events if way == Way::Out && events & HUNG_UP != 0 => plain | Ready::WRITE_CLOSED,
@@ -202,10 +209,9 @@ impl Registration {
         is_short: impl FnOnce(&T) -> bool,
     ) -> io::Result<T> {
         let direction = self.direction(way);
-        direction.may_be_ready.store(false, SeqCst);
-        let result = call();
-        if !result.as_ref().map_or_else(|error| error.kind() == ErrorKind::WouldBlock, is_short) {
-            direction.may_be_ready.store(true, SeqCst);
+        let (news, result) = (direction.news.load(SeqCst), call());
+        if result.as_ref().map_or_else(|error| error.kind() == ErrorKind::WouldBlock, is_short) {
+            direction.exhausted_at.fetch_max(news, SeqCst);
         }
         result
     }

@@ -55,6 +55,11 @@ impl Anchor {
         }
     }
 
+    /// The sizes of the queue pair that its lane uses, if any.
+    pub fn tuning(&self) -> Option<crate::rdma::Tuning> {
+        Some(self.lane()?.description()?.tuning)
+    }
+
     /// The bytes received and sent on the lane.
     pub fn fast_bytes(&self) -> [u64; 2] {
         self.traffic.status_row.fast()

@@ -199,6 +199,11 @@ impl Socket {
         self.stream.get().map(|_| self.transport()).ok_or_else(reason)
     }
 
+    /// The sizes of its connection, if it has one.
+    pub fn tuning(&self) -> Option<rdma::Tuning> {
+        self.stream.get().map(|stream| stream.transport.description().tuning)
+    }
+
     /// The bytes received and sent over RDMA.
     pub fn fast_bytes(&self) -> [u64; 2] {
         self.stream.get().map_or([0; 2], |stream| stream.transport.status_row().fast())
