@@ -3,6 +3,8 @@
 
 #[path = "src/by_libc.rs"]
 mod by_libc;
+#[path = "../preload/link.rs"]
+mod link;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -16,6 +18,7 @@ fn is_being_installed() -> bool {
 }
 
 fn main() {
+    link::against_sysroot("bins");
     println!("cargo::rerun-if-env-changed=RSOCK_EMBED_PRELOAD");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     if !env::var_os("RSOCK_EMBED_PRELOAD").map_or_else(is_being_installed, |value| value != "0") {

@@ -39,7 +39,7 @@ pub mod fuzz {
 /// What the `rsock` command reads from other processes. It is not part of this crate's API.
 #[doc(hidden)]
 pub mod observed {
-    pub use crate::status::{FallbackCause, Reason, connection_table, text_of, totals};
+    pub use crate::status::{FallbackCause, Reason, connection_table, counters, text_of, totals};
     pub use crate::sys::netlink::ipsec::outgoing_ipsec_policies;
     pub use crate::sys::process::pin_limit;
     pub use crate::sys::rdmacm::is_present as has_rdma;

@@ -9,6 +9,7 @@ use crate::proto::route::Path;
 
 pub const LIFETIME: Duration = Duration::from_secs(60);
 pub const MAX_PATHS: usize = 16384;
+/// While this many lookups are under way, none is started that would need a thread of its own.
 pub const MAX_PENDING: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,13 +45,14 @@ impl Cache {
         self.paths.get(key).filter(|(_, until)| now < *until).map(|(path, _)| *path)
     }
 
-    /// Returns the cached path, or the lookup that is under way, or else registers a new lookup.
-    pub fn get_or_start(&mut self, key: &Key, now: Instant) -> Result<CacheEntry, Failure> {
+    /// Returns the cached path, or the lookup that is under way, or else registers a new lookup. A caller that `waits` for
+    /// it is never refused, so that lookups of dead hosts hold up nobody else.
+    pub fn get_or_start(&mut self, key: &Key, now: Instant, waits: bool) -> Result<CacheEntry, Failure> {
         if let Some(path) = self.get(key, now) {
             Ok(CacheEntry::Hit(path))
         } else if let Some(outcome) = self.pending.get(key) {
             Ok(CacheEntry::Pending(outcome.clone()))
-        } else if self.under_way < MAX_PENDING {
+        } else if waits || self.under_way < MAX_PENDING {
             self.under_way += 1;
             Ok(CacheEntry::Started(self.pending.entry(key.clone()).or_default().clone()))
         } else {

@@ -259,8 +259,10 @@ impl Service {
         if effort == Effort::Fresh {
             return self.0.ask(open, &key, TIMEOUT);
         }
-        let get_or_start = guard::within(|| Ok(self.0.inner.lock().cache.get_or_start(&key, Instant::now())))
-            .map_err(|_| Failure::NotConnected)?;
+        let get_or_start = guard::within(|| {
+            Ok(self.0.inner.lock().cache.get_or_start(&key, Instant::now(), effort != Effort::NoDelay))
+        })
+        .map_err(|_| Failure::NotConnected)?;
         let outcome = match (get_or_start?, effort) {
             (CacheEntry::Hit(path), _) => {
                 self.0.count(Some(open), ROUTE_HITS);

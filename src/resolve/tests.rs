@@ -230,7 +230,7 @@ fn the_cache_expires_is_bounded_and_forgets_what_a_flush_overtook() {
     let key =
         |number: usize| Key { endpoint: (0, 1, 0), source: None, destination: Address::Lid(number as u16) };
     for is_flushed in [true, false] {
-        let Ok(CacheEntry::Started(outcome)) = cache.get_or_start(&key(0), now) else { panic!() };
+        let Ok(CacheEntry::Started(outcome)) = cache.get_or_start(&key(0), now, true) else { panic!() };
         if is_flushed {
             cache.flush();
         }
@@ -242,9 +242,10 @@ fn the_cache_expires_is_bounded_and_forgets_what_a_flush_overtook() {
             && cache.get(&key(0), now + cache::LIFETIME).is_none()
     );
     assert_eq!(
-        (1..1000).filter(|number| cache.get_or_start(&key(*number), now).is_ok()).count(),
+        (1..1000).filter(|number| cache.get_or_start(&key(*number), now, false).is_ok()).count(),
         cache::MAX_PENDING
     );
+    assert!(cache.get_or_start(&key(1000), now, true).is_ok());
     (0..40_000).for_each(|number| cache.insert(key(number), path, now));
     assert!((0..40_000).filter(|number| cache.get(&key(*number), now).is_some()).count() <= cache::MAX_PATHS);
 }

@@ -26,6 +26,8 @@ pub const NAME: &std::ffi::CStr = c"status.rsock";
 pub const FORMAT: [u8; 8] = *b"rsock-s1";
 /// The most rows, with the header.
 pub const ROWS: usize = 1 << 16;
+/// This in place of an inode marks a row that holds one of the process's counters.
+pub const COUNTER: u64 = u64::MAX;
 const ROW: usize = size_of::<Row>();
 
 /// One connection. Text is padded with zeros.
@@ -116,6 +118,15 @@ fn locate(offset: usize) -> Option<(&'static Mapping, usize)> {
     Some((TABLE.existing()?.segments.get(offset / SEGMENT)?.get()?, offset % SEGMENT))
 }
 
+fn inode_of(fd: RawFd) -> Option<u64> {
+    files::status_of(fd).ok().map(|file| file.st_ino)
+}
+
+/// Whether this process has a table.
+pub(super) fn exists() -> bool {
+    TABLE.existing().is_some_and(|table| table.segments[0].get().is_some())
+}
+
 /// Closes the table's descriptor, for a program that has run out of them, and says whether there was one.
 /// `rsock status` cannot see the rows until a later connection finds a descriptor to spare.
 pub fn give_back_descriptor() -> bool {
@@ -154,35 +165,36 @@ impl StatusRow {
             reason_code: field(facts.path.err().map_or("", Reason::code)),
             reason: facts.path.err().map_or([0; 128], field),
         };
-        self.write(fd, &row);
+        self.write(|| inode_of(fd), &row);
     }
 
     /// A row with no path, which says that the socket is the library's own.
     pub fn of_own_socket(fd: RawFd) -> Self {
         let new = Self::default();
-        new.write(fd, &Row::new_zeroed());
+        new.write(|| inode_of(fd), &Row::new_zeroed());
         new
     }
 
-    /// Writes the socket's row, taking one first if need be. If none can be had, the socket is just not listed.
-    fn write(&self, fd: RawFd, row: &Row) {
+    /// Writes the row, taking one first if need be. Returns false if none can be had, and the socket is just not listed.
+    pub(super) fn write(&self, inode: impl FnOnce() -> Option<u64>, row: &Row) -> bool {
         let mut owner = self.owner.lock();
         if !seccomp::allows_own_calls() {
-            return;
+            return false;
         }
         if *owner != Some(ForkGeneration::now()) {
             let offset = TABLE.get().allocate_row();
             self.offset.store(offset.unwrap_or(0), Relaxed);
             *owner = offset.map(|_| ForkGeneration::now());
         }
-        let (Some((memory, offset)), Some(_), Ok(file)) =
-            (locate(self.offset.load(Relaxed)), *owner, files::status_of(fd))
+        let (Some((memory, offset)), Some(_), Some(inode)) =
+            (locate(self.offset.load(Relaxed)), *owner, inode())
         else {
-            return;
+            return false;
         };
         memory.word(offset).store(0, Release);
         memory.copy_in(offset, row.as_bytes());
-        memory.word(offset).store(file.st_ino, Release);
+        memory.word(offset).store(inode, Release);
+        true
     }
 
     /// The bytes received and sent on the fast path.

@@ -3,6 +3,7 @@
 
 mod cause;
 pub mod connection_table;
+pub mod counters;
 mod reason;
 pub mod totals;
 

@@ -103,7 +103,7 @@ impl From<Errno> for Reason {
             IWARP_PORT => Self::IwarpPort,
             thread::REFUSED => Self::NoThread,
             quota::EXCEEDED => Self::OverQuota,
-            Errno::MFILE | Errno::NFILE => Self::OutOfDescriptors,
+            Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS => Self::OutOfDescriptors,
             other => Self::Other(other),
         }
     }

@@ -95,8 +95,8 @@ pub fn is_mapped_user(user: u32) -> bool {
 }
 
 pub fn thread_id() -> i32 {
-    // SAFETY: gettid has no preconditions.
-    unsafe { libc::gettid() }
+    // The C library has this call only from glibc 2.30 on.
+    rustix::thread::gettid().as_raw_nonzero().get()
 }
 
 /// Whether the caller is the only living thread, after the main thread has ended. The kernel still counts that one.

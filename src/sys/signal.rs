@@ -78,7 +78,9 @@ pub fn raise(signal: i32) {
 /// Queues a signal for this thread again, with its original `siginfo_t`.
 pub fn requeue(signal: i32, info: &siginfo_t) {
     // SAFETY: the kernel only reads `info`.
-    unsafe { libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), libc::gettid(), signal, info) };
+    unsafe {
+        libc::syscall(libc::SYS_rt_tgsigqueueinfo, libc::getpid(), super::process::thread_id(), signal, info)
+    };
 }
 
 pub fn current_action(signal: i32) -> Result<libc::sigaction> {

@@ -5,6 +5,7 @@
 //! libraries' constructors run first. This module reads the ELF hash tables itself instead, which is safe at any time
 //! after relocation, and in a signal handler too.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::iter::successors;
 use std::ptr::with_exposed_provenance;
@@ -249,7 +250,20 @@ fn objects() -> impl Iterator<Item = Object> {
 
 /// The C library's own definition, whatever interposes on it.
 pub fn in_libc(symbol: &[u8]) -> Option<usize> {
-    objects().find(Object::is_libc)?.address_of(symbol)
+    let libc = objects().find(Object::is_libc)?;
+    libc.address_of(symbol).or_else(|| if libc.defines(b"dlopen") { None } else { in_companions(symbol) })
+}
+
+/// Before glibc 2.34, parts of the C library are files of their own, which may follow it in the search order.
+fn in_companions(symbol: &[u8]) -> Option<usize> {
+    let found = Cell::new(None);
+    any_object(|object| {
+        let is_companion =
+            ["libpthread.so.0", "libdl.so.2", "librt.so.1"].iter().any(|name| object.is_named(name));
+        found.set(is_companion.then(|| object.address_of(symbol)).flatten());
+        found.get().is_some()
+    });
+    found.get()
 }
 
 /// The definition that callers would reach without this library: another interposer's, or the C library's.

@@ -289,6 +289,8 @@ def a_cut_path_gives_way_to_tcp_and_returns():
         firewall(run=end)
     stream.await_path(is_rdma=True)
     stream.finish()
+    metrics = shell(f"rsock status --prometheus {os.getpid()}").splitlines()
+    assert sum(int(line.split()[-1]) for line in metrics if line.startswith("rsock_failovers_total")) >= 2, metrics
     return f"longest pause {stream.longest_pause:.1f} s"
 
 

@@ -44,7 +44,11 @@ fn log(text: &str) {
 }
 
 /// Reads and parses the named file, or else the default one, which need not exist.
-fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize>)) -> Result<T> {
+fn load<T>(
+    named: Option<&Path>,
+    (default, form): (&str, &str),
+    parse: fn(&str) -> (T, Vec<usize>),
+) -> Result<T> {
     let path = named.unwrap_or(default.as_ref());
     let text = match read_text(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => String::new(),
@@ -52,7 +56,7 @@ fn load<T>(named: Option<&Path>, default: &str, parse: fn(&str) -> (T, Vec<usize
     };
     let (parsed, skipped) = parse(&text);
     for line in skipped {
-        log(&format!("{path:?}, line {line}: skipped, since it makes no sense"));
+        log(&format!("{path:?}, line {line}: skipped, since it does not have the form `{form}`"));
     }
     Ok(parsed)
 }
@@ -104,8 +108,18 @@ fn serve(listener: &UnixListener, file: socket::FileId, current: &Current, audie
 
 /// A service with the files and settings as they are now.
 fn read_service(arguments: &Arguments) -> Result<Arc<Service>> {
-    let names = load(arguments.address_file.as_deref(), resolve::ADDRESS_FILE, resolve::parse_address_file)?;
-    let hosts = load(arguments.hosts_file.as_deref(), resolve::HOSTS_FILE, Hosts::parse)?;
+    let names = load(
+        arguments.address_file.as_deref(),
+        (resolve::ADDRESS_FILE, "name device port pkey"),
+        resolve::parse_address_file,
+    )?;
+    for name in names.iter().filter(|name| !Path::new("/sys/class/infiniband").join(&name.device).exists()) {
+        log(&format!(
+            "the address file names the device {:?}, which this host does not have just now",
+            name.device
+        ));
+    }
+    let hosts = load(arguments.hosts_file.as_deref(), (resolve::HOSTS_FILE, "name GID"), Hosts::parse)?;
     let roce = Roce::new(&Flags::default().settings()?.for_program("rsock"));
     let service = Service::new(vec![Box::new(hosts), Box::new(roce), Box::new(Infiniband)], names);
     Ok(Arc::new(service.context("cannot follow the network")?))

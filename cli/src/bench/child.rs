@@ -15,7 +15,7 @@ use super::job::{Event, Job};
 pub struct Worker {
     child: Child,
     events: Receiver<Event>,
-    /// This gives the first line of the worker's standard error, where the library explains a failure.
+    /// This gives the first line that the library has written to standard error, where it explains a failure.
     first_warning: Option<JoinHandle<Option<String>>>,
 }
 
@@ -39,6 +39,7 @@ impl Worker {
                 .lines()
                 .map_while(Result::ok)
                 .inspect(show)
+                .filter(|line| line.starts_with("rsock"))
                 .reduce(|first, _| first)
                 .filter(|_| !is_logging)
         });

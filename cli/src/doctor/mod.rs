@@ -77,7 +77,11 @@ pub fn main(arguments: Arguments) -> Result<ExitCode> {
                 findings.transfer(transport, (ip, 0).into(), true);
             }
         }
-        if let Some(server) = arguments.host.map(|host| bench::resolve(&host, arguments.port)).transpose()?
+        let unresolved = |error| {
+            findings.add(Level::Fail, "host", format!("{error:#}"), "check the name, or give an address")
+        };
+        if let Some(server) =
+            arguments.host.and_then(|host| bench::resolve(&host, arguments.port).map_err(unresolved).ok())
             && findings.transfer(BenchTransport::Tcp, server, false)
         {
             let has_rdma = !own.is_empty() && !server.ip().is_loopback();

@@ -20,7 +20,7 @@ use rsock::observed::connection_table::{self, Row};
 use rsock::observed::{FallbackCause, Reason, byte_counts, has_rdma, text_of};
 use zerocopy::FromBytes;
 
-use super::connection::Connection;
+use super::connection::{Connection, Counter, Counters, Snapshot};
 
 /// The TCP sockets of one network namespace.
 #[derive(Default)]
@@ -30,8 +30,10 @@ struct Namespace {
 }
 
 impl Namespace {
-    fn of(pid: u32) -> Self {
-        let Ok(process) = procfs::process::Process::new(pid as i32) else { return Self::default() };
+    fn of(folder: &Path) -> Self {
+        let Ok(process) = procfs::process::Process::new_with_root(folder.into()) else {
+            return Self::default();
+        };
         let unmapped = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let mut all = Self::default();
         for socket in [process.tcp(), process.tcp6()].into_iter().flatten().flatten() {
@@ -45,7 +47,7 @@ impl Namespace {
     }
 }
 
-fn read_table(path: &Path) -> Option<BTreeMap<u64, Row>> {
+fn read_table(path: &Path) -> Option<Vec<Row>> {
     let mut file =
         OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).ok()?;
     let mut bytes = vec![0; size_of::<Row>()];
@@ -53,8 +55,19 @@ fn read_table(path: &Path) -> Option<BTreeMap<u64, Row>> {
     let (used, _) = u64::read_from_prefix(bytes.strip_prefix(&connection_table::FORMAT)?).ok()?;
     bytes.resize(connection_table::ROWS.min(used as usize) * size_of::<Row>(), 0);
     file.read_exact(&mut bytes).ok()?;
-    let rows = bytes.chunks(size_of::<Row>()).filter_map(|row| Row::read_from_bytes(row).ok());
-    Some(rows.map(|row| (row.inode, row)).collect())
+    Some(bytes.chunks(size_of::<Row>()).filter_map(|row| Row::read_from_bytes(row).ok()).collect())
+}
+
+/// The folder of a process in /proc, and its memory map. Once its main thread has ended, only another thread's has those.
+fn living_folder(pid: u32) -> Result<(PathBuf, Vec<u8>)> {
+    let own = PathBuf::from(format!("/proc/{pid}"));
+    let maps = fs::read(own.join("maps"))?;
+    let with_maps = |thread: PathBuf| {
+        fs::read(thread.join("maps")).ok().filter(|maps| !maps.is_empty()).map(|maps| (thread, maps))
+    };
+    let of_thread =
+        || fs::read_dir(own.join("task")).ok()?.flatten().find_map(|thread| with_maps(thread.path()));
+    Ok(maps.is_empty().then(of_thread).flatten().unwrap_or((own, maps)))
 }
 
 struct Process {
@@ -62,21 +75,28 @@ struct Process {
     /// Each socket's lowest descriptor, by inode.
     sockets: BTreeMap<u64, i32>,
     rows: BTreeMap<u64, Row>,
+    counters: Vec<Row>,
     is_preloaded: bool,
+    /// These are read first, since the process may end at any moment.
+    program: String,
+    started_at: u64,
 }
 
 impl Process {
     /// Reads a process's sockets and status table. Returns `None` if it does not run under rsock.
     fn open(pid: u32) -> Result<Option<Self>> {
-        let folder = PathBuf::from(format!("/proc/{pid}"));
-        let maps = String::from_utf8_lossy(&fs::read(folder.join("maps"))?).into_owned();
+        let (folder, maps) = living_folder(pid)?;
+        let maps = String::from_utf8_lossy(&maps);
         let is_preloaded = maps.contains("/librsock_preload.so");
         let name = connection_table::NAME.to_string_lossy();
         if !is_preloaded && !maps.contains(&format!("/memfd:{name}")) && !maps.contains("/librsock.so") {
             return Ok(None);
         }
-        let (mut sockets, mut rows) = (BTreeMap::new(), BTreeMap::new());
-        for FDInfo { fd, target, .. } in procfs::process::Process::new(pid as i32)?.fd()?.flatten() {
+        let stat = procfs::process::Process::new(pid as i32)?.stat()?;
+        let (mut sockets, mut rows) = (BTreeMap::new(), Vec::new());
+        for FDInfo { fd, target, .. } in
+            procfs::process::Process::new_with_root(folder.clone())?.fd()?.flatten()
+        {
             match target {
                 FDTarget::Socket(inode) => _ = sockets.entry(inode).or_insert(fd),
                 FDTarget::MemFD(found) if found.starts_with(&*name) => {
@@ -85,7 +105,10 @@ impl Process {
                 _ => {}
             }
         }
-        Ok(Some(Self { folder, sockets, rows, is_preloaded }))
+        let counters = rows.extract_if(.., |row| row.inode == connection_table::COUNTER).collect();
+        let rows = rows.into_iter().map(|row| (row.inode, row)).collect();
+        let (program, started_at) = (text_of(stat.comm.as_bytes()), stat.starttime);
+        Ok(Some(Self { folder, sockets, rows, counters, is_preloaded, program, started_at }))
     }
 
     /// Whether the process has too few descriptors left to make a status table, in which it could report that itself.
@@ -100,10 +123,6 @@ impl Process {
     fn may_be_confined(&self) -> bool {
         let status = fs::read_to_string(self.folder.join("status")).unwrap_or_default();
         self.rows.is_empty() && status.contains("\nSeccomp:\t2")
-    }
-
-    fn program(&self) -> String {
-        text_of(fs::read(self.folder.join("comm")).unwrap_or_default().trim_ascii_end())
     }
 
     /// The settings that the process would get if it read them now.
@@ -161,6 +180,22 @@ fn from_row(row: &Row) -> Connection {
 }
 
 pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
+    snapshot(only).map(|snapshot| snapshot.connections)
+}
+
+fn counters_of(pid: u32, process: &Process) -> Counters {
+    let counter = |row: &Row| Counter {
+        event: text_of(&row.local),
+        path: text_of(&row.path),
+        reason: text_of(&row.reason_code),
+        count: row.sent,
+        bytes: row.received,
+    };
+    let all = process.counters.iter().map(counter).collect();
+    Counters { pid, started_at: process.started_at, program: process.program.clone(), all }
+}
+
+pub fn snapshot(only: Option<u32>) -> Result<Snapshot> {
     let mut processes = Vec::new();
     if let Some(pid) = only {
         ensure!(Path::new(&format!("/proc/{pid}")).exists(), "there is no process {pid}");
@@ -177,19 +212,22 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
     let mut seen: BTreeSet<u64> =
         processes.iter().flat_map(|(_, process)| process.rows.keys().copied()).collect();
     let (counts, mut namespaces, mut all) = (byte_counts().unwrap_or_default(), BTreeMap::new(), Vec::new());
+    let counters = processes.iter().map(|(pid, process)| counters_of(*pid, process)).collect();
     for (pid, process) in processes {
         let namespace = namespaces
             .entry(fs::read_link(process.folder.join("ns/net")).ok())
-            .or_insert_with(|| Namespace::of(pid));
-        let (program, settings) = (process.program(), std::cell::LazyCell::new(|| process.settings()));
+            .or_insert_with(|| Namespace::of(&process.folder));
+        let (program, settings) = (&process.program, std::cell::LazyCell::new(|| process.settings()));
         let is_short = std::cell::LazyCell::new(|| process.is_out_of_descriptors());
         for (&inode, &fd) in &process.sockets {
             let mut on_tcp = counts.get(&inode).copied();
             let connection = match (process.rows.get(&inode), namespace.ends.get(&inode)) {
                 // This is one of a link group's own connections.
                 (Some(row), _) if row.path[0] == 0 => continue,
-                (Some(row), ends) => {
-                    on_tcp = on_tcp.or(ends.is_none().then_some([0; 2]));
+                (Some(row), _) => {
+                    // A native connection has no bytes on TCP. The kernel forgets those of one that has been reset.
+                    let is_native = text_of(&row.path).parse().is_ok_and(Transport::is_native);
+                    on_tcp = on_tcp.or(is_native.then_some([0; 2]));
                     from_row(row)
                 }
                 (None, Some(&ends @ [local, peer])) if process.is_preloaded && seen.insert(inode) => {
@@ -228,7 +266,7 @@ pub fn connections(only: Option<u32>) -> Result<Vec<Connection>> {
         }
     }
     explain_silent_peers(&mut all);
-    Ok(all)
+    Ok(Snapshot { connections: all, counters })
 }
 
 /// A peer that could not say why it stays on TCP, as under a seccomp filter, may be in the list with its own reason.

@@ -2,19 +2,23 @@
 
 mod connection;
 mod gather;
+mod groups;
 mod prometheus;
+mod totals;
 
 pub use connection::Connection;
 pub use gather::connections;
 
 use std::collections::HashMap;
 use std::io::IsTerminal;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::table;
+use totals::{StateFile, Totals};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,6 +33,12 @@ pub struct Arguments {
     /// Print Prometheus's text format
     #[arg(long, conflicts_with_all = ["json", "watch"])]
     prometheus: bool,
+    /// Sum the connections by program, path and reason. With --prometheus, leave out the series of each connection
+    #[arg(long, short)]
+    summary: bool,
+    /// The file in which --prometheus remembers its totals [default: /run/rsock-totals.json for root, else in ~/.cache/rsock]
+    #[arg(long, value_name = "FILE", requires = "prometheus", conflicts_with = "pid")]
+    state: Option<PathBuf>,
 }
 
 fn parse_interval(text: &str) -> Result<Duration, &'static str> {
@@ -68,28 +78,59 @@ fn as_table(connections: &[Connection], has_rates: bool) -> String {
     table::render(&rows)
 }
 
+fn metrics(arguments: &Arguments) -> Result<String> {
+    let path = arguments.state.clone().or_else(StateFile::default_path).filter(|_| arguments.pid.is_none());
+    let open =
+        |path: &PathBuf| StateFile::open(path).with_context(|| format!("cannot keep the totals in {path:?}"));
+    // The look is taken under the file's lock, so that an older one cannot follow a newer.
+    let (file, mut totals) = match path.as_ref().map(open) {
+        Some(Ok((file, totals))) => (Some(file), totals),
+        Some(Err(error)) if arguments.state.is_some() => return Err(error),
+        Some(Err(error)) => {
+            eprintln!("rsock: {error:#}; they cover only the processes that run now");
+            (None, Totals::default())
+        }
+        None => (None, Totals::default()),
+    };
+    let snapshot = gather::snapshot(arguments.pid)?;
+    totals.update(&snapshot);
+    file.map(|file| file.save(&totals)).transpose().context("cannot save the totals")?;
+    let each = if arguments.summary { String::new() } else { prometheus::each(&snapshot.connections) };
+    Ok(each + &prometheus::totals(&snapshot.connections, &totals))
+}
+
 pub fn main(arguments: Arguments) -> Result<ExitCode> {
+    if arguments.prometheus {
+        table::print(&metrics(&arguments)?);
+        return Ok(ExitCode::SUCCESS);
+    }
     let mut last: Option<(Instant, HashMap<u64, [u64; 2]>)> = None;
     loop {
         let (now, mut connections) = (Instant::now(), connections(arguments.pid)?);
         if let Some((then, earlier)) = &last {
             let seconds = (now - *then).as_secs_f64();
             for row in &mut connections {
-                let Some(before) = earlier.get(&row.inode) else { continue };
+                let before = earlier.get(&row.inode).unwrap_or(&[0; 2]);
                 let [fast, tcp] =
                     [0, 1].map(|path| row.totals()[path].saturating_sub(before[path]) as f64 / seconds);
                 row.fast_bytes_per_second = Some(fast as u64);
                 row.tcp_bytes_per_second = Some(tcp as u64);
             }
         }
-        let json = || serde_json::json!({"version": 1, "connections": connections});
+        let json = || match arguments.summary {
+            true => serde_json::json!({"version": 1, "groups": groups::of(&connections)}),
+            false => serde_json::json!({"version": 1, "connections": connections}),
+        };
+        let rows = || match (arguments.summary, arguments.watch.is_some()) {
+            (true, has_rates) => groups::as_table(&groups::of(&connections), has_rates),
+            (false, has_rates) => as_table(&connections, has_rates),
+        };
         let text = match arguments {
-            Arguments { prometheus: true, .. } => prometheus::render(&connections),
             Arguments { json: true, watch: None, .. } => format!("{:#}\n", json()),
             Arguments { json: true, .. } => format!("{}\n", json()),
-            Arguments { watch: None, .. } => as_table(&connections, false),
-            _ if std::io::stdout().is_terminal() => format!("\x1b[H\x1b[2J{}", as_table(&connections, true)),
-            _ => as_table(&connections, true) + "\n",
+            Arguments { watch: None, .. } => rows(),
+            _ if std::io::stdout().is_terminal() => format!("\x1b[H\x1b[2J{}", rows()),
+            _ => rows() + "\n",
         };
         let (true, Some(interval)) = (table::print(&text), arguments.watch) else {
             return Ok(ExitCode::SUCCESS);

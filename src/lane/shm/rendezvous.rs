@@ -390,8 +390,11 @@ impl Search {
         let memory = group::map_first(&file, is_sparse)
             .map_err(|errno| if errno == Errno::PROTO { Errno::FBIG } else { errno })?;
         let name = u64::from_ne_bytes(sys::random()?) | 1;
-        if port.send_fds(&ShmHandshake::new(&self.ends, name, is_sparse, true), &[file.as_fd()]).is_err() {
-            return Ok(None);
+        match port.send_fds(&ShmHandshake::new(&self.ends, name, is_sparse, true), &[file.as_fd()]) {
+            Ok(()) => {}
+            // The user has more descriptors on their way between processes than `ulimit -n` allows.
+            Err(errno @ Errno::TOOMANYREFS) => return Err(errno.into()),
+            Err(_) => return Ok(None),
         }
         Ok(Some(GROUPS.get().add(Group::new(name, Side::Host, (port, guest.credentials), file, memory))?))
     }

@@ -103,6 +103,8 @@ pub struct Control {
     /// The bytes that went over TCP before there was a lane.
     pub early_bytes: u64,
     pub is_in_totals: bool,
+    /// It is in the process's count of connections that have ended.
+    pub is_counted: bool,
 }
 
 /// Where a socket stands in being passed from one process to another. See `handover`.

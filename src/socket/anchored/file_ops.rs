@@ -153,6 +153,7 @@ impl Anchor {
                 self.report(&mut control, reason);
             }
             self.add_to_totals(&mut control, reason);
+            self.count_end(&mut control, reason);
             self.add_to_history(&control);
         }
         self.busy_at.store(u64::MAX, Relaxed);

@@ -1,11 +1,14 @@
 //! Tells the user what has become of an anchored socket: in the log, in `rsock status` and in the summary.
 
-use super::anchor::{Anchor, Control, ends_of};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::anchor::{Anchor, Control, Phase, ends_of};
 use crate::config::{Transport, settings};
 use crate::lane::{Lane, LaneState, Way};
 use crate::proto::lane::handshake::Ends;
 use crate::runtime::notify::READ_ENDED;
 use crate::status::connection_table::RowDetails;
+use crate::status::counters::{self, Event};
 use crate::status::{self, Reason, totals};
 use crate::sys::verbs::device_text;
 use crate::sys::{kernel, tcp};
@@ -84,6 +87,9 @@ impl Anchor {
     /// The connection has a lane whose path is down.
     pub(super) fn report_pause(&self, control: &mut Control, reason: Reason) {
         let was_paused = std::mem::replace(&mut control.is_paused, true);
+        if control.has_had_lane && !was_paused {
+            counters::add_departure(reason);
+        }
         if control.last_pause.replace(reason) != Some(reason) || !was_paused {
             self.publish_status(Err(reason));
             self.report(control, reason);
@@ -109,6 +115,25 @@ impl Anchor {
         let link = self.lane().filter(|_| path.is_ok()).and_then(|lane| lane.description());
         let device = link.as_ref().map_or("", |link| device_text(&link.device));
         self.file.with_fd(|fd| self.traffic.status_row.show(fd, &RowDetails { local, peer, device, path }));
+    }
+
+    /// Counts the connection among those that have ended, once. `reason` says why it was on TCP at the end.
+    pub(super) fn count_end(&self, control: &mut Control, reason: Reason) {
+        // No hook counts the bytes of a socket that is the kernel's for good.
+        let is_unhooked = self.phase() == Phase::Plain && self.activity.load(Relaxed) > 0;
+        let by_kernel = is_unhooked.then(|| self.kernel_info()).flatten().map_or(0, |info| info.moved());
+        let (on_tcp, on_lane) = (by_kernel.max(self.moved_on_tcp()), self.fast_bytes().iter().sum());
+        if on_tcp + on_lane == 0 || std::mem::replace(&mut control.is_counted, true) {
+            return;
+        }
+        let reason = control.tcp_reason.unwrap_or(reason);
+        let has_kept_lane =
+            on_lane > 0 && matches!(reason, Reason::Closed | Reason::PeerLeft | Reason::Reset);
+        let reason = if has_kept_lane { control.last_pause.unwrap_or(Reason::NotBusy) } else { reason };
+        counters::add(Event::Ended, Err(reason), (!has_kept_lane).into(), on_tcp);
+        if let Some(lane) = self.lane() {
+            counters::add(Event::Ended, Ok(lane.path.transport()), has_kept_lane.into(), on_lane);
+        }
     }
 
     /// Adds the connection's bytes to the summary, once.

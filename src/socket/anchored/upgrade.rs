@@ -225,6 +225,9 @@ impl Anchor {
     pub(super) fn stay_on_tcp(&self, control: &mut Control, reason: Reason) {
         let reason = *control.tcp_reason.get_or_insert(reason);
         control.listening = None;
+        if self.phase() == Phase::Managed && control.has_had_lane && !control.is_paused {
+            status::counters::add_departure(reason);
+        }
         self.set_phase(Phase::Plain);
         if let (Some(owner), Some(_)) = (self.fork_owner(), self.lane()) {
             owner.hand_back();

@@ -18,6 +18,7 @@ use crate::runtime::notify::{ANY, ERROR, Events, READABLE, Source, URGENT, Watch
 use crate::runtime::{Outcome, Stop, guard, progress};
 use crate::socket::plan::{CREATION_FLAGS, Policy};
 use crate::status::connection_table::{RowDetails, StatusRow};
+use crate::status::counters::{self, Event};
 use crate::status::{Reason, totals};
 use crate::sys::sockaddr::{self, Family};
 use crate::sys::verbs::device_text;
@@ -306,19 +307,16 @@ impl Socket {
         }
     }
 
-    /// Adds the socket's bytes to the summary, once.
+    /// Adds the socket's bytes to the summary and to the process's counters, once.
     fn add_to_totals(&self, fd: RawFd) {
-        if !totals::are_kept() || self.is_in_totals.swap(true, Relaxed) {
-            return;
-        }
-        match (self.stream.get(), self.fallback.get()) {
-            (Some(stream), _) if stream.is_here() => {
-                totals::add(Ok(self.transport()), stream.transport.status_row().fast().iter().sum());
-            }
-            (None, Some((reason, _))) => {
-                totals::add(Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved()))
-            }
-            _ => {}
+        let (path, bytes) = match (self.stream.get(), self.fallback.get()) {
+            (Some(stream), _) if stream.is_here() => (Ok(self.transport()), self.fast_bytes().iter().sum()),
+            (None, Some((reason, _))) => (Err(*reason), tcp::Info::of(fd).map_or(0, |info| info.moved())),
+            _ => return,
+        };
+        if bytes > 0 && !self.is_in_totals.swap(true, Relaxed) {
+            totals::add(path, bytes);
+            counters::add(Event::Ended, path, 1, bytes);
         }
     }
 
