@@ -24,7 +24,7 @@ def cargo(*words: str) -> str:
 
 def texts_in(folder: Path, terms: str, apache: str | None) -> list[str]:
     """Where a crate offers the MIT licence or Apache's, rsock takes the first."""
-    files = [path for path in sorted(folder.iterdir()) if re.match("licen[cs]e|copying|copyright|notice", path.name, re.I)]
+    files = [path for path in sorted(folder.iterdir()) if re.match("licen[cs]e|copying|notice", path.name, re.I)]
     texts = [path.read_text().strip() for path in files if path.is_file()]
     is_apache = re.compile(r"Apache License\s+Version 2\.0, January 2004").search
     if "MIT" in terms and not all(map(is_apache, texts)):

@@ -109,19 +109,21 @@ impl Moment {
     pub fn sockets_held_since(self) -> Option<BTreeSet<u64>> {
         low_fd::opening_own_fds(|| {
             let (mut inodes, mut seen) = (BTreeSet::new(), BTreeSet::new());
-            // A holder may fork and end while the others are read, so the list is read until it has nothing new.
-            for _ in 0..4 {
+            // A holder may fork and end while the others are read, so the list is read until it has no new
+            // descendant. On a busy host it would never be without new processes.
+            for round in 0..4 {
                 let mut processes = self.later_processes().ok()?;
                 processes.retain(|(id, _)| seen.insert(*id));
-                if processes.is_empty() {
-                    return Some(inodes);
-                }
                 for (id, stat) in processes.iter().filter(|(_, stat)| !stat.has_ended) {
                     match sockets_of(id) {
                         Ok(sockets) => inodes.extend(sockets.into_iter().map(|(_, inode)| inode)),
+                        Err(Errno::NOENT | Errno::SRCH) => {}
                         Err(_) if self.may_descend(stat) => return None,
                         Err(_) => {}
                     }
+                }
+                if round > 0 && !processes.iter().any(|(_, stat)| self.may_descend(stat)) {
+                    return Some(inodes);
                 }
             }
             None

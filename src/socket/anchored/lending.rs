@@ -22,7 +22,7 @@ use crate::sys::{Lock, kernel};
 
 const INHERITED: Reason = Reason::Exposed(FallbackCause::Exec);
 /// How long the peers have to take their lanes' bytes back. A lane whose peer is slower ends.
-const PAUSE_LIMIT: Duration = Duration::from_millis(200);
+const PAUSE_LIMIT: Duration = Duration::from_secs(1);
 /// A socket that a child holds for this long is the kernel's for good, since calls through the library cost more.
 const HOLD_LIMIT: Duration = Duration::from_secs(2);
 /// The search for holders takes no more than one part in this many of the time.
