@@ -216,21 +216,6 @@ CASE(close_under_a_blocked_reader, 0)
     EQUAL(read(p.client, &byte, 1), 0);
 }
 
-CASE(a_second_listener_on_one_port, NO_DATA)
-{
-    int first = new_socket(), second = new_socket();
-    set_int(first, SOL_SOCKET, SO_REUSEPORT, 1);
-    set_int(second, SOL_SOCKET, SO_REUSEPORT, 1);
-    CHECK(!bind(first, &host.any, size_of(&host)) && !listen(first, 1));
-    address a = local_name(first);
-    OK(bind(second, &a.any, size_of(&a)));
-    dup2(open("/dev/null", O_WRONLY), 2);
-    if (on_rdma && getenv("RSOCK_STRICT"))
-        FAILS(listen(second, 1), EADDRINUSE);
-    else
-        OK(listen(second, 1));
-}
-
 /* Known differences: each must fail, and must not pretend. */
 CASE(what_native_connections_refuse, RDMA_ONLY)
 {

@@ -38,7 +38,11 @@ CASE(epoll_reports_sockets_in_the_order_of_their_bytes, ANCHORED | SHM_ONLY)
             say(p.client, "x");
             on_tcp += tcp_received(p.server);
         }
-        EQUAL(epoll_wait(set, events, COUNT, 0), COUNT);
+        /* A busy kernel may deliver a packet after its write has returned. */
+        for (int tries = 0; epoll_wait(set, events, COUNT, 0) < COUNT; tries++) {
+            CHECK(on_tcp < COUNT && tries < 1000);
+            usleep(10000);
+        }
         for (int i = 0; i < COUNT; i++) {
             /* Bytes that take different paths, as while the sockets get their lanes one by one, have no order. */
             swapped += on_tcp % COUNT == 0 && (int)events[i].data.u32 != (round + 3 * i) % COUNT;

@@ -195,21 +195,30 @@ impl Reason {
                 ("no_thread", "rsock cannot start its thread; raise ulimit -u or the cgroup's pids.max")
             }
             Self::HeldBack(hindrance) => ("held_back", hindrance.text()),
-            Self::NoListener => ("no_listener", "the peer has no RDMA listener on this port"),
+            Self::NoListener => (
+                "no_listener",
+                "the peer has no RDMA listener on this port; run it under rsock, with the same transport",
+            ),
             Self::NoAnswer => ("no_answer", "the peer did not answer over RDMA"),
             Self::RecentlyNoAnswer => {
                 ("recently_no_answer", "this host did not answer over RDMA in the last minute")
             }
             Self::IwarpPort => ("iwarp_port", "iWARP shares its ports with TCP, and no rule names this one"),
             Self::Loopback => ("loopback", "loopback address"),
-            Self::BoundToInterface => ("bound_to_interface", "the socket is bound to an interface"),
+            Self::BoundToInterface => (
+                "bound_to_interface",
+                "the socket is bound to an interface (SO_BINDTODEVICE); bind to an address instead",
+            ),
             Self::OutOfMemory => {
                 ("out_of_memory", "out of locked memory (see ulimit -l), other memory or queue pairs")
             }
             Self::OverQuota => {
                 ("out_of_memory", "rsock has used its share of ulimit -v, ulimit -l or vm.max_map_count")
             }
-            Self::ClientUsedTcp => ("client_used_tcp", "the client connected over TCP"),
+            Self::ClientUsedTcp => (
+                "client_used_tcp",
+                "the client connected over TCP; run it under rsock, with the same transport",
+            ),
             Self::NotBusy => ("not_busy", "not busy yet"),
             Self::NotPaying => ("not_paying", "recent connections here ended too soon to gain from a lane"),
             Self::GroupFull => ("out_of_memory", "no room for another lane to this peer process"),
@@ -226,15 +235,27 @@ impl Reason {
             ),
             Self::OtherHost => ("other_host", "the peer is not in this host's network namespace"),
             Self::NoKey => ("no_key", "this process can read no site key (see rsock key)"),
-            Self::NotOnLink => ("not_on_link", "the peer is not on-link, private or in rdma_subnets"),
+            Self::NotOnLink => (
+                "not_on_link",
+                "the peer is not on a local or private network; add its subnet to rdma_subnets",
+            ),
             Self::ControlBlocked => (
                 "control_blocked",
                 "a firewall blocks rsock's control connection to the client (see control_ports)",
             ),
-            Self::Translated => ("translated", "the two ends see different addresses, as behind NAT"),
+            Self::Translated => (
+                "translated",
+                "the two ends see different addresses, as behind NAT; connect to the server's own address",
+            ),
             Self::PeerDeclined(_) => ("peer_declined", "the peer declined: "),
-            Self::NoRoute => ("no_route", "no route between this host's RDMA addresses and the peer's"),
-            Self::PathMtu => ("path_mtu", "the RDMA path drops full-size packets (an MTU mismatch)"),
+            Self::NoRoute => (
+                "no_route",
+                "no route between this host's RDMA addresses and the peer's; try rsock doctor on both",
+            ),
+            Self::PathMtu => (
+                "path_mtu",
+                "the RDMA path drops full-size packets; set the same MTU on both hosts and the switches",
+            ),
             Self::Protected => ("protected", "protected by IPsec, a tunnel or a TCP signature"),
             Self::FailedProof => ("failed_proof", "the peer failed to prove that it holds the other end"),
             Self::NoSocketDiagnostics => (
@@ -249,13 +270,13 @@ impl Reason {
             Self::SharedWithAnotherProcess => {
                 ("shared_with_another_process", "two processes use the socket after a fork; only one may")
             }
-            Self::PeerLeft => ("peer_left", "the peer left the lane"),
+            Self::PeerLeft => ("peer_left", "the peer went back to TCP; see rsock status there"),
             Self::Unreliable => ("unreliable", "the RDMA path has failed, and is being tried again"),
             Self::AnchorSilent => {
                 ("anchor_silent", "the TCP connection's packets are being dropped, as by a firewall")
             }
             Self::Closed => ("closed", "closed"),
-            Self::Reset => ("reset", "reset, since bytes on the lane could reach nobody"),
+            Self::Reset => ("reset", "reset, since bytes that were on the lane could not be delivered"),
             Self::Exposed(_) => ("exposed", ""),
             Self::Other(_) => ("error", ""),
         }
