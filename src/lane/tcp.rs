@@ -380,6 +380,11 @@ impl Tcp {
         let _ = by_number::set_linger(self.fd(), Some(Duration::ZERO));
     }
 
+    pub fn would_reset_at_close(&self) -> bool {
+        self.linger.or_else(|| by_number::linger(self.fd()).ok()) == Some(Some(Duration::ZERO))
+            || self.unread() > 0
+    }
+
     /// Ends the connection with ETIMEDOUT in place of the kernel's ECONNRESET.
     pub fn time_out(&mut self) {
         tcp::abort(self.fd());
