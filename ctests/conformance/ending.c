@@ -1,5 +1,8 @@
 /* Shutdown, close, resets and exit. */
+#include "../unseen_call.h"
 #include "harness.h"
+
+#include <linux/filter.h>
 
 #define ENDED (POLLIN | POLLOUT | POLLRDHUP)
 
@@ -99,6 +102,41 @@ CASE(a_short_read_leaves_the_reset_for_the_next, 0)
         EQUAL(recv(p.client, got, sizeof got, MSG_WAITALL), 6);
         FAILS(read(p.client, got, 1), ECONNRESET);
         OK(close(p.client));
+    }
+}
+
+/* Drops the socket's incoming segments that have the PSH flag, which leaves the ones without data. */
+static void drop_pushed_segments(int fd)
+{
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_B | BPF_ABS, 13),
+        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, 0x08, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+        BPF_STMT(BPF_RET | BPF_K, ~0u),
+    };
+    struct sock_fprog filter = {4, code};
+    /* If rsock saw the filter, it would end the lane. */
+    OK(unseen_call(SYS_setsockopt, fd, SOL_SOCKET, SO_ATTACH_FILTER, (long)&filter, sizeof filter));
+}
+
+/* TCP does not retransmit after a reset, so bytes that have been reported as readable must not need to travel again. */
+CASE(readable_bytes_outlast_a_reset_on_a_lossy_path, ANCHORED)
+{
+    for (int has_unread = 0; has_unread < 2; has_unread++) {
+        pair p = new_pair();
+        if (has_unread) {
+            say(p.client, "unread");
+            await(p.server, POLLIN);
+        } else {
+            OK(setsockopt(p.server, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)));
+        }
+        say(p.server, "before");
+        await(p.client, POLLIN);
+        drop_pushed_segments(p.client);
+        OK(close(p.server));
+        await(p.client, POLLHUP);
+        hear(p.client, "before");
+        FAILS(read(p.client, &byte, 1), ECONNRESET);
     }
 }
 

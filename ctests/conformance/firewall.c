@@ -63,27 +63,3 @@ CASE(a_new_reject_rule_resets_a_busy_connection, ANCHORED | SHM_AS_ROOT)
 {
     EQUAL(error_under_rule("reject with tcp reset"), ECONNRESET);
 }
-
-/* TCP does not retransmit after a reset, so bytes that have been reported as readable must not need to travel again. */
-CASE(readable_bytes_outlast_a_reset_on_a_lossy_path, ANCHORED | SHM_AS_ROOT)
-{
-    enter_namespace();
-    OK(system("PATH=$PATH:/usr/sbin:/sbin; nft add rule inet t in meta mark 7 tcp flags '&' psh == psh drop"));
-    for (int has_unread = 0; has_unread < 2; has_unread++) {
-        pair p = new_pair();
-        char byte;
-        if (has_unread) {
-            say(p.client, "unread");
-            await(p.server, POLLIN);
-        } else {
-            OK(setsockopt(p.server, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)));
-        }
-        say(p.server, "before");
-        await(p.client, POLLIN);
-        set_int(p.server, SOL_SOCKET, SO_MARK, 7);
-        OK(close(p.server));
-        await(p.client, POLLHUP);
-        hear(p.client, "before");
-        FAILS(read(p.client, &byte, 1), ECONNRESET);
-    }
-}

@@ -47,19 +47,14 @@ impl Driver {
         if self.link.is_some() {
             if !is_shared && self.unread_on_lane() > 0 {
                 self.tcp.reset_at_close();
+            } else if let Some(link) = self.link.as_mut().filter(|_| !is_shared && !is_exiting) {
+                link.handle_close();
             }
             if !is_shared && self.is_resend_doomed() {
-                // The peer does as if this process had been killed: it reads the lane, and then finds the reset.
-                self.control.reader.abandon();
-                self.give_up(Reason::Closed);
-            } else {
-                let is_orderly = !is_shared && !is_exiting && self.unread_on_lane() == 0;
-                if let Some(link) = self.link.as_mut().filter(|_| is_orderly) {
-                    link.handle_close();
-                }
-                self.begin_leaving(Reason::Closed, is_shared);
-                self.step();
+                self.control.sender.end_on_lane();
             }
+            self.begin_leaving(Reason::Closed, is_shared);
+            self.step();
         } else {
             self.reason.get_or_insert(Reason::PeerHasNoRsock);
         }
@@ -78,10 +73,10 @@ impl Driver {
     /// Whether the peer can already read bytes that a close would resend just ahead of a reset. TCP does not
     /// retransmit after a reset, so one late or dropped packet would lose them.
     fn is_resend_doomed(&mut self) -> bool {
-        self.path == Path::Shm
-            && self.control.sender.sink() == Sink::Lane
-            && self.link.as_mut().is_some_and(|link| link.unconsumed() > 0)
-            && self.tcp.would_reset_at_close()
+        // Over RDMA the reader's cursor is not known without asking.
+        let may_be_unread =
+            self.path == Path::Rdma || self.link.as_mut().is_some_and(|link| link.unconsumed() > 0);
+        self.control.sender.sink() == Sink::Lane && may_be_unread && self.tcp.would_reset_at_close()
     }
 
     /// Whether [`Self::close`] would need nothing more of the socket afterwards.

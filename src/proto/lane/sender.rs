@@ -216,6 +216,13 @@ impl Sender {
         self.leave();
     }
 
+    /// Ends the last round without a resend. The reader takes what is left from the lane.
+    pub fn end_on_lane(&mut self) {
+        self.status.is_last_round = true;
+        self.status.stage = Stage::Final;
+        self.state = State::Ending;
+    }
+
     /// Has the status say why there will be no further round.
     pub fn explain(&mut self, obstacle: Option<Obstacle>) {
         self.status.obstacle = obstacle;
@@ -319,8 +326,7 @@ impl Sender {
             // This is a failover. The reader's freeze will say where the stream goes on.
             State::Lane if !view.has_path && !is_hopeless => self.leave(),
             State::Leaving if delay >= Delay::Long && view.is_delivered && self.status.is_last_round => {
-                self.state = State::Ending;
-                self.status.stage = Stage::Final;
+                self.end_on_lane();
             }
             State::Ending if view.is_delivered => self.state = State::Tcp,
             State::Lane | State::Leaving | State::Ending if is_hopeless => return Some(Action::Reset),
