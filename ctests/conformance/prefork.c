@@ -89,6 +89,8 @@ CASE(workers_share_an_inherited_epoll_set, 0)
     struct epoll_event event = {EPOLLIN, {.u64 = 42}};
     OK(epoll_ctl(set, EPOLL_CTL_ADD, listener, &event));
     if (!fork()) {
+        /* The request comes first, and the master must leave it for the worker. */
+        sleep_ms(300);
         EQUAL(epoll_wait(set, &event, 1, -1), 1);
         EQUAL(event.data.u64, 42);
         say(accept(listener, NULL, NULL), "seen");

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use rustix::event::epoll::{self, CreateFlags};
 
+use super::exposure::Exposure;
 use super::item::{Epoll, Item, ItemState};
 use super::mode::Mode;
 use super::set::EXCLUSIVE;
@@ -59,8 +60,9 @@ pub fn control(
             table::insert(set_fd, Arc::new(set))?;
         }
         let set: Arc<Epoll> = table::get(set_fd).and_then(downcast).ok_or(Stop::Pass)?;
-        let changed = set.looking(|| apply(&set, operation, fd, target.clone(), events, data));
-        changed?;
+        let change = || apply(&set, operation, fd, target.clone(), events, data);
+        // A look at a listener would make this process one that accepts there, and take connections from its workers.
+        if set.exposure.as_ref().is_some_and(Exposure::is_unused) { change() } else { set.looking(change) }?;
         if operation == EPOLL_CTL_ADD
             && target.is_switchable()
             && target.backing() != Backing::Kernel

@@ -21,6 +21,7 @@ pub struct Exposure {
     empty_polls: AtomicU32,
     /// The program may be sleeping on the set in the kernel.
     is_watched: AtomicBool,
+    has_been_waited_on: AtomicBool,
 }
 
 impl Exposure {
@@ -44,9 +45,15 @@ impl Exposure {
 
     /// Learns from a wait that has ended where the program sleeps.
     pub fn note_wait(&self, timeout: Option<Duration>, count: usize) {
+        self.has_been_waited_on.store(true, Relaxed);
         let empty_polls = if count == 0 { self.empty_polls.load(Relaxed).saturating_add(1) } else { 0 };
         self.empty_polls.store(empty_polls, Relaxed);
         self.set_watched(timeout == Some(Duration::ZERO) && empty_polls < POLLS_IN_A_ROW);
+    }
+
+    /// Whether the program has yet to wait on the set. It may be a master that fills the set for its workers.
+    pub fn is_unused(&self) -> bool {
+        !self.has_been_waited_on.load(Relaxed)
     }
 
     pub fn set_watched(&self, is_watched: bool) {
