@@ -69,7 +69,7 @@ CASE(the_kernel_can_watch_a_set, 0)
 CASE(a_watched_set_shows_edges_clients_and_room, 0)
 {
     int listener = new_listener(), set = set_with(listener, EPOLLIN);
-    CHECK(!kernel_finds_readable(set, 0));
+    expect_quiet(set);
     pair p = {.client = dial(listener)};
     expect_event(set, listener, EPOLLIN);
     p.server = accept(listener, NULL, NULL);
