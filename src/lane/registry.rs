@@ -1,15 +1,14 @@
 //! The lanes of this process that are linked or looking for a peer. It has them attended to between the program's
 //! calls: when their timers expire, when their links have news, and when another process contests a socket.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use libc::pollfd;
 
 use crate::fd::{epoll, fork_owner};
+use crate::runtime::due::DueList;
 use crate::runtime::progress::{self, Backend, Place, PollSet};
 use crate::runtime::shared_clock::Ticker;
 use crate::runtime::timers::Timers;
@@ -25,8 +24,7 @@ pub struct LaneRegistry<L> {
     timers: Lock<Timers>,
     /// The progress thread will look at the timers by this time. It changes only under their lock.
     next_look: Lock<Option<Instant>>,
-    due: Lock<VecDeque<Arc<L>>>,
-    has_due: AtomicBool,
+    due: DueList<Arc<L>>,
     ticker: Lock<Ticker>,
 }
 
@@ -36,8 +34,7 @@ impl<L> Default for LaneRegistry<L> {
             lanes: Lock::default(),
             timers: Lock::default(),
             next_look: Lock::default(),
-            due: Lock::default(),
-            has_due: false.into(),
+            due: DueList::default(),
             ticker: Lock::default(),
         }
     }
@@ -82,32 +79,21 @@ impl<L: Member> LaneRegistry<L> {
     }
 
     pub fn add_due(&self, lane: Arc<L>) {
-        let mut due = self.due.lock();
-        due.push_back(lane);
-        self.has_due.store(true, SeqCst);
-        drop(due);
+        self.due.push(lane);
         progress::nudge();
-    }
-
-    fn next_due(&self) -> Option<Arc<L>> {
-        let mut due = self.due.lock();
-        due.pop_front().inspect(|_| self.has_due.store(!due.is_empty(), SeqCst))
     }
 }
 
 impl<L: Member> Backend for LaneRegistry<L> {
     #[inline]
     fn drive(&self) {
-        if self.has_due.load(SeqCst) {
-            // The work is bounded, since peers may keep adding to it. Attending to a lane may add that lane once more.
-            let count = 2 * self.due.lock().len();
-            std::iter::from_fn(|| self.next_due()).take(count).for_each(|lane| lane.attend());
-        }
+        // Attending to a lane may add that lane once more.
+        self.due.work_off(2, |lane| lane.attend());
     }
 
     fn arm(&self, _: &mut PollSet) {
         self.drive();
-        if self.has_due.load(SeqCst) {
+        if self.due.has_any() {
             progress::kick();
         }
     }
@@ -135,7 +121,7 @@ impl<L: Member> Backend for LaneRegistry<L> {
             }
         }
         self.drive();
-        if self.has_due.load(SeqCst) {
+        if self.due.has_any() {
             return Some(now);
         }
         // A look is kept even if its timer has gone, or each of many short connections would wake this thread.

@@ -3,6 +3,7 @@
 pub mod callback;
 #[allow(unsafe_code)]
 mod deferred;
+pub mod due;
 pub mod guard;
 #[allow(unsafe_code)]
 pub mod handlers;

@@ -1,8 +1,8 @@
 //! The groups that this process has with other hosts, and the reading of their rails by whichever thread is at work.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::group::Group;
 use super::{listeners, poller};
 use crate::proto::lane::handshake::{Ends, Hosts};
+use crate::runtime::due::DueList;
 use crate::runtime::notify::{Events, Watcher};
 use crate::runtime::progress::{self, Backend, PollSet};
 use crate::sys::Lock;
@@ -24,8 +25,7 @@ pub struct Groups {
     by_hosts: Lock<BTreeMap<Hosts, Vec<Arc<Group>>>>,
     count: AtomicUsize,
     /// The groups whose rails have news.
-    due: Lock<VecDeque<Arc<Group>>>,
-    has_due: AtomicBool,
+    due: DueList<Arc<Group>>,
 }
 
 pub static GROUPS: PerProcess<Groups> = PerProcess::new();
@@ -100,43 +100,24 @@ pub struct RailWatcher(pub Weak<Group>);
 impl Watcher for RailWatcher {
     fn notify(self: Arc<Self>, _: Events) {
         if let Some(group) = self.0.upgrade().filter(|group| !group.is_due.swap(true, SeqCst)) {
-            let groups = GROUPS.get();
-            let mut due = groups.due.lock();
-            due.push_back(group);
-            groups.has_due.store(true, SeqCst);
+            GROUPS.get().due.push(group);
         }
-    }
-}
-
-impl Groups {
-    #[inline]
-    fn next_due(&self) -> Option<(Arc<Group>, usize)> {
-        let mut due = self.due.lock();
-        let group = due.pop_front()?;
-        self.has_due.store(!due.is_empty(), SeqCst);
-        Some((group, due.len()))
     }
 }
 
 impl Backend for Groups {
     #[inline]
     fn drive(&self) {
-        // The work is bounded, since peers may keep adding to it.
-        let mut left = usize::MAX;
-        while left > 0
-            && self.has_due.load(SeqCst)
-            && let Some((group, others)) = self.next_due()
-        {
-            left = (left - 1).min(others);
+        self.due.work_off(1, |group| {
             if group.is_due.load(SeqCst) {
                 group.pump();
             }
-        }
+        });
     }
 
     fn arm(&self, _: &mut PollSet) {
         self.drive();
-        if self.has_due.load(SeqCst) {
+        if self.due.has_any() {
             progress::kick();
         }
     }
@@ -156,7 +137,7 @@ impl Backend for Groups {
 
     fn service(&self, _: &[pollfd], _: &mut PollSet) -> Option<Instant> {
         self.drive();
-        self.has_due.load(SeqCst).then(Instant::now)
+        self.due.has_any().then(Instant::now)
     }
 
     fn close_idle_descriptors(&self) {
