@@ -50,6 +50,33 @@ CASE(each_write_beside_a_dup2_goes_to_the_peer_or_to_the_new_file, ANCHORED)
     }
 }
 
+static void *echo_until_a_zero(void *fd)
+{
+    for (char byte = 1; byte;) {
+        EQUAL(read(FD(fd), &byte, 1), 1);
+        EQUAL(write(FD(fd), &byte, 1), 1);
+    }
+    return NULL;
+}
+
+/* After many quick round trips, the read spins before it sleeps. */
+CASE(a_waiting_read_beside_a_dup2_gets_the_peers_bytes_or_the_new_files, ANCHORED)
+{
+    int zeros = open("/dev/zero", O_RDWR);
+    for (int round = 0; round < 10; round++) {
+        pair p = new_pair();
+        pthread_t echo = spawn(echo_until_a_zero, p.server);
+        for (int trip = 0; trip < 300; trip++) {
+            say(p.client, "x");
+            hear(p.client, "x");
+        }
+        EQUAL(dup2(zeros, p.server), p.server);
+        send(p.client, "x", 1, MSG_NOSIGNAL);
+        join(echo);
+        close(p.client), close(p.server);
+    }
+}
+
 /* iperf3 ends its threads like this. */
 static void *write_until_cancelled(void *fd)
 {

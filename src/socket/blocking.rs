@@ -6,10 +6,11 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use crate::fd::table::{self, Kind};
 use crate::fd::{FileOps, Handle};
 use crate::lane::Way;
-use crate::runtime::Outcome;
 use crate::runtime::wait::{self, Step, Turn};
+use crate::runtime::{Outcome, Stop};
 use crate::sys::{Errno, Result};
 
 pub trait Blocking: FileOps {
@@ -35,12 +36,13 @@ pub struct Call {
     pub done: usize,
     /// As in Linux, a call reads its time-out once. It does so only when it first needs it.
     timeout: Option<Option<Duration>>,
+    has_slept: bool,
 }
 
 impl Call {
     #[inline]
     pub fn new(fd: RawFd, way: Way, flags: i32) -> Self {
-        Self { handle: Handle::new(fd), way, flags, done: 0, timeout: None }
+        Self { handle: Handle::new(fd), way, flags, done: 0, timeout: None, has_slept: false }
     }
 
     /// How long the call may wait.
@@ -60,7 +62,8 @@ impl Call {
         mut attempt: impl FnMut(&S, &mut Self, &mut Turn) -> Outcome<Tried>,
     ) -> Outcome<bool> {
         let finished = wait::block(None, |turn| {
-            let socket = self.handle.get::<S>(turn)?;
+            self.has_slept |= turn.has_slept;
+            let socket = self.handle.get::<S>(turn).map_err(|stop| self.without_socket(stop))?;
             Ok(match attempt(&socket, self, turn)? {
                 Tried::Done => Step::Done(()),
                 Tried::InProgress => Step::Wait { timeout: None, restarts: false },
@@ -72,6 +75,14 @@ impl Call {
             })
         });
         finished.map(|finished| finished.is_some())
+    }
+
+    /// Another thread has closed or replaced the descriptor. Nobody can tell that a call had begun before it has slept,
+    /// so such a call goes to whatever the kernel has under that number now.
+    #[cold]
+    fn without_socket(&self, stop: Stop) -> Stop {
+        let is_kernels = matches!(table::kind(self.handle.fd), Kind::Foreign | Kind::Plain | Kind::Closing);
+        if is_kernels && !self.has_slept { Stop::Pass } else { stop }
     }
 
     /// Turns the outcome of [`Self::run`] into the call's. A call that has moved bytes reports them, whatever stopped
