@@ -30,6 +30,29 @@ CASE(urgent_data_stops_a_read_at_its_mark, NEEDS_URGENT)
     }
 }
 
+static void *read_up_to_the_mark(void *fd)
+{
+    char got[5];
+    EQUAL(recv(FD(fd), got, sizeof got, MSG_WAITALL), 2);
+    EQUAL(sockatmark(FD(fd)), 1);
+    return NULL;
+}
+
+CASE(urgent_data_ends_a_read_that_is_waiting_for_more, NEEDS_URGENT)
+{
+    for (int has_more = 0; has_more < 2; has_more++) {
+        pair p = new_pair();
+        say(p.client, "ab");
+        await(p.server, POLLIN);
+        pthread_t reader = spawn(read_up_to_the_mark, p.server);
+        await_asleep(reader);
+        EQUAL(send(p.client, "!", 1, MSG_OOB), 1);
+        if (has_more)
+            say(p.client, "cde");
+        join(reader);
+    }
+}
+
 enum { SIZE = 3 << 20 };
 static unsigned char large[SIZE];
 

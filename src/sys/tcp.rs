@@ -63,14 +63,21 @@ impl Info {
     }
 }
 
+pub const SIOCATMARK: u32 = 0x8905;
+
 fn queued(fd: RawFd, request: libc::Ioctl) -> Result<u64> {
     let mut count = 0_i32;
-    // SAFETY: both requests used here write one int.
+    // SAFETY: each request that is used here writes one int.
     check(unsafe { libc::ioctl(fd, request, &mut count) }).map(|_| count as u64)
 }
 
 pub fn unread(fd: RawFd) -> Result<u64> {
     queued(fd, libc::FIONREAD)
+}
+
+/// Whether the next byte of the stream is the urgent one.
+pub fn is_at_mark(fd: RawFd) -> bool {
+    queued(fd, SIOCATMARK as libc::Ioctl) == Ok(1)
 }
 
 /// The bytes that have been written, and that the peer's kernel has not acknowledged.

@@ -171,7 +171,6 @@ pub unsafe fn ioctl(
     real: impl FnOnce() -> c_int,
 ) -> Option<c_int> {
     const SIOCOUTQNSD: u32 = 0x894B;
-    const SIOCATMARK: u32 = 0x8905;
     // The kernel looks at the low half only, and programs pass it as an int.
     let is = |known: libc::Ioctl| request as u32 == known as u32;
     on(fd, || {
@@ -179,7 +178,7 @@ pub unsafe fn ioctl(
             return options::change_flags(fd, || checked(real()));
         }
         let count = match request as u32 {
-            SIOCATMARK => options::is_at_mark(fd)?.into(),
+            crate::sys::tcp::SIOCATMARK => options::is_at_mark(fd)?.into(),
             _ if is(libc::FIONREAD) || is(libc::TIOCOUTQ) || is(SIOCOUTQNSD as _) => {
                 options::queued(fd, is(libc::FIONREAD))?
             }

@@ -6,7 +6,7 @@ use super::state::Driver;
 use crate::lane::traffic::Way;
 use crate::proto::lane::Source;
 use crate::rdma::Take;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, tcp};
 
 impl Driver {
     /// Consumes what has arrived, if reads come from the lane and nothing else needs doing.
@@ -101,6 +101,8 @@ impl Driver {
     fn read(&mut self, into: &mut [&mut [u8]], skip: usize, flags: i32) -> Result<usize> {
         match self.control.reader.source() {
             _ if self.refill.is_some() => Err(Errno::AGAIN),
+            // As in Linux, a call that has bytes already ends at the urgent mark.
+            Source::Tcp if skip > 0 && tcp::is_at_mark(self.tcp.fd()) => Ok(0),
             Source::Lane { tcp_start } => self.read_across_switch(tcp_start, into, skip, flags),
             Source::Tcp => self
                 .tcp

@@ -264,6 +264,9 @@ fn watch_kernel(lane: &Lane, call: &Call, turn: &mut Turn) {
     // The bytes that a peek has already seen would end every sleep at once.
     if call.flags & MSG_PEEK != 0 && call.done > 0 {
         turn.look_again_soon();
+    } else if call.way == Way::In && call.done > 0 {
+        // An urgent byte ends the call, though it does not make the socket readable.
+        turn.watch_fd(call.handle.fd, events | libc::POLLPRI);
     } else {
         turn.watch_fd(call.handle.fd, events);
     }

@@ -133,6 +133,7 @@ pub const LANES: &[Call] = &[
     needed!(SYS_ioctl, NONE, FIONREAD),
     needed!(SYS_ioctl, NONE, TIOCOUTQ),
     optional!(SYS_ioctl, NONE, SIOCOUTQNSD),
+    optional!(SYS_ioctl, NONE, crate::sys::tcp::SIOCATMARK),
     // Waiting.
     needed!(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK),
     needed!(SYS_epoll_create1, EPOLL_CLOEXEC),

@@ -566,11 +566,13 @@ fn rdma_in_good_health() {
 }
 
 #[test]
+#[ignore = "it takes a minute, and `scripts/test --full` runs it"]
 fn rdma_with_timeouts_a_killed_sender_and_a_dying_queue_pair() {
     check(false, true);
 }
 
 #[test]
+#[ignore = "it takes a minute, and `scripts/test --full` runs it"]
 fn rdma_whose_rail_fails_and_comes_back() {
     check_with(false, false, true);
 }
