@@ -39,6 +39,10 @@ static enum verdict compare_outcomes(const trace *reference, const trace *subjec
     } else if (expected->status == BLOCKED && got->status == RETURNED && !has(&subject->steps[call_step].step, WRITES)) {
         c.expected = (result){.value = -1, .error = STILL_WAITING};
         c.parts_ways = true;
+    } else if (expected->status == DIED && WTERMSIG(expected->result.value) == SIGPIPE && got->status == RETURNED && got->result.error != EPIPE) {
+        /* SIGPIPE comes with EPIPE, so the rules judge that errno whether or not the program survives the signal. */
+        c.expected = (result){.value = -1, .error = EPIPE};
+        c.parts_ways = true;
     } else if (expected->status != got->status) {
         return DIFFERS;
     }
