@@ -13,6 +13,7 @@ use super::exposure::Exposure;
 use super::item::{Epoll, Item, ItemState};
 use super::mode::Mode;
 use super::set::EXCLUSIVE;
+use super::sharing;
 use crate::fd::file::{Backing, Entry, Registration, downcast};
 use crate::fd::readiness::Reported;
 use crate::fd::table;
@@ -48,6 +49,9 @@ pub fn control(
     (events, data): (Events, u64),
     may_wait_in_kernel: fn() -> bool,
 ) -> Outcome<()> {
+    if operation != EPOLL_CTL_DEL {
+        sharing::before_arming(set_fd, fd);
+    }
     guard::run(|| {
         let target = table::get(fd).ok_or(Stop::Pass)?;
         // The set may have been made where no hook saw it. Only an epoll set gives ENOENT here.

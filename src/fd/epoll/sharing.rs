@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::item::Epoll;
 use crate::fd::file::{Backing, Entry};
-use crate::fd::fork_owner::{ForkOwners, Use};
+use crate::fd::fork_owner::{ForkOwner, ForkOwners, Use};
 use crate::fd::table;
 use crate::runtime::guard;
 use crate::sys::clock;
@@ -70,6 +70,20 @@ pub(super) fn await_owner(fd: RawFd) {
     };
     while guard::run(&mut is_done) == Ok(false) {
         clock::nap(Duration::from_micros(100));
+    }
+}
+
+/// Runs before this process arms `fd` in a set, outside the guard. The set's owner may have put a token in the place of a
+/// socket that has no link yet. It must give that back first, or it would later restore the entry as it last knew it.
+#[inline]
+pub(super) fn before_arming(set_fd: RawFd, fd: RawFd) {
+    let may_be_managed_elsewhere = || {
+        let set = table::find::<Epoll>(set_fd)?;
+        Ok(set.owner.get().is_some_and(ForkOwner::is_linked_elsewhere)
+            && table::lookup(fd).is_some_and(|socket| socket.is_shared() && !socket.was_handed_back()))
+    };
+    if guard::run(may_be_managed_elsewhere) == Ok(true) {
+        await_owner(set_fd);
     }
 }
 
