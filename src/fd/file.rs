@@ -169,6 +169,8 @@ struct Sleepers {
     current: Weak<Hold>,
     /// The file keeps the hold between sleeps, which saves allocating it each time.
     kept: Option<Arc<Hold>>,
+    /// The descriptor whose close last looked for sleepers. A call that comes to sleep on it now is too late.
+    closed: Option<RawFd>,
 }
 
 impl File {
@@ -208,19 +210,28 @@ impl File {
         sleepers.current.strong_count() > usize::from(sleepers.kept.is_some())
     }
 
-    pub(super) fn share_hold(&self) -> Arc<Hold> {
+    /// Gives a hold to a call that is about to sleep on `fd`, and says whether a close of `fd` will still find it.
+    pub(super) fn share_hold(&self, fd: RawFd) -> (Arc<Hold>, bool) {
         let mut sleepers = self.sleepers.lock();
-        sleepers.current.upgrade().unwrap_or_else(|| {
+        let hold = sleepers.current.upgrade().unwrap_or_else(|| {
             let hold = Arc::default();
-            *sleepers = Sleepers { current: Arc::downgrade(&hold), kept: Some(Arc::clone(&hold)) };
+            sleepers.current = Arc::downgrade(&hold);
+            sleepers.kept = Some(Arc::clone(&hold));
             hold
-        })
+        });
+        (hold, sleepers.closed != Some(fd))
     }
 
-    /// Returns the hold if calls sleep on the file. From now on it ends with the last of them.
-    pub(super) fn give_up_hold(&self) -> Option<Arc<Hold>> {
+    /// Runs as `fd` is closed. Returns the hold if calls sleep on the file. From now on it ends with the last of them.
+    pub(super) fn give_up_hold(&self, fd: RawFd) -> Option<Arc<Hold>> {
         let mut sleepers = self.sleepers.lock();
         sleepers.kept = None;
+        sleepers.closed = Some(fd);
         sleepers.current.upgrade()
+    }
+
+    pub(super) fn add_fd(&self, fd: RawFd) {
+        self.fds.lock().push(fd);
+        self.sleepers.lock().closed.take_if(|closed| *closed == fd);
     }
 }

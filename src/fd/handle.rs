@@ -14,12 +14,14 @@ pub struct Handle {
     pub fd: RawFd,
     /// The serial number of the file that the first try found.
     serial: Option<u64>,
+    /// The call went to sleep before any close of its descriptor began, so the program may know that it has this file.
+    pub is_bound: bool,
 }
 
 impl Handle {
     #[inline]
     pub fn new(fd: RawFd) -> Self {
-        Self { fd, serial: None }
+        Self { fd, serial: None, is_bound: false }
     }
 
     /// Borrows the file for one try, and has a change in it end the coming sleep. The call is the kernel's if the
@@ -33,7 +35,7 @@ impl Handle {
         let file = found.file();
         self.serial = Some(file.serial);
         if turn.is_before_sleep() {
-            prepare_sleep(file, turn);
+            self.prepare_sleep(file, turn);
         }
         Ok(found)
     }
@@ -49,10 +51,12 @@ impl Handle {
         self.fd = fd;
         Ok(entry)
     }
-}
 
-#[inline(never)]
-fn prepare_sleep(file: &File, turn: &mut Turn) {
-    turn.watch(&file.source);
-    turn.hold(|| file.share_hold());
+    #[inline(never)]
+    fn prepare_sleep(&mut self, file: &File, turn: &mut Turn) {
+        turn.watch(&file.source);
+        let (hold, is_in_time) = file.share_hold(self.fd);
+        self.is_bound |= is_in_time;
+        turn.hold(hold);
+    }
 }

@@ -115,7 +115,7 @@ pub fn insert(fd: RawFd, entry: Entry) -> Result<()> {
     let slot = make_slot(fd).ok_or(Errno::MFILE)?;
     // The number's last file may have been closed in a way that no hook sees.
     remove_closed(fd);
-    entry.file().fds.lock().push(fd);
+    entry.file().add_fd(fd);
     let kind = entry.kind();
     slot.replace(Some(entry), kind as u8);
     Ok(())
@@ -201,7 +201,7 @@ impl Drop for KeptFd {
 fn keep_open_for_sleepers(fd: RawFd, entry: &Entry) {
     // This thread is not asleep, though it may have jumped out of a sleep on the file.
     sleeper::release_held();
-    if let Some(hold) = entry.file().give_up_hold().filter(|hold| hold.get().is_none())
+    if let Some(hold) = entry.file().give_up_hold(fd).filter(|hold| hold.get().is_none())
         && let Ok(duplicate) = OwnFd::duplicate(fd)
     {
         let number = duplicate.as_raw_fd();

@@ -121,9 +121,9 @@ impl Turn<'_> {
 
     /// Keeps something from the first sleep until the call ends, or a signal handler may have ended it.
     #[inline]
-    pub fn hold(&mut self, make: impl FnOnce() -> Held) {
+    pub fn hold(&mut self, value: Held) {
         if let Some(Watching { held, .. }) = &mut self.before_sleep {
-            **held = Some(make());
+            **held = Some(value);
         }
     }
 

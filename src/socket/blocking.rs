@@ -36,13 +36,12 @@ pub struct Call {
     pub done: usize,
     /// As in Linux, a call reads its time-out once. It does so only when it first needs it.
     timeout: Option<Option<Duration>>,
-    has_slept: bool,
 }
 
 impl Call {
     #[inline]
     pub fn new(fd: RawFd, way: Way, flags: i32) -> Self {
-        Self { handle: Handle::new(fd), way, flags, done: 0, timeout: None, has_slept: false }
+        Self { handle: Handle::new(fd), way, flags, done: 0, timeout: None }
     }
 
     /// How long the call may wait.
@@ -62,7 +61,6 @@ impl Call {
         mut attempt: impl FnMut(&S, &mut Self, &mut Turn) -> Outcome<Tried>,
     ) -> Outcome<bool> {
         let finished = wait::block(None, |turn| {
-            self.has_slept |= turn.has_slept;
             let socket = self.handle.get::<S>(turn).map_err(|stop| self.without_socket(stop))?;
             Ok(match attempt(&socket, self, turn)? {
                 Tried::Done => Step::Done(()),
@@ -77,12 +75,12 @@ impl Call {
         finished.map(|finished| finished.is_some())
     }
 
-    /// Another thread has closed or replaced the descriptor. Nobody can tell that a call had begun before it has slept,
-    /// so such a call goes to whatever the kernel has under that number now.
+    /// Another thread has closed or replaced the descriptor. Nobody can tell that a call had begun if it was not
+    /// asleep by then, so such a call goes to whatever the kernel has under that number now.
     #[cold]
     fn without_socket(&self, stop: Stop) -> Stop {
         let is_kernels = matches!(table::kind(self.handle.fd), Kind::Foreign | Kind::Plain | Kind::Closing);
-        if is_kernels && !self.has_slept { Stop::Pass } else { stop }
+        if is_kernels && !self.handle.is_bound { Stop::Pass } else { stop }
     }
 
     /// Turns the outcome of [`Self::run`] into the call's. A call that has moved bytes reports them, whatever stopped
