@@ -104,7 +104,13 @@ os.execlp("env", "env", "RSOCK_KEY_FILE=/tmp/other", "rsock", "run", "socat", "/
             """libc.unshare(0x40000000); os.system("ip link set lo up")
 a, b = lane(); os.system("ip link set lo down"); busy(a, b)""",
         ),
-        "no_socket_diagnostics": ({"KEY_FILE": "/dev/null/key"}, "os.system('rmmod tcp_diag inet_diag'); busy(*pair())"),
+        # `rsock status` holds the modules for a moment each time that it runs.
+        "no_socket_diagnostics": (
+            {"KEY_FILE": "/dev/null/key"},
+            """for module in "tcp_diag", "inet_diag":
+    while os.path.exists(f"/sys/module/{module}"): os.system(f"rmmod {module}")
+busy(*pair())""",
+        ),
     },
     "iwarp": {"iwarp_port": (RSOCKET, "a = dial(V4, PLAIN); a.send(b'x'); assert a.recv(99) == b'x'")},
     "pair": {
