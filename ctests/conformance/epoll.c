@@ -67,6 +67,18 @@ CASE(epoll_edge, 0)
     EQUAL(next(set, p.client), EPOLLOUT);
 }
 
+CASE(a_shutdown_or_a_low_water_mark_repeats_the_edge_of_unread_bytes, 0)
+{
+    pair p = new_pair();
+    int set = watching(p.client, EPOLLIN | EPOLLET);
+    say(p.server, "x");
+    EQUAL(next(set, p.client), EPOLLIN);
+    OK(setsockopt(p.client, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int)));
+    EQUAL(next(set, p.client), EPOLLIN);
+    OK(shutdown(p.client, SHUT_WR));
+    EQUAL(next(set, p.client), EPOLLIN);
+}
+
 CASE(epoll_one_shot, 0)
 {
     pair p = new_pair();

@@ -377,6 +377,11 @@ impl Lane {
         })
     }
 
+    /// Gives edge-triggered items another edge for the bytes that are unread.
+    pub fn repeat_read_edge(&self) {
+        self.with(Driver::repeat_read_edge);
+    }
+
     /// `connect` with AF_UNSPEC is about to reset the connection.
     pub fn abort(&self) {
         self.with(Driver::abort);

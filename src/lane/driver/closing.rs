@@ -132,7 +132,8 @@ impl Driver {
     }
 
     pub fn shutdown(&mut self, read: bool, write: bool) -> Result<()> {
-        // The kernel gives an edge to writers too.
+        // The kernel gives an edge to both readers and writers, whichever direction is shut.
+        self.exhaustion.reads += 1;
         self.exhaustion.writes += 1;
         if read {
             self.control.reader.handle_shutdown();

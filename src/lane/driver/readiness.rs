@@ -160,6 +160,12 @@ impl Driver {
         when(is_new, events)
     }
 
+    /// Gives edge-triggered items another edge for the bytes that are unread.
+    pub fn repeat_read_edge(&mut self) {
+        self.exhaustion.reads += 1;
+        self.notify(READABLE);
+    }
+
     /// FIONREAD.
     pub fn unread(&mut self) -> usize {
         self.step();

@@ -104,6 +104,13 @@ pub fn set_option(fd: RawFd, level: i32, name: i32, value: &[u8]) -> Outcome<()>
     let set = || kernel::set_option(fd, level, name, value);
     if Lane::borrows_option(level, name) {
         with_programs_options(fd, set)
+    } else if (level, name) == (SOL_SOCKET, libc::SO_RCVLOWAT) {
+        // The kernel wakes readers at any new low-water mark, if they have that much to read.
+        guard::run(|| {
+            let anchor = find_active(fd)?;
+            let lane = anchor.managing_lane().ok_or(Stop::Pass)?;
+            Ok(set().inspect(|()| lane.repeat_read_edge())?)
+        })
     } else if sockopt::timeout_name(level, name).is_some() || kernel_options::adds_control_data(level, name) {
         guard::run(|| Ok(change_cached_flags(&*find_active(fd)?, fd, set)?))
     } else {

@@ -94,7 +94,8 @@ impl Socket {
                 options.note(fd, level, name, value)?;
             }
         }
-        if self.low_water.swap(options.low_water, Relaxed) > options.low_water {
+        if (level, name) == (libc::SOL_SOCKET, libc::SO_RCVLOWAT) {
+            self.low_water.store(options.low_water, Relaxed);
             self.file.source.notify(READABLE);
         }
         if let Some(listener) = self.listener() {
