@@ -282,8 +282,10 @@ impl Driver {
         let events = self.tcp.events();
         // After a shutdown of reading, the kernel reports the end of the stream whether or not a FIN has come.
         let has_fin = events & READ_ENDED != 0 && !(self.control.reader.is_shut() && self.tcp.can_receive());
-        if events & ERROR != 0 || !has_fin {
-            self.control.sender.handle_no_fin(events & ERROR != 0, now);
+        // We have sent no FIN, so a hang-up is a reset. The program may have had its error already.
+        let is_reset = events & (ERROR | HUNG_UP) != 0;
+        if is_reset || !has_fin {
+            self.control.sender.handle_no_fin(is_reset, now);
         } else if self.tcp.unread() > 0 {
             // Aborting would discard what the kernel holds. A refill puts the reset behind those bytes.
             self.tcp.error = Some(Errno::CONNRESET);

@@ -253,8 +253,8 @@ impl Sender {
     }
 
     /// Answers [`Action::CheckKilledPeer`]. If no FIN comes in time, then another process holds the peer's socket.
-    pub fn handle_no_fin(&mut self, has_error: bool, now: Instant) {
-        if has_error || self.peer_fin.take_expired(now) {
+    pub fn handle_no_fin(&mut self, is_reset: bool, now: Instant) {
+        if is_reset || self.peer_fin.take_expired(now) {
             self.peer_fin.stop();
             self.retry.stop();
         }
