@@ -407,6 +407,41 @@ static void reset_for_bytes_of_killed_co_owner(comparison *c)
     }
 }
 
+/* Says whether a process that had made or used the end has since died with it, or has closed it unseen. */
+static bool has_dead_user(const comparison *c, int end)
+{
+    bool has_used[PROCESSES] = {false}, has_died = false;
+    for (int i = 0; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        const step *s = &seen->step;
+        if (seen->outcome.status == SKIPPED)
+            continue;
+        if (is(s, "connect") && (END_OF(s->slot) == end || END_OF(s->slot) == PEER(end)))
+            has_used[END_OF(s->slot) == end ? s->process : s->other] = true;
+        has_used[s->process] |= has(s, READS | WRITES) && END_OF(s->slot) == end;
+        bool is_unseen_close = is(s, "close_and_open") && END_OF(s->slot) == end;
+        has_died |= ((seen->outcome.status == DIED && seen->holds[end]) || is_unseen_close) && has_used[s->process];
+    }
+    return has_died;
+}
+
+/*
+ * This is a fault too, which docs/limitations.md lists. If the processes at both ends of a lane are lost before either
+ * has noticed, its unread bytes go with them. A third process that holds the socket gets neither those bytes nor the
+ * reset that they would have caused.
+ */
+static void unread_bytes_of_two_lost_ends(comparison *c)
+{
+    for (int end = 0; end < ENDS && !c->got.has_wrong_bytes; end++) {
+        int used = END_OF(step_of(c)->slot);
+        bool is_concerned = has(step_of(c), WATCHES_ALL) || (has(step_of(c), ON_SOCKET) && (used == end || used == PEER(end)));
+        if (is_concerned && has_dead_lane_writer(c, end) && has_dead_user(c, end)) {
+            c->got = c->expected;
+            c->parts_ways = true;
+        }
+    }
+}
+
 #define RULE(function) {#function, function}
 const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
@@ -422,4 +457,5 @@ const struct rule rules[MOST_RULES] = {
     RULE(blocked_read_of_nothing),
     RULE(byte_counts_in_another_process),
     RULE(reset_for_bytes_of_killed_co_owner),
+    RULE(unread_bytes_of_two_lost_ends),
 };
