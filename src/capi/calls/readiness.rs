@@ -123,8 +123,16 @@ pub unsafe fn epolling(
     mask: *const sigset_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    if table::kind(set) != Kind::Native {
-        return real();
+    while table::kind(set) != Kind::Native {
+        let got = real();
+        if got <= 0 {
+            return got;
+        }
+        // SAFETY: the kernel has just filled in this many events.
+        let kept = epoll::drop_tokens(unsafe { slice_mut(events, got as usize) }.unwrap_or_default());
+        if kept > 0 {
+            return kept as c_int;
+        }
     }
     if let Some(kernel_call) = readiness::begin_epoll_wait(set) {
         let start = timeout.filter(|timeout| !timeout.is_zero()).map(|_| Instant::now());

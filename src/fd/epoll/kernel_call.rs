@@ -9,6 +9,7 @@ use libc::epoll_event;
 use super::control::members;
 use super::item::Epoll;
 use super::mode::{Mark, Mode};
+use super::set::keep_programs_events;
 use super::sharing;
 use crate::fd::file::downcast;
 use crate::fd::table;
@@ -30,6 +31,13 @@ pub fn close_idle_descriptors() {
     for (_, set) in table::all::<Epoll>() {
         set.recall_event.lock().take_if(|_| !set.mode().needs_recall() && set.exposure.is_none());
     }
+}
+
+/// Takes the tokens out of the events of a set that this process does not know, and returns how many are left. A set that
+/// came through `exec` may hold the tokens of another process that shares it.
+#[inline]
+pub fn drop_tokens(events: &mut [epoll_event]) -> usize {
+    keep_programs_events(events, |_| {})
 }
 
 /// A thread's wait in the kernel. It ends when this is dropped, as it also is if the thread is cancelled.

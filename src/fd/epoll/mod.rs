@@ -21,6 +21,6 @@ mod wait;
 pub use control::{
     before_exec, carry_over, control, create, create_exposed, is_inherited, members, members_of_sets,
 };
-pub use kernel_call::{KernelCall, after_fork_in_child, close_idle_descriptors};
+pub use kernel_call::{KernelCall, after_fork_in_child, close_idle_descriptors, drop_tokens};
 pub use sharing::{answer_contests, before_descriptors_run_out, before_fork, is_any_open};
 pub use wait::wait;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, MutexGuard, OnceLock};
 use std::time::Instant;
 
-use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD};
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, epoll_event};
 use zerocopy::transmute;
 
 use super::exposure::Exposure;
@@ -31,8 +31,20 @@ pub const RECALL_TOKEN: u64 = TOKEN_PREFIX;
 /// A thread that has not answered a recall for this long is taken to have jumped out of its wait.
 const RECALL_MILLIS: u64 = 1000;
 
-pub fn is_token(data: u64) -> bool {
-    data & TOKEN_MASK == TOKEN_PREFIX
+/// Moves the program's own events to the front, and returns their number. Each token among them goes to `take`.
+#[inline]
+pub fn keep_programs_events(events: &mut [epoll_event], mut take: impl FnMut(u64)) -> usize {
+    let mut count = 0;
+    for index in 0..events.len() {
+        let event = events[index];
+        if event.u64 & TOKEN_MASK == TOKEN_PREFIX {
+            take(event.u64);
+        } else {
+            events[count] = event;
+            count += 1;
+        }
+    }
+    count
 }
 
 pub struct Set<Item> {

@@ -10,7 +10,7 @@ use libc::{POLLIN, epoll_event, pollfd, sigset_t};
 use super::exposure::Exposure;
 use super::item::{Epoll, Item};
 use super::mode::Mark;
-use super::set::{EDGE, ONE_SHOT, RECALL_TOKEN, is_token};
+use super::set::{EDGE, ONE_SHOT, RECALL_TOKEN, keep_programs_events};
 use crate::fd::file::{Backing, File, FileOps, Kind};
 use crate::fd::handle::Handle;
 use crate::fd::readiness::{Hint, Reported};
@@ -106,21 +106,13 @@ impl Epoll {
 
     /// Takes the tokens out of the kernel's events, and queues their items. Returns how many events are left.
     pub(super) fn take_tokens(&self, events: &mut [epoll_event]) -> usize {
-        let mut count = 0;
-        for index in 0..events.len() {
-            let event = events[index];
-            if !is_token(event.u64) {
-                events[count] = event;
-                count += 1;
-                continue;
-            }
-            let item = self.by_token.lock().get(&{ event.u64 }).cloned();
+        keep_programs_events(events, |token| {
+            let item = self.by_token.lock().get(&token).cloned();
             if let Some(item) = item {
                 item.has_token_fired.store(true, SeqCst);
                 item.notify(ANY);
             }
-        }
-        count
+        })
     }
 
     /// Reports items from the ready list. `from_kernel` is what the kernel has given the same call since `mark`.
