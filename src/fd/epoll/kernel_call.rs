@@ -62,7 +62,12 @@ impl KernelCall {
                 {
                     inherited = members(fd).into_iter().map(|(fd, _)| fd).collect();
                     return Ok(None);
-                } else if set.mode().is_library() {
+                }
+                // A thread that has lost its CPU in the middle of a move would keep the item from one wait after another.
+                if set.mode().is_moving() {
+                    set.await_move();
+                }
+                if set.mode().is_library() {
                     return Ok(None);
                 }
                 let set: Arc<Epoll> = table::get(fd).and_then(downcast).ok_or(Stop::Pass)?;

@@ -82,6 +82,10 @@ impl Mode {
         self.moves = self.moves.wrapping_add(1);
     }
 
+    pub fn is_moving(self) -> bool {
+        self.moves % 2 == 1
+    }
+
     pub fn mark(self) -> Mark {
         Mark(self.moves)
     }
