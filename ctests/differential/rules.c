@@ -150,20 +150,23 @@ static void remove_event(result *r, int index)
     r->value--;
 }
 
-/* Says whether an end's peer was closed where no hook saw it, after the step `since`. */
+/* Says whether an end's peer has died, or was closed where no hook saw it, after the step `since`. */
 static bool has_lost_peer_since(const comparison *c, int end, int since)
 {
-    for (int i = since + 1; i < c->call; i++)
-        if (is(&c->subject->steps[i].step, "close_and_open") && END_OF(c->subject->steps[i].step.slot) == PEER(end))
+    for (int i = since + 1; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        if (is(&seen->step, "close_and_open") ? END_OF(seen->step.slot) == PEER(end) : seen->outcome.status == DIED && seen->holds[PEER(end)])
             return true;
+    }
     return false;
 }
 
 /*
  * A wait that has other events may leave out an entry that is just changing path, as one with little room would. The
- * rule takes only level-triggered entries that the wait before has reported, or whose peer has been lost since then.
+ * rule takes only level-triggered entries that the wait before has reported, and entries whose peer has been lost since
+ * then. An edge is not repeated on Linux, so the runs are then out of step.
  */
-static void level_skipped_at_path_change(comparison *c)
+static void entry_skipped_at_path_change(comparison *c)
 {
     if (!has(step_of(c), LISTS_EVENTS) || c->got.value <= 0)
         return;
@@ -171,9 +174,12 @@ static void level_skipped_at_path_change(comparison *c)
     for (int i = c->expected.detail_count - 1; i >= 0; i--) {
         int entry = EVENT_ENTRY(c->expected.details[i]), end = END_OF(entry & ENTRY_SLOT);
         bool was_listed = since >= 0 && lists_entry(&c->subject->steps[since].outcome.result, entry);
-        bool is_changing = was_listed ? may_have_changed_path(c, end) : has_lost_peer_since(c, end, since);
-        if (!(entry & ENTRY_IS_EDGE) && is_changing && !lists_entry(&c->got, entry))
+        bool is_edge = entry & ENTRY_IS_EDGE;
+        bool is_changing = was_listed && !is_edge ? may_have_changed_path(c, end) : has_lost_peer_since(c, end, since);
+        if (is_changing && !lists_entry(&c->got, entry)) {
+            c->parts_ways |= is_edge;
             remove_event(&c->expected, i);
+        }
     }
 }
 
@@ -341,6 +347,42 @@ static void byte_counts_in_another_process(comparison *c)
         c->got = c->expected;
 }
 
+/* When rsock has put a lane's last bytes into a socket that was reset, TCP_INFO may count a FIN after them. */
+static void fin_counted_after_reset(comparison *c)
+{
+    bool is_closed = c->reference->steps[c->call].sockets[END_OF(step_of(c)->slot)].ending == CLOSED;
+    if (is(step_of(c), "TCP_INFO") && is_closed && c->expected.details[0] == 0 && c->got.details[0] == 1)
+        c->got.details[0] = 0;
+}
+
+/* Says whether an end has been shut in some direction other than `spared`. */
+static bool has_shut(const comparison *c, int end, int spared)
+{
+    for (int i = 0; i < c->call; i++) {
+        const observation *seen = &c->subject->steps[i];
+        if (is(&seen->step, "shutdown") && seen->outcome.status == RETURNED && END_OF(seen->step.slot) == end && argument_of(&seen->step) != spared)
+            return true;
+    }
+    return false;
+}
+
+/*
+ * After SHUT_RD the peer leaves the lane in any case, so its status no longer shows that it has shut down writing. If it
+ * then dies with bytes unread, the reset is reported as ECONNRESET, where Linux gives the end of the stream and EPIPE.
+ */
+static void reset_after_both_shutdowns(comparison *c)
+{
+    int end = END_OF(step_of(c)->slot);
+    if (!has(step_of(c), ON_SOCKET) || !has_shut(c, end, SHUT_WR) || !has_shut(c, PEER(end), SHUT_RD) || !has_lost_peer_since(c, end, -1))
+        return;
+    bool fails = c->got.error == ECONNRESET && (c->expected.value == 0 || c->expected.error == EPIPE);
+    bool reports = is(step_of(c), "getsockopt") && c->got.details[0] == ECONNRESET && c->expected.details[0] == EPIPE;
+    if (fails || reports) {
+        c->got = c->expected;
+        c->parts_ways = true;
+    }
+}
+
 /* Says whether a process has died, or has closed its socket unseen, after it wrote to the end over a lane. */
 static bool has_dead_lane_writer(const comparison *c, int end)
 {
@@ -363,15 +405,14 @@ static void read_that_crosses_death(comparison *c)
     if (!has(step_of(c), READS) || c->got.has_wrong_bytes || !has_dead_peer(c))
         return;
     int end = END_OF(step_of(c)->slot);
-    bool is_shut = false, has_died = false, has_heir = false;
+    bool has_died = false, has_heir = false;
     for (int i = 0; i < c->call; i++) {
         const observation *seen = &c->subject->steps[i];
-        is_shut |= is(&seen->step, "shutdown") && END_OF(seen->step.slot) == end && argument_of(&seen->step) != SHUT_WR;
         has_heir |= has_died && seen->bytes_written > 0 && END_OF(seen->step.slot) == PEER(end);
         has_died |= seen->outcome.status == DIED;
     }
     bool is_short = has_heir && has_dead_lane_writer(c, end) && c->got.value > 0 && c->got.value < c->expected.value;
-    if (is_short || (is_shut && c->expected.error == ECONNRESET && c->got.value == 0)) {
+    if (is_short || (has_shut(c, end, SHUT_WR) && c->expected.error == ECONNRESET && c->got.value == 0)) {
         c->got = c->expected;
         c->parts_ways = true;
     }
@@ -446,7 +487,7 @@ static void unread_bytes_of_two_lost_ends(comparison *c)
 const struct rule rules[MOST_RULES] = {
     RULE(extra_edge_at_path_change),
     RULE(repeated_writable_edge),
-    RULE(level_skipped_at_path_change),
+    RULE(entry_skipped_at_path_change),
     RULE(entry_of_descriptor_closed_unseen),
     RULE(blocking_socket_near_full_lane),
     RULE(epoll_order_without_arrivals),
@@ -456,6 +497,8 @@ const struct rule rules[MOST_RULES] = {
     RULE(fired_one_shot_after_exec),
     RULE(blocked_read_of_nothing),
     RULE(byte_counts_in_another_process),
+    RULE(fin_counted_after_reset),
+    RULE(reset_after_both_shutdowns),
     RULE(reset_for_bytes_of_killed_co_owner),
     RULE(unread_bytes_of_two_lost_ends),
 };

@@ -15,7 +15,7 @@ typedef struct {
 enum { STILL_WAITING = -1 };
 
 /* The last rule has no name. */
-enum { MOST_RULES = 16 };
+enum { MOST_RULES = 20 };
 extern const struct rule {
     const char *name;
     void (*apply)(comparison *);
