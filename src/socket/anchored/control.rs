@@ -12,6 +12,7 @@ use super::io::await_reported_bytes;
 use super::kernel_options::{self, TCP_ZEROCOPY_RECEIVE};
 use super::{fall_back, info, kernel_call};
 use crate::fd::fork_owner::ForkOwner;
+use crate::fd::readiness::Hint;
 use crate::fd::table::{self, Ref};
 use crate::lane::history::Key;
 use crate::lane::{self, Lane};
@@ -155,6 +156,10 @@ pub fn get_option(fd: RawFd, level: i32, name: i32, into: &mut [u8]) -> Outcome<
 /// Gives the socket's own address or its peer's, if the kernel no longer has the one that the program knows.
 pub fn name(fd: RawFd, of_peer: bool) -> Outcome<SocketAddr> {
     let anchor = table::find::<Anchor>(fd)?;
+    if let Some(lane) = anchor.managing_lane().filter(|_| of_peer) {
+        // A FIN that leaves the lane's bytes unread must first become the reset that Linux would have sent.
+        lane.events(0, Hint::Ready, false);
+    }
     let ends = anchor.lane.get().filter(|_| anchor.traffic.is_refilled.load(Relaxed)).ok_or(Stop::Pass)?.ends;
     let (now, before) =
         if of_peer { (sockaddr::peer_of(fd)?, ends.peer) } else { (sockaddr::name_of(fd)?, ends.local) };
