@@ -54,7 +54,8 @@ static bool lists_entry(const result *r, int entry)
 
 /*
  * When a connection changes path, an EPOLLET entry that is still ready may be reported once more. epoll(7) allows
- * that: a program must be ready for an event that brings nothing new.
+ * that: a program must be ready for an event that brings nothing new. That event may end a blocked wait just before
+ * the FIN arrives for which the path has changed, and the runs are then out of step.
  */
 static void extra_edge_at_path_change(comparison *c)
 {
@@ -63,7 +64,13 @@ static void extra_edge_at_path_change(comparison *c)
     int kept = 0;
     for (int i = 0; i < c->got.detail_count; i++) {
         int entry = EVENT_ENTRY(c->got.details[i]);
-        if (!(entry & ENTRY_IS_EDGE) || lists_entry(&c->expected, entry) || !may_have_changed_path(c, END_OF(entry & ENTRY_SLOT)))
+        bool may_be_extra = entry & ENTRY_IS_EDGE && may_have_changed_path(c, END_OF(entry & ENTRY_SLOT));
+        bool has_blocked = c->call < c->subject->count - 1;
+        if (may_be_extra && has_blocked && c->expected.detail_count == 1 && c->expected.details[0] == (c->got.details[i] | EPOLLRDHUP)) {
+            c->parts_ways |= !(c->got.details[i] & EPOLLRDHUP);
+            c->got.details[i] |= EPOLLRDHUP;
+        }
+        if (!may_be_extra || lists_entry(&c->expected, entry))
             c->got.details[kept++] = c->got.details[i];
     }
     c->got.value = c->got.detail_count = kept;
@@ -164,7 +171,7 @@ static bool has_lost_peer_since(const comparison *c, int end, int since)
 /*
  * A wait that has other events may leave out an entry that is just changing path, as one with little room would. The
  * rule takes only level-triggered entries that the wait before has reported, and entries whose peer has been lost since
- * then. An edge is not repeated on Linux, so the runs are then out of step.
+ * then. Linux does not repeat an edge or a one-shot event, so the runs are then out of step.
  */
 static void entry_skipped_at_path_change(comparison *c)
 {
@@ -177,7 +184,7 @@ static void entry_skipped_at_path_change(comparison *c)
         bool is_edge = entry & ENTRY_IS_EDGE;
         bool is_changing = was_listed && !is_edge ? may_have_changed_path(c, end) : has_lost_peer_since(c, end, since);
         if (is_changing && !lists_entry(&c->got, entry)) {
-            c->parts_ways |= is_edge;
+            c->parts_ways |= is_edge || !was_listed;
             remove_event(&c->expected, i);
         }
     }
@@ -347,14 +354,6 @@ static void byte_counts_in_another_process(comparison *c)
         c->got = c->expected;
 }
 
-/* When rsock has put a lane's last bytes into a socket that was reset, TCP_INFO may count a FIN after them. */
-static void fin_counted_after_reset(comparison *c)
-{
-    bool is_closed = c->reference->steps[c->call].sockets[END_OF(step_of(c)->slot)].ending == CLOSED;
-    if (is(step_of(c), "TCP_INFO") && is_closed && c->expected.details[0] == 0 && c->got.details[0] == 1)
-        c->got.details[0] = 0;
-}
-
 /* Says whether an end has been shut in some direction other than `spared`. */
 static bool has_shut(const comparison *c, int end, int spared)
 {
@@ -364,6 +363,19 @@ static bool has_shut(const comparison *c, int end, int spared)
             return true;
     }
     return false;
+}
+
+/* When rsock has put a lane's last bytes into a socket that was reset, TCP_INFO may count a FIN too many or too few. */
+static void fin_counted_after_reset(comparison *c)
+{
+    bool is_closed = c->reference->steps[c->call].sockets[END_OF(step_of(c)->slot)].ending == CLOSED;
+    if (!is(step_of(c), "TCP_INFO") || !is_closed)
+        return;
+    enum { RECEIVED = 0, ACKNOWLEDGED = 2 };
+    if (c->expected.details[RECEIVED] == 0 && c->got.details[RECEIVED] == 1)
+        c->got.details[RECEIVED] = 0;
+    if (has_shut(c, END_OF(step_of(c)->slot), SHUT_RD) && c->got.details[ACKNOWLEDGED] == c->expected.details[ACKNOWLEDGED] - 1)
+        c->got.details[ACKNOWLEDGED]++;
 }
 
 /*
