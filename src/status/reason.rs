@@ -185,7 +185,7 @@ impl Reason {
             ),
             Self::FailedChallenge => (
                 "failed_challenge",
-                "a process with the site key could not show that it holds the other end; rsock tries again",
+                "a process with the site key could not show that it holds the other end; rsock tries up to four times",
             ),
             Self::UnmappedUser => (
                 "no_key",

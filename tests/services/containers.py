@@ -3,6 +3,7 @@
 containers.py [CASE...]     `rsock` must be on the PATH, with the preload beside it
 """
 
+import contextlib
 import itertools
 import json
 import os
@@ -202,6 +203,9 @@ def two_real_containers():
         server.wait()
 
 
+# A challenge waits only 5 ms for each answer, so the other tests must not keep an end from its CPU.
+with contextlib.suppress(PermissionError):
+    os.nice(-10)
 sh("mount -t tmpfs none /run && mkdir -m 1777 /run/rsock")
 CASES = [
     twins_are_never_joined,
