@@ -52,7 +52,7 @@ pub fn control(
     if operation != EPOLL_CTL_DEL {
         sharing::before_arming(set_fd, fd);
     }
-    guard::run(|| {
+    let is_returning = guard::run(|| {
         let target = table::get(fd).ok_or(Stop::Pass)?;
         // The set may have been made where no hook saw it. Only an epoll set gives ENOENT here.
         if operation == EPOLL_CTL_ADD
@@ -67,15 +67,15 @@ pub fn control(
         let change = || apply(&set, operation, fd, target.clone(), events, data);
         // A look at a listener would make this process one that accepts there, and take connections from its workers.
         if set.exposure.as_ref().is_some_and(Exposure::is_unused) { change() } else { set.looking(change) }?;
-        if operation == EPOLL_CTL_ADD
+        Ok(operation == EPOLL_CTL_ADD
             && target.is_switchable()
             && target.backing() != Backing::Kernel
-            && !set.take_ownership()
-        {
-            target.return_to_kernel();
-        }
-        Ok(())
-    })
+            && !set.take_ownership())
+    })?;
+    if is_returning {
+        sharing::return_new_member(fd);
+    }
+    Ok(())
 }
 
 fn apply(
@@ -215,8 +215,14 @@ pub fn is_inherited(fd: RawFd) -> bool {
 }
 
 /// Takes our tokens out of the sets that survive `exec`, since the next program would not understand them.
+///
+/// A child leaves alone a set that it has never waited on. That is still its parent's, for which the tokens keep one-shot
+/// entries that have fired from reporting a hang-up.
 pub fn before_exec() {
-    for (_, set) in table::all::<Epoll>().filter(|(fd, _)| kernel::is_close_on_exec(*fd) == Ok(false)) {
+    let is_passed_on = |(fd, set): &(RawFd, Arc<Epoll>)| {
+        kernel::is_close_on_exec(*fd) == Ok(false) && !set.is_unused_since_fork.load(Relaxed)
+    };
+    for (_, set) in table::all::<Epoll>().filter(is_passed_on) {
         let items: Vec<_> = set.by_token.lock().values().cloned().collect();
         items.iter().for_each(Item::give_up_token);
     }

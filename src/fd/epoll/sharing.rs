@@ -11,10 +11,10 @@ use super::item::Epoll;
 use crate::fd::file::{Backing, Entry};
 use crate::fd::fork_owner::{ForkOwner, ForkOwners, Use};
 use crate::fd::table;
-use crate::runtime::guard;
+use crate::runtime::{Stop, guard};
 use crate::sys::clock;
 
-/// How long a wait is put off for an owner that does not answer. Its sockets' events then come as soon as it does.
+/// How long a call is put off for an owner or a peer that does not answer. The events then come as soon as it does.
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 fn managed_members(set: &Epoll) -> Vec<Entry> {
@@ -84,6 +84,21 @@ pub(super) fn before_arming(set_fd: RawFd, fd: RawFd) {
     };
     if guard::run(may_be_managed_elsewhere) == Ok(true) {
         await_owner(set_fd);
+    }
+}
+
+/// Returns to the kernel a socket that has just been added to a set which other processes wait on. They see none of its
+/// events until then, so this waits for that. It runs outside the guard.
+#[cold]
+pub(super) fn return_new_member(fd: RawFd) {
+    let start = Instant::now();
+    let is_returned = || {
+        let socket = table::get(fd).ok_or(Stop::Pass)?;
+        socket.return_to_kernel();
+        Ok(socket.backing() == Backing::Kernel)
+    };
+    while guard::run(is_returned) == Ok(false) && start.elapsed() < ANSWER_LIMIT {
+        clock::nap(Duration::from_micros(100));
     }
 }
 
