@@ -107,7 +107,7 @@ static void print_outcome(FILE *out, const step *s, const outcome *o)
     if (o->status == DIED && WIFSIGNALED(r->value))
         fprintf(out, " of SIG%s", sigabbrev_np(WTERMSIG(r->value)) ?: "RT");
     else if (o->status == DIED)
-        fprintf(out, " with status %ld", WEXITSTATUS(r->value));
+        fprintf(out, " with status %ld%s%s", WEXITSTATUS(r->value), r->error ? " after " : "", r->error ? strerrorname_np(r->error) : "");
     else if (o->status == RETURNED)
         fprintf(out, " %ld%s%s%s", r->value, r->error ? " " : "", r->error ? strerrorname_np(r->error) : "", r->has_wrong_bytes ? " WRONG BYTES" : "");
     for (int i = 0; i < r->detail_count; i++) {

@@ -206,6 +206,8 @@ static bool has_ended(int process, long microseconds, outcome *o)
         REQUIRE(read(workers[process].channel, &o->result, sizeof o->result) == sizeof o->result);
     } else {
         *o = (outcome){DIED, {.value = atoi(strrchr(read_stat(process), ' ')) & ~WCOREFLAG}};
+        o->result.error = shared->processes[process].error_at_exit;
+        shared->processes[process].error_at_exit = 0;
         workers[process].is_alive = false;
         memset(shared->processes[process].fds, -1, sizeof shared->processes[process].fds);
     }

@@ -93,7 +93,8 @@ static bool writes_in_destructor;
 
 static void write_last(void)
 {
-    operation_named("write")->perform(&last_write);
+    if (operation_named("write")->perform(&last_write) < 0)
+        self->error_at_exit = errno;
 }
 
 __attribute__((destructor)) static void destructor(void)

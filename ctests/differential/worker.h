@@ -26,6 +26,7 @@ typedef struct {
     bool has_few_files, masks_signals, dies_of_sigpipe;
     volatile bool call_times_out;     /* The call under way ends soon by itself, so its sleep is not a block. */
     volatile bool awaits_storm;
+    volatile int error_at_exit;       /* The errno of a write that failed while the process was exiting. */
     volatile unsigned signal_count;   /* How many signals its handlers have seen. */
     volatile unsigned signal_digest;  /* A hash of their numbers and values, in order. */
 } process_state;
