@@ -238,8 +238,8 @@ static void blocking_socket_near_full_lane(comparison *c)
     }
 }
 
-/* Says whether the call's end has written since its peer went with a process that died. */
-static bool has_written_to_dead_peer(const comparison *c)
+/* Says whether the call's end has written since its peer went with a process that died, or perhaps was closed unseen. */
+static bool has_written_to_dead_peer(const comparison *c, bool counts_unseen_close)
 {
     int end = END_OF(step_of(c)->slot);
     bool has_died = false;
@@ -248,6 +248,7 @@ static bool has_written_to_dead_peer(const comparison *c)
         if (has_died && END_OF(seen->step.slot) == end && seen->bytes_written > 0)
             return true;
         has_died |= seen->outcome.status == DIED && seen->holds[PEER(end)];
+        has_died |= counts_unseen_close && is(&seen->step, "close_and_open") && seen->outcome.status == RETURNED && END_OF(seen->step.slot) == PEER(end);
     }
     return false;
 }
@@ -264,7 +265,7 @@ static bool has_dead_peer(const comparison *c)
 /*
  * A lane notices its peer's death a moment after the FIN or the reset. A write in that moment is accepted, and counts
  * as bytes that the peer left unread, as it would if the two had crossed on a network. The stream then ends with ECONNRESET,
- * and TCP_INFO counts the write and no FIN.
+ * and TCP_INFO counts the write and no FIN. It also counts a write that crosses a close which no hook saw.
  */
 static void write_that_crosses_death(comparison *c)
 {
@@ -275,7 +276,7 @@ static void write_that_crosses_death(comparison *c)
                          c->expected.details[0] == EPIPE && c->got.details[0] == ECONNRESET;
     bool is_accepted = has(step_of(c), WRITES) && c->expected.value < 0 && c->got.value > 0;
     bool counts_it = is(step_of(c), "TCP_INFO");
-    if (((is_reset || reports_reset || counts_it) && has_written_to_dead_peer(c)) || (is_accepted && has_dead_peer(c))) {
+    if (((is_reset || reports_reset || counts_it) && has_written_to_dead_peer(c, counts_it)) || (is_accepted && has_dead_peer(c))) {
         c->got = c->expected;
         c->parts_ways = true;
     }
