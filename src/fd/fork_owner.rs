@@ -5,6 +5,7 @@
 //!
 //! An epoll set has the same record, in which "a lane" stands for a lane of any socket in the set.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,7 +17,7 @@ use crate::runtime::progress::{self, PollSet};
 use crate::sys::packet::Port;
 use crate::sys::process::PerProcess;
 use crate::sys::shared::Mapping;
-use crate::sys::{self, Errno, Lock, Result, kernel};
+use crate::sys::{self, Errno, Lock, Result, files, kernel, low_fd};
 
 /// Each socket has two words of shared memory. The first holds the owner's token, or 0, and the flags below. The
 /// second counts changes to the socket's flags and options.
@@ -28,6 +29,10 @@ const FLAGS: u64 = LINKED | CONTESTED;
 const HANDED_BACK: u64 = 1 << 63;
 /// The next bit says that the owner has the other end's lane too, so that its death may lose bytes.
 const HAS_BOTH_ENDS: u64 = 1 << 62;
+/// The third says that a process has kept the epoll set across `exec`.
+const HAS_SEEN_EXEC: u64 = 1 << 61;
+
+const LISTENER_PREFIX: &str = "rsock/1/holder/";
 
 /// A listener that has no descriptor to accept on stays readable. It is then left alone for this long.
 const LISTENER_PAUSE: Duration = Duration::from_millis(10);
@@ -48,7 +53,7 @@ fn token() -> u64 {
 }
 
 fn listener_name(token: u64) -> String {
-    format!("rsock/1/holder/{token:x}")
+    format!("{LISTENER_PREFIX}{token:x}")
 }
 
 /// A process that contests one of our sockets dials this, to have us look at them.
@@ -68,6 +73,21 @@ pub fn listen_for_contests() -> Result<()> {
         progress::kick();
     }
     Ok(())
+}
+
+/// Asks every process that shares sockets to look at them, for a caller that cannot tell which one is the owner.
+pub fn ask_every_holder() {
+    let mut names = BTreeSet::new();
+    let collect = |line: &[u8]| {
+        let name = str::from_utf8(line).ok().and_then(|line| line.trim_end().split_once(" @"));
+        names.extend(
+            name.filter(|(_, name)| name.starts_with(LISTENER_PREFIX)).map(|(_, name)| name.to_owned()),
+        );
+    };
+    let _ = low_fd::opening_own_fds(|| files::for_each_line("/proc/thread-self/net/unix", collect));
+    for name in names {
+        let _ = Port::dial(&name);
+    }
 }
 
 pub fn stop_listening() {
@@ -204,6 +224,14 @@ impl ForkOwner {
 
     pub fn has_both_ends(&self) -> bool {
         self.changes() & HAS_BOTH_ENDS != 0
+    }
+
+    pub fn note_exec(&self) {
+        self.memory.word(self.at + 8).fetch_or(HAS_SEEN_EXEC, SeqCst);
+    }
+
+    pub fn has_seen_exec(&self) -> bool {
+        self.changes() & HAS_SEEN_EXEC != 0
     }
 
     /// The lane is gone without a word to the peer. To other processes that looks as if this one had been killed.

@@ -43,10 +43,10 @@ pub fn status(path: impl Arg) -> Result<libc::stat> {
     status_of(open_with(path, OFlags::PATH)?.as_raw_fd())
 }
 
-/// Passes each line of a file in /proc to `visit`, cut to its first 64 bytes.
+/// Passes each line of a file in /proc to `visit`, cut to its first 128 bytes.
 pub fn for_each_line(path: impl Arg, mut visit: impl FnMut(&[u8])) -> Result<()> {
     let (file, mut block) = (open(path)?, [0; 1024]);
-    let (mut line, mut line_len) = ([0; 64], 0);
+    let (mut line, mut line_len) = ([0; 128], 0);
     loop {
         let len = retry_on_intr(|| rustix::io::read(&file, &mut block))?;
         if len == 0 {

@@ -41,6 +41,21 @@ pub fn signal_owner(fd: RawFd, signal: i32) {
     }
 }
 
+// The libc crate lacks these two commands of `fcntl`, which are the same on every architecture that rsock runs on.
+const F_SETSIG: i32 = 10;
+const F_GETSIG: i32 = 11;
+
+/// The signal that the open file sends when I/O is possible, or 0 for SIGIO.
+pub fn io_signal(fd: RawFd) -> Result<i32> {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::fcntl(fd, F_GETSIG) })
+}
+
+pub fn set_io_signal(fd: RawFd, signal: i32) -> Result<()> {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::fcntl(fd, F_SETSIG, signal) }).map(drop)
+}
+
 /// Hands a new descriptor to the program.
 pub fn release(fd: OwnedFd) -> RawFd {
     fd.into_raw_fd()

@@ -124,6 +124,7 @@ pub unsafe fn epolling(
     real: impl Fn() -> c_int,
 ) -> c_int {
     while table::kind(set) != Kind::Native {
+        epoll::before_unknown_set(set);
         let got = real();
         if got <= 0 {
             return got;

@@ -13,7 +13,7 @@ use super::exposure::Exposure;
 use super::item::{Epoll, Item, ItemState};
 use super::mode::Mode;
 use super::set::EXCLUSIVE;
-use super::sharing;
+use super::{exec, sharing};
 use crate::fd::file::{Backing, Entry, Registration, downcast};
 use crate::fd::readiness::Reported;
 use crate::fd::table;
@@ -49,7 +49,9 @@ pub fn control(
     (events, data): (Events, u64),
     may_wait_in_kernel: fn() -> bool,
 ) -> Outcome<()> {
-    if operation != EPOLL_CTL_DEL {
+    if !table::is_tracked(set_fd) {
+        exec::before_unknown_set(set_fd);
+    } else if operation != EPOLL_CTL_DEL {
         sharing::before_arming(set_fd, fd);
     }
     let is_returning = guard::run(|| {
@@ -212,18 +214,4 @@ pub fn members_of_sets(is_chosen: impl Fn(RawFd) -> bool) -> BTreeSet<u64> {
 /// Whether `fd` is a set that this process got through a fork.
 pub fn is_inherited(fd: RawFd) -> bool {
     table::find::<Epoll>(fd).is_ok_and(|set| set.is_inherited.load(Relaxed))
-}
-
-/// Takes our tokens out of the sets that survive `exec`, since the next program would not understand them.
-///
-/// A child leaves alone a set that it has never waited on. That is still its parent's, for which the tokens keep one-shot
-/// entries that have fired from reporting a hang-up.
-pub fn before_exec() {
-    let is_passed_on = |(fd, set): &(RawFd, Arc<Epoll>)| {
-        kernel::is_close_on_exec(*fd) == Ok(false) && !set.is_unused_since_fork.load(Relaxed)
-    };
-    for (_, set) in table::all::<Epoll>().filter(is_passed_on) {
-        let items: Vec<_> = set.by_token.lock().values().cloned().collect();
-        items.iter().for_each(Item::give_up_token);
-    }
 }

@@ -12,7 +12,7 @@ use super::set::{EDGE, ONE_SHOT, Set};
 use crate::fd::file::{Backing, Entry, Registration};
 use crate::fd::readiness::{Hint, Reported};
 use crate::runtime::notify::{ANY, ERROR, Events, HUNG_UP, READABLE, URGENT, WRITABLE, Watcher};
-use crate::sys::{Errno, Lock, Result, fired_entries};
+use crate::sys::{Errno, Lock, Result, epoll_entries};
 
 const QUESTIONS_BEFORE_SEARCH: u32 = 8;
 
@@ -42,7 +42,7 @@ impl Epoll {
         if next_search.is_some_and(|time| start < time) {
             return;
         }
-        for fd in self.file.with_fd(fired_entries::list).unwrap_or_default() {
+        for fd in self.file.with_fd(epoll_entries::fired).unwrap_or_default() {
             // Two files can be in the set under one number, if the program has closed the first and kept a duplicate.
             let mut under_number = items.range((fd, 0)..=(fd, u64::MAX));
             if let (Some((_, item)), None) = (under_number.next(), under_number.next()) {

@@ -8,6 +8,7 @@
 //! While the kernel can report everything in a set, threads wait for it in the kernel. `mode` has the rules.
 
 mod control;
+mod exec;
 mod exposure;
 mod item;
 mod kernel_call;
@@ -18,9 +19,8 @@ mod set;
 mod sharing;
 mod wait;
 
-pub use control::{
-    before_exec, carry_over, control, create, create_exposed, is_inherited, members, members_of_sets,
-};
+pub use control::{carry_over, control, create, create_exposed, is_inherited, members, members_of_sets};
+pub use exec::{before_exec, before_unknown_set};
 pub use kernel_call::{KernelCall, after_fork_in_child, close_idle_descriptors, drop_tokens};
 pub use sharing::{answer_contests, before_descriptors_run_out, before_fork, is_any_open};
 pub use wait::wait;

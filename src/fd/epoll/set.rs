@@ -30,6 +30,13 @@ const TOKEN_MASK: u64 = !0 << 32;
 pub const RECALL_TOKEN: u64 = TOKEN_PREFIX;
 /// A thread that has not answered a recall for this long is taken to have jumped out of its wait.
 const RECALL_MILLIS: u64 = 1000;
+/// The mark that a program puts on a set which it got through `exec`, when it first uses that. `exec` has the rules.
+pub const USED_AFTER_EXEC: i32 = 64;
+
+#[inline]
+pub fn is_token(data: u64) -> bool {
+    data & TOKEN_MASK == TOKEN_PREFIX
+}
 
 /// Moves the program's own events to the front, and returns their number. Each token among them goes to `take`.
 #[inline]
@@ -37,7 +44,7 @@ pub fn keep_programs_events(events: &mut [epoll_event], mut take: impl FnMut(u64
     let mut count = 0;
     for index in 0..events.len() {
         let event = events[index];
-        if event.u64 & TOKEN_MASK == TOKEN_PREFIX {
+        if is_token(event.u64) {
             take(event.u64);
         } else {
             events[count] = event;
@@ -153,6 +160,7 @@ impl<Item> Set<Item> {
         if self.has_unknown_users.load(Relaxed) {
             return false;
         }
+        self.follow_exec();
         self.owner.get().is_none_or(|owner| {
             if owner.note_use() != Use::Mine || fork_owner::listen_for_contests().is_err() {
                 return false;
@@ -160,6 +168,15 @@ impl<Item> Set<Item> {
             owner.link();
             !owner.is_contested()
         })
+    }
+
+    /// Contests the set on behalf of a program that uses it after an `exec`, and so cannot reach its record.
+    pub fn follow_exec(&self) {
+        if let Some(owner) = self.owner.get().filter(|owner| owner.has_seen_exec() && !owner.is_contested())
+            && self.file.with_fd(kernel::io_signal) == Some(Ok(USED_AFTER_EXEC))
+        {
+            owner.contest();
+        }
     }
 
     /// Whether this process owns the set, and another wants its sockets back in the kernel.

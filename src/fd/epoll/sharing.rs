@@ -15,7 +15,7 @@ use crate::runtime::{Stop, guard};
 use crate::sys::clock;
 
 /// How long a call is put off for an owner or a peer that does not answer. The events then come as soon as it does.
-const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 
 fn managed_members(set: &Epoll) -> Vec<Entry> {
     let is_managed = |target: &&Entry| target.is_switchable() && target.backing() != Backing::Kernel;
@@ -110,8 +110,11 @@ pub fn before_descriptors_run_out() {
 
 /// Another process has asked this one to look at the files that they share.
 pub fn answer_contests() {
-    for (_, set) in table::all::<Epoll>().filter(|(_, set)| set.is_contested_here()) {
-        managed_members(&set).iter().for_each(|member| member.return_to_kernel());
-        set.finish_answer();
+    for (_, set) in table::all::<Epoll>() {
+        set.follow_exec();
+        if set.is_contested_here() {
+            managed_members(&set).iter().for_each(|member| member.return_to_kernel());
+            set.finish_answer();
+        }
     }
 }
