@@ -7,15 +7,14 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use super::item::{Epoll, Item};
 use super::set::{RECALL_TOKEN, USED_AFTER_EXEC, is_token};
-use super::sharing::ANSWER_LIMIT;
+use super::sharing::await_answer;
 use crate::fd::{fork_owner, table};
 use crate::runtime::guard;
 use crate::runtime::notify::READABLE;
-use crate::sys::{clock, epoll_entries, kernel, seccomp};
+use crate::sys::{epoll_entries, kernel, seccomp};
 
 /// The mark of a set that a process has kept across `exec` while others may hold it.
 const KEPT_ACROSS_EXEC: i32 = USED_AFTER_EXEC - 1;
@@ -64,10 +63,7 @@ fn contest_if_marked(fd: RawFd) {
         Ok(must_ask)
     };
     if guard::run(ask) == Ok(true) {
-        let start = Instant::now();
-        while guard::run(|| Ok(has_lanes(fd))) == Ok(true) && start.elapsed() < ANSWER_LIMIT {
-            clock::nap(Duration::from_micros(100));
-        }
+        await_answer(|| Ok(!has_lanes(fd)));
     }
 }
 

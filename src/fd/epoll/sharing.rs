@@ -11,11 +11,19 @@ use super::item::Epoll;
 use crate::fd::file::{Backing, Entry};
 use crate::fd::fork_owner::{ForkOwner, ForkOwners, Use};
 use crate::fd::table;
-use crate::runtime::{Stop, guard};
+use crate::runtime::{Outcome, Stop, guard};
 use crate::sys::clock;
 
 /// How long a call is put off for an owner or a peer that does not answer. The events then come as soon as it does.
-pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+
+/// Calls `is_done` inside the guard, with short sleeps in between, until it is true or fails, or the limit has passed.
+pub(super) fn await_answer(mut is_done: impl FnMut() -> Outcome<bool>) {
+    let start = Instant::now();
+    while guard::run(&mut is_done) == Ok(false) && start.elapsed() < ANSWER_LIMIT {
+        clock::nap(Duration::from_micros(100));
+    }
+}
 
 fn managed_members(set: &Epoll) -> Vec<Entry> {
     let is_managed = |target: &&Entry| target.is_switchable() && target.backing() != Backing::Kernel;
@@ -91,15 +99,11 @@ pub(super) fn before_arming(set_fd: RawFd, fd: RawFd) {
 /// events until then, so this waits for that. It runs outside the guard.
 #[cold]
 pub(super) fn return_new_member(fd: RawFd) {
-    let start = Instant::now();
-    let is_returned = || {
+    await_answer(|| {
         let socket = table::get(fd).ok_or(Stop::Pass)?;
         socket.return_to_kernel();
         Ok(socket.backing() == Backing::Kernel)
-    };
-    while guard::run(is_returned) == Ok(false) && start.elapsed() < ANSWER_LIMIT {
-        clock::nap(Duration::from_micros(100));
-    }
+    });
 }
 
 /// Does now what a first wait on each set would, since that takes a descriptor and this process is about to have none.
