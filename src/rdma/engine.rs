@@ -152,6 +152,10 @@ pub fn handle_device_removal(name: &DeviceName) {
     close_obsolete_devices();
 }
 
+pub fn has_connections() -> bool {
+    ENGINE.existing().is_some_and(|engine| engine.has_connections())
+}
+
 /// Sends the writes that are held, and says whether closed connections still wait for their last acknowledgement.
 pub fn is_settling() -> bool {
     ENGINE.existing().is_some_and(|engine| {

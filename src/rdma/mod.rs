@@ -21,7 +21,7 @@ mod silent_hosts;
 mod stream;
 
 pub use connection::Connection;
-pub use engine::{close_obsolete_devices, handle_device_removal, is_settling};
+pub use engine::{close_obsolete_devices, handle_device_removal, has_connections, is_settling};
 pub use native::{Dial, Listener, Local, Reservation, Target};
 pub use pool::growth_limit;
 pub use protocol::Hello;

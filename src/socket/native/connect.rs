@@ -204,7 +204,12 @@ pub fn bind(fd: RawFd, address: &[u8]) -> Outcome<()> {
         let socket = table::find::<Socket>(fd)?;
         let mut control = socket.control.lock();
         match (socket.mode(), socket.policy) {
-            (Mode::Tcp, _) | (Mode::Fresh, Policy::Strict | Policy::Fallback) => Err(Stop::Pass),
+            (Mode::Tcp, _) => Err(Stop::Pass),
+            (Mode::Fresh, Policy::Strict | Policy::Fallback) => {
+                control.has_any_port =
+                    socket.parse_address(address).is_some_and(|address| address.port() == 0);
+                Err(Stop::Pass)
+            }
             (Mode::Fresh, Policy::Api) if control.reservation.is_none() => {
                 let bad_address = sockaddr::parse(address).err().unwrap_or(Errno::AFNOSUPPORT);
                 let local = socket.local_at(fd, socket.parse_address(address).ok_or(bad_address)?);

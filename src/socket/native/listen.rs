@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::POLLIN;
 use rustix::fs::FlockOperation;
@@ -13,16 +13,18 @@ use rustix::net::SocketFlags;
 
 use super::socket::{Control, Mode, Socket, kernel_socket, publish_status};
 use crate::fd::{FileOps, Handle, table};
-use crate::rdma::Listener;
+use crate::rdma::{self, Listener};
 use crate::runtime::wait::{self, Step};
 use crate::runtime::{Outcome, Stop, guard};
 use crate::socket::anchored::{self, Anchor};
 use crate::socket::plan::Policy;
 use crate::status::{self, Reason};
-use crate::sys::{Errno, Lock, Result, by_number, kernel, sockaddr};
+use crate::sys::{Errno, Lock, Result, by_number, clock, kernel, sockaddr};
 
 /// Linux's default for net.core.somaxconn.
 const MAX_BACKLOG: usize = 4096;
+/// The longest that `listen` waits for a connection to give up the port that the kernel has chosen.
+const PORT_LIMIT: Duration = Duration::from_secs(1);
 
 /// A new descriptor, and its peer's address.
 type Accepted = (RawFd, SocketAddr);
@@ -95,18 +97,28 @@ fn accept_tcp(fd: RawFd, flags: SocketFlags, is_nonblocking: bool) -> Result<Opt
 
 pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
     let backlog = usize::try_from(requested).map_or(MAX_BACKLOG, |backlog| backlog.min(MAX_BACKLOG));
+    let start = Instant::now();
+    while !try_listen(fd, requested, backlog, start.elapsed() < PORT_LIMIT)? {
+        clock::nap(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+/// Gives false if the kernel has chosen a port that one of this process's connections may be about to give up over RDMA.
+fn try_listen(fd: RawFd, requested: i32, backlog: usize, may_wait: bool) -> Outcome<bool> {
     guard::run(|| {
         let socket = table::find::<Socket>(fd)?;
-        let control = socket.control.lock();
+        let mut control = socket.control.lock();
         match (socket.mode(), socket.listener()) {
             (Mode::Fresh, _) => {}
             (Mode::Tcp, _) => return Err(Stop::Pass),
             (mode, Some(listener)) => {
                 listener.port.adjust(Some(backlog), socket.options.lock().tuning);
-                return if mode == Mode::ListeningOnBoth { Err(Stop::Pass) } else { Ok(()) };
+                return if mode == Mode::ListeningOnBoth { Err(Stop::Pass) } else { Ok(true) };
             }
             _ => return Err(Errno::INVAL.into()),
         }
+        control.has_any_port |= socket.policy != Policy::Api && sockaddr::name_of(fd)?.port() == 0;
         match socket.policy {
             Policy::Fallback => by_number::listen(fd, requested)?,
             // The kernel chooses the port of a socket that was never bound.
@@ -119,6 +131,12 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
         let started = match socket.reason_to_skip_rdma(address) {
             Some(reason) => Err(reason),
             None => match socket.start_listening(fd, backlog, &control) {
+                // The kernel gives EADDRNOTAVAIL if the port's holder is bound to the wildcard address.
+                Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)
+                    if may_wait && control.has_any_port && rdma::has_connections() =>
+                {
+                    return Ok(false);
+                }
                 Err(errno) if socket.policy != Policy::Fallback => {
                     let say = if socket.policy == Policy::Strict { status::warn } else { status::log };
                     say(format_args!("cannot listen on {address} over RDMA: {}", Reason::from(errno)));
@@ -130,7 +148,7 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
         if let Err(reason) = started {
             status::log(format_args!("listen on {address}: tcp ({reason})"));
             socket.set_mode(Mode::Tcp);
-            return Ok(());
+            return Ok(true);
         }
         let has_tcp = socket.policy == Policy::Fallback;
         let transport = socket.options.lock().tuning.protocol.transport();
@@ -139,7 +157,7 @@ pub fn listen(fd: RawFd, requested: i32) -> Outcome<()> {
             if has_tcp { " and tcp" } else { "" }
         ));
         socket.set_mode(if has_tcp { Mode::ListeningOnBoth } else { Mode::ListeningOnRdma });
-        Ok(())
+        Ok(true)
     })
 }
 

@@ -67,6 +67,8 @@ pub struct Socket {
 pub struct Control {
     /// Under `Policy::Api`, the address that was given to `bind`.
     pub reservation: Option<Arc<Reservation>>,
+    /// The program has left the choice of the port to the kernel, which looks only at TCP's ports.
+    pub has_any_port: bool,
     pub attempt: Option<Attempt>,
     /// Only `fork_scheme` uses this.
     pub fork_role: Option<ForkRole>,
